@@ -1,0 +1,50 @@
+"""Other models of the catalog, after ONNX Runtime's quantizer or optimizer."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from onnxruntime import quantization
+
+from tests.models import zoo
+from tests.models.zoo import Tensors
+
+
+def _samples_of(source: str) -> list[Tensors]:
+    if zoo.ensure([source]):
+        raise RuntimeError(f"could not build {source}")
+    return [inputs for inputs, _ in zoo.data_sets(source)]
+
+
+class _Calibration(quantization.CalibrationDataReader):
+    def __init__(self, samples: Iterator[Tensors]) -> None:
+        self.samples = samples
+
+    def get_next(self) -> Tensors | None:
+        return next(self.samples, None)
+
+
+def dynamic(path: Path, source: str) -> list[Tensors]:
+    samples = _samples_of(source)
+    quantization.quantize_dynamic(zoo.model_path(source), path)
+    return samples
+
+
+def static(path: Path, source: str, form: str) -> list[Tensors]:
+    samples = _samples_of(source)
+    quantization.quantize_static(
+        zoo.model_path(source),
+        path,
+        _Calibration(iter(samples)),
+        quant_format=quantization.QuantFormat[form],
+        activation_type=quantization.QuantType.QUInt8,
+        per_channel=True,
+    )
+    return samples
+
+
+def fused(path: Path, source: str) -> list[Tensors]:
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    samples = _samples_of(source)
+    optimize_model(str(zoo.model_path(source)), "bert").save_model_to_file(str(path))
+    return samples

@@ -1,0 +1,90 @@
+"""The models of `make test-models` and `make bench`. None is committed: each is built on demand."""
+
+from dataclasses import dataclass
+
+# Errors are measured as a share of the largest value of the expected output.
+FLOAT_TOLERANCE = 1e-4
+# A value that lands between two 8-bit steps may round either way, and later layers amplify that.
+QUANTIZED_TOLERANCE = 5e-2
+# Piper runs with its noise scaled to zero. Its vocoder amplifies rounding more than a classifier.
+VOCODER_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Recipe:
+    description: str
+    builder: str  # "module.function" under builders/, called with the model's path and `arguments`.
+    arguments: tuple[str, ...] = ()
+    tolerance: float = FLOAT_TOLERANCE
+
+
+UNTUNED_ARCHITECTURES = (
+    "efficientnet_b0",
+    "mobilenetv3_large_100",
+    "densenet121",
+    "regnety_008",
+    "resnext50_32x4d",
+    "convnext_tiny",
+    "inception_v3",
+    "swin_tiny_patch4_window7_224",
+)
+
+CATALOG = {
+    "resnet50": Recipe("timm/resnet50.a1_in1k", "vision.pretrained", ("resnet50.a1_in1k",)),
+    "minilm": Recipe("Xenova/all-MiniLM-L6-v2, as published", "text.minilm"),
+    "mobilenetv2": Recipe("MobileNetV2, seeded, opset 17", "vision.mobilenet"),
+    "resnet50v2-labels": Recipe("ResNet-50 V2, seeded, string labels", "vision.labelled_resnet"),
+    "mobilenetv2-labels": Recipe("MobileNetV2, seeded, string labels", "vision.labelled_mobilenet"),
+    "vgg16": Recipe("VGG-16, seeded, 528 MB", "vision.vgg"),
+    "tiny-yolo": Recipe("Tiny YOLO v2, seeded", "vision.tiny_yolo"),
+    "dcgan": Recipe("DCGAN generator with noise and class inputs, seeded", "vision.dcgan"),
+    "bert-small": Recipe("BERT of MiniLM's size, seeded, opset 17", "text.small_bert"),
+    "resnet18": Recipe("timm/resnet18.a1_in1k", "vision.pretrained", ("resnet18.a1_in1k",)),
+    "vit-b": Recipe("google/vit-base-patch16-224, TorchScript exporter", "vision.vit", ("script",)),
+    "distilgpt2": Recipe("distilbert/distilgpt2 with its key-value cache", "text.distilgpt2"),
+    "minilm-int8": Recipe(
+        "MiniLM, dynamically quantized", "optimized.dynamic", ("minilm",), QUANTIZED_TOLERANCE
+    ),
+    "resnet50-int8": Recipe(
+        "ResNet-50, statically quantized, QDQ form",
+        "optimized.static",
+        ("resnet50", "QDQ"),
+        QUANTIZED_TOLERANCE,
+    ),
+    "lstm": Recipe("Two-layer LSTM of 256 units, seeded", "text.lstm"),
+    "gbdt-500": Recipe("XGBoost, 500 trees of depth 6", "classical.large_boosting"),
+    "vit-b-dynamo": Recipe(
+        "google/vit-base-patch16-224, dynamo exporter", "vision.vit", ("dynamo",)
+    ),
+    "detr": Recipe("facebook/detr-resnet-50, TorchScript exporter", "vision.detr", ("script",)),
+    "detr-dynamo": Recipe("facebook/detr-resnet-50, dynamo exporter", "vision.detr", ("dynamo",)),
+    "distilbert": Recipe("DistilBERT SST-2, TorchScript exporter", "text.distilbert", ("script",)),
+    "distilbert-dynamo": Recipe(
+        "DistilBERT SST-2, dynamo exporter", "text.distilbert", ("dynamo",)
+    ),
+    "whisper-encoder": Recipe("openai/whisper-tiny's encoder", "speech.whisper_encoder"),
+    "whisper-decoder": Recipe("openai/whisper-tiny's decoder", "speech.whisper_decoder"),
+    "piper": Recipe("Piper's ljspeech-medium voice", "speech.piper", (), VOCODER_TOLERANCE),
+    "silero-vad": Recipe("Silero VAD, from the silero-vad package", "speech.silero"),
+    "minilm-optimized": Recipe(
+        "MiniLM after ONNX Runtime's transformer optimizer", "optimized.fused", ("minilm",)
+    ),
+    "resnet18-qlinear": Recipe(
+        "ResNet-18, statically quantized, QLinear operators",
+        "optimized.static",
+        ("resnet18", "QOperator"),
+        QUANTIZED_TOLERANCE,
+    ),
+    "keras-cnn": Recipe("Keras CNN through tf2onnx, seeded", "tf.cnn"),
+    "keras-lstm": Recipe("Keras LSTM through tf2onnx, seeded", "tf.lstm"),
+    "sklearn-pipeline": Recipe("Pipeline on string and numeric columns", "classical.pipeline"),
+    "sklearn-forest": Recipe("Random forest", "classical.forest"),
+    "sklearn-svm": Recipe("RBF support vector classifier", "classical.svm"),
+    "sklearn-text": Recipe("TF-IDF and logistic regression", "classical.text"),
+    "xgboost": Recipe("XGBoost classifier", "classical.xgboost_classifier"),
+    "lightgbm": Recipe("LightGBM classifier", "classical.lightgbm_classifier"),
+    "over-2gb": Recipe("Perceptron with 2.4 GB of external data, seeded", "large.perceptron"),
+} | {
+    name: Recipe(f"timm's {name}, seeded", "vision.seeded_timm", (name,))
+    for name in UNTUNED_ARCHITECTURES
+}
