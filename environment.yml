@@ -13,15 +13,16 @@ dependencies:
   - prometheus-cpp=1.3
   - cli11=2.7
   - simdjson=4.6
-  - libboost-headers
-  - indicators
-  - zlib
-  - gxx=14
-  - cmake
-  - ninja
-  - ccache
-  - mold
+  - libboost-headers=1.91
+  - indicators=2.3
+  - zlib=1.3
+  - gxx=14.4
+  - cmake=4.4
+  - ninja=1.13
+  - ccache=4.14
+  - mold=2.40
   - gtest=1.18
-  - clang-tools=22.1
+  - clang-tools=22.1.0
+  - clang-22=22.1.0  # For the built-in headers that clang-tidy needs.
   - python=3.12
-  - pip
+  - pip=26.2

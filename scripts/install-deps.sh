@@ -1,0 +1,56 @@
+#!/usr/bin/env bash
+# Installs sets of dependencies under the user's cache folder. A set whose list has not changed is
+# left alone, and one whose list has changed is updated in place.
+#
+#   build    env/          compiler, libraries and linters
+#   test     venv-test/    Python test tools; needs `build`
+#   models   venv-models/  exporters and rival runtimes
+#   deploy   env-deploy/   Helm, Kubernetes, Prometheus and a load balancer
+set -euo pipefail
+cd "$(dirname "$0")/.."
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/onnxd
+mkdir -p "$cache"
+
+conda_packages() {
+  local prefix=$1 list=$2 conda action=create
+  conda=$(scripts/find-conda.sh)
+  [ -d "$prefix/conda-meta" ] && action=update
+  CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true "$conda" env "$action" --prefix "$prefix" --file "$list"
+}
+
+python_packages() {
+  local prefix=$1 list=$2
+  [ -x "$prefix/bin/python" ] || "$cache/env/bin/python" -m venv "$prefix"
+  "$prefix/bin/python" -m pip install --quiet --no-deps --requirement "$list"
+  # ONNX Runtime and the Hugging Face client report their use to their makers unless told not to.
+  echo "import os; os.environ.update(ORT_DISABLE_TELEMETRY='1', HF_HUB_DISABLE_TELEMETRY='1')" \
+    >"$prefix/lib/python3.12/site-packages/no_telemetry.pth"
+}
+
+install_lists() {
+  local prefix=$cache/$1 list
+  shift
+  cat "$@" | cmp --silent - "$prefix/.installed" && return
+  for list in "$@"; do
+    echo "Installing $list into $prefix"
+    case $list in
+      *.yml) conda_packages "$prefix" "$list" ;;
+      *.txt) python_packages "$prefix" "$list" ;;
+    esac
+  done
+  cat "$@" >"$prefix/.installed"
+}
+
+# Checkouts share the cache, so only one installs at a time.
+exec 9>"$cache/install.lock"
+flock 9
+
+for set in "$@"; do
+  case $set in
+    build) install_lists env environment.yml ;;
+    test) install_lists venv-test tests/requirements.txt ;;
+    models) install_lists venv-models tests/models/environment.yml tests/models/requirements.txt ;;
+    deploy) install_lists env-deploy tests/deploy/environment.yml ;;
+    *) echo "Usage: $0 [build|test|models|deploy]..." >&2; exit 2 ;;
+  esac
+done
