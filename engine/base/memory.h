@@ -1,0 +1,78 @@
+// The process's memory budget, and the aligned blocks that are counted against it. Weights, arenas
+// and outputs are all such blocks, so what would not fit is refused before it is allocated.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "absl/status/statusor.h"
+
+namespace onnxd {
+
+inline constexpr int64_t kAlignment = 64;
+
+constexpr int64_t CeilDiv(int64_t value, int64_t step) { return (value + step - 1) / step; }
+constexpr int64_t RoundUp(int64_t value, int64_t step) { return CeilDiv(value, step) * step; }
+
+// There is one budget, since the limit that it guards (the cgroup's) belongs to the process.
+// It starts at nine tenths of AvailableMemory(). All of this is thread-safe.
+void SetMemoryBudget(int64_t bytes);
+int64_t MemoryBudget();
+int64_t MemoryInUse();
+
+// Counts memory against the budget for as long as it lives.
+class Reservation {
+ public:
+  // RESOURCE_EXHAUSTED, naming the setting, if `bytes` more would not fit.
+  static absl::StatusOr<Reservation> Make(int64_t bytes);
+
+  Reservation() = default;
+  Reservation(Reservation&& other) noexcept : bytes_(std::exchange(other.bytes_, 0)) {}
+  Reservation& operator=(Reservation&& other) noexcept {
+    std::swap(bytes_, other.bytes_);
+    return *this;
+  }
+  ~Reservation();
+
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  int64_t bytes_ = 0;
+};
+
+// Memory that can be had back at any time, such as idle arenas. Make() calls every live one
+// before it refuses. `release` must not reserve memory.
+class Reclaimable {
+ public:
+  Reclaimable(void (*release)(void*), void* owner);
+  Reclaimable(const Reclaimable&) = delete;
+  Reclaimable& operator=(const Reclaimable&) = delete;
+  ~Reclaimable();
+
+  void Release() const { release_(owner_); }
+
+ private:
+  void (*release_)(void*);
+  void* owner_;
+};
+
+// Uninitialized memory, aligned to kAlignment. Copies share it.
+class Buffer {
+ public:
+  static absl::StatusOr<Buffer> Allocate(int64_t bytes);
+
+  template <typename T = std::byte>
+  T* data() const {
+    return static_cast<T*>(memory_.get());
+  }
+  int64_t size() const { return size_; }
+  const std::shared_ptr<void>& owner() const { return memory_; }
+
+ private:
+  std::shared_ptr<void> memory_;
+  int64_t size_ = 0;
+};
+
+}  // namespace onnxd

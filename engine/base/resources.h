@@ -1,0 +1,16 @@
+// What this process may use. In a container that is the cgroup's share, not the machine.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace onnxd {
+
+// The affinity mask's CPUs, or the CPU quota of cgroup v1 or v2 (rounded up) if that is lower.
+// `root` stands for "/", so that tests can supply /proc/self/cgroup and /sys/fs/cgroup.
+int AvailableCpus(const std::string& root = "/");
+
+// Physical memory in bytes, or the limit of cgroup v1 or v2 if that is lower.
+int64_t AvailableMemory(const std::string& root = "/");
+
+}  // namespace onnxd

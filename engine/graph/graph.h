@@ -1,0 +1,102 @@
+// A model as the importer leaves it, the rewrites change it and the runtime plans it.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "engine/graph/attributes.h"
+#include "engine/graph/operator.h"
+
+namespace onnxd {
+
+class Subgraph;
+
+using ValueId = int32_t;
+// An optional input or output that is left out.
+inline constexpr ValueId kNoValue = -1;
+
+struct Node {
+  // The ONNX type, or a name of its own for a node that a rewrite made.
+  std::string op_type;
+  std::string domain;
+  int version = 0;
+  // Names the node in messages and profiles: `node 41 "head/prob" (Softmax, opset 13)`. A node that
+  // replaces others takes the place of one of them.
+  std::string place;
+  std::vector<ValueId> inputs;
+  std::vector<ValueId> outputs;
+  OperatorPtr op;
+  // As the factory saw them, defaults included, for rewrites to read. Dropped after the rewrites.
+  Attributes attributes;
+  std::vector<std::shared_ptr<Subgraph>> subgraphs;
+
+  // The operator as its own class; null if it is of another.
+  template <typename T>
+  const T* As() const {
+    return dynamic_cast<const T*>(op.get());
+  }
+};
+
+// Each value is a graph input, a constant (its info holds the content, and no node computes it), or
+// the output of exactly one node. A value may be a graph output several times, and graph outputs
+// are known by position, so a rewrite may put another value in the place of one.
+struct Graph {
+  // References stay valid as values are added.
+  std::deque<ValueInfo> values;
+  // Each after the nodes that compute its inputs.
+  std::vector<Node> nodes;
+  std::vector<ValueId> inputs;
+  std::vector<ValueId> outputs;
+  // Symbols count down from here. A subgraph's symbols are its own.
+  int64_t next_symbol = kUnknown - 1;
+
+  ValueId AddValue(ValueInfo info = {});
+  ValueId AddConstant(const Tensor& tensor);
+
+  // Sets the infos of the node's outputs from those of its inputs. Sizes that remain unknown get
+  // new symbols, so that later nodes can tell when they are equal.
+  absl::Status Infer(const Node& node);
+  void NameUnknownSizes(ValueInfo& info);
+
+  // True if all the node's inputs, or all its outputs, are constants.
+  bool HasConstantInputs(const Node& node) const;
+  bool HasConstantOutputs(const Node& node) const;
+
+  // Computes a node that has constant inputs, and makes constants of its outputs; the caller then
+  // drops it. False, with nothing changed, if an output is not a tensor.
+  absl::StatusOr<bool> Fold(const Node& node, const RunEnvironment& environment);
+
+  // Drops the nodes that no graph output needs, and frees the constants that nothing reads.
+  void RemoveUnused();
+};
+
+// The infos of a node's inputs and outputs, gathered from a table that is indexed by ValueId.
+class NodeOperands {
+ public:
+  template <typename Table>
+  NodeOperands(const Node& node, Table& table) {
+    for (const ValueId id : node.inputs) inputs.push_back(id == kNoValue ? nullptr : &table[id]);
+    for (const ValueId id : node.outputs) outputs.push_back(id == kNoValue ? nullptr : &table[id]);
+  }
+
+  NodeInfo info() const { return {inputs, outputs}; }
+
+  absl::InlinedVector<const ValueInfo*, 6> inputs;
+  absl::InlinedVector<ValueInfo*, 2> outputs;
+};
+
+// Adds the node's place, and the types of its inputs, to a fault of its Infer.
+absl::Status AtNode(const Node& node, const NodeInfo& operands, const absl::Status& fault);
+// "; the inputs are float32[2,3] and int64[1]", or nothing for a node without inputs.
+std::string DescribeInputs(const NodeInfo& operands);
+
+// What is known of every value when the graph's inputs are as given. Sizes that remain unknown get
+// symbols below every one in `inputs`. The graph is not changed.
+absl::StatusOr<std::vector<ValueInfo>> InferGraph(const Graph& graph,
+                                                  std::span<const ValueInfo> inputs);
+
+}  // namespace onnxd

@@ -1,0 +1,79 @@
+// The result of reading a model: the verdict, the findings, and what the model is.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "engine/graph/finding.h"
+#include "engine/tensor/value.h"
+
+namespace onnxd {
+
+// An input or output, as a client sees it.
+struct ValueSpec {
+  std::string name;
+  ValueKind kind = ValueKind::kTensor;
+  // An input that may be left out: one of an optional type, or an overridable initializer.
+  // An output that may come back as nothing.
+  bool optional = false;
+  // An initializer that the graph also lists as an input.
+  bool has_default = false;
+  DType dtype = DType::kUndefined;
+  bool has_rank = false;
+  // -1 where the size is free.
+  Shape shape;
+  // One for each axis; empty where the file gives no name.
+  std::vector<std::string> dim_names;
+  // For a ZipMap output, which is served as its probabilities: the string or int64 label of each
+  // column. Otherwise null.
+  Tensor class_labels;
+
+  // "float32[batch,3,224,224]".
+  std::string TypeString() const;
+};
+
+// Whether requests can be joined along their first axis, with each getting the answer that it would
+// get alone. It holds when all inputs of a request agree on that axis, the joined requests agree on
+// every other axis, and no default is overridden. Each output then splits along its first axis, in
+// proportion to the rows.
+struct Batching {
+  bool rows_independent = false;
+  // If not: the input, output or node that prevents it.
+  std::string obstacle;
+};
+
+// Filled as far as the file could be read.
+struct ModelSummary {
+  std::string producer;
+  int64_t ir_version = 0;
+  // By domain; the default one is "ai.onnx".
+  std::map<std::string, int64_t> opsets;
+  std::vector<ValueSpec> inputs;
+  std::vector<ValueSpec> outputs;
+  // Nodes of each type as the file lists them, subgraphs included.
+  std::map<std::string, int64_t> operators;
+  // The elements of all constants, and their bytes once decoded.
+  int64_t parameters = 0;
+  int64_t parameter_bytes = 0;
+  // Estimates for one run with every free size at 1; 0 if they cannot be told.
+  double flops = 0;
+  int64_t activation_bytes = 0;
+  Batching batching;
+};
+
+enum class Verdict : uint8_t { kRuns, kRunsWithWarning, kRejected };
+
+// "runs", "runs_with_warning", "rejected".
+std::string_view VerdictName(Verdict verdict);
+
+struct Report {
+  std::vector<Finding> findings;
+  ModelSummary summary;
+
+  Verdict verdict() const;
+};
+
+}  // namespace onnxd

@@ -1,0 +1,84 @@
+// What a kernel sees while it runs.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "engine/base/parallel.h"
+#include "engine/tensor/value.h"
+
+namespace onnxd {
+
+// When a run should stop early.
+struct RunControl {
+  using Clock = std::chrono::steady_clock;
+
+  Clock::time_point deadline = Clock::time_point::max();
+  const std::atomic<bool>* cancelled = nullptr;
+
+  // CANCELLED or DEADLINE_EXCEEDED once the run should stop.
+  absl::Status Check() const;
+};
+
+// What all the nodes of one run share.
+struct RunEnvironment {
+  Parallel& parallel;
+  const RunControl& control;
+};
+
+class RunContext {
+ public:
+  // Absent inputs and outputs are null. Outputs whose shapes Infer settled are already allocated.
+  RunContext(std::span<const Value* const> inputs, std::span<Value* const> outputs,
+             std::byte* scratch, const RunEnvironment& environment)
+      : inputs_(inputs), outputs_(outputs), scratch_(scratch), environment_(environment) {}
+
+  int num_inputs() const { return static_cast<int>(inputs_.size()); }
+  int num_outputs() const { return static_cast<int>(outputs_.size()); }
+  bool has_input(int i) const { return i < num_inputs() && inputs_[i] != nullptr; }
+  bool has_output(int i) const { return i < num_outputs() && outputs_[i] != nullptr; }
+
+  const Value& input_value(int i) const { return *inputs_[i]; }
+  const Tensor& input_tensor(int i) const { return inputs_[i]->tensor(); }
+  Tensor& output_tensor(int i) { return outputs_[i]->tensor(); }
+
+  // The elements, aligned for their type and no more. Null for an absent input or output.
+  template <typename T>
+  const T* input(int i) const {
+    return has_input(i) ? input_tensor(i).data<T>() : nullptr;
+  }
+  template <typename T>
+  T* output(int i) {
+    return has_output(i) ? output_tensor(i).mutable_data<T>() : nullptr;
+  }
+
+  // For outputs whose shapes only the kernel can tell. Both also work where Infer could tell.
+  // SetOutput copies a borrowed tensor, and ignores an absent output.
+  absl::StatusOr<Tensor*> AllocateOutput(int i, DType dtype, Dims shape);
+  absl::Status SetOutput(int i, const Value& value);
+
+  // The bytes that the Kernel asked for, uninitialized and aligned to kAlignment.
+  template <typename T = std::byte>
+  T* scratch() const {
+    return reinterpret_cast<T*>(scratch_);
+  }
+
+  Parallel& parallel() const { return environment_.parallel; }
+  const RunEnvironment& environment() const { return environment_; }
+
+  // The executor asks between nodes. A kernel asks in any loop that can run much longer than its
+  // inputs and outputs are large.
+  absl::Status CheckInterrupt() const { return environment_.control.Check(); }
+
+ private:
+  std::span<const Value* const> inputs_;
+  std::span<Value* const> outputs_;
+  std::byte* scratch_;
+  const RunEnvironment& environment_;
+};
+
+}  // namespace onnxd

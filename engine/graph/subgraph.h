@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "engine/graph/graph.h"
+
+namespace onnxd {
+
+// How If, Loop and Scan reach the runtime, which lies above them.
+class SubgraphRunner {
+ public:
+  virtual ~SubgraphRunner() = default;
+
+  // The outputs borrow nothing. Thread-safe.
+  virtual absl::StatusOr<std::vector<Value>> Run(std::span<const Value> inputs,
+                                                 const RunEnvironment& environment) const = 0;
+};
+
+// A graph in an attribute. It is closed: its inputs are its own, followed by the outer values that
+// it reads. Outer constants are shared with it, and are not among those.
+class Subgraph {
+ public:
+  Graph graph;
+  int captures = 0;
+  // Set when the model is compiled.
+  std::unique_ptr<SubgraphRunner> runner;
+
+  int own_inputs() const { return static_cast<int>(graph.inputs.size()) - captures; }
+  int num_outputs() const { return static_cast<int>(graph.outputs.size()); }
+  const ValueInfo& output(int i) const { return graph.values[graph.outputs[i]]; }
+};
+
+}  // namespace onnxd

@@ -1,0 +1,92 @@
+// The engine's public face: Check a model, Load it, Run it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "engine/base/limits.h"
+#include "engine/graph/report.h"
+#include "engine/graph/run_context.h"
+#include "engine/runtime/profile.h"
+#include "engine/runtime/thread_pool.h"
+#include "engine/tensor/value.h"
+
+namespace onnxd {
+
+struct LoadOptions {
+  // Shared by all the models that should stay within one thread budget. With none, a run stays on
+  // the thread that calls it.
+  std::shared_ptr<ThreadPool> threads;
+  ModelLimits limits;
+  // Off, the graph runs node for node as the file has it: slower, and an oracle for the rewrites.
+  bool rewrites = true;
+};
+
+struct NamedValue {
+  std::string name;
+  Value value;
+};
+
+struct RunOptions {
+  // The outputs to return, in this order. Empty means all, in the model's order.
+  std::vector<std::string> outputs;
+  RunControl control;
+  // If set, receives the time of each step of this run.
+  Profile* profile = nullptr;
+};
+
+// A model that is checked, decoded and compiled. It is immutable and thread-safe, and does not go
+// back to its file, but for the first request that overrides an initializer.
+class Model {
+ public:
+  virtual ~Model() = default;
+
+  virtual const Report& report() const = 0;
+  const std::vector<ValueSpec>& inputs() const { return report().summary.inputs; }
+  const std::vector<ValueSpec>& outputs() const { return report().summary.outputs; }
+
+  // The checks that Run starts with, for callers that queue requests: INVALID_ARGUMENT for an
+  // unknown, repeated or missing name, or a wrong type, rank or size.
+  virtual absl::Status Validate(std::span<const NamedValue> inputs,
+                                std::span<const std::string> outputs = {}) const = 0;
+
+  // Blocks until the run ends. Inputs come in any order, may be borrowed, and are never written.
+  // Outputs borrow nothing. Values that a node cannot take, such as an index out of range, are
+  // INVALID_ARGUMENT, and a run that would break the memory budget is RESOURCE_EXHAUSTED.
+  virtual absl::StatusOr<std::vector<NamedValue>> Run(std::span<const NamedValue> inputs,
+                                                      const RunOptions& options = {}) const = 0;
+};
+
+struct LoadResult {
+  // Null exactly when the verdict is kRejected.
+  std::shared_ptr<const Model> model;
+  Report report;
+};
+
+// Reads the model at `path`, with the external data in its folder. Every failure is a finding, a
+// file that cannot be read among them. Check gives the findings that Load gives, short of running
+// out of memory while packing weights, and keeps nothing.
+Report Check(const std::string& path, const LoadOptions& options = {});
+LoadResult Load(const std::string& path, const LoadOptions& options = {});
+
+// Loads a serialized model that has no external data.
+LoadResult LoadBytes(std::string bytes, const LoadOptions& options = {});
+
+// The external-data files that the model names, relative to its folder, each once. Names that
+// would leave the folder are left out, as is everything if the file is not a model.
+std::vector<std::string> ExternalFiles(const std::string& path);
+
+// A tensor as a serialized TensorProto, the form of ONNX's test data. The name may be empty.
+absl::StatusOr<NamedValue> ParseTensorProto(std::string_view bytes);
+absl::StatusOr<std::string> SerializeTensorProto(std::string_view name, const Tensor& tensor);
+
+// The same for a value of any kind: `spec` says whether the bytes are a TensorProto, a
+// SequenceProto or an OptionalProto, which the bytes alone do not tell.
+absl::StatusOr<Value> ParseValueProto(const ValueSpec& spec, std::string_view bytes);
+absl::StatusOr<std::string> SerializeValueProto(const ValueSpec& spec, const Value& value);
+
+}  // namespace onnxd

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "engine/tensor/tensor.h"
+
+namespace onnxd {
+
+enum class ValueKind : uint8_t { kTensor, kSequence };
+
+// What flows along an edge of a graph: a tensor, a sequence of tensors, or nothing. An optional is
+// its content, or nothing. Copies are cheap and share the elements.
+class Value {
+ public:
+  Value() = default;
+  Value(Tensor tensor) : tensor_(std::move(tensor)) {}  // NOLINT(google-explicit-constructor)
+
+  // Copies the items that are borrowed, so a sequence always owns its content.
+  static absl::StatusOr<Value> Sequence(DType dtype, std::vector<Tensor> items);
+
+  bool is_tensor() const { return static_cast<bool>(tensor_); }
+  bool is_sequence() const { return sequence_ != nullptr; }
+  bool is_none() const { return !is_tensor() && !is_sequence(); }
+
+  DType dtype() const { return is_sequence() ? sequence_->dtype : tensor_.dtype(); }
+  // Null unless this is a tensor.
+  const Tensor& tensor() const { return tensor_; }
+  Tensor& tensor() { return tensor_; }
+  // Empty unless this is a sequence.
+  std::span<const Tensor> items() const {
+    return is_sequence() ? std::span<const Tensor>(sequence_->items) : std::span<const Tensor>();
+  }
+
+  // A value that borrows nothing.
+  absl::StatusOr<Value> Owned() const;
+
+ private:
+  struct Items {
+    DType dtype;
+    std::vector<Tensor> items;
+    std::shared_ptr<void> reservation;
+  };
+
+  Tensor tensor_;
+  std::shared_ptr<const Items> sequence_;
+};
+
+}  // namespace onnxd

@@ -1,0 +1,27 @@
+find_package(GTest CONFIG REQUIRED)
+
+# Tests are compiled far more often than they are waited for.
+if(NOT ONNXD_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1")
+endif()
+
+onnxd_header_set(test_headers HEADERS gmock/gmock.h gtest/gtest.h LIBRARIES GTest::gmock)
+
+# onnxd_tests(<folder> <libraries>...) makes a program of each *_test.cc in the folder, named after
+# its file.
+function(onnxd_tests folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*_test.cc)
+  foreach(source ${sources})
+    get_filename_component(name ${source} NAME_WE)
+    add_executable(${name} ${source})
+    set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+    target_link_libraries(${name} PRIVATE ${ARGN} GTest::gmock GTest::gtest_main)
+    target_precompile_headers(${name} REUSE_FROM test_headers)
+    add_test(NAME ${name} COMMAND ${name})
+  endforeach()
+endfunction()
+
+onnxd_tests(engine/base onnxd_base)
+onnxd_tests(engine/tensor onnxd_tensor)
+onnxd_tests(engine/kernels onnxd_kernels)
+onnxd_tests(engine/runtime onnxd_engine)
