@@ -1,0 +1,66 @@
+// How a model is served: what its config.pbtxt says, completed from the graph.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/tensor/dtype.h"
+#include "engine/tensor/shape.h"
+
+namespace onnxd {
+
+struct TensorConfig {
+  std::string name;
+  DType dtype = DType::kUndefined;
+  // The shape on the wire, without the batch axis if max_batch_size is above 0. -1 is a free size.
+  // It is {-1} if `any_rank`: neither the graph nor the config gives a shape.
+  Shape dims;
+  bool any_rank = false;
+  // The graph's shape, again without the batch axis, where that differs from `dims`. Both have as
+  // many free sizes, which correspond in order.
+  std::optional<Shape> reshape;
+
+  // Inputs only. `format` is a number of Triton's ModelInput.Format; it changes nothing.
+  bool optional = false;
+  int format = 0;
+
+  // Outputs only. Label i names class i.
+  std::string label_filename;
+  std::vector<std::string> labels;
+};
+
+struct VersionPolicy {
+  enum class Kind : uint8_t { kLatest, kAll, kSpecific };
+
+  Kind kind = Kind::kLatest;
+  int64_t latest_count = 1;
+  std::vector<int64_t> versions;
+};
+
+// Zero means "not set" throughout.
+struct DynamicBatching {
+  std::vector<int> preferred_batch_sizes;
+  int64_t max_queue_delay_microseconds = 0;
+  int64_t priority_levels = 0;
+  int64_t default_priority_level = 0;
+  int64_t default_timeout_microseconds = 0;
+  int64_t max_queue_size = 0;
+};
+
+struct ServingConfig {
+  // False if there is no config.pbtxt. Tensors then keep the graph's shapes.
+  bool from_file = false;
+  int max_batch_size = 0;
+  // What clients are shown. In a loaded version both lists are complete and agree with the graph.
+  // Overridable initializers are there only if the file lists them, and a file that lists outputs
+  // hides the others.
+  std::vector<TensorConfig> inputs;
+  std::vector<TensorConfig> outputs;
+  VersionPolicy version_policy;
+  std::optional<DynamicBatching> dynamic_batching;
+  std::string default_model_filename;
+};
+
+}  // namespace onnxd
