@@ -1,0 +1,86 @@
+#include "engine/kernels/transpose.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "engine/kernels/targets.h"
+#include "gtest/gtest.h"
+#include "hwy/targets.h"
+
+namespace onnxd::simd {
+namespace {
+
+// Cuts work as a pool would, but stays on this thread.
+class ThreeWorkers final : public Parallel {
+ public:
+  int workers() const override { return 3; }
+  void For(int64_t tasks, absl::FunctionRef<void(int64_t, int)> body) override {
+    for (int64_t task = tasks - 1; task >= 0; --task) body(task, static_cast<int>(task % 3));
+  }
+};
+
+std::vector<uint8_t> RandomBytes(int64_t count) {
+  std::minstd_rand random(1);
+  std::vector<uint8_t> bytes(count);
+  for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(random() >> 8);
+  return bytes;
+}
+
+std::vector<uint8_t> ScalarTranspose(const std::vector<uint8_t>& from, int64_t width, Dims shape,
+                                     Dims permutation) {
+  const Shape strides = Strides(shape);
+  std::vector<uint8_t> to(from.size());
+  for (int64_t i = 0; i * width < std::ssize(from); ++i) {
+    int64_t source = 0;
+    int64_t rest = i;
+    for (size_t axis = shape.size(); axis-- > 0; rest /= shape[permutation[axis]]) {
+      source += rest % shape[permutation[axis]] * strides[permutation[axis]];
+    }
+    std::memcpy(&to[i * width], &from[source * width], width);
+  }
+  return to;
+}
+
+TEST(TransposeTest, EveryPermutationMatchesAScalarLoopOnEveryTarget) {
+  const std::vector<Shape> shapes = {{},          {5},         {0, 3},        {2, 70},
+                                     {3, 9001},   {4, 67},     {331, 270},    {2, 3, 41},
+                                     {33, 1, 65}, {17, 35, 9}, {2, 5, 16, 33}};
+  ThreeWorkers parallel;
+  for (const DType type :
+       {DType::kUint8, DType::kFloat16, DType::kFloat32, DType::kInt64, DType::kComplex128}) {
+    for (const Shape& shape : shapes) {
+      const std::vector<uint8_t> from = RandomBytes(ElementCount(shape) * ElementSize(type));
+      Shape permutation(shape.size());
+      std::iota(permutation.begin(), permutation.end(), 0);
+      do {
+        Shape turned;
+        for (const int64_t axis : permutation) turned.push_back(shape[axis]);
+        for (const Shape& sizes : {shape, turned}) {
+          const auto expected = ScalarTranspose(from, ElementSize(type), sizes, permutation);
+          for (const int64_t target : UsableTargets()) {
+            hwy::SetSupportedTargetsForTest(target);
+            std::vector<uint8_t> to(from.size());
+            Transpose(type, from.data(), sizes, permutation, to.data(), parallel);
+            hwy::SetSupportedTargetsForTest(0);
+            ASSERT_TRUE(to == expected) << TargetName(target) << " " << DTypeName(type)
+                                        << ShapeString(sizes) << " by " << ShapeString(permutation);
+          }
+        }
+      } while (std::ranges::next_permutation(permutation).found);
+    }
+  }
+}
+
+TEST(StridedCopyTest, StridesMayRepeatAndReverseStrings) {
+  const std::vector<std::string> from = {"a", "b", "c"};
+  std::vector<std::string> to(6);
+  Serial serial;
+  StridedCopy(DType::kString, Shape{3, 2}, Shape{-1, 0}).Run(&from[2], to.data(), serial);
+  EXPECT_EQ(to, (std::vector<std::string>{"c", "c", "b", "b", "a", "a"}));
+}
+
+}  // namespace
+}  // namespace onnxd::simd
