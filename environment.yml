@@ -21,6 +21,7 @@ dependencies:
   - ninja=1.13
   - ccache=4.14
   - mold=2.40
+  - patchelf=0.19
   - gtest=1.18
   - clang-tools=22.1.0
   - clang-22=22.1.0  # For the built-in headers that clang-tidy needs.

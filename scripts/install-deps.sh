@@ -21,7 +21,7 @@ conda_packages() {
 python_packages() {
   local prefix=$1 list=$2
   [ -x "$prefix/bin/python" ] || "$cache/env/bin/python" -m venv "$prefix"
-  "$prefix/bin/python" -m pip install --quiet --no-deps --requirement "$list"
+  "$prefix/bin/python" -m pip install --quiet --root-user-action=ignore --no-deps --requirement "$list"
   # ONNX Runtime and the Hugging Face client report their use to their makers unless told not to.
   echo "import os; os.environ.update(ORT_DISABLE_TELEMETRY='1', HF_HUB_DISABLE_TELEMETRY='1')" \
     >"$prefix/lib/python3.12/site-packages/no_telemetry.pth"

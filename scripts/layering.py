@@ -21,6 +21,7 @@ LAYERS = [
     ["engine/kernels"],
     ["engine/graph"],
     ["engine/tensor"],
+    ["engine/base"],
 ]
 DEPTH = {folder: depth for depth, row in enumerate(LAYERS) for folder in row}
 

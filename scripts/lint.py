@@ -10,6 +10,7 @@ import functools
 import hashlib
 import json
 import os
+import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -71,28 +72,53 @@ def generate_headers() -> bool:
     return run(*ninja, "build.ninja", *(name for name in targets if name.endswith(".pb.h")))
 
 
+def precompiled_header(flags: list[str]) -> str | None:
+    return flags[flags.index("-include") + 1] if "-include" in flags else None
+
+
+def for_clang(flags: list[str]) -> list[str]:
+    """The flags of a GCC command, less its compiler, files and precompiled header."""
+    kept, rest = [], iter(flags[1:])
+    for flag in rest:
+        if flag in ("-include", "-o", "-c", "-x"):
+            next(rest)
+        else:
+            kept.append(flag)
+    # Warnings are GCC's to give, and one SIMD target shows all of the source.
+    return [*kept, "-w", "-DHWY_COMPILE_ONLY_STATIC", f"-isystem{CACHE}/env/include"]
+
+
 def clang_tidy(files: list[str]) -> bool:
     os.environ["PATH"] = f"{NATIVE_TOOLS}{os.pathsep}{os.environ['PATH']}"
     if not generate_headers():
         return False
     database = json.loads((ROOT / "build" / "compile_commands.json").read_text())
     commands = {Path(entry["file"]).resolve(): entry["command"] for entry in database}
+    sources = [ROOT / path for path in files if ROOT / path in commands]
+    marks = {source: PASSED / tidy_key(source, commands[source]) for source in sources}
+    due = {
+        source: shlex.split(commands[source]) for source in sources if not marks[source].exists()
+    }
     PASSED.mkdir(exist_ok=True)
 
+    def precompile(header: str) -> bool:
+        """Clang cannot read GCC's precompiled headers, so it gets its own."""
+        flags = for_clang(shlex.split(commands[Path(header + ".cxx").resolve()]))
+        output = ("-fpch-instantiate-templates", "-o", header + ".clang")
+        return run(NATIVE_TOOLS / "clang-22", "-x", "c++-header", *flags, header, *output)
+
     def check(source: Path) -> bool:
-        mark = PASSED / tidy_key(source, commands[source])
-        if mark.exists():
-            return True
-        # The compiler's warnings are GCC's to give, and one SIMD target shows all of the source.
-        flags = ["--extra-arg=-w", "--extra-arg=-DHWY_COMPILE_ONLY_STATIC"]
-        passed = run(NATIVE_TOOLS / "clang-tidy", "--quiet", "-p", "build", *flags, source)
+        flags = for_clang(due[source])
+        if header := precompiled_header(due[source]):
+            flags += ["-include-pch", header + ".clang"]
+        passed = run(NATIVE_TOOLS / "clang-tidy", "--quiet", source, "--", *flags)
         if passed:
-            mark.touch()
+            marks[source].touch()
         return passed
 
-    sources = [ROOT / path for path in files if ROOT / path in commands]
+    headers = set(filter(None, map(precompiled_header, due.values())))
     with ThreadPoolExecutor(int(os.environ.get("JOBS", len(os.sched_getaffinity(0))))) as pool:
-        return all(list(pool.map(check, sources)))
+        return all(list(pool.map(precompile, headers))) and all(list(pool.map(check, due)))
 
 
 def check_layering(files: list[str]) -> bool:

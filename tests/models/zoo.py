@@ -47,7 +47,12 @@ def reference_session(path: Path) -> onnxruntime.InferenceSession:
     options.log_severity_level = 3
     # Without VNNI, ONNX Runtime's default 8-bit kernels saturate their 16-bit sums.
     options.add_session_config_entry("session.x64quantprecision", "1")
-    return onnxruntime.InferenceSession(path, options)
+    model = onnx.load(path, load_external_data=False)
+    normalizers = [node for node in model.graph.node if node.op_type == "StringNormalizer"]
+    for node in normalizers:
+        # Its default locale, en_US.UTF-8, is missing from many machines.
+        node.attribute.append(onnx.helper.make_attribute("locale", "C.UTF-8"))
+    return onnxruntime.InferenceSession(model.SerializeToString() if normalizers else path, options)
 
 
 def run_reference(session: onnxruntime.InferenceSession, inputs: Tensors) -> Tensors:

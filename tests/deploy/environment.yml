@@ -1,0 +1,12 @@
+# The real programs that `make test-deploy` tries the deployment files on.
+name: onnxd-deploy
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - kubernetes-helm=4.2
+  - kubernetes-server=1.34
+  - kubernetes-client=1.34
+  - etcd=3.4
+  - prometheus=2.34
+  - nginx=1.31
