@@ -1,0 +1,67 @@
+// The replacement that a rule builds. Nothing changes unless all of it fits.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "engine/graph/operator_registry.h"
+#include "engine/rewrite/graph_editor.h"
+
+namespace onnxd {
+
+// New nodes are inferred as they are added, so their outputs' infos can be read at once, and are
+// folded if their inputs are constants, so weights can be computed with ordinary operators.
+//
+// A step that fails, as when Infer refuses the operands, spoils the patch: it and all later steps
+// return kNoValue, and the rule declines. So a rule needs no checks between steps.
+class GraphPatch {
+ public:
+  // New nodes take their place in messages, and in the order, from the editor's node `root`.
+  GraphPatch(GraphEditor& editor, const OperatorRegistry& operators, int64_t root);
+  GraphPatch(const GraphPatch&) = delete;
+  GraphPatch& operator=(const GraphPatch&) = delete;
+  ~GraphPatch();
+
+  ValueId Constant(const absl::StatusOr<Tensor>& tensor);
+  // An int64 vector, for shapes and axes.
+  ValueId Ints(Dims values);
+
+  // A node with one output. `op_type` names it in profiles and to later rules.
+  ValueId Add(std::string_view op_type, OperatorPtr op, std::vector<ValueId> inputs);
+  template <typename T, typename... Args>
+  ValueId Add(std::string_view op_type, std::vector<ValueId> inputs, Args&&... args) {
+    return Add(op_type, std::make_shared<T>(std::forward<Args>(args)...), std::move(inputs));
+  }
+  // The newest version of an ai.onnx operator. Schema defaults are not added to the attributes.
+  ValueId AddOnnx(std::string_view op_type, std::vector<ValueId> inputs,
+                  Attributes attributes = {});
+  // Any node, such as a copy of one with other inputs. It gets `outputs` new values. With no `op`,
+  // the registry makes one from the node's domain, type and attributes.
+  std::vector<ValueId> AddNode(Node node, int outputs = 1);
+
+  // Whatever read `old_value` will read `new_value`, which must not depend on it. The two must
+  // agree in type and shape. Does nothing if `old_value` is absent.
+  void Replace(ValueId old_value, ValueId new_value);
+
+  // Applies the patch and removes what is no longer needed. False, with nothing changed, if the
+  // patch is spoilt or replaces nothing.
+  bool Commit();
+
+ private:
+  absl::Status Build(Node& node);
+
+  GraphEditor& editor_;
+  const OperatorRegistry& operators_;
+  int64_t root_;
+  ValueId first_new_value_;
+  bool spoilt_ = false;
+  bool committed_ = false;
+  std::vector<Node> nodes_;
+  std::vector<std::pair<ValueId, ValueId>> replacements_;
+};
+
+}  // namespace onnxd
