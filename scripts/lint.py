@@ -77,12 +77,12 @@ def precompiled_header(flags: list[str]) -> str | None:
 
 
 def for_clang(flags: list[str]) -> list[str]:
-    """The flags of a GCC command, less its compiler, files and precompiled header."""
+    """The flags of a GCC command, less its compiler, files, precompiled header and -O."""
     kept, rest = [], iter(flags[1:])
     for flag in rest:
         if flag in ("-include", "-o", "-c", "-x"):
             next(rest)
-        else:
+        elif not flag.startswith("-O"):
             kept.append(flag)
     # Warnings are GCC's to give, and one SIMD target shows all of the source.
     return [*kept, "-w", "-DHWY_COMPILE_ONLY_STATIC", f"-isystem{CACHE}/env/include"]
