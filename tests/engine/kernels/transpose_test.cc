@@ -9,18 +9,10 @@
 #include "engine/kernels/targets.h"
 #include "gtest/gtest.h"
 #include "hwy/targets.h"
+#include "tests/engine/kernels/kernel_testing.h"
 
 namespace onnxd::simd {
 namespace {
-
-// Cuts work as a pool would, but stays on this thread.
-class ThreeWorkers final : public Parallel {
- public:
-  int workers() const override { return 3; }
-  void For(int64_t tasks, absl::FunctionRef<void(int64_t, int)> body) override {
-    for (int64_t task = tasks - 1; task >= 0; --task) body(task, static_cast<int>(task % 3));
-  }
-};
 
 std::vector<uint8_t> RandomBytes(int64_t count) {
   std::minstd_rand random(1);

@@ -1,0 +1,122 @@
+#include "engine/kernels/gemm.h"
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "tests/engine/kernels/kernel_testing.h"
+
+namespace onnxd::simd {
+namespace {
+
+double Expected(const Activation& f, double x) {
+  using enum ActivationKind;
+  const double gate = std::clamp(f.alpha * x + f.beta, 0.0, 1.0);
+  // clang-format off
+  switch (f.kind) {
+    case kNone: return x;
+    case kRelu: return std::max(x, 0.0);
+    case kClip: return std::clamp<double>(x, f.alpha, f.beta);
+    case kLeakyRelu: return x < 0 ? f.alpha * x : x;
+    case kSigmoid: return 1 / (1 + std::exp(-x));
+    case kTanh: return std::tanh(x);
+    case kSilu: return x / (1 + std::exp(-f.alpha * x));
+    case kHardSigmoid: return gate;
+    case kHardSwish: return x * gate;
+    case kGelu: return x * std::erfc(-x / std::sqrt(2.0)) / 2;
+    case kGeluTanh: return x * (1 + std::tanh(0.7978845608028654 * (x + 0.044715 * x * x * x))) / 2;
+  }
+  // clang-format on
+  return NAN;
+}
+
+constexpr Activation kActivations[] = {
+    {},
+    Activation::Relu(),
+    Activation::Clip(-0.5f, 1),
+    Activation::LeakyRelu(0.1f),
+    Activation::Sigmoid(),
+    Activation::Tanh(),
+    Activation::Silu(1.702f),
+    Activation::HardSigmoid(0.2f, 0.5f),
+    Activation::HardSwish(),
+    Activation::Gelu(),
+    Activation::GeluTanh(),
+};
+
+TEST(ActivationTest, IsAsAccurateAsFloatAndKeepsNan) {
+  std::vector<float> x = {1e-20f, -1e-20f, 100, -100, 1e30f, -1e30f};
+  for (int i = -3000; i <= 3000; ++i) x.push_back(static_cast<float>(i) / 211);
+  x.push_back(NAN);
+  OnEveryTarget([&] {
+    for (const Activation& f : kActivations) {
+      std::vector<float> y(x.size());
+      Activate(f, x.data(), std::ssize(x), y.data());
+      EXPECT_TRUE(std::isnan(y.back())) << static_cast<int>(f.kind);
+      for (size_t i = 0; i + 1 < x.size(); ++i) {
+        const double expected = Expected(f, x[i]);
+        ASSERT_NEAR(y[i], expected, 1e-7 + 3e-7 * std::abs(expected))
+            << static_cast<int>(f.kind) << " at " << x[i];
+      }
+    }
+  });
+}
+
+// `variant` picks the layout of B and the parts of the epilogue.
+void CheckProduct(int64_t rows, int64_t depth, int64_t columns, int variant) {
+  const int64_t a_stride = depth + 1;
+  const int64_t c_stride = columns + 2;
+  const std::vector<float> a = RandomFloats(rows * a_stride, 1);
+  const std::vector<float> b = RandomFloats(2 * depth * columns, 2);
+  const std::vector<float> bias = RandomFloats(columns, 3);
+  const std::vector<float> before = RandomFloats(rows * c_stride, 4);
+  const MatrixB layouts[] = {{b.data(), depth, columns, columns, 1},
+                             {b.data(), depth, columns, 1, depth},
+                             {b.data(), depth, columns, 2 * columns, 2}};
+  const MatrixB matrix = layouts[variant % 3];
+  const bool adds = variant % 2 == 0;
+
+  ThreeWorkers workers;
+  std::vector<float> packed(PackedSize(depth, columns));
+  std::vector<float> c = before;
+  const Epilogue epilogue = {.alpha = variant % 5 == 0 ? 0.5f : 1,
+                             .bias = adds ? bias.data() : nullptr,
+                             .residual = adds ? c.data() : nullptr,
+                             .residual_stride = c_stride,
+                             .activation = kActivations[variant % std::size(kActivations)]};
+  Gemm({rows, a.data(), a_stride, PackB(matrix, packed.data(), workers), c.data(), c_stride,
+        epilogue},
+       workers);
+
+  for (int64_t i = 0; i < rows * c_stride; ++i) {
+    const int64_t n = i % c_stride;
+    double expected = before[i];
+    if (n < columns) {
+      double sum = 0;
+      for (int64_t k = 0; k < depth; ++k) {
+        sum +=
+            a[i / c_stride * a_stride + k] * b[k * matrix.depth_stride + n * matrix.column_stride];
+      }
+      expected =
+          Expected(epilogue.activation, epilogue.alpha * sum + (adds ? bias[n] + before[i] : 0));
+    }
+    ASSERT_NEAR(c[i], expected, 1e-6 + 1e-7 * depth)
+        << rows << "x" << depth << "x" << columns << " variant " << variant << " element " << i;
+  }
+}
+
+TEST(GemmTest, MatchesAScalarLoop) {
+  OnEveryTarget([] {
+    int variant = 0;
+    for (const int64_t rows : {0, 1, 2, 3, 4, 5, 6, 7, 8, 17, 140}) {
+      for (const int64_t columns : {0, 1, 8, 13, 16, 24, 32, 149}) {
+        for (const int64_t depth : {0, 1, 7, 36}) CheckProduct(rows, depth, columns, variant++);
+      }
+    }
+    for (const int deep_variant : {0, 1, 4}) CheckProduct(70, 4500, 19, deep_variant);
+    CheckProduct(420, 40, 70, 9);
+  });
+}
+
+}  // namespace
+}  // namespace onnxd::simd
