@@ -1,0 +1,56 @@
+find_package(gRPC CONFIG REQUIRED GLOBAL)
+find_package(spdlog CONFIG REQUIRED GLOBAL)
+find_package(prometheus-cpp CONFIG REQUIRED GLOBAL)
+find_package(simdjson CONFIG REQUIRED GLOBAL)
+find_package(indicators CONFIG REQUIRED)
+find_package(CLI11 CONFIG REQUIRED)
+find_package(OpenSSL REQUIRED GLOBAL)
+find_package(ZLIB REQUIRED GLOBAL)
+find_path(BOOST_INCLUDE_DIR boost/beast.hpp REQUIRED)
+
+add_subdirectory(${PROJECT_SOURCE_DIR}/proto ${PROJECT_BINARY_DIR}/proto)
+
+onnxd_header_set(protobuf_headers LIBRARIES protobuf::libprotobuf
+  HEADERS condition_variable thread google/protobuf/generated_message_bases.h
+          google/protobuf/map_field.h google/protobuf/message.h google/protobuf/repeated_field.h)
+onnxd_header_set(grpc_headers LIBRARIES gRPC::grpc++
+  HEADERS grpcpp/grpcpp.h grpcpp/impl/proto_utils.h google/protobuf/generated_message_bases.h
+          google/protobuf/map_field.h)
+
+set(HEADER_SET common_headers)
+onnxd_layer(metrics onnxd_base spdlog::spdlog prometheus-cpp::core)
+set(HEADER_SET protobuf_headers)
+onnxd_layer(registry onnxd_metrics onnxd_engine onnxd_messages OpenSSL::Crypto simdjson::simdjson)
+set(HEADER_SET common_headers)
+onnxd_layer(scheduler onnxd_registry)
+set(HEADER_SET protobuf_headers)
+onnxd_layer(api onnxd_scheduler)
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/http)
+  onnxd_layer(http onnxd_api OpenSSL::SSL ZLIB::ZLIB)
+  target_include_directories(onnxd_http SYSTEM PRIVATE ${BOOST_INCLUDE_DIR})
+else()
+  add_library(onnxd_http INTERFACE)
+endif()
+set(HEADER_SET grpc_headers)
+onnxd_layer(grpc onnxd_api gRPC::grpc++)
+onnxd_layer(cli onnxd_grpc onnxd_http onnxd_services CLI11::CLI11 indicators::indicators)
+
+set_source_files_properties(api/version.cc PROPERTIES
+  COMPILE_DEFINITIONS ONNXD_VERSION="${PROJECT_VERSION}")
+if(NOT ONNXD_SANITIZE)
+  # Parsing flags takes no time, and optimizing the parser takes a lot.
+  set_source_files_properties(cli/command_line.cc PROPERTIES COMPILE_OPTIONS -O0
+                              SKIP_PRECOMPILE_HEADERS ON)
+endif()
+
+# The demo model is part of the program, so that `serve --demo` works wherever that is copied.
+set(demo ${PROJECT_SOURCE_DIR}/config/demo/digits.onnx)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${demo})
+file(READ ${demo} demo_bytes HEX)
+string(REGEX REPLACE "(..)" "0x\\1," demo_bytes ${demo_bytes})
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/demo_model.inc CONTENT "${demo_bytes}\n")
+
+# main() comes from onnxd_cli.
+file(CONFIGURE OUTPUT onnxd.cc CONTENT "")
+add_executable(onnxd ${CMAKE_CURRENT_BINARY_DIR}/onnxd.cc)
+target_link_libraries(onnxd PRIVATE onnxd_cli)

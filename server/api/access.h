@@ -1,0 +1,50 @@
+// Who may make which call. Both protocols ask here before they read a request's content.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace onnxd {
+
+enum class Privilege : uint8_t {
+  kNone,       // Liveness, readiness, metrics and static files.
+  kInference,  // Inference, and whatever only describes models.
+  kAdmin,      // Upload, check, list, delete, rollback, load and unload.
+};
+
+// What the transport knows of a call. Headers are verbatim, and empty if absent.
+struct Caller {
+  // The other end of the socket, never a forwarded address: "127.0.0.1:5000" or "[::1]:5000".
+  std::string peer;
+  // "Bearer <token>".
+  std::string authorization;
+  // Only where a browser can be the sender.
+  std::string host;
+  std::string origin;
+};
+
+// PEM files, which are read again when they change.
+struct TlsOptions {
+  // Empty turns TLS off.
+  std::string certificate_file;
+  std::string key_file;
+  // If set, every client must show a certificate that one of these authorities signed.
+  std::string client_ca_file;
+};
+
+// An empty token is one that is not set.
+struct AccessOptions {
+  std::string inference_token;
+  std::string admin_token;
+  // Names of this server, beside localhost, under which it takes admin calls that have no token.
+  std::vector<std::string> allowed_hosts;
+};
+
+// UNAUTHENTICATED for a missing or wrong token. PERMISSION_DENIED for an admin call that brings the
+// inference token or, with no admin token set, comes from another machine or another site's page.
+absl::Status Authorize(const AccessOptions& options, const Caller& caller, Privilege needed);
+
+}  // namespace onnxd

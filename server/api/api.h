@@ -1,0 +1,106 @@
+// What each call means. A protocol authorizes the caller, translates, calls this, and translates
+// back. Descriptions of models come as the messages of inference.proto, which are the schema of the
+// REST bodies too.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/api/access.h"
+#include "server/api/inference.h"
+#include "server/registry/registry.h"
+#include "server/scheduler/scheduler_options.h"
+
+namespace inference {
+class ModelConfig;
+class ModelMetadataResponse;
+class ModelStatisticsResponse;
+class RepositoryIndexResponse;
+class ServerMetadataResponse;
+}  // namespace inference
+
+namespace onnxd {
+
+struct ApiOptions {
+  RegistryOptions registry;
+  SchedulerOptions scheduler;
+  AccessOptions access;
+  // Unready while any model's last load has failed.
+  bool strict_readiness = false;
+};
+
+// Thread-safe. A `version` that is text is as the client sent it, and empty for the active one.
+class Api {
+ public:
+  // Reads no model yet, so that the listeners can answer liveness probes while models load.
+  static absl::StatusOr<std::unique_ptr<Api>> Create(ApiOptions options);
+  // Waits for background tasks. Every inference callback must have been called.
+  virtual ~Api() = default;
+
+  // Loads the first models and turns ready. The status names those that failed.
+  virtual absl::Status Start() = 0;
+  // Turns unready for good. Calls are still served.
+  virtual void BeginDrain() = 0;
+  // Ends queued and running inference, and refuses more, with UNAVAILABLE.
+  virtual void Abort() = 0;
+
+  // Comes before any other call. Refused admin calls are logged.
+  virtual absl::Status Authorize(const Caller& caller, Privilege needed) const = 0;
+
+  // Privilege::kNone.
+
+  virtual bool Ready() const = 0;
+  // In Prometheus's text format, version 0.0.4.
+  virtual std::string MetricsText() const = 0;
+
+  // Privilege::kInference. These never wait for a load.
+
+  // Calls `done` once: on another thread or, for a refusal or a very short run, before it returns.
+  virtual void Infer(InferRequest request, InferCallback done) = 0;
+  // The version that a request would get. NOT_FOUND or UNAVAILABLE if there is none.
+  virtual absl::StatusOr<ModelVersionPtr> Find(std::string_view name, std::string_view version) = 0;
+  // False for a stored version that is not loaded, and NOT_FOUND for an unknown one.
+  virtual absl::StatusOr<bool> ModelReady(std::string_view name, std::string_view version) = 0;
+  virtual void ServerMetadata(inference::ServerMetadataResponse& out) const = 0;
+  virtual absl::Status ModelMetadata(std::string_view name, std::string_view version,
+                                     inference::ModelMetadataResponse& out) = 0;
+  virtual absl::Status ModelConfig(std::string_view name, std::string_view version,
+                                   inference::ModelConfig& out) = 0;
+  // An empty name means every model, and an empty version every version. Every part is present.
+  virtual absl::Status ModelStatistics(std::string_view name, std::string_view version,
+                                       inference::ModelStatisticsResponse& out) = 0;
+  virtual void RepositoryIndex(bool ready_only, inference::RepositoryIndexResponse& out) const = 0;
+
+  // Privilege::kAdmin. They mean what the Registry's calls do, and log who did what.
+
+  // An empty name means every model.
+  virtual absl::StatusOr<std::vector<IndexEntry>> ListModels(std::string_view name) const = 0;
+  virtual absl::StatusOr<std::unique_ptr<Upload>> BeginUpload(const Caller& caller,
+                                                              std::string_view name) = 0;
+  virtual absl::StatusOr<std::unique_ptr<Upload>> BeginCheck(const Caller& caller) = 0;
+
+  // The rest block for as long as a model takes to load. Call them from a task given to this, which
+  // runs it on a thread of its own, or gives UNAVAILABLE and drops it if too many are running.
+  virtual absl::Status InBackground(std::function<void()> task) = 0;
+
+  virtual absl::StatusOr<UploadResult> Commit(const Caller& caller,
+                                              std::unique_ptr<Upload> upload) = 0;
+  virtual absl::StatusOr<std::vector<int64_t>> Delete(const Caller& caller, std::string_view name,
+                                                      int64_t version) = 0;
+  virtual absl::StatusOr<int64_t> Pin(const Caller& caller, std::string_view name,
+                                      int64_t version) = 0;
+  virtual absl::StatusOr<int64_t> Unpin(const Caller& caller, std::string_view name) = 0;
+  virtual absl::Status Load(const Caller& caller, std::string_view name,
+                            const LoadOverrides& overrides) = 0;
+  virtual absl::Status Unload(const Caller& caller, std::string_view name) = 0;
+};
+
+// Takes one parameter of a load call: "config" or "file:<version>/<name>", its bytes decoded.
+absl::Status SetLoadParameter(std::string_view key, std::string value, LoadOverrides& overrides);
+
+}  // namespace onnxd

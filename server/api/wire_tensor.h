@@ -1,0 +1,30 @@
+// Tensors as the Open Inference Protocol names and lays them out, in gRPC and REST alike.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "engine/tensor/tensor.h"
+
+namespace onnxd {
+
+// "FP32", "BYTES". Empty for a type that the protocol lacks.
+std::string_view DatatypeName(DType dtype);
+absl::StatusOr<DType> ParseDatatype(std::string_view name);
+
+// The elements in a shape that a client sent. Refuses negative sizes and absurd shapes.
+absl::StatusOr<int64_t> CountWireElements(Dims shape);
+
+// Allocates the tensor, once `shape` proves to have the `count` elements that came.
+absl::StatusOr<Tensor> AllocateWireTensor(DType dtype, Dims shape, int64_t count);
+
+// Checks the shape and the byte count. The tensor borrows `bytes` if they are aligned for its type.
+absl::StatusOr<Tensor> TensorFromRaw(DType dtype, Dims shape, std::string_view bytes);
+
+// AppendRaw adds RawSize bytes.
+int64_t RawSize(const Tensor& tensor);
+void AppendRaw(const Tensor& tensor, std::string& out);
+
+}  // namespace onnxd

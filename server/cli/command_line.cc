@@ -1,0 +1,131 @@
+#include <CLI/CLI.hpp>
+#include <fstream>
+#include <iostream>
+#include <sstream>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
+#include "server/api/version.h"
+#include "server/cli/command.h"
+
+namespace onnxd {
+namespace {
+
+CLI::Validator Within(double min, double max) {
+  const auto check = [min, max](const std::string& text) -> std::string {
+    double value = 0;
+    if (!CLI::detail::lexical_cast(text, value)) return "expected a number, but got " + text;
+    if (value >= min && value <= max) return {};
+    std::ostringstream message;
+    message << "expected " << (value > max ? "at most " : "at least ") << (value > max ? max : min)
+            << ", but got " << text;
+    return message.str();
+  };
+  return {check, ""};
+}
+
+CLI::Option* AddFlag(CLI::App& app, const Flag& flag) {
+  const auto add = [&]<typename T>(T* target) {
+    if constexpr (std::is_same_v<T, bool>) {
+      return app.add_flag(flag.names, *target, flag.help);
+    } else {
+      CLI::Option* option = app.add_option(flag.names, *target, flag.help);
+      if (flag.value_name == "SIZE") option->transform(CLI::AsSizeValue(true).description(""));
+      if constexpr (std::is_arithmetic_v<T>) option->check(Within(flag.min, flag.max));
+      if constexpr (std::is_same_v<T, std::vector<std::string>>) {
+        // A named list takes one value each time, and so leaves the positional arguments alone.
+        if (option->nonpositional()) option->allow_extra_args(false);
+      } else {
+        option->multi_option_policy(option->nonpositional() ? CLI::MultiOptionPolicy::TakeLast
+                                                            : CLI::MultiOptionPolicy::Throw);
+        if (*target != T{}) option->capture_default_str();
+      }
+      return option->type_name(flag.value_name);
+    }
+  };
+  CLI::Option* option = std::visit(add, flag.target);
+  if (!flag.choices.empty()) option->check(CLI::IsMember(flag.choices));
+  if (option->nonpositional()) option->group(flag.group);
+  return option->required(flag.required)->envname(flag.environment);
+}
+
+// Fills the options that neither a flag nor the environment has set.
+void ReadConfigFile(CLI::App& app, const std::string& path) {
+  std::ostringstream text;
+  text << std::ifstream(path).rdbuf();
+  std::istringstream stream{std::string(absl::StripPrefix(text.view(), "\xEF\xBB\xBF"))};
+  app.allow_config_extras(CLI::config_extras_mode::error);
+  try {
+    app.parse_from_stream(stream);
+  } catch (const CLI::ParseError& error) {
+    throw CLI::ValidationError(
+        path, absl::StrReplaceAll(error.what(), {{"INI was not able to parse", "unknown key"}}));
+  }
+}
+
+// Gives the exit code if the program should end here: after the help, or a mistake.
+std::optional<int> Parse(CLI::App& app, std::vector<std::string> arguments,
+                         const std::string& config_path = {}) {
+  try {
+    std::ranges::reverse(arguments);
+    app.parse(arguments);
+    if (!config_path.empty()) ReadConfigFile(app, config_path);
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kExitUsage;
+  }
+}
+
+// The parser passes over a variable whose value it cannot take, so variables are turned into flags,
+// in front of those that override them.
+void AddEnvironment(const CLI::Option& option, std::vector<std::string>& arguments) {
+  const std::string& name = option.get_lnames().front();
+  const std::string variable =
+      "ONNXD_" + absl::AsciiStrToUpper(absl::StrReplaceAll(name, {{"-", "_"}}));
+  const char* value = std::getenv(variable.c_str());
+  if (value == nullptr || *value == '\0') return;
+  // Kubernetes sets variables such as ONNXD_METRICS_PORT=tcp://... for a Service of that name.
+  if (name.ends_with("port") && std::string_view(value).starts_with("tcp://")) return;
+  arguments.insert(arguments.begin(), "--" + name + "=" + value);
+}
+
+int Run(const Command& command, std::vector<std::string> arguments) {
+  CLI::App app(command.summary, "onnxd " + command.name);
+  app.footer(command.details);
+  app.get_formatter()->enable_footer_formatting(false);
+  app.get_formatter()->column_width(36);
+  app.get_help_ptr()->group("Options");
+  std::string config_path;
+  if (command.configurable) {
+    CLI::Option* config = app.add_option("--config", config_path, "A TOML file of these settings");
+    config->type_name("FILE")->check(CLI::Validator(CLI::ExistingFile).description(""));
+    config->group("Options")->configurable(false)->take_last();
+    AddEnvironment(*config, arguments);
+  }
+  for (const Flag& flag : command.flags) {
+    const CLI::Option* option = AddFlag(app, flag);
+    if (command.configurable) AddEnvironment(*option, arguments);
+  }
+  const std::optional<int> code = Parse(app, std::move(arguments), config_path);
+  return code ? *code : command.run();
+}
+
+}  // namespace
+
+int RunCommandLine(std::span<const Command> commands, std::vector<std::string> arguments) {
+  CLI::App app("onnxd serves ONNX models on CPUs.", "onnxd");
+  for (const Command& command : commands) {
+    if (!arguments.empty() && arguments.front() == command.name) {
+      return Run(command, {arguments.begin() + 1, arguments.end()});
+    }
+    app.add_subcommand(command.name, command.summary);
+  }
+  app.set_version_flag("--version", "onnxd " + std::string(ServerVersion()));
+  app.footer("`onnxd SUBCOMMAND --help` tells more.");
+  if (const std::optional<int> code = Parse(app, std::move(arguments))) return *code;
+  std::cerr << app.help();
+  return kExitUsage;
+}
+
+}  // namespace onnxd

@@ -1,0 +1,18 @@
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "server/cli/command.h"
+#include "server/cli/commands.h"
+
+int main(int argc, char** argv) {
+  std::vector<std::string> arguments(argv + 1, argv + argc);
+  // Manifests written for Triton start `tritonserver`, which is a link to this program.
+  if (std::filesystem::path(argv[0]).filename() == "tritonserver") {
+    arguments.insert(arguments.begin(), "serve");
+  }
+  const std::vector<onnxd::Command> commands = {
+      // In the order of the help.
+  };
+  return onnxd::RunCommandLine(commands, std::move(arguments));
+}

@@ -1,0 +1,45 @@
+#include "server/metrics/logging.h"
+
+#include <spdlog/pattern_formatter.h>
+#include <spdlog/sinks/stdout_color_sinks.h>
+#include <spdlog/spdlog.h>
+
+#include "absl/strings/str_replace.h"
+#include "engine/base/text.h"
+
+namespace onnxd {
+namespace {
+
+class SafeMessage final : public spdlog::custom_flag_formatter {
+ public:
+  explicit SafeMessage(bool json) : json_(json) {}
+
+  void format(const spdlog::details::log_msg& message, const std::tm& /*time*/,
+              spdlog::memory_buf_t& out) override {
+    std::string text = Printable({message.payload.data(), message.payload.size()});
+    if (json_) absl::StrReplaceAll({{"\\", "\\\\"}, {"\"", "\\\""}}, &text);
+    out.append(text.data(), text.data() + text.size());
+  }
+
+  std::unique_ptr<custom_flag_formatter> clone() const override {
+    return std::make_unique<SafeMessage>(json_);
+  }
+
+ private:
+  bool json_;
+};
+
+}  // namespace
+
+void SetUpLogging(const std::string& level, bool json) {
+  auto formatter = std::make_unique<spdlog::pattern_formatter>(spdlog::pattern_time_type::utc);
+  formatter->add_flag<SafeMessage>('*', json).set_pattern(
+      json ? R"({"time":"%Y-%m-%dT%T.%eZ","level":"%l","message":"%*"})"
+           : "%Y-%m-%dT%T.%eZ %^%-7l%$ %*");
+  const auto logger = spdlog::stderr_color_mt("onnxd");
+  logger->set_formatter(std::move(formatter));
+  logger->set_level(spdlog::level::from_str(level));
+  spdlog::set_default_logger(logger);
+}
+
+}  // namespace onnxd
