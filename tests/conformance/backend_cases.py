@@ -1,0 +1,108 @@
+"""ONNX's own backend test cases, read from the installed package."""
+
+import functools
+import json
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, numpy_helper
+
+DATA = Path(onnx.__file__).parent / "backend" / "test" / "data"
+SUITES = ("node", "simple", "pytorch-converted", "pytorch-operator")
+PROTOCOL_TYPES = {
+    getattr(TensorProto, name)
+    for name in """BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64
+                   FLOAT16 BFLOAT16 FLOAT DOUBLE STRING""".split()  # noqa: SIM905
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    folder: Path
+
+    @property
+    def name(self) -> str:
+        return f"{self.suite}/{self.folder.name.removeprefix('test_')}"
+
+    @property
+    def suite(self) -> str:
+        return self.folder.parent.name
+
+    @property
+    def path(self) -> Path:
+        return self.folder / "model.onnx"
+
+    @functools.cached_property
+    def graph(self) -> onnx.GraphProto:
+        return onnx.load(self.path).graph
+
+    @property
+    def inputs(self) -> list[onnx.ValueInfoProto]:
+        constants = {tensor.name for tensor in self.graph.initializer}
+        return [value for value in self.graph.input if value.name not in constants]
+
+    @property
+    def fits_protocol(self) -> bool:
+        values = [*self.inputs, *self.graph.output]
+        return all(value.type.tensor_type.elem_type in PROTOCOL_TYPES for value in values)
+
+    def data_sets(self) -> list[tuple[dict[str, Any], list[Any]]]:
+        """Named inputs and expected outputs. A sequence is a list, and an empty optional None."""
+        return [
+            (
+                {v.name: _read(folder / f"input_{i}.pb", v) for i, v in enumerate(self.inputs)},
+                [_read(folder / f"output_{i}.pb", v) for i, v in enumerate(self.graph.output)],
+            )
+            for folder in sorted(self.folder.glob("test_data_set_*"))
+        ]
+
+    def assert_matches(self, actual: Any, expected: Any, values: bool = True) -> None:
+        """Compares kinds, types and shapes exactly, and values within ONNX's own tolerance."""
+        if expected is None:
+            assert actual is None
+        elif isinstance(expected, list):
+            assert isinstance(actual, list) and len(actual) == len(expected)
+            for one, other in zip(actual, expected, strict=True):
+                self.assert_matches(one, other, values)
+        else:
+            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+            if values:
+                self._assert_values(actual, expected)
+
+    def _assert_values(self, actual: np.ndarray, expected: np.ndarray) -> None:
+        tolerance = {"rtol": 1e-3, "atol": 1e-7}
+        if (settings := self.folder / "data.json").exists():
+            tolerance = {key: json.loads(settings.read_text())[key] for key in tolerance}
+        if expected.dtype.name == "bfloat16":
+            tolerance["rtol"] = max(tolerance["rtol"], 2**-6)
+        if expected.dtype == object:
+            assert [_bytes(s) for s in actual.flat] == [_bytes(s) for s in expected.flat]
+        elif "float" in expected.dtype.name:
+            wide = actual.astype(np.float64), expected.astype(np.float64)
+            np.testing.assert_allclose(*wide, tolerance["rtol"], tolerance["atol"])
+        else:
+            assert actual.tolist() == expected.tolist()
+
+
+def _bytes(text: str | bytes) -> bytes:
+    return text.encode() if isinstance(text, str) else text
+
+
+def _read(path: Path, value: onnx.ValueInfoProto) -> Any:
+    if value.type.HasField("sequence_type"):
+        return numpy_helper.to_list(onnx.SequenceProto.FromString(path.read_bytes()))
+    if value.type.HasField("optional_type"):
+        return numpy_helper.to_optional(onnx.OptionalProto.FromString(path.read_bytes()))
+    return numpy_helper.to_array(onnx.load_tensor(path))
+
+
+CASES = [Case(folder) for suite in SUITES for folder in sorted((DATA / suite).iterdir())]
+
+_EXCEPTIONS = tomllib.loads((Path(__file__).parent / "exceptions.toml").read_text())
+# For each case that must be refused, a word that the refusal must hold.
+REFUSED = {name: group["mentions"] for group in _EXCEPTIONS["refused"] for name in group["cases"]}
+RANDOM = set(_EXCEPTIONS["random"]["cases"])

@@ -1,0 +1,35 @@
+"""ONNX's backend cases, in the engine."""
+
+import pytest
+
+from tests.conformance.backend_cases import CASES, RANDOM, REFUSED
+from tests.support import engine
+
+
+@pytest.mark.parametrize("case", [c for c in CASES if c.name not in REFUSED], ids=lambda c: c.name)
+def test_case_passes(case):
+    model = engine.load(case.path)
+    data_sets = case.data_sets()
+    assert data_sets
+    for inputs, expected in data_sets:
+        case.assert_matches(model.run(inputs), expected, values=case.name not in RANDOM)
+
+
+@pytest.mark.parametrize("case", [c for c in CASES if c.name in REFUSED], ids=lambda c: c.name)
+def test_listed_exception_is_still_refused(case):
+    with pytest.raises((engine.Refused, engine.RunError)) as refusal:
+        engine.load(case.path).run(case.data_sets()[0][0])
+    assert REFUSED[case.name].lower() in str(refusal.value).lower()
+
+
+def test_every_listed_exception_is_a_case():
+    assert (REFUSED.keys() | RANDOM) - {case.name for case in CASES} == set()
+
+
+def test_exceptions_are_few():
+    node = [case for case in CASES if case.suite == "node"]
+    passing = [case for case in node if case.name not in REFUSED.keys() | RANDOM]
+    assert len(node) == 1765 and len(passing) >= 1720
+    assert sum(case.fits_protocol for case in node) == 1572
+    assert sum(case.fits_protocol for case in passing) >= 1535
+    assert sum(not name.startswith("node/") for name in REFUSED.keys() | RANDOM) <= 2
