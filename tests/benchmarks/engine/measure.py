@@ -1,0 +1,88 @@
+"""Times one row on all runtimes, interleaved."""
+
+import contextlib
+import statistics
+from dataclasses import dataclass, field
+
+from tests.benchmarks.engine.rows import Row
+from tests.benchmarks.engine.runtimes import OURS
+from tests.benchmarks.engine.worker import Worker, WorkerError
+from tests.models import zoo
+from tests.models.catalog import CATALOG
+
+MIN_ROUNDS = 5
+ROUNDS = 15
+
+
+@dataclass
+class Figures:
+    load_seconds: float
+    load_peak_bytes: int
+    # Against ONNX Runtime's stored outputs, as a share of the largest.
+    error: float
+    resident_bytes: int = 0
+    rounds: list[float] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.rounds)
+
+
+@dataclass
+class Result:
+    row: Row
+    threads: int
+    # Only the runtimes that could run the model.
+    figures: dict[str, Figures]
+
+    @property
+    def rivals(self) -> list[Figures]:
+        return [figures for name, figures in self.figures.items() if name != OURS]
+
+    def ratio_quartiles(self) -> list[float]:
+        """Our speed over the faster rival's, round by round."""
+        rival = min(self.rivals, key=lambda figures: figures.seconds)
+        pairs = zip(rival.rounds, self.figures[OURS].rounds, strict=True)
+        return statistics.quantiles((theirs / ours for theirs, ours in pairs), method="inclusive")
+
+
+def _prepare(worker: Worker, runtime: str, row: Row, threads: int) -> Figures:
+    inputs, expected = zoo.data_sets(row.model)[row.sample]
+    shapes = {name: value.shape for name, value in inputs.items()} if row.fixed_shapes else {}
+    seconds, peak = worker.call("load", runtime, zoo.model_path(row.model), threads, shapes)
+    outputs = map(zoo.as_tensor, worker.call("outputs", inputs))
+    error = max(map(zoo.relative_error, outputs, expected.values()))
+    if runtime == OURS and error > CATALOG[row.model].tolerance:
+        raise WorkerError(f"the outputs are off by {error:.1e} of the largest")
+    worker.call("set_calls", row.calls(inputs))
+    return Figures(seconds, peak, error)
+
+
+def measure(row: Row, threads: int, runtimes: list[str], seconds: float, cpu_time: bool) -> Result:
+    """Gives each runtime about `seconds`. Raises WorkerError if onnxd fails or is wrong."""
+    with contextlib.ExitStack() as stack:
+        workers, figures = {}, {}
+        for runtime in runtimes:
+            worker = stack.enter_context(contextlib.closing(Worker()))
+            try:
+                figures[runtime] = _prepare(worker, runtime, row, threads)
+                workers[runtime] = worker
+            except WorkerError:
+                if runtime == OURS:
+                    raise
+
+        # All make the same calls in a round, so that changing inputs cost each the same.
+        typical = statistics.mean(worker.call("time", 1, cpu_time) for worker in workers.values())
+        if typical * 20 < seconds:
+            typical = statistics.mean(w.call("time", 5, cpu_time) for w in workers.values())
+        calls = round(seconds / typical)
+        rounds = min(ROUNDS, max(MIN_ROUNDS, calls // 3))
+        order = list(workers)
+        for _ in range(rounds):
+            order = order[1:] + order[:1]
+            for runtime in order:
+                median = workers[runtime].call("time", max(1, calls // rounds), cpu_time)
+                figures[runtime].rounds.append(median)
+        for runtime, worker in workers.items():
+            figures[runtime].resident_bytes = worker.call("resident")
+    return Result(row, threads, figures)

@@ -1,0 +1,54 @@
+"""What is timed: a model of the catalog, and the inputs that it is called with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tests.models.catalog import CATALOG
+from tests.models.zoo import Tensors
+
+
+def changing_lengths(sample: Tensors) -> list[Tensors]:
+    """The sample at every length from 8 to 256 tokens, shuffled."""
+    lengths = np.random.default_rng(0).permutation(np.arange(8, 257))
+    return [{k: np.resize(v, (1, length)) for k, v in sample.items()} for length in lengths]
+
+
+@dataclass(frozen=True)
+class Row:
+    key: str
+    title: str
+    model: str
+    sample: int = 0
+    # The ratio over the faster rival that the project aims for.
+    goal: float = 1.0
+    # Whether the rivals may compile for the sample's exact shapes.
+    fixed_shapes: bool = True
+    # Makes the inputs that the calls cycle through.
+    calls: Callable[[Tensors], list[Tensors]] = lambda sample: [sample]
+
+
+HEADLINE = [
+    Row("vgg16", "VGG-16", "vgg16", goal=1.8),
+    Row("resnet18", "ResNet-18", "resnet18", goal=1.5),
+    Row("resnet50", "ResNet-50", "resnet50", goal=1.25),
+    Row("resnet50-b8", "ResNet-50, batch 8", "resnet50", 1, 1.25),
+    Row("mobilenetv2", "MobileNetV2", "mobilenetv2", goal=1.15),
+    Row("minilm-16", "MiniLM-L6, 16 tokens", "minilm", 0, 1.15),
+    Row("minilm-128", "MiniLM-L6, 128 tokens", "minilm", 1, 1.1),
+    Row("minilm-varied", "MiniLM-L6, changing length", "minilm", 1, 1.1, False, changing_lengths),
+    Row("vit-b", "ViT-B/16", "vit-b", goal=1.05),
+    Row("distilgpt2", "distilgpt2, one step", "distilgpt2", goal=1.05, fixed_shapes=False),
+    Row("minilm-int8", "int8 MiniLM-L6, 128 tokens", "minilm-int8", 1),
+    Row("resnet50-int8", "int8 ResNet-50", "resnet50-int8"),
+    Row("lstm", "LSTM, 100 steps", "lstm"),
+    Row("dcgan", "DCGAN generator", "dcgan"),
+    Row("gbdt-1000", "500 trees, 1,000 rows", "gbdt-500", 0, 2.0),
+    Row("gbdt-1", "500 trees, one row", "gbdt-500", 1),
+]
+
+# Every other model of the catalog. None of these has had tuning of its own.
+OTHERS = [Row(name, name, name) for name in CATALOG if name not in {row.model for row in HEADLINE}]
+
+SUITES = {"headline": HEADLINE, "others": OTHERS}
