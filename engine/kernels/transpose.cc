@@ -6,6 +6,7 @@
 
 #include "engine/base/memory.h"
 #include "engine/tensor/element_width.h"
+#include "engine/tensor/tensor.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "engine/kernels/transpose.cc"
@@ -227,6 +228,7 @@ bool StridedCopy::is_one_run() const {
 }
 
 void StridedCopy::Run(const void* from, void* to, Parallel& parallel) const {
+  if (blocks_ == 1 && is_one_run()) return CopyElements(dtype_, from, columns_.size, to);
   const int64_t grain = CeilDiv(kGrainBytes, block_rows_ * block_columns_ * width_);
   parallel.ForRanges(blocks_, grain, [&](int64_t begin, int64_t end, int /*worker*/) {
     RunBlocks(static_cast<const std::byte*>(from), static_cast<std::byte*>(to), begin, end);
