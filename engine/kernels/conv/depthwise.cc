@@ -1,0 +1,208 @@
+#include "engine/kernels/conv/depthwise.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/base/status.h"
+#include "engine/kernels/conv/filter.h"
+#include "engine/kernels/transpose.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "engine/kernels/conv/depthwise.cc"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "engine/kernels/activation-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace onnxd::simd::HWY_NAMESPACE {
+namespace {
+
+using D = hn::ScalableTag<float>;
+using V = hn::Vec<D>;
+constexpr int64_t kLanes = hn::MaxLanes(D());
+
+// Neighbouring outputs share their inputs. Seven sums and a line of seven taps fit 16 registers.
+constexpr int kPixels = 7;
+
+#define ONNXD_UNROLLED _Pragma("GCC unroll 32")
+
+// Up to kPixels outputs from `pixel` on, for the channels that fill whole vectors.
+template <int kTaps, int kStride>
+void ConvolvePixels(const DepthwiseLine& line, int64_t pixel) {
+  constexpr int kColumns = (kPixels - 1) * kStride + kTaps;
+  const D d;
+  const int64_t channels = line.channels;
+  const int64_t start = line.x.start(pixel);
+  const int64_t pixels = line.end - pixel;
+  uint32_t inside = 0;
+  for (int i = 0; i < kColumns; ++i) inside |= (start + i >= 0 && start + i < line.x.input) << i;
+  const V low = hn::Set(d, line.activation.low());
+  const V high = hn::Set(d, line.activation.high());
+  const float* const in = line.in;
+  const int64_t lines = line.lines;
+  const int64_t line_stride = line.line_stride;
+
+  for (int64_t c = 0; c + kLanes <= channels; c += kLanes) {
+    V sums[kPixels];
+    const V bias = line.bias ? hn::LoadU(d, line.bias + c) : hn::Zero(d);
+    ONNXD_UNROLLED for (V& sum : sums) sum = bias;
+    const float* weights = line.weights + c;
+    for (int64_t y = 0; y < lines; ++y) {
+      V taps[kTaps];
+      ONNXD_UNROLLED for (int t = 0; t < kTaps; ++t, weights += channels) {
+        taps[t] = hn::LoadU(d, weights);
+      }
+      int64_t at = y * line_stride + start * channels + c;
+      ONNXD_UNROLLED for (int i = 0; i < kColumns; ++i, at += channels) {
+        if (HWY_UNLIKELY((inside >> i & 1) == 0)) continue;
+        const V value = hn::LoadU(d, in + at);
+        ONNXD_UNROLLED for (int p = 0; p < kPixels; ++p) {
+          const int t = i - p * kStride;
+          if (t >= 0 && t < kTaps) sums[p] = hn::MulAdd(value, taps[t], sums[p]);
+        }
+      }
+    }
+    float* out = line.out + (pixel - line.begin) * channels + c;
+    ONNXD_UNROLLED for (int p = 0; p < kPixels; ++p) {
+      if (HWY_LIKELY(p < pixels)) hn::StoreU(Between(sums[p], low, high), d, out + p * channels);
+    }
+  }
+}
+
+#undef ONNXD_UNROLLED
+
+// Any window, for `kVectors` vectors of channels from `c` on, of one pixel.
+template <int kVectors, class AnyD>
+HWY_INLINE void ConvolveChannels(AnyD d, const DepthwiseLine& line, int64_t pixel,
+                                 WindowAxis::Taps taps, int64_t c) {
+  const int64_t lanes = hn::Lanes(d);
+  const int64_t channels = line.channels;
+  hn::Vec<AnyD> sums[kVectors];
+  for (int v = 0; v < kVectors; ++v) {
+    sums[v] = line.bias ? hn::LoadU(d, line.bias + c + v * lanes) : hn::Zero(d);
+  }
+  for (int64_t y = 0; y < line.lines; ++y) {
+    for (int64_t t = taps.first; t < taps.first + taps.count; ++t) {
+      const int64_t x = line.x.start(pixel) + t * line.x.dilation;
+      const float* in = line.in + y * line.line_stride + x * channels + c;
+      const float* weights = line.weights + (y * line.x.kernel + t) * channels + c;
+      for (int v = 0; v < kVectors; ++v) {
+        sums[v] =
+            hn::MulAdd(hn::LoadU(d, in + v * lanes), hn::LoadU(d, weights + v * lanes), sums[v]);
+      }
+    }
+  }
+  const auto low = hn::Set(d, line.activation.low());
+  const auto high = hn::Set(d, line.activation.high());
+  float* out = line.out + (pixel - line.begin) * channels + c;
+  for (int v = 0; v < kVectors; ++v) hn::StoreU(Between(sums[v], low, high), d, out + v * lanes);
+}
+
+using PixelsKernel = void (*)(const DepthwiseLine&, int64_t);
+
+// Null for an uncommon window.
+PixelsKernel KernelFor(const WindowAxis& x) {
+  if (x.dilation != 1 || x.stride > 2) return nullptr;
+  if (x.kernel == 3) return x.stride == 1 ? ConvolvePixels<3, 1> : ConvolvePixels<3, 2>;
+  if (x.kernel == 5) return x.stride == 1 ? ConvolvePixels<5, 1> : ConvolvePixels<5, 2>;
+  return x.kernel == 7 && x.stride == 1 ? ConvolvePixels<7, 1> : nullptr;
+}
+
+void ConvolveLineOnTarget(const DepthwiseLine& line) {
+  int64_t done = 0;
+  if (const PixelsKernel kernel = KernelFor(line.x)) {
+    for (int64_t pixel = line.begin; pixel < line.end; pixel += kPixels) kernel(line, pixel);
+    done = line.channels / kLanes * kLanes;
+  }
+  for (int64_t pixel = line.begin; pixel < line.end && done < line.channels; ++pixel) {
+    const WindowAxis::Taps taps = line.x.TapsInside(pixel);
+    int64_t c = done;
+    for (; c + 4 * kLanes <= line.channels; c += 4 * kLanes) {
+      ConvolveChannels<4>(D(), line, pixel, taps, c);
+    }
+    for (; c + 4 <= line.channels; c += 4) {
+      ConvolveChannels<1>(hn::Full128<float>(), line, pixel, taps, c);
+    }
+    for (; c < line.channels; ++c) {
+      ConvolveChannels<1>(hn::CappedTag<float, 1>(), line, pixel, taps, c);
+    }
+  }
+  if (line.activation.needs_sweep()) {
+    Activate(line.activation, line.out, (line.end - line.begin) * line.channels, line.out);
+  }
+}
+
+}  // namespace
+}  // namespace onnxd::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace onnxd::simd {
+
+HWY_EXPORT(ConvolveLineOnTarget);
+
+void ConvolveLine(const DepthwiseLine& line) { HWY_DYNAMIC_DISPATCH(ConvolveLineOnTarget)(line); }
+
+namespace {
+
+class DepthwiseFilter final : public Filter {
+ public:
+  DepthwiseFilter(int64_t channels, Buffer packed)
+      : channels_(channels), packed_(std::move(packed)) {}
+
+  int64_t ScratchBytes(const ConvShape&, int) const override { return 0; }
+
+  void Run(const ConvShape& shape, const ConvOperands& operands,
+           Parallel& parallel) const override {
+    const WindowAxis y = shape.axes.size() == 2 ? shape.axes[0] : WindowAxis();
+    const WindowAxis& x = shape.axes.back();
+    // Lines are cut into pieces, for the sake of long sequences.
+    constexpr int64_t kPiece = 252;
+    const int64_t pieces = CeilDiv(x.output, kPiece);
+    const double work = static_cast<double>(std::min(kPiece, x.output)) * packed_.size() / 4;
+    const auto grain = static_cast<int64_t>((1 << 16) / work) + 1;
+    const int64_t tasks = shape.batch * y.output * pieces;
+    parallel.ForRanges(tasks, grain, [&](int64_t begin, int64_t end, int) {
+      for (int64_t task = begin; task < end; ++task) {
+        if (work > (1 << 20) && parallel.Interrupted()) return;
+        const int64_t line = task / pieces;
+        const int64_t first = task % pieces * kPiece;
+        const WindowAxis::Taps taps = y.TapsInside(line % y.output);
+        const int64_t tap = taps.count > 0 ? taps.first : 0;
+        const int64_t top = taps.count > 0 ? y.start(line % y.output) + tap * y.dilation : 0;
+        ConvolveLine({
+            .x = x,
+            .channels = channels_,
+            .in = operands.in + (line / y.output * y.input + top) * x.input * channels_,
+            .lines = taps.count,
+            .line_stride = std::min(y.dilation, y.input) * x.input * channels_,
+            .weights = packed_.data<float>() + tap * x.kernel * channels_,
+            .bias = operands.bias,
+            .activation = operands.activation,
+            .begin = first,
+            .end = std::min(first + kPiece, x.output),
+            .out = operands.out + (line * x.output + first) * channels_,
+        });
+      }
+    });
+  }
+
+ private:
+  int64_t channels_;
+  // [taps, channels]
+  Buffer packed_;
+};
+
+}  // namespace
+
+FilterOr PackDepthwise(const ConvWeights& weights) {
+  ASSIGN_OR_RETURN(Buffer packed, Buffer::Allocate(weights.groups * weights.taps * sizeof(float)));
+  Serial serial;
+  Transpose(DType::kFloat32, weights.data, Shape{weights.groups, weights.taps}, Shape{1, 0},
+            packed.data(), serial);
+  return std::make_shared<DepthwiseFilter>(weights.groups, std::move(packed));
+}
+
+}  // namespace onnxd::simd
+#endif

@@ -1,0 +1,200 @@
+// A convolution as one matrix product for each group. A row of the product is a window of the
+// image, read where it lies, so the only copy is the one that adds the padding.
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "engine/base/status.h"
+#include "engine/kernels/conv/filter.h"
+#include "engine/kernels/gemm.h"
+#include "engine/kernels/scratch.h"
+
+namespace onnxd::simd {
+namespace {
+
+// How far the windows reach along an axis, counted from the start of the padding.
+int64_t Extent(const WindowAxis& axis) { return (axis.output - 1) * axis.stride + axis.span(); }
+
+bool ReadsPadding(const WindowAxis& axis) {
+  return axis.pad_begin > 0 || Extent(axis) > axis.input;
+}
+
+bool IsPointwise(const WindowAxis& axis) {
+  return axis.kernel == 1 && axis.stride == 1 && axis.pad_begin == 0 && axis.output == axis.input;
+}
+
+// Copies the image into one that has the extents as its sizes.
+void Pad(const ConvShape& shape, int64_t channels, const float* in, float* padded,
+         Parallel& parallel) {
+  const WindowAxis& last = shape.axes.back();
+  const int64_t width = Extent(last);
+  const int64_t before = std::min(last.pad_begin, width);
+  const int64_t kept = std::min(last.input, width - before);
+  int64_t lines = shape.batch;
+  for (size_t i = 0; i + 1 < shape.axes.size(); ++i) lines *= Extent(shape.axes[i]);
+  parallel.ForRanges(
+      lines, (1 << 14) / (width * channels + 1), [&](int64_t begin, int64_t end, int) {
+        for (int64_t line = begin; line < end; ++line) {
+          int64_t rest = line;
+          int64_t source = 0;
+          int64_t pitch = last.input;
+          bool inside = kept > 0;
+          for (size_t i = shape.axes.size() - 1; i-- > 0;) {
+            const WindowAxis& axis = shape.axes[i];
+            const int64_t at = rest % Extent(axis) - axis.pad_begin;
+            inside = inside && at >= 0 && at < axis.input;
+            source += at * pitch;
+            pitch *= axis.input;
+            rest /= Extent(axis);
+          }
+          float* to = padded + line * width * channels;
+          float* const line_end = to + width * channels;
+          if (inside) {
+            to = std::fill_n(to, before * channels, 0.0f);
+            to = std::copy_n(in + (source + rest * pitch) * channels, kept * channels, to);
+          }
+          std::fill(to, line_end, 0.0f);
+        }
+      });
+}
+
+// Makes `count` offsets into `count * repeats`: all of them, then all again `step` further, and on.
+int64_t Repeat(int64_t* offsets, int64_t count, int64_t repeats, int64_t step) {
+  for (int64_t repeat = 1; repeat < repeats; ++repeat) {
+    for (int64_t i = 0; i < count; ++i) offsets[repeat * count + i] = offsets[i] + repeat * step;
+  }
+  return count * repeats;
+}
+
+class DirectFilter final : public Filter {
+ public:
+  DirectFilter(const ConvWeights& weights, Buffer packed)
+      : weights_(weights), packed_(std::move(packed)) {}
+
+  int64_t ScratchBytes(const ConvShape& shape, int) const override {
+    return Scratch(*this, shape, nullptr).layout.bytes();
+  }
+
+  void Run(const ConvShape& shape, const ConvOperands& operands,
+           Parallel& parallel) const override {
+    const int64_t depth = weights_.taps * weights_.inputs;
+    GemmArgs args = {
+        .rows = shape.out_pixels(),
+        .a = operands.in,
+        .a_stride = weights_.in_channels(),
+        .b = {packed_.data<float>(), depth, weights_.outputs, depth * PanelWidth()},
+        .c = operands.out,
+        .c_stride = weights_.out_channels(),
+        .epilogue = {1, operands.bias, operands.residual, weights_.out_channels(),
+                     operands.activation},
+    };
+    const Scratch scratch(*this, shape, operands.scratch);
+    if (scratch.padded != nullptr) {
+      Pad(shape, weights_.in_channels(), operands.in, scratch.padded, parallel);
+      args.a = scratch.padded;
+    }
+    if (scratch.row_offsets != nullptr) LocateWindows(shape, scratch, args);
+    if (weights_.groups == 1) return Gemm(args, parallel);
+    RunGroups(args, parallel);
+  }
+
+  bool AddsInPlace() const override { return true; }
+
+ private:
+  struct Scratch {
+    Scratch(const DirectFilter& filter, const ConvShape& shape, std::byte* memory)
+        : layout(memory) {
+      if (std::ranges::all_of(shape.axes, IsPointwise)) return;
+      row_offsets = layout.Take<int64_t>(shape.out_pixels());
+      segments = layout.Take<int64_t>(filter.weights_.taps);
+      if (std::ranges::none_of(shape.axes, ReadsPadding)) return;
+      int64_t size = shape.batch * filter.weights_.in_channels();
+      for (const WindowAxis& axis : shape.axes) size = MultiplySizes(size, Extent(axis));
+      padded = layout.Take<float>(size);
+    }
+
+    ScratchLayout layout;
+    int64_t* row_offsets = nullptr;
+    int64_t* segments = nullptr;
+    float* padded = nullptr;
+  };
+
+  void LocateWindows(const ConvShape& shape, const Scratch& scratch, GemmArgs& args) const {
+    scratch.row_offsets[0] = 0;
+    scratch.segments[0] = 0;
+    int64_t rows = 1;
+    int64_t segments = 1;
+    int64_t pitch = weights_.in_channels();
+    for (size_t i = shape.axes.size(); i-- > 0;) {
+      const WindowAxis& axis = shape.axes[i];
+      rows = Repeat(scratch.row_offsets, rows, axis.output, axis.stride * pitch);
+      // Neighbouring pixels are one run of memory, which makes few channels efficient too.
+      const bool one_run = i + 1 == shape.axes.size() && axis.dilation == 1 && weights_.groups == 1;
+      if (!one_run) {
+        segments = Repeat(scratch.segments, segments, axis.kernel, axis.dilation * pitch);
+      }
+      pitch *= scratch.padded != nullptr ? Extent(axis) : axis.input;
+    }
+    Repeat(scratch.row_offsets, rows, shape.batch, pitch);
+    args.row_offsets = scratch.row_offsets;
+    args.segments = {scratch.segments, static_cast<size_t>(segments)};
+  }
+
+  // All the groups take their turn on a few rows, whose pixels then stay in cache.
+  void RunGroups(const GemmArgs& args, Parallel& parallel) const {
+    const int64_t block = 16 * TileRows();
+    const int64_t group_floats = PackedSize(args.b.depth, args.b.columns);
+    const int64_t grain = (1 << 17) / (std::min(block, args.rows) * group_floats + 1);
+    const int64_t tasks = CeilDiv(args.rows, block) * weights_.groups;
+    parallel.ForRanges(tasks, grain, [&](int64_t begin, int64_t end, int) {
+      for (int64_t task = begin; task < end; ++task) {
+        if (task % 256 == 255 && parallel.Interrupted()) return;
+        const int64_t row = task / weights_.groups * block;
+        const int64_t group = task % weights_.groups;
+        const int64_t channel = group * weights_.outputs;
+        GemmArgs part = args.Rows(row, std::min(block, args.rows - row));
+        part.a += group * weights_.inputs;
+        part.b.data += group * group_floats;
+        part.c += channel;
+        if (part.epilogue.bias != nullptr) part.epilogue.bias += channel;
+        if (part.epilogue.residual != nullptr) part.epilogue.residual += channel;
+        Gemm(part);
+      }
+    });
+  }
+
+  // Only its sizes are used.
+  ConvWeights weights_;
+  Buffer packed_;
+};
+
+}  // namespace
+
+FilterOr PackDirect(const ConvWeights& weights) {
+  const int64_t width = PanelWidth();
+  const int64_t depth = weights.inputs * weights.taps;
+  const int64_t group_floats = PackedSize(depth, weights.outputs);
+  ASSIGN_OR_RETURN(Buffer packed, Buffer::Allocate(weights.groups * group_floats * sizeof(float)));
+  ASSIGN_OR_RETURN(const Buffer panel, Buffer::Allocate(PackedSize(depth, width) * sizeof(float)));
+  for (int64_t group = 0; group < weights.groups && depth > 0; ++group) {
+    for (int64_t first = 0; first < weights.outputs; first += width) {
+      const MatrixB matrix = {weights.data + (group * weights.outputs + first) * depth, depth,
+                              std::min(width, weights.outputs - first), 1, depth};
+      float* to = packed.data<float>() + group * group_floats + first * depth;
+      if (weights.taps == 1) {
+        PackB(matrix, to);
+        continue;
+      }
+      // The weights' depth runs over channels and then taps, a window's the other way round.
+      const float* from = PackB(matrix, panel.data<float>()).data;
+      for (int64_t tap = 0; tap < weights.taps; ++tap) {
+        for (int64_t channel = 0; channel < weights.inputs; ++channel) {
+          to = std::copy_n(from + (channel * weights.taps + tap) * width, width, to);
+        }
+      }
+    }
+  }
+  return std::make_shared<DirectFilter>(weights, std::move(packed));
+}
+
+}  // namespace onnxd::simd

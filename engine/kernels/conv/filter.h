@@ -1,0 +1,74 @@
+// Convolutions on channels-last images. Each algorithm packs the weights in its own way.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "engine/base/parallel.h"
+#include "engine/kernels/activation.h"
+#include "engine/kernels/window.h"
+#include "engine/tensor/shape.h"
+
+namespace onnxd::simd {
+
+// Weights as ONNX has them: [groups * outputs, inputs, taps], or for a transposed convolution
+// [groups * inputs, outputs, taps].
+struct ConvWeights {
+  int64_t in_channels() const { return groups * inputs; }
+  int64_t out_channels() const { return groups * outputs; }
+
+  const float* data = nullptr;
+  int64_t groups = 1;
+  // Channels in each group.
+  int64_t inputs = 0;
+  int64_t outputs = 0;
+  int64_t taps = 1;
+};
+
+// The output is not empty.
+struct ConvShape {
+  int64_t in_pixels() const { return batch * Product(axes, &WindowAxis::input); }
+  int64_t out_pixels() const { return batch * Product(axes, &WindowAxis::output); }
+
+  int64_t batch = 1;
+  WindowAxes axes;
+};
+
+// out = activation(convolution(in) + bias + residual)
+struct ConvOperands {
+  const float* in = nullptr;
+  float* out = nullptr;
+  // Either may be null.
+  const float* bias = nullptr;
+  const float* residual = nullptr;
+  Activation activation;
+  std::byte* scratch = nullptr;
+};
+
+// Packed weights. Immutable, and good for any image size.
+class Filter {
+ public:
+  virtual ~Filter() = default;
+
+  virtual int64_t ScratchBytes(const ConvShape& shape, int workers) const = 0;
+  virtual void Run(const ConvShape& shape, const ConvOperands& operands,
+                   Parallel& parallel) const = 0;
+
+  // Whether the residual may be the output itself.
+  virtual bool AddsInPlace() const { return false; }
+};
+
+using FilterOr = absl::StatusOr<std::shared_ptr<const Filter>>;
+
+// Any convolution, as a matrix product that reads the image in place.
+FilterOr PackDirect(const ConvWeights& weights);
+
+// One input and one output a group, over one or two axes. It takes no residual.
+FilterOr PackDepthwise(const ConvWeights& weights);
+
+// Any transposed convolution. It takes no residual.
+FilterOr PackTransposed(const ConvWeights& weights);
+
+}  // namespace onnxd::simd

@@ -1,0 +1,223 @@
+// A transposed convolution in two steps. One matrix product gives what each input pixel adds
+// through each tap, and then each output pixel sums the parts that land on it. No product is spent
+// on the zeros between strides, and the weights are read once.
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "engine/base/status.h"
+#include "engine/kernels/blend.h"
+#include "engine/kernels/cache.h"
+#include "engine/kernels/conv/filter.h"
+#include "engine/kernels/gemm.h"
+#include "engine/kernels/scratch.h"
+#include "engine/kernels/transpose.h"
+
+namespace onnxd::simd {
+namespace {
+
+// Fills in the parts that land on outputs [first, first + count), where the parts of inputs start
+// with those of input `origin`.
+BlendAxis Overlaps(const WindowAxis& axis, int64_t first, int64_t count, int64_t origin,
+                   int64_t input_pitch, int64_t tap_pitch, Reach* reaches) {
+  const int64_t common = std::gcd(axis.stride, axis.dilation);
+  const int64_t tap_step = axis.stride / common;
+  const int64_t input_step = axis.dilation / common;
+  for (int64_t o = 0; o < count; ++o) {
+    reaches[o] = {};
+    const int64_t at = first + o + axis.pad_begin;
+    const int64_t beyond = std::max<int64_t>(at - (axis.input - 1) * axis.stride, 0);
+    const int64_t end = std::min(axis.kernel, at / axis.dilation + 1);
+    int64_t tap = CeilDiv(beyond, axis.dilation);
+    if (axis.dilation == 1) tap += ((at - tap) % axis.stride + axis.stride) % axis.stride;
+    while (tap < end && (at - tap * axis.dilation) % axis.stride != 0) ++tap;
+    if (tap >= end) continue;
+    const int64_t input = (at - tap * axis.dilation) / axis.stride;
+    reaches[o] = {(input - origin) * input_pitch + tap * tap_pitch, CeilDiv(end - tap, tap_step)};
+  }
+  const bool overlaps = tap_step < axis.kernel && input_step < axis.input;
+  return {{reaches, static_cast<size_t>(count)},
+          overlaps ? tap_step * tap_pitch - input_step * input_pitch : 0};
+}
+
+class TransposedFilter final : public Filter {
+ public:
+  TransposedFilter(const ConvWeights& weights, Buffer packed)
+      : weights_(weights), packed_(std::move(packed)) {}
+
+  int64_t ScratchBytes(const ConvShape& shape, int workers) const override {
+    const Bands bands = BandsOf(shape, workers);
+    return MultiplySizes(Scratch(*this, shape, bands, nullptr).layout.bytes(),
+                         bands.one_per_worker ? workers : 1);
+  }
+
+  void Run(const ConvShape& shape, const ConvOperands& operands,
+           Parallel& parallel) const override {
+    const Bands bands = BandsOf(shape, parallel.workers());
+    if (!bands.one_per_worker) {
+      for (int64_t band = 0; band < bands.count && !parallel.Interrupted(); ++band) {
+        RunBand(shape, operands, bands, band, operands.scratch, parallel);
+      }
+      return;
+    }
+    const int64_t bytes = Scratch(*this, shape, bands, nullptr).layout.bytes();
+    parallel.For(bands.count, [&](int64_t band, int worker) {
+      if (parallel.Interrupted()) return;
+      Serial serial;
+      RunBand(shape, operands, bands, band, operands.scratch + worker * bytes, serial);
+    });
+  }
+
+ private:
+  // So that the parts stay in cache, a large image is cut along its first axis. Small ones are
+  // taken several at a time.
+  struct Bands {
+    int64_t images;
+    int64_t outputs;
+    // The most that a band reads, along the first axis.
+    int64_t inputs;
+    int64_t per_image;
+    int64_t count;
+    bool one_per_worker;
+  };
+
+  int64_t part_floats() const { return weights_.taps * weights_.out_channels(); }
+
+  static int64_t LinePixels(const ConvShape& shape) {
+    int64_t pixels = 1;
+    for (size_t i = 1; i < shape.axes.size(); ++i) pixels *= shape.axes[i].input;
+    return pixels;
+  }
+
+  Bands BandsOf(const ConvShape& shape, int workers) const {
+    const WindowAxis& axis = shape.axes[0];
+    const int64_t pixels = std::max(CacheFloats() / 2 / part_floats(), 16 * TileRows());
+    // Inputs on the border of two bands are multiplied for both.
+    const int64_t shared = (axis.span() - 1) / axis.stride;
+    const int64_t lines = std::max(CeilDiv(pixels, std::max<int64_t>(LinePixels(shape), 1)),
+                                   std::min(shared, axis.input) * 16);
+    Bands bands = {1, axis.output, axis.input, 1};
+    if (lines * 2 <= axis.input) {
+      bands.outputs = lines * axis.stride;
+      bands.inputs = lines + shared + 1;
+      bands.per_image = CeilDiv(axis.output, bands.outputs);
+    } else {
+      bands.images = std::clamp<int64_t>(lines / std::max<int64_t>(axis.input, 1), 1, shape.batch);
+    }
+    bands.count = CeilDiv(shape.batch, bands.images) * bands.per_image;
+    bands.one_per_worker = bands.count >= 4 * workers;
+    return bands;
+  }
+
+  struct Scratch {
+    Scratch(const TransposedFilter& filter, const ConvShape& shape, const Bands& bands,
+            std::byte* memory)
+        : layout(memory) {
+      const int64_t pixels = bands.images * bands.inputs * LinePixels(shape);
+      parts = layout.Take<float>(MultiplySizes(pixels, filter.part_floats()));
+      int64_t outputs = bands.outputs;
+      for (size_t i = 1; i < shape.axes.size(); ++i) outputs += shape.axes[i].output;
+      reaches = layout.Take<Reach>(outputs + filter.weights_.groups);
+    }
+
+    ScratchLayout layout;
+    // [pixels, groups, taps, outputs]
+    float* parts;
+    Reach* reaches;
+  };
+
+  void RunBand(const ConvShape& shape, const ConvOperands& operands, const Bands& bands,
+               int64_t band, std::byte* memory, Parallel& parallel) const {
+    const WindowAxis& cut = shape.axes[0];
+    const int64_t image = band / bands.per_image * bands.images;
+    const int64_t images = std::min(bands.images, shape.batch - image);
+    const int64_t first = band % bands.per_image * bands.outputs;
+    const int64_t count = std::min(bands.outputs, cut.output - first);
+    const int64_t before = std::max<int64_t>(first + cut.pad_begin - cut.span() + 1, 0);
+    const int64_t origin =
+        bands.per_image == 1 ? 0 : std::min(CeilDiv(before, cut.stride), cut.input);
+    const int64_t needed = (first + count - 1 + cut.pad_begin) / cut.stride + 1 - origin;
+    const int64_t inputs = bands.per_image == 1 ? cut.input : std::min(needed, cut.input - origin);
+
+    const Scratch scratch(*this, shape, bands, memory);
+    const int64_t line = LinePixels(shape);
+    const float* in = operands.in + (image * cut.input + origin) * line * weights_.in_channels();
+    const int64_t columns = weights_.taps * weights_.outputs;
+    for (int64_t group = 0; group < weights_.groups; ++group) {
+      const float* b = packed_.data<float>() + group * PackedSize(weights_.inputs, columns);
+      Gemm({images * inputs * line,
+            in + group * weights_.inputs,
+            weights_.in_channels(),
+            {b, weights_.inputs, columns, weights_.inputs * PanelWidth()},
+            scratch.parts + group * columns,
+            part_floats()},
+           parallel);
+    }
+
+    absl::InlinedVector<BlendAxis, 4> axes(shape.axes.size());
+    Reach* reaches = scratch.reaches;
+    int64_t input_pitch = part_floats();
+    int64_t tap_pitch = weights_.outputs;
+    int64_t out_line = weights_.out_channels();
+    for (size_t i = axes.size(); i-- > 1;) {
+      const WindowAxis& axis = shape.axes[i];
+      axes[i] = Overlaps(axis, 0, axis.output, 0, input_pitch, tap_pitch, reaches);
+      reaches += axis.output;
+      input_pitch *= axis.input;
+      tap_pitch *= axis.kernel;
+      out_line *= axis.output;
+    }
+    axes[0] = Overlaps(cut, first, count, origin, input_pitch, tap_pitch, reaches);
+    Blend blend = {.images = images,
+                   .image_stride = inputs * input_pitch,
+                   .axes = axes,
+                   .channels = weights_.outputs,
+                   .bias = operands.bias,
+                   .activation = operands.activation};
+    float* out = operands.out + (image * cut.output + first) * out_line;
+    if (weights_.groups == 1) return BlendPixels(blend, scratch.parts, out, parallel);
+    BlendGroups(blend, scratch.parts, reaches + count, out, images * count * out_line, parallel);
+  }
+
+  // The groups become one more axis. The bias varies along it, and so is added afterwards.
+  void BlendGroups(Blend blend, const float* parts, Reach* reaches, float* out, int64_t size,
+                   Parallel& parallel) const {
+    for (int64_t group = 0; group < weights_.groups; ++group) {
+      reaches[group] = {group * weights_.taps * weights_.outputs, 1};
+    }
+    absl::InlinedVector<BlendAxis, 4> axes(blend.axes.begin(), blend.axes.end());
+    axes.push_back({{reaches, static_cast<size_t>(weights_.groups)}});
+    blend.axes = axes;
+    const float* bias = std::exchange(blend.bias, nullptr);
+    const Activation activation = std::exchange(blend.activation, {});
+    BlendPixels(blend, parts, out, parallel);
+    for (int64_t i = 0; bias != nullptr && i < size; i += weights_.out_channels()) {
+      for (int64_t c = 0; c < weights_.out_channels(); ++c) out[i + c] += bias[c];
+    }
+    Activate(activation, out, size, out);
+  }
+
+  // Only its sizes are used.
+  ConvWeights weights_;
+  Buffer packed_;
+};
+
+}  // namespace
+
+FilterOr PackTransposed(const ConvWeights& weights) {
+  const int64_t columns = weights.taps * weights.outputs;
+  const int64_t group_floats = PackedSize(weights.inputs, columns);
+  ASSIGN_OR_RETURN(Buffer packed, Buffer::Allocate(weights.groups * group_floats * sizeof(float)));
+  ASSIGN_OR_RETURN(const Buffer by_tap, Buffer::Allocate(weights.inputs * columns * sizeof(float)));
+  Serial serial;
+  for (int64_t group = 0; group < weights.groups && group_floats > 0; ++group) {
+    Transpose(DType::kFloat32, weights.data + group * weights.inputs * columns,
+              Shape{weights.inputs, weights.outputs, weights.taps}, Shape{0, 2, 1}, by_tap.data(),
+              serial);
+    PackB({by_tap.data<float>(), weights.inputs, columns, columns, 1},
+          packed.data<float>() + group * group_floats);
+  }
+  return std::make_shared<TransposedFilter>(weights, std::move(packed));
+}
+
+}  // namespace onnxd::simd

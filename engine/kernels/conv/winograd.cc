@@ -1,0 +1,259 @@
+#include "engine/kernels/conv/winograd.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/base/status.h"
+#include "engine/kernels/cache.h"
+#include "engine/kernels/conv/winograd_transforms.h"
+#include "engine/kernels/gemm.h"
+#include "engine/kernels/scratch.h"
+
+namespace onnxd::simd {
+namespace {
+
+constexpr int64_t Positions(int64_t tile) { return (tile + 2) * (tile + 2); }
+
+// The sizes with narrow groups joined until they fill a panel. Zeros keep them apart.
+ConvWeights WithWideGroups(ConvWeights weights) {
+  while (weights.groups % 2 == 0 && 2 * weights.outputs <= PanelWidth()) {
+    weights.groups /= 2;
+    weights.inputs *= 2;
+    weights.outputs *= 2;
+  }
+  return weights;
+}
+
+// An odd number of cache lines, so that the positions of a tile fall in different cache sets.
+int64_t SpreadStride(int64_t floats) {
+  return (CeilDiv(floats, kWinogradChannels) | 1) * kWinogradChannels;
+}
+
+int64_t PositionFloats(const ConvWeights& weights) {
+  return SpreadStride(weights.groups * PackedSize(weights.inputs, weights.outputs));
+}
+
+class WinogradFilter final : public Filter {
+ public:
+  WinogradFilter(const ConvWeights& weights, int tile, Buffer packed)
+      : weights_(weights), tile_(tile), packed_(std::move(packed)) {}
+
+  int64_t ScratchBytes(const ConvShape& shape, int workers) const override {
+    const Blocks blocks = BlocksOf(shape, workers);
+    return Scratch(*this, blocks, nullptr).layout.bytes() * (blocks.one_per_worker ? workers : 1);
+  }
+
+  void Run(const ConvShape& shape, const ConvOperands& operands,
+           Parallel& parallel) const override {
+    const Blocks blocks = BlocksOf(shape, parallel.workers());
+    if (!blocks.one_per_worker) {
+      for (int64_t block = 0; block < blocks.count && !parallel.Interrupted(); ++block) {
+        RunBlock(shape, operands, blocks, block, operands.scratch, parallel);
+      }
+      return;
+    }
+    const int64_t bytes = Scratch(*this, blocks, nullptr).layout.bytes();
+    parallel.For(blocks.count, [&](int64_t block, int worker) {
+      if (parallel.Interrupted()) return;
+      Serial serial;
+      RunBlock(shape, operands, blocks, block, operands.scratch + worker * bytes, serial);
+    });
+  }
+
+ private:
+  // The tiles of all the images, cut into blocks. Each block reads all the weights.
+  struct Blocks {
+    int64_t down;
+    int64_t across;
+    int64_t tiles;
+    int64_t count;
+    // Otherwise the workers share each step of one block.
+    bool one_per_worker;
+  };
+
+  Blocks BlocksOf(const ConvShape& shape, int workers) const {
+    Blocks blocks = {CeilDiv(shape.axes[0].output, tile_), CeilDiv(shape.axes[1].output, tile_)};
+    blocks.tiles = shape.batch * blocks.down * blocks.across;
+    // Small blocks stay in cache, but large weights need many tiles to be worth fetching.
+    const int64_t tile_floats =
+        Positions(tile_) * (weights_.in_channels() + weights_.out_channels());
+    const int64_t weight_floats = packed_.size() / static_cast<int64_t>(sizeof(float));
+    const int64_t least = std::clamp<int64_t>(weight_floats / tile_floats / 2, 18, 72);
+    const int64_t most = std::max(least, CacheFloats() * 3 / 4 / tile_floats);
+    blocks.count = std::max<int64_t>(blocks.tiles / most, 1);
+    blocks.one_per_worker = blocks.count >= workers;
+    if (blocks.one_per_worker)
+      blocks.count = std::min(RoundUp(blocks.count, workers), blocks.tiles);
+    return blocks;
+  }
+
+  struct Scratch {
+    Scratch(const WinogradFilter& filter, const Blocks& blocks, std::byte* memory)
+        : layout(memory) {
+      const int64_t tiles = CeilDiv(blocks.tiles, blocks.count);
+      input_stride = SpreadStride(tiles * filter.weights_.in_channels());
+      product_stride = SpreadStride(tiles * filter.weights_.out_channels());
+      zeros = layout.Take<float>(filter.weights_.in_channels());
+      inputs = layout.Take<float>(Positions(filter.tile_) * input_stride);
+      products = layout.Take<float>(Positions(filter.tile_) * product_stride);
+    }
+
+    ScratchLayout layout;
+    int64_t input_stride;
+    int64_t product_stride;
+    // A pixel of padding.
+    float* zeros;
+    // Both [positions, tiles, channels].
+    float* inputs;
+    float* products;
+  };
+
+  struct Place {
+    int64_t image;
+    int64_t y;
+    int64_t x;
+  };
+
+  Place PlaceOf(const Blocks& blocks, int64_t tile) const {
+    const int64_t line = tile / blocks.across;
+    return {line / blocks.down, line % blocks.down * tile_, tile % blocks.across * tile_};
+  }
+
+  void RunBlock(const ConvShape& shape, const ConvOperands& operands, const Blocks& blocks,
+                int64_t block, std::byte* memory, Parallel& parallel) const {
+    const int64_t least = blocks.tiles / blocks.count;
+    const int64_t longer = blocks.tiles % blocks.count;
+    const int64_t first = block * least + std::min(block, longer);
+    const int64_t tiles = least + (block < longer ? 1 : 0);
+    const Scratch scratch(*this, blocks, memory);
+    std::fill_n(scratch.zeros, weights_.in_channels(), 0.0f);
+    parallel.ForRanges(tiles, 1, [&](int64_t begin, int64_t end, int) {
+      for (int64_t i = begin; i < end; ++i) {
+        ReadTile(shape, operands.in, PlaceOf(blocks, first + i), scratch, i);
+      }
+    });
+    parallel.ForRanges(Positions(tile_), 1, [&](int64_t begin, int64_t end, int) {
+      for (int64_t position = begin; position < end; ++position) Multiply(scratch, position, tiles);
+    });
+    parallel.ForRanges(tiles, 1, [&](int64_t begin, int64_t end, int) {
+      for (int64_t i = begin; i < end; ++i) {
+        WriteTile(shape, operands, PlaceOf(blocks, first + i), scratch, i);
+      }
+    });
+  }
+
+  void ReadTile(const ConvShape& shape, const float* in, Place place, const Scratch& scratch,
+                int64_t index) const {
+    const WindowAxis& down = shape.axes[0];
+    const WindowAxis& across = shape.axes[1];
+    const int64_t channels = weights_.in_channels();
+    const float* pixels[Positions(4)];
+    const float** pixel = pixels;
+    for (int64_t y = down.start(place.y), y_end = y + tile_ + 2; y < y_end; ++y) {
+      const int64_t line = (place.image * down.input + y) * across.input;
+      for (int64_t x = across.start(place.x), x_end = x + tile_ + 2; x < x_end; ++x) {
+        const bool inside = y >= 0 && y < down.input && x >= 0 && x < across.input;
+        *pixel++ = inside ? in + (line + x) * channels : scratch.zeros;
+      }
+    }
+    TransformInput(tile_, pixels, channels, scratch.inputs + index * channels,
+                   scratch.input_stride);
+  }
+
+  void Multiply(const Scratch& scratch, int64_t position, int64_t tiles) const {
+    const int64_t group_floats = PackedSize(weights_.inputs, weights_.outputs);
+    GemmArgs args = {tiles,
+                     scratch.inputs + position * scratch.input_stride,
+                     weights_.in_channels(),
+                     {packed_.data<float>() + position * PositionFloats(weights_), weights_.inputs,
+                      weights_.outputs, weights_.inputs * PanelWidth()},
+                     scratch.products + position * scratch.product_stride,
+                     weights_.out_channels()};
+    for (int64_t group = 0; group < weights_.groups; ++group) {
+      Gemm(args);
+      args.a += weights_.inputs;
+      args.b.data += group_floats;
+      args.c += weights_.outputs;
+    }
+  }
+
+  void WriteTile(const ConvShape& shape, const ConvOperands& operands, Place place,
+                 const Scratch& scratch, int64_t index) const {
+    const int64_t height = shape.axes[0].output;
+    const int64_t width = shape.axes[1].output;
+    const int64_t channels = weights_.out_channels();
+    const int64_t at = ((place.image * height + place.y) * width + place.x) * channels;
+    TransformOutput(tile_, scratch.products + index * channels, scratch.product_stride,
+                    {.channels = channels,
+                     .height = std::min<int64_t>(tile_, height - place.y),
+                     .width = std::min<int64_t>(tile_, width - place.x),
+                     .line_stride = width * channels,
+                     .bias = operands.bias,
+                     .residual = operands.residual ? operands.residual + at : nullptr,
+                     .activation = operands.activation,
+                     .out = operands.out + at});
+  }
+
+  // Only its sizes are used.
+  ConvWeights weights_;
+  int tile_;
+  // [positions, groups, panels, inputs, PanelWidth()]
+  Buffer packed_;
+};
+
+}  // namespace
+
+bool FitsWinograd(const ConvWeights& weights) {
+  return weights.taps == 9 && weights.inputs > 1 && weights.in_channels() >= kWinogradChannels &&
+         weights.out_channels() >= kWinogradChannels;
+}
+
+FilterOr PackWinograd(const ConvWeights& weights, int tile) {
+  ConvWeights wide = WithWideGroups(weights);
+  const int64_t depth = wide.inputs * 9;
+  Buffer joined;
+  if (wide.groups != weights.groups) {
+    ASSIGN_OR_RETURN(joined, Buffer::Allocate(wide.out_channels() * depth * sizeof(float)));
+    std::fill_n(joined.data<float>(), wide.out_channels() * depth, 0.0f);
+    const int64_t own = weights.inputs * 9;
+    for (int64_t out = 0; out < wide.out_channels(); ++out) {
+      std::copy_n(weights.data + out * own, own,
+                  joined.data<float>() + out * depth + out % wide.outputs / weights.outputs * own);
+    }
+    wide.data = joined.data<float>();
+  }
+
+  const int64_t width = PanelWidth();
+  const int64_t stride = PositionFloats(wide);
+  ASSIGN_OR_RETURN(Buffer packed, Buffer::Allocate(Positions(tile) * stride * sizeof(float)));
+  ASSIGN_OR_RETURN(const Buffer panel, Buffer::Allocate(PackedSize(depth, width) * sizeof(float)));
+  for (int64_t group = 0; group < wide.groups; ++group) {
+    float* to = packed.data<float>() + group * PackedSize(wide.inputs, wide.outputs);
+    for (int64_t first = 0; first < wide.outputs; first += width) {
+      PackB({wide.data + (group * wide.outputs + first) * depth, depth,
+             std::min(width, wide.outputs - first), 1, depth},
+            panel.data<float>());
+      TransformWeights(tile, panel.data<float>(), wide.inputs, to + first * wide.inputs, stride);
+    }
+  }
+  return std::make_shared<WinogradFilter>(wide, tile, std::move(packed));
+}
+
+ConvCost CostOf3x3(const ConvWeights& weights, int64_t images, int64_t height, int64_t width,
+                   int tile) {
+  // A core multiplies a panel's width each cycle, and draws a weight a cycle from memory. A
+  // transform takes about three cycles for each vector that it stores.
+  const ConvWeights used = tile == 0 ? weights : WithWideGroups(weights);
+  const int64_t per_weight = tile == 0 ? 9 : Positions(tile);
+  const int64_t floats = per_weight * used.groups * PackedSize(used.inputs, used.outputs);
+  const int64_t step = std::max(tile, 1);
+  const double rows = static_cast<double>(images) * CeilDiv(height, step) * CeilDiv(width, step);
+  const auto panel = static_cast<double>(PanelWidth());
+  double cycles = std::max(rows / panel, 1.0) * floats;
+  if (tile != 0) {
+    cycles += rows * per_weight * (used.in_channels() + used.out_channels()) * 6 / panel;
+  }
+  return {cycles, floats * static_cast<int64_t>(sizeof(float))};
+}
+
+}  // namespace onnxd::simd

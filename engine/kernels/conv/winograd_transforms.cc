@@ -1,0 +1,230 @@
+// The larger tile interpolates at 0, ±5/8, ±3/2 and infinity, which halves the rounding error of
+// the usual 0, ±1, ±2. The smaller one interpolates at 0, ±1 and infinity.
+#include "engine/kernels/conv/winograd_transforms.h"
+
+#include <algorithm>
+
+#include "engine/kernels/gemm.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "engine/kernels/conv/winograd_transforms.cc"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "engine/kernels/activation-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace onnxd::simd::HWY_NAMESPACE {
+namespace {
+
+using D = hn::CappedTag<float, kWinogradChannels>;
+using V = hn::Vec<D>;
+constexpr int64_t kLanes = hn::MaxLanes(D());
+constexpr int kVectors = kWinogradChannels / kLanes;
+
+constexpr float kA = 0.625f;
+constexpr float kB = 1.5f;
+constexpr float kA2 = kA * kA;
+constexpr float kB2 = kB * kB;
+
+// factor * x + y
+HWY_INLINE V Fma(float factor, V x, V y) { return hn::MulAdd(hn::Set(D(), factor), x, y); }
+HWY_INLINE V Fnma(float factor, V x, V y) { return hn::NegMulAdd(hn::Set(D(), factor), x, y); }
+HWY_INLINE V Times(float factor, V x) { return hn::Mul(hn::Set(D(), factor), x); }
+
+// Each transform along one axis, in place, for either size of tile.
+
+HWY_INLINE void InputLine(V (&x)[6]) {
+  const V even_a = Fnma(kB2, x[2], x[4]), odd_a = Fnma(kB2, x[1], x[3]);
+  const V even_b = Fnma(kA2, x[2], x[4]), odd_b = Fnma(kA2, x[1], x[3]);
+  x[0] = Fnma(kA2, Fnma(kB2, x[0], x[2]), even_a);
+  x[5] = Fnma(kA2, odd_a, Fnma(kB2, x[3], x[5]));
+  x[1] = Fma(kA, odd_a, even_a);
+  x[2] = Fnma(kA, odd_a, even_a);
+  x[3] = Fma(kB, odd_b, even_b);
+  x[4] = Fnma(kB, odd_b, even_b);
+}
+
+HWY_INLINE void InputLine(V (&x)[4]) {
+  const V x1 = x[1], x2 = x[2];
+  x[0] = hn::Sub(x[0], x2);
+  x[1] = hn::Add(x2, x1);
+  x[2] = hn::Sub(x2, x1);
+  x[3] = hn::Sub(x[3], x1);
+}
+
+HWY_INLINE void OutputLine(V (&x)[6]) {
+  const V even_a = hn::Add(x[1], x[2]), odd_a = hn::Sub(x[1], x[2]);
+  const V even_b = hn::Add(x[3], x[4]), odd_b = hn::Sub(x[3], x[4]);
+  x[0] = hn::Add(hn::Add(x[0], even_a), even_b);
+  x[1] = Fma(kA, odd_a, Times(kB, odd_b));
+  x[2] = Fma(kA2, even_a, Times(kB2, even_b));
+  x[3] = Fma(kA2 * kA, odd_a, Fma(kB2 * kB, odd_b, x[5]));
+}
+
+HWY_INLINE void OutputLine(V (&x)[4]) {
+  x[0] = hn::Add(hn::Add(x[0], x[1]), x[2]);
+  x[1] = hn::Add(hn::Sub(x[1], x[2]), x[3]);
+}
+
+HWY_INLINE void WeightLine(V (&x)[6]) {
+  constexpr float kScaleA = 1 / (2 * kA2 * (kA2 - kB2));
+  constexpr float kScaleB = 1 / (2 * kB2 * (kB2 - kA2));
+  const V even_a = Fma(kA2, x[2], x[0]), even_b = Fma(kB2, x[2], x[0]), odd = x[1];
+  x[5] = x[2];
+  x[0] = Times(1 / (kA2 * kB2), x[0]);
+  x[1] = Times(kScaleA, Fma(kA, odd, even_a));
+  x[2] = Times(kScaleA, Fnma(kA, odd, even_a));
+  x[3] = Times(kScaleB, Fma(kB, odd, even_b));
+  x[4] = Times(kScaleB, Fnma(kB, odd, even_b));
+}
+
+HWY_INLINE void WeightLine(V (&x)[4]) {
+  const V even = hn::Add(x[0], x[2]), odd = x[1];
+  x[3] = x[2];
+  x[1] = Times(0.5f, hn::Add(even, odd));
+  x[2] = Times(0.5f, hn::Sub(even, odd));
+}
+
+#define ONNXD_UNROLLED _Pragma("GCC unroll 8")
+#define ONNXD_ROLLED _Pragma("GCC unroll 1")
+
+template <int kSize>
+void InputTile(const float* const* pixels, int64_t channels, float* transformed, int64_t stride) {
+  const D d;
+  for (int64_t next = 0; next < channels; next += kWinogradChannels) {
+    // The last step may go over some channels again.
+    const int64_t c = std::min(next, channels - kWinogradChannels);
+    V half_done[kSize][kSize][kVectors];
+    ONNXD_ROLLED for (int x = 0; x < kSize; ++x) {
+      ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
+        V line[kSize];
+        ONNXD_UNROLLED for (int y = 0; y < kSize; ++y) {
+          line[y] = hn::LoadU(d, pixels[y * kSize + x] + c + v * kLanes);
+        }
+        InputLine(line);
+        ONNXD_UNROLLED for (int y = 0; y < kSize; ++y) half_done[y][x][v] = line[y];
+      }
+    }
+    ONNXD_ROLLED for (int y = 0; y < kSize; ++y) {
+      ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
+        V line[kSize];
+        ONNXD_UNROLLED for (int x = 0; x < kSize; ++x) line[x] = half_done[y][x][v];
+        InputLine(line);
+        ONNXD_UNROLLED for (int x = 0; x < kSize; ++x) {
+          hn::StoreU(line[x], d, transformed + (y * kSize + x) * stride + c + v * kLanes);
+        }
+      }
+    }
+  }
+}
+
+template <int kSize>
+void OutputTileOf(const float* transformed, int64_t stride, const OutputTile& shared) {
+  constexpr int kTile = kSize - 2;
+  const OutputTile tile = shared;  // A copy that no store can alias.
+  const D d;
+  const V low = hn::Set(d, tile.activation.low());
+  const V high = hn::Set(d, tile.activation.high());
+  for (int64_t next = 0; next < tile.channels; next += kWinogradChannels) {
+    const int64_t c = std::min(next, tile.channels - kWinogradChannels);
+    V half_done[kTile][kSize][kVectors];
+    ONNXD_ROLLED for (int x = 0; x < kSize; ++x) {
+      ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
+        V line[kSize];
+        ONNXD_UNROLLED for (int y = 0; y < kSize; ++y) {
+          line[y] = hn::LoadU(d, transformed + (y * kSize + x) * stride + c + v * kLanes);
+        }
+        OutputLine(line);
+        ONNXD_UNROLLED for (int y = 0; y < kTile; ++y) half_done[y][x][v] = line[y];
+      }
+    }
+    ONNXD_ROLLED for (int64_t y = 0; y < tile.height; ++y) {
+      ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
+        V line[kSize];
+        ONNXD_UNROLLED for (int x = 0; x < kSize; ++x) line[x] = half_done[y][x][v];
+        OutputLine(line);
+        const V bias = tile.bias ? hn::LoadU(d, tile.bias + c + v * kLanes) : hn::Zero(d);
+        ONNXD_UNROLLED for (int x = 0; x < kTile; ++x) {
+          if (x >= tile.width) break;
+          const int64_t at = y * tile.line_stride + x * tile.channels + c + v * kLanes;
+          V value = hn::Add(line[x], bias);
+          if (tile.residual != nullptr) value = hn::Add(value, hn::LoadU(d, tile.residual + at));
+          hn::StoreU(Between(value, low, high), d, tile.out + at);
+        }
+      }
+    }
+  }
+  if (tile.activation.needs_sweep()) {
+    ActivateRows(tile.activation, tile.out, tile.height, tile.width * tile.channels,
+                 tile.line_stride);
+  }
+}
+
+template <int kSize>
+void WeightPanel(const float* panel, int64_t inputs, float* transformed, int64_t stride) {
+  const D d;
+  const int64_t width = PanelWidth();
+  for (int64_t input = 0; input < inputs; ++input, panel += 9 * width, transformed += width) {
+    for (int64_t i = 0; i < width; i += kLanes) {
+      V half_done[3][kSize];
+      ONNXD_UNROLLED for (int x = 0; x < 3; ++x) {
+        for (int y = 0; y < 3; ++y) half_done[x][y] = hn::LoadU(d, panel + (y * 3 + x) * width + i);
+        WeightLine(half_done[x]);
+      }
+      ONNXD_ROLLED for (int y = 0; y < kSize; ++y) {
+        V line[kSize] = {half_done[0][y], half_done[1][y], half_done[2][y]};
+        WeightLine(line);
+        ONNXD_UNROLLED for (int x = 0; x < kSize; ++x) {
+          hn::StoreU(line[x], d, transformed + (y * kSize + x) * stride + i);
+        }
+      }
+    }
+  }
+}
+
+#undef ONNXD_UNROLLED
+#undef ONNXD_ROLLED
+
+void InputOnTarget(int tile, const float* const* pixels, int64_t channels, float* transformed,
+                   int64_t stride) {
+  (tile == 4 ? InputTile<6> : InputTile<4>)(pixels, channels, transformed, stride);
+}
+
+void OutputOnTarget(int tile, const float* transformed, int64_t stride, const OutputTile& output) {
+  (tile == 4 ? OutputTileOf<6> : OutputTileOf<4>)(transformed, stride, output);
+}
+
+void WeightsOnTarget(int tile, const float* panel, int64_t inputs, float* transformed,
+                     int64_t stride) {
+  (tile == 4 ? WeightPanel<6> : WeightPanel<4>)(panel, inputs, transformed, stride);
+}
+
+}  // namespace
+}  // namespace onnxd::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace onnxd::simd {
+
+HWY_EXPORT(InputOnTarget);
+HWY_EXPORT(OutputOnTarget);
+HWY_EXPORT(WeightsOnTarget);
+
+void TransformInput(int tile, const float* const* pixels, int64_t channels, float* transformed,
+                    int64_t position_stride) {
+  HWY_DYNAMIC_DISPATCH(InputOnTarget)(tile, pixels, channels, transformed, position_stride);
+}
+
+void TransformOutput(int tile, const float* transformed, int64_t position_stride,
+                     const OutputTile& output) {
+  HWY_DYNAMIC_DISPATCH(OutputOnTarget)(tile, transformed, position_stride, output);
+}
+
+void TransformWeights(int tile, const float* panel, int64_t inputs, float* transformed,
+                      int64_t position_stride) {
+  HWY_DYNAMIC_DISPATCH(WeightsOnTarget)(tile, panel, inputs, transformed, position_stride);
+}
+
+}  // namespace onnxd::simd
+#endif

@@ -1,0 +1,37 @@
+// The three transforms of Winograd's algorithm. A transformed tile has (tile + 2)^2 positions, each
+// a vector of channels, `position_stride` floats apart. For winograd.cc alone.
+#pragma once
+
+#include <cstdint>
+
+#include "engine/kernels/activation.h"
+
+namespace onnxd::simd {
+
+// Transforms work on a cache line of channels at a time, and need at least one.
+inline constexpr int64_t kWinogradChannels = 16;
+
+// `pixels` are those under the tile's windows, line by line.
+void TransformInput(int tile, const float* const* pixels, int64_t channels, float* transformed,
+                    int64_t position_stride);
+
+struct OutputTile {
+  int64_t channels;
+  // The part of the tile that lies in the image.
+  int64_t height;
+  int64_t width;
+  int64_t line_stride;
+  const float* bias;
+  const float* residual;
+  Activation activation;
+  float* out;
+};
+
+void TransformOutput(int tile, const float* transformed, int64_t position_stride,
+                     const OutputTile& output);
+
+// From a panel of [inputs, 9, PanelWidth()] to one of [inputs, PanelWidth()] for each position.
+void TransformWeights(int tile, const float* panel, int64_t inputs, float* transformed,
+                      int64_t position_stride);
+
+}  // namespace onnxd::simd

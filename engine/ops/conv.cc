@@ -1,0 +1,63 @@
+// Conv, ConvTranspose, and the FusedConv that ONNX Runtime's optimizer writes.
+#include "engine/graph/operator_registry.h"
+#include "engine/ops/spatial/convolution.h"
+
+namespace onnxd {
+namespace {
+
+Convolution::Options ReadOptions(NodeReader& node) {
+  Convolution::Options options = {.window = Window::Read(node), .groups = node.Int("group", 1)};
+  if (options.groups < 1) {
+    node.Refuse(Invalid("group must be at least 1, but is %d", options.groups));
+  }
+  return options;
+}
+
+OperatorOr MakeConv(NodeReader& node) { return std::make_shared<Convolution>(ReadOptions(node)); }
+
+OperatorOr MakeConvTranspose(NodeReader& node) {
+  Convolution::Options options = ReadOptions(node);
+  options.transposed = true;
+  return std::make_shared<Convolution>(std::move(options));
+}
+
+OperatorOr MakeFusedConv(NodeReader& node) {
+  using enum simd::ActivationKind;
+  Convolution::Options options = ReadOptions(node);
+  const auto kind =
+      node.Choice<simd::ActivationKind>("activation", {{"", kNone},
+                                                       {"Relu", kRelu},
+                                                       {"Tanh", kTanh},
+                                                       {"Sigmoid", kSigmoid},
+                                                       {"LeakyRelu", kLeakyRelu},
+                                                       {"Clip", kClip},
+                                                       {"HardSigmoid", kHardSigmoid}});
+  std::vector<float> parameters = node.Floats("activation_params");
+  const size_t needed = kind == kLeakyRelu ? 1 : kind == kClip || kind == kHardSigmoid ? 2 : 0;
+  if (parameters.size() != needed) {
+    return Invalid("activation_params needs %d values, but has %d", needed, parameters.size());
+  }
+  parameters.resize(2);
+  options.activation = {kind, parameters[0], parameters[1]};
+  return std::make_shared<Convolution>(std::move(options));
+}
+
+}  // namespace
+
+void RegisterConvFamily(OperatorRegistry& ops) {
+  constexpr DTypeSet kTypes = {DType::kFloat32};
+  ops.Add({.name = "Conv", .versions = {1, 11, 22}, .types = kTypes, .make = MakeConv});
+  ops.Add({.name = "ConvTranspose",
+           .versions = {1, 11, 22},
+           .types = kTypes,
+           .make = MakeConvTranspose});
+  ops.Add({.name = "FusedConv",
+           .domain = kMicrosoftDomain,
+           .versions = {1},
+           .types = kTypes,
+           .min_inputs = 2,
+           .max_inputs = 4,
+           .make = MakeFusedConv});
+}
+
+}  // namespace onnxd

@@ -1,0 +1,335 @@
+#include "engine/rewrite/convolution.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "engine/kernels/conv/winograd.h"
+#include "engine/ops/math/elementwise.h"
+#include "engine/ops/spatial/batch_norm.h"
+#include "engine/ops/spatial/convolution.h"
+#include "engine/rewrite/rewrite.h"
+
+namespace onnxd {
+namespace {
+
+using enum Convolution::Input;
+
+ValueId InputOf(const Node& node, size_t input) {
+  return input < node.inputs.size() ? node.inputs[input] : kNoValue;
+}
+
+// A node of class T that computes a float32 value for one reader, and has no activation yet.
+template <typename T>
+const Node* OpenProducer(const GraphEditor& graph, ValueId value) {
+  const Node* node = graph.Producer(value);
+  const T* op = node != nullptr ? node->As<T>() : nullptr;
+  const bool open = op != nullptr && op->options().activation.is_none() &&
+                    op->options().layout == Layout::kChannelsLast && graph.UseCount(value) == 1 &&
+                    graph.info(value).dtype == DType::kFloat32;
+  return open ? node : nullptr;
+}
+
+// x * scale + shift, channel by channel.
+struct Affine {
+  explicit Affine(int64_t channels) : scale(channels, 1.0f), shift(channels, 0.0f) {}
+
+  bool is_finite() const {
+    return std::ranges::all_of(scale, [](float factor) { return std::isfinite(factor); });
+  }
+
+  std::vector<float> scale;
+  std::vector<float> shift;
+};
+
+std::optional<Affine> AffineOfBatchNorm(const GraphEditor& graph, const Node& node) {
+  const BatchNormalization& op = *node.As<BatchNormalization>();
+  if (op.options().layout != Layout::kChannelsLast || !op.options().activation.is_none()) {
+    return std::nullopt;
+  }
+  std::array<const Tensor*, 4> statistics;
+  for (size_t i = 0; i < statistics.size(); ++i) {
+    statistics[i] = graph.constant(node.inputs[i + 1]);
+    if (statistics[i] == nullptr || statistics[i]->size() != statistics[0]->size())
+      return std::nullopt;
+  }
+  Affine affine(statistics[0]->size());
+  op.ToScaleAndShift(statistics, affine.scale.data(), affine.shift.data());
+  return affine;
+}
+
+// What `node` does to its channels-last input `x`, if that is affine with constant terms.
+std::optional<Affine> AffineOf(const GraphEditor& graph, const Node& node, ValueId x,
+                               int64_t channels) {
+  if (node.As<BatchNormalization>()) {
+    std::optional<Affine> affine = AffineOfBatchNorm(graph, node);
+    return affine && std::ssize(affine->scale) == channels ? affine : std::nullopt;
+  }
+  const bool x_first = node.inputs[0] == x;
+  const Tensor* term = graph.constant(node.inputs[x_first ? 1 : 0]);
+  if (term == nullptr || term->rank() > graph.info(x).rank()) return std::nullopt;
+  const bool per_channel =
+      term->size() == channels && term->rank() > 0 && term->dim(-1) == channels;
+  if ((term->size() != 1 && !per_channel) || (IsOp(node, "Div") && !x_first)) return std::nullopt;
+  Affine affine(channels);
+  for (int64_t c = 0; c < channels; ++c) {
+    const float value = term->data<float>()[per_channel ? c : 0];
+    if (IsOp(node, "Mul")) affine.scale[c] = value;
+    if (IsOp(node, "Div")) affine.scale[c] = 1 / value;
+    if (IsOp(node, "Add")) affine.shift[c] = value;
+    if (IsOp(node, "Sub")) affine.shift[c] = x_first ? -value : value;
+    if (IsOp(node, "Sub") && !x_first) affine.scale[c] = -1;
+  }
+  return affine;
+}
+
+absl::StatusOr<Tensor> ScaledWeights(const Convolution& conv, const Tensor& weights,
+                                     const std::vector<float>& scale) {
+  ASSIGN_OR_RETURN(Tensor scaled, Tensor::Allocate(weights.dtype(), weights.shape()));
+  const simd::ConvWeights sizes = conv.SizesOf(weights.shape());
+  const bool transposed = conv.options().transposed;
+  const int64_t length = transposed ? sizes.taps : sizes.inputs * sizes.taps;
+  for (int64_t run = 0; run * length < weights.size(); ++run) {
+    const int64_t group = run / sizes.outputs / sizes.inputs;
+    const float factor = scale[transposed ? group * sizes.outputs + run % sizes.outputs : run];
+    const float* from = weights.data<float>() + run * length;
+    float* to = scaled.mutable_data<float>() + run * length;
+    for (int64_t i = 0; i < length; ++i) to[i] = from[i] * factor;
+  }
+  return scaled;
+}
+
+// `values` * scale, plus the shift if asked for. Absent values are zeros.
+ValueId Mapped(const Tensor* values, const Affine& affine, bool shifted, GraphPatch& patch) {
+  std::vector<float> result = shifted ? affine.shift : std::vector<float>(affine.shift.size());
+  for (int64_t c = 0; values != nullptr && c < values->size(); ++c) {
+    result[c] += static_cast<float>(values->DoubleAt(c)) * affine.scale[c];
+  }
+  return patch.Constant(Tensor::Vector<float>(result));
+}
+
+ValueId FoldIntoConv(const GraphEditor& graph, const Node& root, Node conv, GraphPatch& patch) {
+  const Tensor* weights = graph.constant(conv.inputs[kWeights]);
+  const Tensor* bias = graph.constant(InputOf(conv, kBias));
+  if (weights == nullptr || weights->size() == 0 || InputOf(conv, kResidual) != kNoValue ||
+      (bias == nullptr && InputOf(conv, kBias) != kNoValue)) {
+    return kNoValue;
+  }
+  const ValueId x = conv.outputs[0];
+  const std::optional<Affine> affine = AffineOf(graph, root, x, graph.info(x).dim(-1));
+  if (!affine || !affine->is_finite()) return kNoValue;
+  conv.inputs.resize(kBias + 1);
+  conv.inputs[kBias] = Mapped(bias, *affine, true, patch);
+  if (std::ranges::any_of(affine->scale, [](float factor) { return factor != 1; })) {
+    conv.inputs[kWeights] =
+        patch.Constant(ScaledWeights(*conv.As<Convolution>(), *weights, affine->scale));
+  }
+  return patch.AddNode(std::move(conv))[0];
+}
+
+// Caffe's models scale and shift once more after each normalization.
+ValueId FoldIntoBatchNorm(const GraphEditor& graph, const Node& root, Node norm,
+                          GraphPatch& patch) {
+  const Tensor* scale = graph.constant(norm.inputs[1]);
+  const Tensor* shift = graph.constant(norm.inputs[2]);
+  const ValueId x = norm.outputs[0];
+  if (scale == nullptr || shift == nullptr || !IsKnown(graph.info(x).dim(-1))) return kNoValue;
+  const std::optional<Affine> affine = AffineOf(graph, root, x, scale->size());
+  if (!affine || !affine->is_finite()) return kNoValue;
+  norm.inputs[1] = Mapped(scale, *affine, false, patch);
+  norm.inputs[2] = Mapped(shift, *affine, true, patch);
+  return patch.AddNode(std::move(norm))[0];
+}
+
+Rewrite FoldAffine() {
+  return {
+      .name = "fold-affine-into-conv",
+      .pattern = AnyOf({Op("BatchNormalization"), Op("Mul"), Op("Div"), Op("Add"), Op("Sub")}),
+      .replace =
+          [](const Match& match, GraphPatch& patch) {
+            const GraphEditor& graph = match.graph();
+            const Node& root = match.root();
+            const bool swapped = !root.As<BatchNormalization>() && graph.constant(root.inputs[0]);
+            const ValueId x = root.inputs[swapped ? 1 : 0];
+            if (const Node* conv = OpenProducer<Convolution>(graph, x)) {
+              return FoldIntoConv(graph, root, *conv, patch);
+            }
+            const Node* norm = OpenProducer<BatchNormalization>(graph, x);
+            return norm ? FoldIntoBatchNorm(graph, root, *norm, patch) : kNoValue;
+          },
+  };
+}
+
+bool TakesResidual(const GraphEditor& graph, const Node& conv, ValueId residual) {
+  const Convolution& op = *conv.As<Convolution>();
+  const ValueInfo& weights = graph.info(conv.inputs[kWeights]);
+  return InputOf(conv, kResidual) == kNoValue && !op.options().transposed && weights.is_static() &&
+         !op.IsDepthwise(weights.shape) &&
+         std::ranges::equal(graph.info(conv.outputs[0]).shape, graph.info(residual).shape,
+                            SurelyEqual);
+}
+
+Rewrite FuseResidual() {
+  return {
+      .name = "fuse-conv-residual",
+      .pattern = AnyOf({Op("Add"), Op("Sum")}),
+      .replace =
+          [](const Match& match, GraphPatch& patch) {
+            const std::vector<ValueId>& terms = match.root().inputs;
+            for (size_t i = 0; i < 2 && terms.size() == 2; ++i) {
+              const Node* conv = OpenProducer<Convolution>(match.graph(), terms[i]);
+              if (conv == nullptr || !TakesResidual(match.graph(), *conv, terms[1 - i])) continue;
+              Node fused = *conv;
+              fused.inputs.resize(kResidual + 1, kNoValue);
+              fused.inputs[kResidual] = terms[1 - i];
+              return patch.AddNode(std::move(fused))[0];
+            }
+            return kNoValue;
+          },
+  };
+}
+
+template <typename T>
+Rewrite FuseActivation(std::string_view name, const Graph& graph) {
+  return {
+      .name = name,
+      .pattern = Op(""),
+      .replace =
+          [&graph](const Match& match, GraphPatch& patch) {
+            const Node* producer = OpenProducer<T>(match.graph(), InputOf(match.root(), 0));
+            if (producer == nullptr) return kNoValue;
+            const std::optional<simd::Activation> activation = ActivationOf(match.root(), graph);
+            if (!activation) return kNoValue;
+            typename T::Options options = producer->As<T>()->options();
+            options.activation = *activation;
+            Node fused = *producer;
+            fused.op = std::make_shared<T>(std::move(options));
+            return patch.AddNode(std::move(fused))[0];
+          },
+  };
+}
+
+// The amounts of a Pad that adds zeros to the spatial axes of a channels-last image, and does no
+// more: all the beginnings, then all the ends.
+std::optional<Shape> SpatialZeros(const GraphEditor& graph, const Node& pad) {
+  const auto* mode = FindAttribute<std::string>(pad.attributes, "mode");
+  const auto* value = FindAttribute<float>(pad.attributes, "value");
+  if ((mode && *mode != "constant") || (value && *value != 0) || InputOf(pad, 3) != kNoValue ||
+      (InputOf(pad, 2) != kNoValue && graph.Scalar(pad.inputs[2]) != 0.0)) {
+    return std::nullopt;
+  }
+  Shape all;
+  if (const auto* pads = FindAttribute<std::vector<int64_t>>(pad.attributes, "pads")) {
+    all.assign(pads->begin(), pads->end());
+  } else if (const Tensor* given = graph.constant(InputOf(pad, 1))) {
+    all = given->ToInts();
+  }
+  const int64_t rank = graph.info(pad.inputs[0]).rank();
+  if (rank < 3 || std::ssize(all) != 2 * rank) return std::nullopt;
+  Shape spatial;
+  for (int64_t i = 0; i < 2 * rank; ++i) {
+    const bool is_spatial = i % rank != 0 && i % rank != rank - 1;
+    if (all[i] < 0 || all[i] > (is_spatial ? kMaxElements : 0)) return std::nullopt;
+    if (is_spatial) spatial.push_back(all[i]);
+  }
+  return spatial;
+}
+
+Rewrite FoldPad() {
+  return {
+      .name = "fold-pad-into-conv",
+      .pattern = Op("Conv", Op("Pad").Shared()),
+      .replace =
+          [](const Match& match, GraphPatch& patch) {
+            Node conv = match.root();
+            const Node& pad = *match.graph().Producer(conv.inputs[kImage]);
+            const std::optional<Shape> added = SpatialZeros(match.graph(), pad);
+            if (!added || !conv.As<Convolution>()) return kNoValue;
+            Convolution::Options options = conv.As<Convolution>()->options();
+            Window& window = options.window;
+            if (options.layout != Layout::kChannelsLast ||
+                (window.auto_pad != AutoPad::kNotSet && window.auto_pad != AutoPad::kValid)) {
+              return kNoValue;
+            }
+            window.auto_pad = AutoPad::kNotSet;
+            window.pads.resize(added->size());
+            std::ranges::transform(window.pads, *added, window.pads.begin(), std::plus());
+            conv.inputs[kImage] = pad.inputs[0];
+            conv.op = std::make_shared<Convolution>(std::move(options));
+            return patch.AddNode(std::move(conv))[0];
+          },
+  };
+}
+
+// Moving one convolution to a tile size.
+struct WinogradStep {
+  Node* node;
+  int tile;
+  double cycles_saved_per_byte;
+};
+
+bool SuitsWinograd(const Convolution& conv, const Tensor* weights) {
+  const auto all_ones = [](const Shape& sizes) {
+    return std::ranges::count(sizes, 1) == std::ssize(sizes);
+  };
+  const Convolution::Options& options = conv.options();
+  return weights != nullptr && options.layout == Layout::kChannelsLast && !options.transposed &&
+         weights->rank() == 4 && weights->dim(2) == 3 && all_ones(options.window.strides) &&
+         all_ones(options.window.dilations) && simd::FitsWinograd(conv.SizesOf(weights->shape()));
+}
+
+simd::ConvCost CostOf(const Graph& graph, const Node& node, int tile) {
+  const auto size = [&](int axis, int64_t guess) {
+    const int64_t known = graph.values[node.outputs[0]].dim(axis);
+    return known > 0 ? known : guess;
+  };
+  // A free batch is most often 1, and a free image of middling size.
+  return simd::CostOf3x3(node.As<Convolution>()->SizesOf(graph.values[node.inputs[kWeights]].shape),
+                         size(0, 1), size(1, 20), size(2, 20), tile);
+}
+
+}  // namespace
+
+void FuseConvolutions(Graph& graph, const OperatorRegistry& operators) {
+  if (std::ranges::none_of(graph.nodes, &Node::As<Convolution>)) return;
+  ApplyRewrites(graph, operators,
+                {FoldPad(), FoldAffine(), FuseResidual(),
+                 FuseActivation<Convolution>("fuse-conv-activation", graph),
+                 FuseActivation<BatchNormalization>("fuse-batch-norm-activation", graph)});
+}
+
+void ChooseWinograd(Graph& graph) {
+  std::vector<WinogradStep> steps;
+  for (Node& node : graph.nodes) {
+    const auto* conv = node.As<Convolution>();
+    const Tensor* weights = conv ? &graph.values[node.inputs[kWeights]].constant : nullptr;
+    if (conv == nullptr || !*weights || !SuitsWinograd(*conv, weights)) continue;
+    simd::ConvCost before = CostOf(graph, node, 0);
+    for (const int tile : {2, 4}) {
+      const simd::ConvCost after = CostOf(graph, node, tile);
+      if (after.cycles > 0.9 * before.cycles) continue;
+      const int64_t added = std::max<int64_t>(after.packed_bytes - before.packed_bytes, 1);
+      steps.push_back({&node, tile, (before.cycles - after.cycles) / static_cast<double>(added)});
+      before = after;
+    }
+  }
+  if (steps.empty()) return;
+
+  // A loaded model may take half as much again as its weights, and a small one some more.
+  int64_t allowance = int64_t{24} << 20;
+  for (const ValueInfo& value : graph.values) {
+    if (value.constant) allowance += value.constant.byte_size() / 2;
+  }
+  std::ranges::stable_sort(steps, std::greater(), &WinogradStep::cycles_saved_per_byte);
+  for (const WinogradStep& step : steps) {
+    Convolution::Options options = step.node->As<Convolution>()->options();
+    const int64_t added = CostOf(graph, *step.node, step.tile).packed_bytes -
+                          CostOf(graph, *step.node, options.winograd_tile).packed_bytes;
+    if (step.tile < options.winograd_tile || added > allowance) continue;
+    allowance -= added;
+    options.winograd_tile = step.tile;
+    step.node->op = std::make_shared<Convolution>(std::move(options));
+    step.node->op_type = "WinogradConv";
+  }
+}
+
+}  // namespace onnxd
