@@ -7,7 +7,6 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "engine/model.h"
 #include "server/registry/model_version.h"
+#include "server/registry/samples.h"
 #include "server/registry/upload.h"
 
 namespace onnxd {
@@ -48,10 +48,6 @@ struct RegistryOptions {
   UploadLimits upload_limits;
   LoadOptions load;
 };
-
-// Runs a model that is not published yet, for warm-up and for an upload's samples.
-using TrialRunner = std::function<absl::StatusOr<std::vector<NamedValue>>(
-    const Model& model, std::span<const NamedValue> inputs, const RunOptions& options)>;
 
 // All are optional. They are called from any thread, and must not change the registry.
 struct RegistryHooks {

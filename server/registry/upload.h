@@ -1,18 +1,14 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "server/registry/manifest.h"
 
 namespace onnxd {
-
-// The name under which a model's main file is sent and stored.
-inline constexpr std::string_view kModelFile = "model.onnx";
-inline constexpr std::string_view kConfigFile = "config.pbtxt";
 
 // A refusal names the server flag: --max-upload-bytes, --max-upload-files, --max-uploads.
 struct UploadLimits {
@@ -21,9 +17,6 @@ struct UploadLimits {
   // In progress at one time, checks included.
   int64_t max_uploads = 16;
 };
-
-// The SHA-256 of each file, in hex, by its path.
-using Manifest = std::map<std::string, std::string>;
 
 class StagingFolder;
 
@@ -58,6 +51,8 @@ class Upload {
   int64_t bytes() const { return bytes_; }
   const Manifest& manifest() const { return manifest_; }
   StagingFolder& folder() { return *folder_; }
+  // Keeps the files beyond the upload, which is of no more use then.
+  std::unique_ptr<StagingFolder> ReleaseFolder();
 
  private:
   struct OpenFile;
