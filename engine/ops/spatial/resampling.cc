@@ -7,6 +7,7 @@
 
 #include "engine/kernels/blend.h"
 #include "engine/kernels/scratch.h"
+#include "engine/ops/spatial/stencil.h"
 
 namespace onnxd {
 namespace {
@@ -51,11 +52,8 @@ double Rounded(Rounding rounding, double x, float scale) {
 }
 
 double Weight(const ResampleMethod& method, double distance) {
-  const double x = std::abs(distance);
-  if (method.mode == Mode::kLinear) return std::max(1 - x, 0.0);
-  const double a = method.cubic_a;
-  if (x <= 1) return ((a + 2) * x - (a + 3)) * x * x + 1;
-  return x < 2 ? a * (((x - 5) * x + 8) * x - 4) : 0;
+  if (method.mode == Mode::kCubic) return CubicWeight(distance, method.cubic_a);
+  return std::max(1 - std::abs(distance), 0.0);
 }
 
 // Antialiasing widens the filter by as much as the axis shrinks.
