@@ -11,6 +11,7 @@
 #include "engine/base/limits.h"
 #include "engine/graph/report.h"
 #include "engine/graph/run_context.h"
+#include "engine/import/value_protos.h"
 #include "engine/runtime/profile.h"
 #include "engine/runtime/thread_pool.h"
 #include "engine/tensor/value.h"
@@ -24,11 +25,6 @@ struct LoadOptions {
   ModelLimits limits;
   // Off, the graph runs node for node as the file has it: slower, and an oracle for the rewrites.
   bool rewrites = true;
-};
-
-struct NamedValue {
-  std::string name;
-  Value value;
 };
 
 struct RunOptions {
@@ -79,14 +75,5 @@ LoadResult LoadBytes(std::string bytes, const LoadOptions& options = {});
 // The external-data files that the model names, relative to its folder, each once. Names that
 // would leave the folder are left out, as is everything if the file is not a model.
 std::vector<std::string> ExternalFiles(const std::string& path);
-
-// A tensor as a serialized TensorProto, the form of ONNX's test data. The name may be empty.
-absl::StatusOr<NamedValue> ParseTensorProto(std::string_view bytes);
-absl::StatusOr<std::string> SerializeTensorProto(std::string_view name, const Tensor& tensor);
-
-// The same for a value of any kind: `spec` says whether the bytes are a TensorProto, a
-// SequenceProto or an OptionalProto, which the bytes alone do not tell.
-absl::StatusOr<Value> ParseValueProto(const ValueSpec& spec, std::string_view bytes);
-absl::StatusOr<std::string> SerializeValueProto(const ValueSpec& spec, const Value& value);
 
 }  // namespace onnxd

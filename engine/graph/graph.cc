@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "engine/graph/evaluate.h"
+#include "engine/graph/folding.h"
 
 namespace onnxd {
 namespace {
@@ -19,25 +20,6 @@ void NameSizes(ValueInfo& info, int64_t& next_symbol) {
 template <typename Table>
 bool AllConstant(const std::vector<ValueId>& ids, const Table& table) {
   return std::ranges::all_of(ids, [&](ValueId id) { return id == kNoValue || table[id].constant; });
-}
-
-absl::StatusOr<bool> FoldOperands(const Operator& op, const NodeOperands& operands,
-                                  const RunEnvironment& environment) {
-  const auto is_tensor = [](const ValueInfo* info) { return info == nullptr || info->is_tensor(); };
-  if (!std::ranges::all_of(operands.outputs, is_tensor)) return false;
-  std::vector<Value> values(operands.inputs.size() + operands.outputs.size());
-  std::vector<const Value*> inputs;
-  std::vector<Value*> outputs;
-  Value* next = values.data();
-  for (const ValueInfo* info : operands.inputs) {
-    inputs.push_back(info == nullptr ? nullptr : &(*next++ = info->constant));
-  }
-  for (const ValueInfo* info : operands.outputs) outputs.push_back(info ? next++ : nullptr);
-  RETURN_IF_ERROR(Evaluate(op, inputs, outputs, environment));
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    if (outputs[i] != nullptr) *operands.outputs[i] = ValueInfo::Holding(*outputs[i]);
-  }
-  return true;
 }
 
 }  // namespace

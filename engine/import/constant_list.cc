@@ -1,0 +1,50 @@
+#include "engine/import/constant_list.h"
+
+#include "engine/base/text.h"
+#include "engine/import/attribute_forms.h"
+#include "engine/import/model_file.h"
+#include "engine/import/proto_walk.h"
+
+namespace onnxd {
+
+std::vector<Finding> ForEachConstant(const std::string& path, const ModelLimits& limits,
+                                     absl::FunctionRef<void(const StoredConstant&)> visit) {
+  FindingLog file_log;
+  onnx::ModelProto model;
+  if (!ReadModel(path, model, file_log)) return file_log.Take();
+
+  // Each has a decoder and a log of its own, so that each tensor in a missing file says so.
+  using Decode = absl::FunctionRef<Tensor(TensorDecoder&, FindingLog&)>;
+  const auto report = [&](const std::string& name, const Place& place, std::string field,
+                          Decode decode) {
+    FindingLog log;
+    TensorDecoder decoder(path, limits, log);
+    Tensor tensor = decode(decoder, log);
+    visit({name, place.text, place.path, std::move(field), std::move(tensor), log.Take()});
+  };
+  ProtoVisitor visitor;
+  visitor.tensor = [&](const std::string& name, onnx::TensorProto& proto, const Place& place) {
+    report(name, place, PayloadFields(proto),
+           [&](TensorDecoder& decoder, FindingLog&) { return decoder.Decode(proto, place); });
+    ReleasePayload(proto);
+  };
+  visitor.sparse_tensor = [&](const std::string& name, onnx::SparseTensorProto& proto,
+                              const Place& place) {
+    report(name, place, "sparse",
+           [&](TensorDecoder& decoder, FindingLog&) { return decoder.Decode(proto, place); });
+  };
+  visitor.literal = [&](const std::string& name, onnx::AttributeProto& proto, const Place& place) {
+    report(name, place, Printable(proto.name()), [&](TensorDecoder& decoder, FindingLog& log) {
+      if (!NormalizeAttribute(proto, onnx::AttributeProto::UNDEFINED, decoder, place, log))
+        return Tensor();
+      const std::optional<Attribute> value = DecodeAttribute(proto, decoder, place, log);
+      const absl::StatusOr<Tensor> tensor = value ? AttributeAsTensor(*value) : Tensor();
+      if (!tensor.ok()) log.Fail("attribute-invalid", place, tensor.status());
+      return tensor.value_or(Tensor());
+    });
+  };
+  WalkModel(model, visitor);
+  return {};
+}
+
+}  // namespace onnxd

@@ -1,0 +1,25 @@
+// Names the files that people hand over in place of a model or its weights.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string_view>
+
+namespace onnxd {
+
+struct FileKind {
+  std::string_view code;
+  // Completes "the file is ...".
+  std::string_view name;
+  std::string_view advice;
+  // True for what a failed download or an unopened archive leaves in the place of any file. Its
+  // mark is long enough not to turn up in weights by chance.
+  bool is_wrapper = false;
+};
+
+// How much of a file's start tells its kind.
+inline constexpr size_t kFileHeadBytes = 4096;
+
+std::optional<FileKind> RecognizeFile(std::string_view head);
+
+}  // namespace onnxd

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/status/status.h"
+#include "engine/graph/finding.h"
+
+namespace onnxd {
+
+// Where in the file something stands, for people and for programs. See Finding.
+struct Place {
+  std::string text;
+  std::string path;
+
+  // A part of this place: Part("attribute \"axes\"", "attribute", 2).
+  Place Part(std::string_view part_text, std::string_view field, int index = -1) const;
+};
+
+// Collects findings in the order in which they are made. docs/findings.md explains each code.
+class FindingLog {
+ public:
+  void Error(std::string_view code, const Place& place, std::string_view message,
+             std::string_view advice = "");
+  // `reading` says how the fault is taken, which is also what a repaired file holds.
+  void Warn(std::string_view code, const Place& place, std::string_view message,
+            std::string_view reading);
+  // An error from a status. UNIMPLEMENTED and the statuses of limits have codes of their own.
+  void Fail(std::string_view code, const Place& place, const absl::Status& status);
+
+  bool refused() const { return refused_; }
+  std::vector<Finding> Take() { return std::move(findings_); }
+
+ private:
+  void Add(Finding finding);
+
+  std::vector<Finding> findings_;
+  // A function's body is read once for each call, but its faults are told once.
+  absl::flat_hash_set<std::string> seen_;
+  bool refused_ = false;
+};
+
+}  // namespace onnxd

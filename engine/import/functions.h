@@ -1,0 +1,34 @@
+// Calls of functions, the model's own and those that ONNX defines operators by. A call is replaced
+// by the function's nodes.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "engine/import/scope.h"
+
+namespace onnx {
+class OpSchema;
+}
+
+namespace onnxd {
+
+// Fills state.functions.
+void IndexFunctions(ImportState& state, onnx::ModelProto& model, const Opsets& model_opsets);
+
+struct Call {
+  const onnx::NodeProto& node;
+  const Place& place;
+  std::span<const ValueId> inputs;
+};
+
+// Both give a value for each of the call's outputs, or none at all after an error in the log.
+std::vector<ValueId> ExpandLocalFunction(ImportState& state, Scope& caller, const Call& call,
+                                         LocalFunction& function);
+// Nothing if the schema has no body for this call.
+std::optional<std::vector<ValueId>> ExpandSchemaFunction(ImportState& state, Scope& caller,
+                                                         const Call& call,
+                                                         const onnx::OpSchema& schema);
+
+}  // namespace onnxd

@@ -1,0 +1,197 @@
+#include "engine/import/graph_import.h"
+
+#include "absl/strings/str_cat.h"
+#include "engine/base/text.h"
+#include "engine/import/declarations.h"
+#include "engine/import/node_import.h"
+#include "engine/import/schemas.h"
+
+namespace onnxd {
+namespace {
+
+Place NodePlace(const Scope& scope, const onnx::NodeProto& node, int index, const Place& owner) {
+  if (scope.is_builtin) return owner;
+  std::string text = absl::StrCat("node ", index);
+  if (!node.name().empty()) absl::StrAppend(&text, " ", Quoted(node.name()));
+  const std::string_view domain = CanonicalDomain(node.domain());
+  absl::StrAppend(&text, " (", Printable(domain.substr(0, 100)), domain.empty() ? "" : ".",
+                  Printable(node.op_type().substr(0, 100)));
+  if (const auto opset = scope.opsets().find(domain); opset != scope.opsets().end()) {
+    absl::StrAppend(&text, ", opset ", opset->second);
+  }
+  // Without a name of its own, a node is best known by what it computes.
+  if (node.name().empty() && node.output_size() > 0) {
+    absl::StrAppend(&text, ", output ", Quoted(node.output(0)));
+  }
+  return owner.Part(text + ")", "node", index);
+}
+
+void CheckDeclarations(ImportState& state, Scope& scope, const std::string& name,
+                       const Place& graph_place) {
+  const auto found = scope.declarations.find(name);
+  if (found == scope.declarations.end() || !scope.Defines(name)) return;
+  const ValueId id = scope.Find(name).value_or(kNoValue);
+  if (id == kNoValue || scope.draft().class_labels.contains(id)) return;
+  ValueInfo& actual = scope.graph().values[id];
+  for (const auto& [proto, field, index] : found->second) {
+    if (IsFaulty(actual)) {
+      // The declared type lets the nodes after a refused one be checked too.
+      const absl::StatusOr<ValueInfo> declared = ReadType(proto->type());
+      if (declared.ok() && declared->is_tensor() && field == "value_info")
+        actual.dtype = declared->dtype;
+      break;
+    }
+    const bool is_model_output = field == "output" && state.subgraph_depth == 0;
+    const Place place = graph_place.Part(absl::StrCat(field, " ", Quoted(name)), field, index);
+    CheckDeclaration(*proto, actual, is_model_output, place, state.log);
+  }
+  scope.declarations.erase(found);
+}
+
+// False if the initializer repeats an earlier one, and should go from the repaired file.
+bool DefineInitializer(ImportState& state, Scope& scope, const std::string& name,
+                       const Tensor& tensor, const Place& place) {
+  if (!scope.Defines(name)) {
+    scope.Define(name, tensor ? scope.graph().AddConstant(tensor) : scope.graph().AddValue());
+    state.CountParameters(tensor);
+    return true;
+  }
+  const ValueInfo& earlier = scope.graph().values[scope.Find(name).value_or(kNoValue)];
+  if (!tensor || IsFaulty(earlier)) return true;
+  if (Identical(earlier.constant, tensor)) {
+    state.log.Warn("initializer-repeated", place, "an earlier initializer has the same name",
+                   "They hold the same values, so one is kept");
+    return false;
+  }
+  state.log.Error("value-defined-twice", place,
+                  "an earlier initializer has the same name and different values");
+  scope.DefineFaulty(name);
+  return true;
+}
+
+}  // namespace
+
+void ImportNodes(ImportState& state, Scope& scope, NodeList& nodes, const Place& owner) {
+  const auto place_of = [&](int index) { return NodePlace(scope, nodes[index], index, owner); };
+  std::vector<std::string> cut_values;
+  const std::vector<int> order = OrderNodes(nodes, place_of, state.log, cut_values);
+  for (const std::string& name : cut_values) scope.Presume(name, scope.graph().AddValue());
+
+  // Repairs may put nodes before the one that they mend. The list is rebuilt if it will be read
+  // again, for another call or to be saved.
+  NodeList repaired;
+  const bool rebuilds = state.keeps_protos || scope.in_function;
+  for (const int index : order) {
+    if (state.abandoned) return;
+    NodeList added;
+    ImportNode(state, scope, nodes[index], place_of(index), added);
+    for (const std::string& name : nodes[index].output()) {
+      CheckDeclarations(state, scope, name, owner);
+    }
+    if (!rebuilds) continue;
+    for (onnx::NodeProto& node : added) repaired.Add(std::move(node));
+    repaired.Add(std::move(nodes[index]));
+  }
+  if (rebuilds) nodes.Swap(&repaired);
+}
+
+void ImportConstants(ImportState& state, Scope& scope, onnx::GraphProto& proto,
+                     const Place& place) {
+  // A function's declarations hold for one call at best, and a dead branch's for none.
+  if (!scope.in_function && !scope.draft().unreachable) {
+    for (int i = 0; i < proto.value_info_size(); ++i) {
+      onnx::ValueInfoProto* info = proto.mutable_value_info(i);
+      scope.declarations[info->name()].push_back({info, "value_info", i});
+    }
+    for (int i = 0; i < proto.output_size(); ++i) {
+      scope.declarations[proto.output(i).name()].push_back({proto.mutable_output(i), "output", i});
+    }
+  }
+
+  int kept = 0;
+  for (int i = 0; i < proto.initializer_size(); ++i) {
+    onnx::TensorProto& initializer = *proto.mutable_initializer(i);
+    const Place at = place.Part("initializer " + Quoted(initializer.name()), "initializer", i);
+    const Tensor tensor = state.decoder.Decode(initializer, at);
+    if (!state.keeps_protos && !scope.in_function) ReleasePayload(initializer);
+    const bool keep = DefineInitializer(state, scope, initializer.name(), tensor, at);
+    CheckDeclarations(state, scope, initializer.name(), place);
+    if (keep) proto.mutable_initializer()->SwapElements(kept++, i);
+  }
+  proto.mutable_initializer()->DeleteSubrange(kept, proto.initializer_size() - kept);
+
+  for (int i = 0; i < proto.sparse_initializer_size(); ++i) {
+    const std::string name = proto.sparse_initializer(i).values().name();
+    const Place at = place.Part("sparse initializer " + Quoted(name), "sparse_initializer", i);
+    DefineInitializer(state, scope, name,
+                      state.decoder.Decode(*proto.mutable_sparse_initializer(i), at), at);
+    CheckDeclarations(state, scope, name, place);
+  }
+}
+
+void ImportOutputs(ImportState& state, Scope& scope, onnx::GraphProto& proto, const Place& place) {
+  for (int i = 0; i < proto.output_size(); ++i) {
+    const std::string& name = proto.output(i).name();
+    ValueId id = scope.Find(name).value_or(kNoValue);
+    if (id == kNoValue) {
+      if (!state.abandoned) {
+        state.log.Error("value-undefined", place.Part("output " + Quoted(name), "output", i),
+                        "no node, input or initializer has that name");
+      }
+      id = scope.graph().AddValue();
+    }
+    scope.graph().outputs.push_back(id);
+    CheckDeclarations(state, scope, name, place);
+  }
+}
+
+std::shared_ptr<Subgraph> ImportSubgraph(ImportState& state, Scope& outer, onnx::GraphProto& proto,
+                                         std::span<const ValueInfo> inputs, bool unreachable,
+                                         const Place& place, std::vector<ValueId>& captured) {
+  if (state.subgraph_depth >= state.limits.max_subgraph_depth) {
+    state.log.Error("limit-subgraph-depth", place,
+                    absl::StrCat("subgraphs nest more deeply than --max-subgraph-depth, which is ",
+                                 state.limits.max_subgraph_depth));
+    return nullptr;
+  }
+  ++state.subgraph_depth;
+  GraphDraft draft;
+  draft.unreachable = unreachable || outer.draft().unreachable;
+  Scope scope(draft, outer.opsets(), &outer);
+  scope.in_function = outer.in_function;
+  scope.is_builtin = outer.is_builtin;
+  ImportConstants(state, scope, proto, place);
+
+  // IR 3 lists the initializers among the inputs too.
+  std::vector<const onnx::ValueInfoProto*> fed;
+  for (const onnx::ValueInfoProto& input : proto.input()) {
+    if (proto.input_size() == std::ssize(inputs) || !scope.Defines(input.name()))
+      fed.push_back(&input);
+  }
+  const bool fits = fed.size() == inputs.size();
+  if (!fits) {
+    state.log.Error("subgraph-mismatch", place,
+                    absl::StrCat("the node gives it ", Counted(std::ssize(inputs), "input"),
+                                 ", but it declares ", fed.size()));
+  }
+  for (size_t i = 0; i < fed.size(); ++i) {
+    ValueInfo info = fits ? inputs[i] : ValueInfo();
+    // A loop may declare as optional what starts out as a plain value.
+    info.optional |= fed[i]->type().has_optional_type();
+    scope.Define(fed[i]->name(), draft.AddInputLike(info));
+  }
+  ImportNodes(state, scope, *proto.mutable_node(), place);
+  ImportOutputs(state, scope, proto, place);
+  --state.subgraph_depth;
+
+  const auto is_faulty = [&](ValueId id) { return IsFaulty(draft.graph.values[id]); };
+  if (!fits || std::ranges::any_of(draft.graph.outputs, is_faulty)) return nullptr;
+  auto subgraph = std::make_shared<Subgraph>();
+  subgraph->graph = std::move(draft.graph);
+  subgraph->graph.RemoveUnused();
+  subgraph->captures = static_cast<int>(draft.captured.size());
+  captured.insert(captured.end(), draft.captured.begin(), draft.captured.end());
+  return subgraph;
+}
+
+}  // namespace onnxd

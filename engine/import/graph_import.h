@@ -1,0 +1,29 @@
+// Graphs: their initializers, inputs, lists of nodes and outputs.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "engine/graph/subgraph.h"
+#include "engine/import/node_order.h"
+#include "engine/import/scope.h"
+
+namespace onnxd {
+
+// Imports the nodes in order. `owner` is the graph or function that lists them.
+void ImportNodes(ImportState& state, Scope& scope, NodeList& nodes, const Place& owner);
+
+// Defines the graph's initializers, and notes its declarations for the checks that follow.
+void ImportConstants(ImportState& state, Scope& scope, onnx::GraphProto& proto, const Place& place);
+
+// Appends the declared outputs to the scope's graph.
+void ImportOutputs(ImportState& state, Scope& scope, onnx::GraphProto& proto, const Place& place);
+
+// `inputs` say what the subgraph's own inputs will be. The outer values that it reads are appended
+// to `captured`. Null if it has faults, which are in the log.
+std::shared_ptr<Subgraph> ImportSubgraph(ImportState& state, Scope& outer, onnx::GraphProto& proto,
+                                         std::span<const ValueInfo> inputs, bool unreachable,
+                                         const Place& place, std::vector<ValueId>& captured);
+
+}  // namespace onnxd

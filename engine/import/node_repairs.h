@@ -1,0 +1,25 @@
+// Nodes that are written for another opset than the one that their model imports.
+#pragma once
+
+#include "engine/import/node_order.h"
+#include "engine/import/scope.h"
+
+namespace onnx {
+class OpSchema;
+}
+
+namespace onnxd {
+
+// Brings the node into the form that `schema` gives it, wherever that has one sensible reading, and
+// warns of each change: attributes that became inputs and the reverse, attributes that no longer
+// exist and made no difference, int32 where int64 is due. Nodes that must run before it are
+// appended to `added`.
+void RepairNode(ImportState& state, Scope& scope, const onnx::OpSchema& schema,
+                onnx::NodeProto& node, const Place& place, NodeList& added);
+
+// The schema of the same operator, in any opset, that has this attribute; null if none has.
+const onnx::OpSchema* SchemaWithAttribute(const onnx::OpSchema& schema, const std::string& name);
+
+Place AttributePlace(const Place& node_place, const onnx::NodeProto& node, int index);
+
+}  // namespace onnxd

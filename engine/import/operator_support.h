@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "engine/tensor/dtype.h"
+
+namespace onnxd {
+
+struct OperatorSupport {
+  // "ai.onnx" for the default one.
+  std::string_view domain;
+  std::string_view name;
+  // The opsets in which the supported forms appeared.
+  std::vector<int> versions;
+  // Of the main input, in the newest of those forms.
+  DTypeSet types;
+  std::string_view note;
+};
+
+// The operators that have kernels, sorted by domain and name. Others that ONNX defines by a
+// function body run through that.
+std::vector<OperatorSupport> SupportedOperators();
+
+}  // namespace onnxd

@@ -1,0 +1,123 @@
+// The state of one import, and the names in force at each point of it.
+#pragma once
+
+#include <onnx/onnx_pb.h>
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "engine/graph/folding.h"
+#include "engine/graph/graph.h"
+#include "engine/graph/report.h"
+#include "engine/import/finding_log.h"
+#include "engine/import/tensor_decoder.h"
+
+namespace onnxd {
+
+// By canonical domain.
+using Opsets = std::map<std::string, int64_t, std::less<>>;
+
+struct LocalFunction {
+  onnx::FunctionProto* proto = nullptr;
+  Place place;
+  Opsets opsets;
+  bool being_expanded = false;
+};
+
+// Shared by all the graphs of one model.
+struct ImportState {
+  const ModelLimits& limits;
+  FindingLog& log;
+  TensorDecoder decoder;
+  FoldingAllowance folding;
+  ModelSummary& summary;
+  // True to leave the model's proto whole, with every repair made in it. Otherwise each tensor's
+  // payload is freed once it is decoded.
+  bool keeps_protos = false;
+  // By domain, name and overload.
+  std::map<std::tuple<std::string, std::string, std::string>, LocalFunction> functions;
+  int64_t nodes = 0;
+  // What the bodies of all calls may add up to: a generous size for each node allowed.
+  int64_t expansion_bytes_left = MultiplySizes(limits.max_nodes, 1024);
+  int64_t new_names = 0;
+  int subgraph_depth = 0;
+  int function_depth = 0;
+  // Set at a limit that would make everything after it a consequence.
+  bool abandoned = false;
+
+  void CountParameters(const Tensor& tensor) {
+    summary.parameters += tensor.size();
+    summary.parameter_bytes += tensor.byte_size();
+  }
+};
+
+// A graph while it is being built.
+struct GraphDraft {
+  Graph graph;
+  // The values of the enclosing graph that this one reads, in the order of its last inputs.
+  std::vector<ValueId> captured;
+  // The enclosing graph's values and symbols, and what stands for each here.
+  absl::flat_hash_map<ValueId, ValueId> adopted_values;
+  absl::flat_hash_map<int64_t, int64_t> adopted_symbols;
+  // A map input is known by its keys; these are its values.
+  absl::flat_hash_map<ValueId, ValueId> map_values;
+  // The labels of each ZipMap result.
+  absl::flat_hash_map<ValueId, Tensor> class_labels;
+  // In a branch that a constant condition rules out, shapes need not fit.
+  bool unreachable = false;
+
+  // Adds an input that is like a value of the enclosing graph.
+  ValueId AddInputLike(const ValueInfo& outer);
+};
+
+// A value whose fault has been reported has no type. Nothing more is said of what reads it.
+inline bool IsFaulty(const ValueInfo& info) { return info.dtype == DType::kUndefined; }
+
+// The names of one graph, or of one call of a function, whose nodes join its caller's graph.
+class Scope {
+ public:
+  Scope(GraphDraft& draft, const Opsets& opsets, Scope* outer)
+      : draft_(draft), opsets_(opsets), outer_(outer) {}
+
+  GraphDraft& draft() const { return draft_; }
+  Graph& graph() const { return draft_.graph; }
+  const Opsets& opsets() const { return opsets_; }
+
+  // Looks outwards, and captures what it finds there. kNoValue is a function's omitted input.
+  std::optional<ValueId> Find(std::string_view name);
+  bool Defines(std::string_view name) const { return names_.contains(name); }
+  void Define(std::string_view name, ValueId id) { names_[name] = id; }
+  void DefineFaulty(std::string_view name) { Define(name, graph().AddValue()); }
+  // Gives a name a value until it is defined.
+  void Presume(std::string_view name, ValueId id) { presumed_[name] = id; }
+
+  // What the file declares of this scope's values, by name.
+  struct Declaration {
+    onnx::ValueInfoProto* proto;
+    std::string_view field;
+    int index;
+  };
+  absl::flat_hash_map<std::string, absl::InlinedVector<Declaration, 1>> declarations;
+
+  // True in a function's body, which may be read again for another call.
+  bool in_function = false;
+  // True for ONNX's own function bodies, whose faults are those of the node that they stand for.
+  bool is_builtin = false;
+
+ private:
+  GraphDraft& draft_;
+  const Opsets& opsets_;
+  Scope* outer_;
+  absl::flat_hash_map<std::string, ValueId> names_;
+  absl::flat_hash_map<std::string, ValueId> presumed_;
+};
+
+// Reports duplicates, and rewrites `imports` without them.
+Opsets ReadOpsets(google::protobuf::RepeatedPtrField<onnx::OperatorSetIdProto>& imports,
+                  const Place& owner, FindingLog& log);
+
+}  // namespace onnxd

@@ -1,0 +1,236 @@
+#include "engine/model.h"
+
+#include <filesystem>
+#include <mutex>
+
+#include "engine/base/text.h"
+#include "engine/import/finding_log.h"
+#include "engine/import/importer.h"
+#include "engine/runtime/batching.h"
+#include "engine/runtime/compile.h"
+#include "engine/runtime/estimate.h"
+#include "engine/runtime/program.h"
+#include "engine/runtime/request_check.h"
+
+namespace onnxd {
+namespace {
+
+// The standard containers and protobuf throw when memory runs out; nothing else does.
+template <typename Function>
+auto Guarded(Function function) -> decltype(function()) {
+  try {
+    return function();
+  } catch (const std::bad_alloc&) {
+    return absl::ResourceExhaustedError("the system ran out of memory");
+  } catch (const std::length_error&) {
+    return absl::ResourceExhaustedError("it needs more memory than any system has");
+  } catch (const std::exception& error) {
+    return absl::InternalError(error.what());
+  }
+}
+
+void WithThreads(const LoadOptions& options, const RunControl& control,
+                 absl::FunctionRef<void(Parallel&)> work) {
+  if (options.threads) return options.threads->Execute(control, work);
+  Serial serial;
+  work(serial);
+}
+
+void AddFailure(Report& report, const absl::Status& status) {
+  FindingLog log;
+  log.Fail("load-failed", {"model", ""}, status);
+  report.findings.push_back(log.Take().front());
+}
+
+ImportedModel ImportAndDescribe(const ModelSource& source, const LoadOptions& options) {
+  ImportedModel model;
+  const absl::Status status = Guarded([&] {
+    model = Import(source, {.limits = options.limits});
+    if (model.report.verdict() == Verdict::kRejected) return absl::OkStatus();
+    ModelSummary& summary = model.report.summary;
+    std::vector<ValueSpec> fed;
+    for (const ImportedModel::Feed& feed : model.feeds) fed.push_back(summary.inputs[feed.spec]);
+    summary.batching = ProveRowsIndependent(model.graph, fed, summary.outputs);
+    EstimateCost(model.graph, summary);
+    return absl::OkStatus();
+  });
+  if (!status.ok()) AddFailure(model.report, status);
+  return model;
+}
+
+// One compiled form of a model.
+struct Variant {
+  Graph graph;
+  std::vector<ImportedModel::Feed> feeds;
+  Program program{graph};
+};
+
+absl::StatusOr<std::unique_ptr<Variant>> CompileVariant(ImportedModel& imported,
+                                                        const LoadOptions& options) {
+  auto variant = std::make_unique<Variant>();
+  variant->graph = std::move(imported.graph);
+  variant->feeds = std::move(imported.feeds);
+  RETURN_IF_ERROR(Compile(variant->graph, options.rewrites, options.limits));
+  return variant;
+}
+
+// Tells whether a file is still the one that was loaded.
+std::pair<uintmax_t, std::filesystem::file_time_type> FileStamp(const std::string& path) {
+  std::error_code error;
+  return {std::filesystem::file_size(path, error), std::filesystem::last_write_time(path, error)};
+}
+
+class LoadedModel final : public Model {
+ public:
+  LoadedModel(ModelSource source, LoadOptions options, Report report,
+              std::unique_ptr<Variant> variant)
+      : source_(std::move(source)),
+        stamp_(FileStamp(source_.path)),
+        options_(std::move(options)),
+        report_(std::move(report)),
+        input_index_(report_.summary.inputs, "input"),
+        output_index_(report_.summary.outputs, "output"),
+        folded_(std::move(variant)) {
+    if (std::ranges::none_of(report_.summary.inputs, &ValueSpec::has_default))
+      source_.bytes.reset();
+  }
+
+  const Report& report() const override { return report_; }
+
+  absl::Status Validate(std::span<const NamedValue> inputs,
+                        std::span<const std::string> outputs) const override {
+    return Match(inputs, outputs).status();
+  }
+
+  absl::StatusOr<std::vector<NamedValue>> Run(std::span<const NamedValue> inputs,
+                                              const RunOptions& options) const override {
+    return Guarded([&] { return RunUnguarded(inputs, options); });
+  }
+
+ private:
+  struct Request {
+    // By input spec; null where it is left out.
+    absl::InlinedVector<const Value*, 8> inputs;
+    absl::InlinedVector<int, 8> outputs;
+    bool overrides = false;
+  };
+
+  absl::StatusOr<Request> Match(std::span<const NamedValue> given,
+                                std::span<const std::string> wanted) const {
+    Request request;
+    request.inputs.resize(inputs().size());
+    for (const auto& [name, value] : given) {
+      ASSIGN_OR_RETURN(const int index, input_index_.Find(name));
+      if (request.inputs[index] != nullptr) {
+        return Invalid("input %s must be given once, but is given twice", Quoted(name));
+      }
+      RETURN_IF_ERROR(CheckInput(inputs()[index], value, options_.limits.max_rank));
+      request.inputs[index] = &value;
+      request.overrides |= inputs()[index].has_default && !value.is_none();
+    }
+    for (size_t i = 0; i < inputs().size(); ++i) {
+      if (request.inputs[i] == nullptr) RETURN_IF_ERROR(CheckInput(inputs()[i], Value(), 0));
+    }
+    for (const std::string& name : wanted) {
+      ASSIGN_OR_RETURN(const int index, output_index_.Find(name));
+      if (std::ranges::count(request.outputs, index) > 0) {
+        return Invalid("output %s must be asked for once, but is asked for twice", Quoted(name));
+      }
+      request.outputs.push_back(index);
+    }
+    for (int i = 0; wanted.empty() && i < std::ssize(outputs()); ++i) request.outputs.push_back(i);
+    return request;
+  }
+
+  absl::StatusOr<std::vector<NamedValue>> RunUnguarded(std::span<const NamedValue> given,
+                                                       const RunOptions& options) const {
+    ASSIGN_OR_RETURN(const Request request, Match(given, options.outputs));
+    const Variant* variant = folded_.get();
+    if (request.overrides) {
+      ASSIGN_OR_RETURN(variant, Overridable());
+    }
+    absl::InlinedVector<Value, 4> fed;
+    for (const auto& [spec, fallback] : variant->feeds) {
+      const Value* value = request.inputs[spec];
+      fed.push_back(value != nullptr && !value->is_none() ? *value : Value(fallback));
+    }
+    absl::StatusOr<std::vector<Value>> results = std::vector<Value>();
+    WithThreads(options_, options.control, [&](Parallel& parallel) {
+      results = variant->program.Run(fed, {parallel, options.control}, options.profile);
+    });
+    RETURN_IF_ERROR(results.status());
+    std::vector<NamedValue> named;
+    named.reserve(request.outputs.size());
+    for (const int index : request.outputs) {
+      named.push_back({outputs()[index].name, std::move((*results)[index])});
+    }
+    return named;
+  }
+
+  // Exporters list all the weights as inputs, so those are folded and packed like any constant. The
+  // rare request that does override one runs on a second variant, made on first need.
+  absl::StatusOr<const Variant*> Overridable() const {
+    const std::lock_guard lock(overridable_mutex_);
+    if (overridable_) return overridable_.get();
+    constexpr std::string_view kDoing = "overriding an initializer reads the model again";
+    if (!source_.bytes && FileStamp(source_.path) != stamp_) {
+      return At(kDoing, absl::FailedPreconditionError("its file has changed since it was loaded"));
+    }
+    ImportedModel imported =
+        Import(source_, {.limits = options_.limits, .defaults_are_inputs = true});
+    for (const Finding& finding : imported.report.findings) {
+      if (finding.severity == Severity::kError)
+        return At(kDoing, Unsupported("%s", finding.ToString()));
+    }
+    const auto same = [](const ValueSpec& a, const ValueSpec& b) { return a.name == b.name; };
+    if (!std::ranges::equal(imported.report.summary.inputs, inputs(), same) ||
+        !std::ranges::equal(imported.report.summary.outputs, outputs(), same)) {
+      return At(kDoing, absl::FailedPreconditionError("its file has changed since it was loaded"));
+    }
+    ASSIGN_OR_RETURN(overridable_, CompileVariant(imported, options_));
+    return overridable_.get();
+  }
+
+  ModelSource source_;
+  const std::pair<uintmax_t, std::filesystem::file_time_type> stamp_;
+  const LoadOptions options_;
+  const Report report_;
+  const SpecIndex input_index_;
+  const SpecIndex output_index_;
+  const std::unique_ptr<const Variant> folded_;
+  mutable std::mutex overridable_mutex_;
+  mutable std::unique_ptr<const Variant> overridable_;  // Guarded by overridable_mutex_.
+};
+
+LoadResult LoadSource(ModelSource source, const LoadOptions& options) {
+  ImportedModel imported = ImportAndDescribe(source, options);
+  LoadResult result = {.report = std::move(imported.report)};
+  if (result.report.verdict() == Verdict::kRejected) return result;
+  absl::StatusOr<std::unique_ptr<Variant>> variant =
+      Guarded([&] { return CompileVariant(imported, options); });
+  if (variant.ok()) {
+    result.model = std::make_shared<LoadedModel>(std::move(source), options, result.report,
+                                                 *std::move(variant));
+  } else {
+    AddFailure(result.report, variant.status());
+  }
+  return result;
+}
+
+}  // namespace
+
+Report Check(const std::string& path, const LoadOptions& options) {
+  return ImportAndDescribe({.path = path}, options).report;
+}
+
+LoadResult Load(const std::string& path, const LoadOptions& options) {
+  return LoadSource({.path = path}, options);
+}
+
+LoadResult LoadBytes(std::string bytes, const LoadOptions& options) {
+  return LoadSource({.bytes = std::move(bytes)}, options);
+}
+
+std::vector<std::string> ExternalFiles(const std::string& path) { return ListExternalFiles(path); }
+
+}  // namespace onnxd

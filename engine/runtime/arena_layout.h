@@ -1,0 +1,11 @@
+#pragma once
+
+#include "engine/runtime/plan.h"
+
+namespace onnxd {
+
+// Moves every value that can live in the arena from kHeap to kArena or kView, and sets the plan's
+// offsets, releases and arena size. Values whose lives do not overlap share memory.
+void LayOutArena(const Graph& graph, Plan& plan);
+
+}  // namespace onnxd

@@ -1,0 +1,121 @@
+#include "engine/runtime/compile.h"
+
+#include "engine/graph/folding.h"
+#include "engine/graph/subgraph.h"
+#include "engine/ops/common/builtin_operators.h"
+#include "engine/rewrite/optimize.h"
+#include "engine/runtime/program.h"
+
+namespace onnxd {
+namespace {
+
+// Counts the readers of each value, so that a constant is freed as soon as its last reader has
+// folded or packed it, and a load never holds two whole copies of the weights.
+class Readers {
+ public:
+  explicit Readers(Graph& graph) : graph_(graph), counts_(graph.values.size()) {
+    for (const ValueId id : graph.outputs) ++counts_[id];
+    for (const Node& node : graph.nodes) {
+      for (const ValueId id : node.inputs) {
+        if (id != kNoValue) ++counts_[id];
+      }
+    }
+  }
+
+  void Leave(ValueId id) {
+    if (id != kNoValue && --counts_[id] == 0) graph_.values[id].constant = Tensor();
+  }
+
+ private:
+  Graph& graph_;
+  std::vector<int> counts_;
+};
+
+// Renumbers the values that are still in use, since every plan copies the whole table.
+void CompactValues(Graph& graph) {
+  std::deque<ValueInfo> kept;
+  std::vector<ValueId> renumbered(graph.values.size(), kNoValue);
+  const auto keep = [&](std::vector<ValueId>& ids) {
+    for (ValueId& id : ids) {
+      if (id == kNoValue) continue;
+      if (renumbered[id] == kNoValue) {
+        renumbered[id] = static_cast<ValueId>(kept.size());
+        kept.push_back(std::move(graph.values[id]));
+      }
+      id = renumbered[id];
+    }
+  };
+  keep(graph.inputs);
+  for (Node& node : graph.nodes) {
+    keep(node.inputs);
+    keep(node.outputs);
+  }
+  keep(graph.outputs);
+  graph.values = std::move(kept);
+}
+
+class Compiler {
+ public:
+  Compiler(bool rewrites, const ModelLimits& limits)
+      : rewrites_(rewrites), allowance_(limits), environment_{serial_, allowance_.control()} {}
+
+  absl::Status Compile(Graph& graph) {
+    graph.RemoveUnused();
+    if (rewrites_) RETURN_IF_ERROR(Optimize(graph, BuiltinOperators()));
+    Readers readers(graph);
+    for (Node& node : graph.nodes) {
+      node.attributes = {};
+      for (const std::shared_ptr<Subgraph>& subgraph : node.subgraphs) {
+        RETURN_IF_ERROR(Compile(subgraph->graph));
+        subgraph->runner = std::make_unique<Program>(subgraph->graph);
+      }
+      if (Folds(graph, node)) {
+        for (const ValueId id : node.inputs) readers.Leave(id);
+        node.op = nullptr;
+      } else {
+        RETURN_IF_ERROR(At(node.place, Bind(graph, node, readers)));
+      }
+    }
+    std::erase_if(graph.nodes, [](const Node& node) { return node.op == nullptr; });
+    graph.RemoveUnused();
+    CompactValues(graph);
+    return absl::OkStatus();
+  }
+
+ private:
+  // A node that fails to fold stays, and fails again if a run ever reaches it.
+  bool Folds(Graph& graph, const Node& node) {
+    return node.op->folding() != Folding::kNever && graph.HasConstantInputs(node) &&
+           allowance_.Grant(NodeOperands(node, graph.values)) &&
+           graph.Fold(node, environment_).value_or(false);
+  }
+
+  static absl::Status Bind(Graph& graph, Node& node, Readers& readers) {
+    const NodeOperands operands(node, graph.values);
+    const auto is_constant = [](const ValueInfo* info) { return info && info->constant; };
+    if (std::ranges::none_of(operands.inputs, is_constant)) return absl::OkStatus();
+    ASSIGN_OR_RETURN(Binding binding, node.op->BindConstants(operands.info()));
+    if (binding.op == nullptr) return absl::OkStatus();
+    node.op = std::move(binding.op);
+    for (const int input : binding.absorbed_inputs) {
+      if (!operands.info().has_input(input)) continue;
+      const ValueId original = node.inputs[input];
+      node.inputs[input] = graph.AddValue(graph.values[original].WithoutContent());
+      readers.Leave(original);
+    }
+    return absl::OkStatus();
+  }
+
+  bool rewrites_;
+  Serial serial_;
+  FoldingAllowance allowance_;
+  RunEnvironment environment_;
+};
+
+}  // namespace
+
+absl::Status Compile(Graph& graph, bool rewrites, const ModelLimits& limits) {
+  return Compiler(rewrites, limits).Compile(graph);
+}
+
+}  // namespace onnxd

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "engine/base/limits.h"
+#include "engine/graph/graph.h"
+
+namespace onnxd {
+
+// Makes an imported graph, and the subgraphs in it, ready for a Program: applies the rewrites if
+// asked to, folds what is left to fold, packs the weights and frees their originals.
+absl::Status Compile(Graph& graph, bool rewrites, const ModelLimits& limits);
+
+}  // namespace onnxd

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "engine/graph/graph.h"
+#include "engine/graph/report.h"
+
+namespace onnxd {
+
+// Sets the summary's flops and activation_bytes from the graph as imported.
+void EstimateCost(const Graph& graph, ModelSummary& summary);
+
+}  // namespace onnxd

@@ -1,0 +1,112 @@
+#include "engine/runtime/plan.h"
+
+#include "engine/graph/evaluate.h"
+#include "engine/graph/folding.h"
+#include "engine/runtime/arena_layout.h"
+
+namespace onnxd {
+namespace {
+
+// Values that follow from the shapes alone, such as position ids and masks, are computed once and
+// kept in the plan while they fit in this. Shape arithmetic always is.
+constexpr int64_t kFoldedBytesPerPlan = 1 << 20;
+
+bool IsStatic(const ValueInfo* info) { return info == nullptr || info->is_static(); }
+bool IsConstant(const ValueInfo* info) { return info == nullptr || info->constant; }
+
+bool WorthFolding(const Node& node, const NodeOperands& operands, int64_t& allowance) {
+  if (node.op->folding() == Folding::kNever || !std::ranges::all_of(operands.inputs, IsConstant)) {
+    return false;
+  }
+  // Where only the kernel can tell the outputs' sizes, the inputs' stand in for them.
+  const int64_t bytes = std::ranges::all_of(operands.outputs, IsStatic)
+                            ? StaticBytes(operands.outputs)
+                            : StaticBytes(operands.inputs);
+  if (bytes <= ValueInfo::kMaxSizes * ElementSize(DType::kInt64)) return true;
+  if (bytes > allowance) return false;
+  allowance -= bytes;
+  return true;
+}
+
+absl::Status InferValues(const Graph& graph, const RunEnvironment& environment, Plan& plan) {
+  int64_t allowance = kFoldedBytesPerPlan;
+  for (const Node& node : graph.nodes) {
+    const NodeOperands operands(node, plan.infos);
+    RETURN_IF_ERROR(
+        AtNode(node, operands.info(), InferOutputs(*node.op, operands.inputs, operands.outputs)));
+    if (!std::ranges::all_of(operands.outputs, IsConstant) &&
+        WorthFolding(node, operands, allowance)) {
+      RETURN_IF_ERROR(At(node.place, FoldOperands(*node.op, operands, environment).status()));
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Keeps the nodes that compute something needed and not yet known, and says where values live.
+void ChooseSteps(const Graph& graph, Plan& plan) {
+  const auto need = [&plan](ValueId id) {
+    if (id == kNoValue || plan.storage[id] != Storage::kAbsent) return;
+    plan.storage[id] = plan.infos[id].constant ? Storage::kConstant : Storage::kHeap;
+    plan.constants[id] = plan.infos[id].constant;
+  };
+  std::ranges::for_each(graph.outputs, need);
+  std::vector<const Node*> nodes;
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    const auto awaited = [&](ValueId id) {
+      return id != kNoValue && plan.storage[id] == Storage::kHeap;
+    };
+    if (std::ranges::none_of(node->outputs, awaited)) continue;
+    std::ranges::for_each(node->inputs, need);
+    nodes.push_back(&*node);
+  }
+
+  std::vector<bool> computed(plan.infos.size());
+  for (const ValueId id : graph.inputs) computed[id] = true;
+  plan.steps.resize(nodes.size());
+  for (Step& step : plan.steps) {
+    step.node = nodes.back();
+    nodes.pop_back();
+    for (const ValueId id : step.node->outputs) {
+      if (id == kNoValue) continue;
+      computed[id] = true;
+      plan.storage[id] = Storage::kHeap;
+    }
+  }
+  for (size_t id = 0; id < computed.size(); ++id) {
+    if (plan.storage[id] == Storage::kHeap && !computed[id]) plan.storage[id] = Storage::kAbsent;
+  }
+}
+
+void PrepareStep(Step& step, Plan& plan, int workers) {
+  const NodeOperands operands(*step.node, plan.infos);
+  step.deferred = !std::ranges::all_of(operands.inputs, IsStatic) ||
+                  !std::ranges::all_of(operands.outputs, IsStatic);
+  if (step.deferred || HasNothingToCompute(operands.info())) return;
+  step.kernel = step.node->op->Prepare(PrepareContext(operands.info(), workers));
+}
+
+}  // namespace
+
+absl::StatusOr<Plan> MakePlan(const Graph& graph, std::span<const Value> inputs,
+                              const RunEnvironment& environment) {
+  Plan plan;
+  plan.infos.assign(graph.values.begin(), graph.values.end());
+  plan.storage.resize(plan.infos.size());
+  plan.constants.resize(plan.infos.size());
+  plan.offsets.resize(plan.infos.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    ValueInfo& info = plan.infos[graph.inputs[i]];
+    if (info.is_tensor()) {
+      info = ValueInfo::Of(info.dtype, inputs[i].tensor().shape());
+    } else {
+      for (int64_t& size : info.shape) size = std::max(size, kUnknown);
+    }
+  }
+  RETURN_IF_ERROR(InferValues(graph, environment, plan));
+  ChooseSteps(graph, plan);
+  for (Step& step : plan.steps) PrepareStep(step, plan, environment.parallel.workers());
+  LayOutArena(graph, plan);
+  return plan;
+}
+
+}  // namespace onnxd

@@ -1,0 +1,159 @@
+// A C interface to the engine, for tests/support/engine.py. Every call leaves its answer, a list of
+// byte strings, in a reply that the caller reads and frees.
+#include <chrono>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "engine/base/memory.h"
+#include "engine/base/status.h"
+#include "engine/inspect.h"
+#include "engine/model.h"
+
+namespace onnxd {
+namespace {
+
+using Reply = std::vector<std::string>;
+
+struct Session {
+  LoadResult loaded;
+  std::vector<NamedValue> inputs;
+  std::vector<NamedValue> outputs;
+};
+
+// A record is its fields and then a separator.
+template <typename... Fields>
+void AddRecord(Reply& reply, const Fields&... fields) {
+  (reply.push_back(absl::StrCat(fields)), ...);
+  reply.emplace_back("\x1e");
+}
+
+void AddSpecs(Reply& reply, std::string_view role, const std::vector<ValueSpec>& specs) {
+  for (const ValueSpec& spec : specs) {
+    AddRecord(reply, role, spec.name, spec.TypeString(), int{spec.kind == ValueKind::kSequence},
+              int{spec.optional}, int{spec.has_default},
+              spec.class_labels ? SerializeTensorProto("", spec.class_labels).value_or("") : "");
+  }
+}
+
+Reply* Failure(const absl::Status& status) {
+  if (status.ok()) return nullptr;
+  return new Reply{absl::StatusCodeToString(status.code()), std::string(status.message())};
+}
+
+absl::Status Run(Session& session, double seconds, Profile* profile) {
+  RunOptions options = {.profile = profile};
+  if (seconds > 0) {
+    options.control.deadline =
+        RunControl::Clock::now() + std::chrono::microseconds(static_cast<int64_t>(seconds * 1e6));
+  }
+  ASSIGN_OR_RETURN(session.outputs, session.loaded.model->Run(session.inputs, options));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+int64_t ReplyCount(const Reply* reply) { return std::ssize(*reply); }
+int64_t ReplySize(const Reply* reply, int64_t i) { return std::ssize((*reply)[i]); }
+const char* ReplyData(const Reply* reply, int64_t i) { return (*reply)[i].data(); }
+void ReplyFree(Reply* reply) { delete reply; }
+
+// `size` is -1 if `source` is a path. `limits` are those of ModelLimits in order, 0 for the
+// default.
+Session* SessionOpen(const char* source, int64_t size, int64_t threads, int64_t rewrites,
+                     const int64_t* limits) {
+  LoadOptions options = {.rewrites = rewrites != 0};
+  if (threads > 1) options.threads = std::make_shared<ThreadPool>(static_cast<int>(threads));
+  ModelLimits& set = options.limits;
+  for (int64_t* limit :
+       {&set.max_nodes, &set.max_rank, &set.max_subgraph_depth, &set.max_function_depth,
+        &set.max_folded_bytes, &set.max_folding_seconds}) {
+    if (const int64_t given = *limits++; given != 0) *limit = given;
+  }
+  return new Session{size < 0 ? Load(source, options)
+                              : LoadBytes(std::string(source, size), options)};
+}
+
+void SessionClose(Session* session) { delete session; }
+
+Reply* SessionReport(const Session* session) {
+  const Report& report = session->loaded.report;
+  auto* reply = new Reply;
+  AddRecord(*reply, "summary", VerdictName(report.verdict()),
+            int{report.summary.batching.rows_independent}, report.summary.batching.obstacle,
+            report.summary.parameters, report.summary.flops);
+  for (const Finding& finding : report.findings) {
+    AddRecord(*reply, "finding", SeverityName(finding.severity), finding.code, finding.path,
+              finding.ToString());
+  }
+  AddSpecs(*reply, "input", report.summary.inputs);
+  AddSpecs(*reply, "output", report.summary.outputs);
+  return reply;
+}
+
+void SessionClearInputs(Session* session) { session->inputs.clear(); }
+
+// The elements are borrowed until the inputs are cleared.
+void SessionAddArray(Session* session, const char* name, int64_t dtype, int64_t rank,
+                     const int64_t* shape, const void* data) {
+  session->inputs.push_back(
+      {name, Tensor::Borrow(static_cast<DType>(dtype), Dims(shape, rank), data)});
+}
+
+// Null on success, as for the calls below; otherwise the status code and message.
+Reply* SessionAddProto(Session* session, const char* name, int64_t sequence_of, const char* bytes,
+                       int64_t size) {
+  const ValueSpec spec = {.kind = sequence_of != 0 ? ValueKind::kSequence : ValueKind::kTensor,
+                          .dtype = static_cast<DType>(sequence_of)};
+  absl::StatusOr<Value> value = ParseValueProto(spec, std::string_view(bytes, size));
+  if (value.ok()) session->inputs.push_back({name, *std::move(value)});
+  return Failure(value.status());
+}
+
+Reply* SessionRun(Session* session, double seconds) {
+  return Failure(Run(*session, seconds, nullptr));
+}
+
+// Each as an OptionalProto, which can hold any value.
+Reply* SessionOutputs(const Session* session) {
+  auto* reply = new Reply;
+  for (const NamedValue& output : session->outputs) {
+    reply->push_back(SerializeValueProto({.optional = true}, output.value).value_or(""));
+  }
+  return reply;
+}
+
+Reply* SessionProfile(Session* session) {
+  Profile profile;
+  auto* reply = new Reply;
+  if (!Run(*session, 0, &profile).ok()) return reply;
+  for (const StepProfile& step : profile) {
+    AddRecord(*reply, step.op_type, step.place, step.output, step.seconds, step.flops);
+  }
+  return reply;
+}
+
+Reply* ListOperators() {
+  auto* reply = new Reply;
+  for (const OperatorSupport& op : SupportedOperators()) {
+    AddRecord(*reply, op.domain, op.name, absl::StrJoin(op.versions, ","), op.types.ToString(),
+              op.note);
+  }
+  return reply;
+}
+
+// Returns the budget that was in force.
+int64_t ExchangeMemoryBudget(int64_t bytes) {
+  const int64_t before = MemoryBudget();
+  SetMemoryBudget(bytes);
+  return before;
+}
+
+}  // extern "C"
+#pragma GCC visibility pop
+
+}  // namespace onnxd
