@@ -7,7 +7,8 @@ find_package(hwy CONFIG REQUIRED GLOBAL)
 find_package(re2 CONFIG REQUIRED GLOBAL)
 
 onnxd_header_set(common_headers)
-onnxd_header_set(onnx_headers HEADERS onnx/defs/schema.h LIBRARIES ONNX::onnx ONNX::onnx_proto)
+onnxd_header_set(onnx_headers HEADERS onnx/defs/schema.h LIBRARIES ONNX::onnx ONNX::onnx_proto
+                 protobuf::libprotobuf)
 
 set(HEADER_SET common_headers)
 onnxd_layer(base absl::status absl::statusor absl::str_format absl::strings absl::function_ref

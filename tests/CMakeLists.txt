@@ -29,4 +29,3 @@ onnxd_tests(engine/runtime onnxd_engine)
 # The engine for the tests that are written in Python.
 add_library(onnxd_test_engine MODULE support/engine_binding.cc)
 target_link_libraries(onnxd_test_engine PRIVATE onnxd_engine)
-target_precompile_headers(onnxd_test_engine REUSE_FROM test_headers)

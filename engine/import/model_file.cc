@@ -36,7 +36,7 @@ int64_t PromisedSize(std::string_view bytes) {
     if (value > kLargestProto) return 0;
     const int64_t end = stream.CurrentPosition() + static_cast<int64_t>(value);
     if (end > size) return end;
-    stream.Skip(static_cast<int>(value));
+    if (!stream.Skip(static_cast<int>(value))) return 0;
   }
   return size;
 }
