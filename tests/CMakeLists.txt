@@ -29,3 +29,4 @@ onnxd_tests(engine/runtime onnxd_engine)
 # The engine for the tests that are written in Python.
 add_library(onnxd_test_engine MODULE support/engine_binding.cc)
 target_link_libraries(onnxd_test_engine PRIVATE onnxd_engine)
+target_link_options(onnxd_test_engine PRIVATE $<$<NOT:$<BOOL:${ONNXD_SANITIZE}>>:LINKER:--no-undefined>)

@@ -6,7 +6,8 @@
 #include <mutex>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/strings/str_cat.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/strip.h"
 #include "engine/base/status.h"
 #include "engine/graph/operator_registry.h"
 
@@ -38,8 +39,17 @@ TypesByKind TypesOf(const Formal& formal) {
   const auto [entry, is_new] = known->try_emplace(&formal);
   if (!is_new) return entry->second;
   for (const onnx::DataType type : formal.GetTypes()) {
-    const absl::StatusOr<ValueInfo> info = ReadType(onnx::Utils::DataTypeUtils::ToTypeProto(type));
-    if (info.ok()) entry->second[KindIndex(*info)].Add(info->dtype);
+    // "optional(seq(tensor(float)))". libonnx does not export its own parser of these.
+    std::string_view text = *type;
+    ValueInfo info;
+    info.optional = absl::ConsumePrefix(&text, "optional(");
+    if (absl::ConsumePrefix(&text, "seq(")) info.kind = ValueKind::kSequence;
+    onnx::TensorProto::DataType number = onnx::TensorProto::UNDEFINED;
+    if (absl::ConsumePrefix(&text, "tensor(") &&
+        onnx::TensorProto::DataType_Parse(absl::AsciiStrToUpper(text.substr(0, text.find(')'))),
+                                          &number)) {
+      entry->second[KindIndex(info)].Add(static_cast<DType>(number));
+    }
   }
   return entry->second;
 }
