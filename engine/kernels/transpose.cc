@@ -223,6 +223,15 @@ StridedCopy StridedCopy::Transposing(DType dtype, Dims shape, Dims permutation) 
   return {dtype, sizes, from_strides};
 }
 
+StridedCopy StridedCopy::Broadcasting(DType dtype, Dims from, Dims to) {
+  Shape strides = Strides(from);
+  for (size_t axis = 0; axis < from.size(); ++axis) {
+    if (from[axis] == 1) strides[axis] = 0;
+  }
+  strides.insert(strides.begin(), to.size() - from.size(), 0);
+  return {dtype, to, strides};
+}
+
 bool StridedCopy::is_one_run() const {
   return rows_.size == 1 && columns_.from == 1 && columns_.to == 1;
 }

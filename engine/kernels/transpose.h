@@ -24,6 +24,9 @@ class StridedCopy {
   // Between dense arrays: axis i of the result is axis `permutation[i]` of `shape`.
   static StridedCopy Transposing(DType dtype, Dims shape, Dims permutation);
 
+  // Between dense arrays, where `from` broadcasts to `to`.
+  static StridedCopy Broadcasting(DType dtype, Dims from, Dims to);
+
   // True if the copy is of one dense run, in order, so that a view would do as well.
   bool is_one_run() const;
 

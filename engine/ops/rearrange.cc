@@ -80,14 +80,8 @@ class Expand final : public Operator {
   }
 
   Kernel Prepare(const PrepareContext& ctx) const override {
-    const Shape& to = ctx.output(0).shape;
-    Shape from = ctx.input(0).shape;
-    from.insert(from.begin(), to.size() - from.size(), 1);
-    Shape strides = Strides(from);
-    for (size_t axis = 0; axis < from.size(); ++axis) {
-      if (from[axis] == 1) strides[axis] = 0;
-    }
-    return CopyKernel({ctx.input(0).dtype, to, strides});
+    const ValueInfo& input = ctx.input(0);
+    return CopyKernel(StridedCopy::Broadcasting(input.dtype, input.shape, ctx.output(0).shape));
   }
 
   std::optional<int> ShapeOperand() const override { return 1; }

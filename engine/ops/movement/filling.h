@@ -4,9 +4,8 @@
 #include <algorithm>
 #include <optional>
 
-#include "engine/graph/node_reader.h"
 #include "engine/kernels/convert.h"
-#include "engine/kernels/transpose.h"
+#include "engine/ops/movement/operands.h"
 
 namespace onnxd {
 
@@ -14,7 +13,7 @@ namespace onnxd {
 inline std::optional<DType> ReadNumberType(NodeReader& node, std::string_view name) {
   if (!node.Has(name)) return std::nullopt;
   const DType type = node.ElementType(name);
-  if (!IsFloat(type) && !IsInteger(type) && type != DType::kBool) {
+  if (!kRealTypes.contains(type)) {
     node.Refuse(Invalid("attribute \"%s\" must be a real number type, but is %v", name, type));
   }
   return type;

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "engine/base/memory.h"
+#include "engine/kernels/convert.h"
 
 namespace onnxd {
 namespace {
@@ -136,6 +137,12 @@ absl::Status CheckCopiesFit(const Tensor& source, int64_t count) {
     longest = std::max(longest, std::ssize(text));
   }
   return Reservation::Make(std::min(MultiplySizes(longest, count), kMaxElements)).status();
+}
+
+absl::StatusOr<Tensor> Converted(const Tensor& tensor, DType type) {
+  ASSIGN_OR_RETURN(Tensor copy, Tensor::Allocate(type, tensor.shape()));
+  simd::Convert(tensor.dtype(), tensor.data(), tensor.size(), type, copy.mutable_data());
+  return copy;
 }
 
 Kernel CopyKernel(simd::StridedCopy copy, int64_t first) {

@@ -18,6 +18,17 @@ OperatorOr FromNode(NodeReader& node) {
   return std::make_shared<Op>(node);
 }
 
+// The types that hold one real number, bool among them.
+inline constexpr DTypeSet kRealTypes = [] {
+  DTypeSet types;
+  for (int number = 1; number < kDTypeCount; ++number) {
+    const auto type = static_cast<DType>(number);
+    if (type != DType::kString && type != DType::kComplex64 && type != DType::kComplex128)
+      types.Add(type);
+  }
+  return types;
+}();
+
 using SizeElement = ValueInfo::Element;
 using SizeElements = ValueInfo::Elements;
 
@@ -78,6 +89,9 @@ absl::Status ResolveIndices(const Tensor& indices, Dims sizes, int first_axis, i
 // A tensor's size does not count the characters of its strings. This refuses to make `count`
 // elements from those of `source` if their characters might break the memory budget.
 absl::Status CheckCopiesFit(const Tensor& source, int64_t count);
+
+// A copy in another of kRealTypes.
+absl::StatusOr<Tensor> Converted(const Tensor& tensor, DType type);
 
 // Copies from input 0, starting at its element `first`, into output 0; a view where that will do.
 Kernel CopyKernel(simd::StridedCopy copy, int64_t first = 0);

@@ -1,14 +1,13 @@
-#include "engine/kernels/transpose.h"
-
+// The kernels that copy and convert elements.
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 #include <random>
 #include <vector>
 
-#include "engine/kernels/targets.h"
-#include "gtest/gtest.h"
-#include "hwy/targets.h"
+#include "engine/kernels/convert.h"
+#include "engine/kernels/transpose.h"
 #include "tests/engine/kernels/kernel_testing.h"
 
 namespace onnxd::simd {
@@ -52,14 +51,13 @@ TEST(TransposeTest, EveryPermutationMatchesAScalarLoopOnEveryTarget) {
         for (const int64_t axis : permutation) turned.push_back(shape[axis]);
         for (const Shape& sizes : {shape, turned}) {
           const auto expected = ScalarTranspose(from, ElementSize(type), sizes, permutation);
-          for (const int64_t target : UsableTargets()) {
-            hwy::SetSupportedTargetsForTest(target);
+          OnEveryTarget([&] {
             std::vector<uint8_t> to(from.size());
             Transpose(type, from.data(), sizes, permutation, to.data(), parallel);
-            hwy::SetSupportedTargetsForTest(0);
-            ASSERT_TRUE(to == expected) << TargetName(target) << " " << DTypeName(type)
-                                        << ShapeString(sizes) << " by " << ShapeString(permutation);
-          }
+
+            ASSERT_TRUE(to == expected)
+                << DTypeName(type) << ShapeString(sizes) << " by " << ShapeString(permutation);
+          });
         }
       } while (std::ranges::next_permutation(permutation).found);
     }
@@ -72,6 +70,36 @@ TEST(StridedCopyTest, StridesMayRepeatAndReverseStrings) {
   Serial serial;
   StridedCopy(DType::kString, Shape{3, 2}, Shape{-1, 0}).Run(&from[2], to.data(), serial);
   EXPECT_EQ(to, (std::vector<std::string>{"c", "c", "b", "b", "a", "a"}));
+}
+
+// One element at a time never fills a vector, so it takes the scalar path.
+TEST(ConvertTest, VectorsMatchSingleElementsOnEveryTarget) {
+  constexpr int64_t kCount = 20003;
+  using enum DType;
+  const std::vector<uint8_t> from = RandomBytes(4 * kCount);
+  const auto canonical = [](DType type, const std::vector<uint8_t>& values) {
+    std::vector<double> wide(kCount);
+    Convert(type, values.data(), kCount, kFloat64, wide.data());
+    std::ranges::replace_if(wide, [](double value) { return std::isnan(value); }, 0.1);
+    return wide;
+  };
+  for (const auto& [source, target] : {std::pair(kFloat32, kFloat16),
+                                       {kFloat16, kFloat32},
+                                       {kBFloat16, kFloat32},
+                                       {kUint8, kFloat32},
+                                       {kInt8, kFloat32},
+                                       {kInt32, kFloat32}}) {
+    std::vector<uint8_t> expected(from.size());
+    for (int64_t i = 0; i < kCount; ++i) {
+      Convert(source, &from[i * ElementSize(source)], 1, target,
+              &expected[i * ElementSize(target)]);
+    }
+    OnEveryTarget([&] {
+      std::vector<uint8_t> to(from.size());
+      Convert(source, from.data(), kCount, target, to.data());
+      EXPECT_TRUE(canonical(target, to) == canonical(target, expected)) << DTypeName(source);
+    });
+  }
 }
 
 }  // namespace

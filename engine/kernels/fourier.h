@@ -1,0 +1,35 @@
+// The discrete Fourier transform of any length, in O(n log n).
+#pragma once
+
+#include <complex>
+#include <cstdint>
+
+namespace onnxd::simd {
+
+class Fourier {
+ public:
+  using Complex = std::complex<double>;
+
+  // How many numbers the tables take, and the work area of one thread.
+  static int64_t TableSize(int64_t length);
+  static int64_t WorkSize(int64_t length);
+
+  // Fills `tables`, which must outlive it. The length is at least 1.
+  Fourier(int64_t length, Complex* tables, Complex* work);
+
+  // Transforms the signal at the start of `work`, and returns where in `work` the spectrum is.
+  // Threads may share the object, each with a work area of its own.
+  const Complex* Forward(Complex* work) const;
+
+ private:
+  Complex* Butterflies(Complex* from, Complex* to) const;
+
+  int64_t length_;
+  // A length with a large prime factor becomes a convolution of this size (Bluestein's algorithm).
+  int64_t size_;
+  Complex* roots_;
+  Complex* chirp_ = nullptr;
+  Complex* chirp_spectrum_ = nullptr;
+};
+
+}  // namespace onnxd::simd
