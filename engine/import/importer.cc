@@ -183,6 +183,9 @@ class ModelImport {
       if (const auto labels = draft_.class_labels.find(id); labels != draft_.class_labels.end()) {
         spec.class_labels = labels->second;
       }
+      if (IsFaulty(draft_.graph.values[id]) && !log_.refused()) {
+        log_.Error("load-failed", PlaceOf("output", output, index), "its type cannot be told");
+      }
       if (draft_.map_values.contains(id)) {
         log_.Error("unsupported-type", PlaceOf("output", output, index),
                    "a map cannot be returned");

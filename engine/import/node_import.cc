@@ -29,7 +29,7 @@ class NodeImport {
     const std::string domain(CanonicalDomain(proto_.domain()));
     const auto function = state_.functions.find({domain, proto_.op_type(), proto_.overload()});
     if (function != state_.functions.end()) {
-      ResolveInputs();
+      ResolveInputs(0);
       return ExpandLocalFunction(state_, scope_, {proto_, place_, node_.inputs}, function->second);
     }
 
@@ -39,17 +39,15 @@ class NodeImport {
       NodeList none;
       for (onnx::NodeProto& node : added) ImportNode(state_, scope_, node, place_, none);
     }
-    ResolveInputs();
+    ResolveInputs(signature && signature->schema ? signature->schema->min_input() : 0);
     if (!signature) return {};
     signature_ = *signature;
     node_.op_type = proto_.op_type();
     node_.domain = domain;
     node_.version = signature_.version;
     node_.place = place_.text;
-    // Outputs that are left out at the end say no more than a shorter list would.
-    const int least = schema() ? schema()->min_output() : 1;
-    while (proto_.output_size() > least && proto_.output().rbegin()->empty() &&
-           (!schema() || proto_.output_size() > schema()->max_output())) {
+    const int most_outputs = schema() ? schema()->max_output() : signature_.spec->max_outputs;
+    while (proto_.output_size() > most_outputs && proto_.output().rbegin()->empty()) {
       proto_.mutable_output()->RemoveLast();
     }
 
@@ -70,7 +68,8 @@ class NodeImport {
     return node_.domain == domain && node_.op_type == name;
   }
 
-  void ResolveInputs() {
+  // Inputs that are left out at the end are dropped, down to `least`.
+  void ResolveInputs(int least) {
     for (int i = 0; i < proto_.input_size(); ++i) {
       const std::string& name = proto_.input(i);
       std::optional<ValueId> id = name.empty() ? kNoValue : scope_.Find(name);
@@ -84,7 +83,8 @@ class NodeImport {
       node_.inputs.push_back(*id);
       sound_ &= *id == kNoValue || !IsFaulty(graph().values[*id]);
     }
-    while (!node_.inputs.empty() && node_.inputs.back() == kNoValue) node_.inputs.pop_back();
+    while (std::ssize(node_.inputs) > least && node_.inputs.back() == kNoValue)
+      node_.inputs.pop_back();
   }
 
   // Maps exist only between a model's input and the two operators that read one, and between ZipMap
@@ -163,8 +163,8 @@ class NodeImport {
     if (expected == AttributeProto::GRAPH) return true;
     std::optional<Attribute> value = DecodeAttribute(attribute, state_.decoder, place, log_);
     if (!value) return false;
-    if (attribute.has_t() && signature_.spec && Is(kOnnxDomain, "Constant") &&
-        !state_.keeps_protos && !scope_.in_function) {
+    if (attribute.has_t() && Is(kOnnxDomain, "Constant") && !state_.keeps_protos &&
+        !scope_.in_function) {
       ReleasePayload(*attribute.mutable_t());
     }
     node_.attributes.emplace_back(name, *std::move(value));

@@ -133,13 +133,13 @@ class ThreadPool::Team final : public Parallel {
     const int64_t helpers = std::min<int64_t>(pool_.budget->HelpersPerRun(), tasks - 1);
     if (helpers <= 0 || busy_) return Serial().For(tasks, body);
     if (!board_) board_ = std::make_shared<Board>(pool_.budget);
+    busy_ = true;
+    const absl::Cleanup idle = [this] { busy_ = false; };
+    board_->Post(tasks, body);
     for (int worker = 1; worker <= helpers; ++worker) {
       if (!board_->TakeSeat(worker)) continue;
       pool_.helpers.enqueue([board = board_, worker] { board->Help(worker); });
     }
-    busy_ = true;
-    const absl::Cleanup idle = [this] { busy_ = false; };
-    board_->Post(tasks, body);
     board_->Finish();
   }
 

@@ -1,0 +1,205 @@
+"""Nodes and graphs that are off the specification: read with a warning, or refused."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+from tests.support import engine
+from tests.support.misfits import MISFITS, X, model_of
+
+
+@pytest.mark.parametrize("name", MISFITS)
+def test_a_fault_with_one_reading_runs_with_a_warning(name):
+    misfit = MISFITS[name]
+    loaded = engine.load(misfit.model)
+    assert set(loaded.report.codes) == {misfit.code}, loaded.report.text
+    np.testing.assert_allclose(loaded.run({"x": X})[0], misfit.expected, rtol=1e-6)
+
+
+REFUSALS = {
+    "attribute-wrong-type": [
+        "y = Softmax <axis = 0.5> (x)",
+        "y = Softmax <axis = [0, 1]> (x)",
+        'y = LeakyRelu <alpha = "half"> (x)',
+    ],
+    "attribute-unknown": ["y = Softmax <axes = 0> (x)", "y = Add <axis = 0> (x, x)"],
+    "attribute-ambiguous": [
+        "y = Softmax <axis = 0, axis = 1> (x)",
+        "a = Constant <value_ints = [0]> () y = ReduceSum <axes = [1]> (x, a)",
+        "y = Constant <value_int = 1, value_float = 1.0> ()",
+    ],
+    "attribute-missing": ["y = Concat (x, x)", "y = Constant ()"],
+    "attribute-invalid": ["y = Cast <to = 77> (x)"],
+    "node-arity": ["y = Add (x)", "y = Relu (x, x)", "y, z = Relu (x)", "y = Where (, x, x)"],
+    "node-inputs-invalid": ["y = MatMul (x, x)", "y = Softmax <axis = 2> (x)"],
+    "input-type-mismatch": ["y = Not (x)", "s = SequenceConstruct (x) y = Relu (s)"],
+    "graph-cycle": ["a = Add (x, y) y = Relu (a)", "y = Relu (y)"],
+    "value-undefined": ["z = Relu (x)", "a = Add (x, lost) y = Add (a, lost)"],
+    "value-defined-twice": ["x = Constant <value_float = 1.0> () y = Relu (x)"],
+    "output-type-mismatch": ["y = Shape (x)"],
+    "operator-unknown": ["y = relu (x)"],
+    "unsupported-operator": ["y = com.microsoft.NoSuchThing (x)", "y = my.own.Thing (x)"],
+}
+
+
+@pytest.mark.parametrize(
+    ("code", "nodes"), [(code, nodes) for code, texts in REFUSALS.items() for nodes in texts]
+)
+def test_a_fault_with_no_safe_reading_is_one_error(code, nodes):
+    report = engine.check(model_of(nodes))
+    assert report.verdict == "rejected"
+    assert report.codes == [code], report.text
+
+
+def test_independent_faults_are_all_told_and_their_consequences_are_not():
+    report = engine.check(
+        model_of("""
+            a = Wobble (x)
+            b = MatMul (a, a)
+            c = Softmax <axis = 0.5> (b)
+            yes = IsNaN (c)
+            y = If (yes) <
+                then_branch = t () => (float[] u) { u = Wiggle (x) },
+                else_branch = e () => (float[] v) { v = Add (x, lost) } >
+        """)
+    )
+    assert report.codes == [
+        "operator-unknown",
+        "attribute-wrong-type",
+        "operator-unknown",
+        "value-undefined",
+    ]
+    assert report.findings[2].path == "graph.node[4].attribute[0].g.node[0]"
+
+
+def test_names_stay_text_in_findings():
+    model = model_of("y = Relu (x)")
+    model.graph.node[0].name = "\x1b[31mred\x9b\nline"
+    raw = model.SerializeToString().replace(b"Relu", b"R\xff\0u")
+    (finding,) = engine.check(raw).findings
+    assert finding.text.isprintable()
+    assert r"\x1b[31mred\xc2\x9b\x0aline" in finding.text
+    assert r"R\xff\x00u" in finding.text
+
+
+def test_functions_nest_pass_attributes_and_fall_back_on_defaults():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 17, "my" : 1]>
+        g (float[2,3] x) => (float[2,3] y, float[2,3] z) {
+            y = my.Outer <slope = 0.5> (x)
+            z = my.Outer (x)
+        }
+        <domain: "my", opset_import: ["my" : 1]>
+        Outer <slope> (a) => (b) { b = my.Inner <alpha: float = @slope> (a) }
+        <domain: "my", opset_import: ["" : 17]>
+        Inner <alpha: float = 0.25> (a, unused) => (b) { b = LeakyRelu <alpha: float = @alpha> (a) }
+    """)
+    y, z = engine.load(model).run({"x": X})
+    assert y.tolist() == np.where(X > 0, X, X / 2).tolist()
+    assert z.tolist() == np.where(X > 0, X, X / 4).tolist()
+
+
+def chain_of_functions(depth, calls, last="Relu"):
+    model = model_of("y = my.F0 (x)")
+    model.opset_import.add(domain="my", version=1)
+    for level in range(depth):
+        callee = last if level + 1 == depth else f"F{level + 1}"
+        domain = "" if callee == "Relu" else "my"
+        nodes = [
+            helper.make_node(callee, [f"v{i}"], [f"v{i + 1}"], domain=domain) for i in range(calls)
+        ]
+        model.functions.append(
+            helper.make_function(
+                "my", f"F{level}", ["v0"], [f"v{calls}"], nodes, model.opset_import
+            )
+        )
+    return model
+
+
+def nested_branches(depth):
+    nodes = "r0 = Relu (x)"
+    for level in range(depth):
+        other = f"e () => (float[] o{level}) {{ o{level} = Neg (x) }}"
+        inner = f"t () => (float[] r{level}) {{ {nodes} }}"
+        nodes = f"r{level + 1} = If (c) <then_branch = {inner}, else_branch = {other}>"
+    return engine.text_model(f"g (float[2] x, bool c) => (float[2] r{depth}) {{ {nodes} }}")
+
+
+def test_a_function_that_calls_itself_is_refused():
+    assert engine.check(chain_of_functions(3, 1, last="F0")).codes == ["function-recursive"]
+
+
+def test_functions_that_expand_exponentially_meet_the_node_limit():
+    report = engine.check(chain_of_functions(30, 4), max_nodes=20_000)
+    assert report.codes == ["limit-nodes"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "build"),
+    [
+        (
+            "max_nodes",
+            lambda n: model_of(
+                " ".join(f"v{i} = Relu (x)" for i in range(n - 1)) + " y = Relu (x)"
+            ),
+        ),
+        ("max_rank", lambda n: engine.node_model("Relu", {"x": np.ones([1] * n, "f")})),
+        ("max_function_depth", lambda n: chain_of_functions(n, 1)),
+        ("max_subgraph_depth", nested_branches),
+    ],
+)
+def test_each_limit_admits_its_value_and_names_its_setting_just_past_it(setting, build):
+    assert engine.check(build(5), **{setting: 5}).verdict != "rejected"
+    report = engine.check(build(6), **{setting: 5})
+    assert report.verdict == "rejected"
+    assert "--" + setting.replace("_", "-") in report.text
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "s = Constant <value_ints = [1048576, 1048576]> () y = ConstantOfShape (s)",
+        "s = Constant <value_ints = [1048576, 1048576, 2, 3]> () y = Expand (x, s)",
+        "s = Constant <value_ints = [1048576, 1048576]> () y = Tile (x, s)",
+        "s = Constant <value_ints = [4611686018427387904, 4]> () y = Tile (x, s)",
+        "a = Constant <value_float = 1.0> () b = Constant <value_float = 1e13> () y = Range (a, b, a)",
+    ],
+)
+def test_a_tiny_file_that_asks_for_terabytes_is_refused(nodes):
+    report = engine.check(model_of(nodes))
+    assert report.codes == ["limit-memory"]
+    assert "--memory-budget" in report.text
+
+
+def test_constants_past_the_folding_allowance_are_computed_in_the_run():
+    model = model_of("""
+        s = Constant <value_ints = [500, 2, 3]> ()
+        big = ConstantOfShape <value = float[1] {2}> (s)
+        y = Mul (x, big)
+    """)
+    loaded = engine.load(model, max_folded_bytes=1000)
+    assert (loaded.run({"x": X})[0] == 2 * X).all()
+
+
+def test_an_initializer_listed_as_an_input_can_be_overridden():
+    text = "g (float[2,3] x, float[3,1] w) => (float[2,1] y) { y = MatMul(x, w) }"
+    ones, other = np.ones((3, 1), "f"), np.array([[1], [0], [2]], "f")
+    loaded = engine.load(engine.text_model(text, initializers={"w": ones}))
+    assert [(spec.name, spec.has_default) for spec in loaded.report.inputs] == [
+        ("x", False),
+        ("w", True),
+    ]
+    for given, weights in [({}, ones), ({"w": other}, other), ({}, ones)]:
+        assert loaded.run({"x": X, **given})[0].tolist() == (X @ weights).tolist()
+
+
+def test_sizes_of_one_name_may_differ_in_a_request():
+    text = "g (float[N] a, float[N] b) => (float[M] y) { y = Concat <axis = 0> (a, b) }"
+    inputs = {"a": np.array([1], "f"), "b": np.array([2, 3], "f")}
+    assert engine.load(engine.text_model(text)).run(inputs)[0].tolist() == [1, 2, 3]
+
+
+def test_an_output_traced_with_one_row_stays_free():
+    report = engine.check(engine.text_model("g (float[N,3] x) => (float[1,3] y) { y = Relu(x) }"))
+    assert (report.findings, report.outputs[0].type) == ([], "float32[?,3]")

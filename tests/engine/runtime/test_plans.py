@@ -1,0 +1,57 @@
+"""Memory plans must never let one value spoil another."""
+
+import numpy as np
+import pytest
+
+from tests.support import engine, oracle
+
+X = np.linspace(-1, 1, 16, dtype=np.float32).reshape(4, 4)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "a = Neg (x) b = Relu (a) y = Add (a, b)",
+        "a = Neg (x) v = Flatten <axis = 0> (a) b = Exp (a) w = Reshape (v, square) y = Add (w, b)",
+        "a = Neg (x) row = Slice (a, zero, one) b = Add (a, row) y = Neg (b)",
+        "a = Neg (x) b = Mul (a, a) y = Exp (b)",
+        "a = Neg (x) p = MatMul (a, w4) b = Add (p, a) y = Neg (b)",
+        "a = Neg (x) top, bottom = Split (a) b = Exp (top) c = Abs (bottom) y = Sub (b, c)",
+        "a = Neg (x) y = Slice (a, zero, one) b = Exp (x) z = Neg (b)",
+        "y = Relu (x) z = Neg (x)",
+        "a = Neg (x) i = NonZero (a) b = Exp (a) f = Cast <to = 1> (i) m = ReduceSum (f) y = Add (b, m)",
+    ],
+)
+def test_views_and_overwritten_inputs_give_the_oracles_result(nodes):
+    outputs = "float[] y, float[] z" if " z =" in nodes else "float[] y"
+    constants = {"square": [4, 4], "zero": [0], "one": [1], "w4": X.T.copy()}
+    model = engine.text_model(
+        f"g (float[4,4] x) => ({outputs}) {{ {nodes} }}", initializers=constants
+    )
+    given = X.copy()
+    oracle.assert_agrees(model, {"x": given})
+    assert (given == X).all()
+
+
+def test_more_shapes_than_the_cache_holds_all_get_their_own_plan():
+    loaded = engine.load(
+        engine.text_model("""
+            g (float[N] x) => (float[N] y) {
+                n = Size (x)
+                count = Cast <to = 1> (n)
+                a = Neg (x)
+                y = Div (a, count)
+            }""")
+    )
+    for length in [*range(150), 3, 149]:
+        x = np.arange(length, dtype=np.float32)
+        np.testing.assert_allclose(loaded.run({"x": x})[0], -x / max(length, 1), rtol=1e-6)
+
+
+def test_a_run_past_the_memory_budget_is_refused_and_the_model_lives_on():
+    text = "g (float[N,1] a, float[1,M] b) => (float[1,1] y) { s = Add (a, b) y = ReduceMax (s) }"
+    loaded = engine.load(engine.text_model(text))
+    column = np.ones((100_000, 1), "f")
+    with engine.memory_budget(1 << 30), pytest.raises(engine.RunError, match="--memory-budget"):
+        loaded.run({"a": column, "b": column.T})
+    assert loaded.run({"a": column[:2], "b": column[:3].T})[0].tolist() == [[2]]
