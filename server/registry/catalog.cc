@@ -13,7 +13,7 @@
 namespace onnxd {
 namespace {
 
-using State = ServedModel::State;
+using State = VersionSet::State;
 
 std::string WhyNotLoaded(const State& state, int64_t version) {
   if (state.loading != 0 && (version == 0 || version == state.loading)) return "it is loading";
@@ -94,7 +94,7 @@ Catalog::Turn Catalog::TakeTurn(std::string_view name, bool wait) {
   }
 }
 
-absl::Status Catalog::Update(Turn& turn, ServedModel::Extras extras) {
+absl::Status Catalog::Update(Turn& turn, VersionSet::Extras extras) {
   const absl::StatusOr<StoredModel> stored = Read(turn->name, turn->override());
   if (absl::IsNotFound(stored.status())) {
     turn->served.Clear({});

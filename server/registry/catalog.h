@@ -11,8 +11,8 @@
 #include <string_view>
 #include <vector>
 
-#include "server/registry/served_model.h"
 #include "server/registry/store.h"
+#include "server/registry/version_set.h"
 
 namespace onnxd {
 
@@ -34,7 +34,7 @@ class Catalog {
     void set_override(Override value);
 
     const std::string name;
-    ServedModel served;
+    VersionSet served;
     // Whether it should be loaded.
     std::atomic<bool> wanted;
 
@@ -63,7 +63,7 @@ class Catalog {
   Turn TakeTurn(std::string_view name, bool wait = true);
   // Brings the model in step with the disk, and forgets it if it is not there. Gives what kept it
   // from being read, and not what kept it from loading.
-  absl::Status Update(Turn& turn, ServedModel::Extras extras = {});
+  absl::Status Update(Turn& turn, VersionSet::Extras extras = {});
 
   absl::StatusOr<StoredModel> Read(std::string_view name, const Override& override = {}) const;
   // Those on disk, and those known.

@@ -336,7 +336,7 @@ class DiskRegistry final : public Registry {
     if (!stored.source.in_store) return NotInStore(name);
     const auto state = turn->served.state();
     ASSIGN_OR_RETURN(const int64_t version, choose(stored, state->active));
-    ServedModel::Extras extras;
+    VersionSet::Extras extras;
     if (version != 0 && !state->loaded.contains(version)) {
       extras.prepared = loader_.Load({.model = stored.source, .version = version});
       if (extras.prepared->model == nullptr) {

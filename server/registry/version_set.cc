@@ -1,4 +1,4 @@
-#include "server/registry/served_model.h"
+#include "server/registry/version_set.h"
 
 #include <malloc.h>
 #include <spdlog/spdlog.h>
@@ -15,8 +15,8 @@ namespace {
 // A fault that all versions share, as in their config, should not have each of them read.
 constexpr size_t kMaxFallbacks = 3;
 
-ServedModel::State EmptyState(const StoredModel& stored) {
-  ServedModel::State state;
+VersionSet::State EmptyState(const StoredModel& stored) {
+  VersionSet::State state;
   for (const auto& [version, source] : stored.source.versions) state.stored.insert(version);
   state.pin = stored.pin;
   return state;
@@ -33,9 +33,9 @@ ModelVersionPtr Share(ModelVersion version) {
 }  // namespace
 
 // Builds the next state from the previous one.
-class ServedModel::Updater {
+class VersionSet::Updater {
  public:
-  Updater(ServedModel& model, const StoredModel& stored, Extras extras)
+  Updater(VersionSet& model, const StoredModel& stored, Extras extras)
       : model_(model),
         stored_(stored),
         extras_(std::move(extras)),
@@ -115,23 +115,23 @@ class ServedModel::Updater {
     next_.failures[version] = {std::move(findings), stamp};
   }
 
-  ServedModel& model_;
+  VersionSet& model_;
   const StoredModel& stored_;
   Extras extras_;
   const std::shared_ptr<const State> before_;
   State next_;
 };
 
-ServedModel::ServedModel(std::string name, const VersionLoader& loader, const RegistryHooks& hooks)
+VersionSet::VersionSet(std::string name, const VersionLoader& loader, const RegistryHooks& hooks)
     : name_(std::move(name)), loader_(loader), hooks_(hooks) {}
 
-void ServedModel::Update(const StoredModel& stored, Extras extras) {
+void VersionSet::Update(const StoredModel& stored, Extras extras) {
   Publish(Updater(*this, stored, std::move(extras)).Run());
 }
 
-void ServedModel::Clear(const StoredModel& stored) { Publish(EmptyState(stored)); }
+void VersionSet::Clear(const StoredModel& stored) { Publish(EmptyState(stored)); }
 
-void ServedModel::NoteUnreadable(const absl::Status& why) {
+void VersionSet::NoteUnreadable(const absl::Status& why) {
   State next = *state();
   if (!next.failures.contains(0)) spdlog::error("model {}: {}", Quoted(name_), why.message());
   std::vector<Finding>& findings = next.failures[0].findings;
@@ -140,19 +140,19 @@ void ServedModel::NoteUnreadable(const absl::Status& why) {
   Set(std::move(next));
 }
 
-std::shared_ptr<const ServedModel::State> ServedModel::state() const {
+std::shared_ptr<const VersionSet::State> VersionSet::state() const {
   const std::lock_guard lock(mutex_);
   return state_;
 }
 
-void ServedModel::Set(State next) {
+void VersionSet::Set(State next) {
   std::shared_ptr<const State> other = std::make_shared<State>(std::move(next));
   const std::lock_guard lock(mutex_);
   // The old state, which may hold the last reference to a model, is freed after the lock.
   state_.swap(other);
 }
 
-void ServedModel::Publish(State next) {
+void VersionSet::Publish(State next) {
   const std::shared_ptr<const State> before = state();
   Set(std::move(next));
   const std::shared_ptr<const State> after = state();

@@ -17,7 +17,7 @@
 namespace onnxd {
 
 // The loaded versions of one model. Callers of Update take turns; the rest is thread-safe.
-class ServedModel {
+class VersionSet {
  public:
   // What Update is given beyond the disk's content.
   struct Extras {
@@ -47,7 +47,7 @@ class ServedModel {
     int64_t loading = 0;
   };
 
-  ServedModel(std::string name, const VersionLoader& loader, const RegistryHooks& hooks);
+  VersionSet(std::string name, const VersionLoader& loader, const RegistryHooks& hooks);
 
   // Loads what is missing or has changed, and then swaps to it in one step. A version that fails to
   // load leaves the one before it serving.

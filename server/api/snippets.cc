@@ -1,0 +1,148 @@
+#include "server/api/snippets.h"
+
+#include <algorithm>
+#include <map>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "server/api/json_writer.h"
+#include "server/api/wire_tensor.h"
+
+namespace onnxd {
+namespace {
+
+// More than this many zeros are piped in as binary data, and not spelled out.
+constexpr int64_t kMaxSpelledElements = 64;
+
+int64_t UsualSize(const Shape& shape, size_t axis) {
+  constexpr int64_t kSide = 224;
+  if (axis == 0) return 1;
+  if (shape.size() == 4 && shape[2] < 0 && shape[3] < 0) return axis == 1 ? 3 : kSide;
+  if (shape.size() == 4 && shape[1] < 0 && shape[2] < 0) return kSide;
+  return 16;
+}
+
+bool CanBeSent(std::span<const ExampleInput> inputs, const Endpoint& endpoint) {
+  return !endpoint.address.empty() && std::ranges::all_of(inputs, [](const ExampleInput& input) {
+    return input.spec->kind == ValueKind::kTensor && !DatatypeName(input.spec->dtype).empty() &&
+           CheckElementCount(input.shape).ok();
+  });
+}
+
+bool IsPlain(char c, std::string_view others) {
+  return absl::ascii_isalnum(c) || others.find(c) != std::string_view::npos;
+}
+
+std::string PercentEncoded(std::string_view text) {
+  std::string encoded;
+  for (const char c : text) {
+    encoded +=
+        IsPlain(c, "-_.") ? std::string(1, c) : absl::StrFormat("%%%02X", static_cast<uint8_t>(c));
+  }
+  return encoded;
+}
+
+// A JSON string is a Python string too.
+std::string Literal(std::string_view text) { return JsonWriter().String(text).Take(); }
+
+std::string NumpyZeros(const ExampleInput& input) {
+  const std::string shape = absl::StrCat("[", absl::StrJoin(input.shape, ", "), "]");
+  const DType dtype = input.spec->dtype;
+  if (dtype == DType::kString) return absl::StrCat("np.full(", shape, ", b\"\", dtype=object)");
+  return absl::StrCat("np.zeros(", shape, ", dtype=triton_to_np_dtype(",
+                      Literal(DatatypeName(dtype)), "))");
+}
+
+}  // namespace
+
+std::vector<ExampleInput> ExampleInputs(std::span<const ValueSpec> inputs) {
+  std::map<std::string, int64_t> named;
+  std::vector<ExampleInput> examples;
+  for (const ValueSpec& spec : inputs) {
+    if (spec.optional) continue;
+    Shape shape = spec.has_rank ? spec.shape : Shape{1};
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      if (shape[axis] >= 0) continue;
+      shape[axis] = UsualSize(spec.shape, axis);
+      if (axis < spec.dim_names.size() && !spec.dim_names[axis].empty()) {
+        shape[axis] = named.emplace(spec.dim_names[axis], shape[axis]).first->second;
+      }
+    }
+    examples.push_back({&spec, std::move(shape)});
+  }
+  return examples;
+}
+
+std::string ShellWord(std::string_view text) {
+  const auto plain = [](char c) { return IsPlain(c, "-_./:%"); };
+  if (!text.empty() && std::ranges::all_of(text, plain)) return std::string(text);
+  return absl::StrCat("'", absl::StrReplaceAll(text, {{"'", "'\\''"}}), "'");
+}
+
+std::string CurlSnippet(std::string_view model, std::span<const ValueSpec> inputs,
+                        const Endpoint& endpoint) {
+  const std::vector<ExampleInput> examples = ExampleInputs(inputs);
+  if (!CanBeSent(examples, endpoint)) return {};
+  JsonWriter json;
+  int64_t piped_bytes = 0;
+  json.BeginObject().Key("inputs").BeginArray();
+  for (const auto& [spec, shape] : examples) {
+    json.BeginObject().Key("name").String(spec->name);
+    json.Key("datatype").String(DatatypeName(spec->dtype)).Key("shape").Ints(shape);
+    const bool is_string = spec->dtype == DType::kString;
+    const int64_t count = ElementCount(shape);
+    if (count > kMaxSpelledElements) {
+      // Four zero bytes are an empty string.
+      const int64_t bytes = count * (is_string ? 4 : ElementSize(spec->dtype));
+      piped_bytes = AddSizes(piped_bytes, bytes);
+      json.Key("parameters").BeginObject().Key("binary_data_size").Int(bytes).EndObject();
+    } else {
+      json.Key("data").BeginArray();
+      for (int64_t i = 0; i < count; ++i) {
+        json.Raw(is_string ? "\"\"" : spec->dtype == DType::kBool ? "false" : "0");
+      }
+      json.EndArray();
+    }
+    json.EndObject();
+  }
+  const std::string body = json.EndArray().EndObject().Take();
+  const std::string curl =
+      absl::StrCat("curl ",
+                   ShellWord(absl::StrCat(endpoint.tls ? "https://" : "http://", endpoint.address,
+                                          "/v2/models/", PercentEncoded(model), "/infer")),
+                   endpoint.token ? " -H \"Authorization: Bearer $ONNXD_INFERENCE_TOKEN\"" : "");
+  if (piped_bytes == 0) return absl::StrCat(curl, " -d ", ShellWord(body));
+  return absl::StrCat("{ printf %s ", ShellWord(body), "; head -c ", piped_bytes,
+                      " /dev/zero; } |\n", curl,
+                      " -H 'Inference-Header-Content-Length: ", body.size(), "' --data-binary @-");
+}
+
+std::string PythonSnippet(std::string_view model, std::span<const ValueSpec> inputs,
+                          const Endpoint& endpoint) {
+  const std::vector<ExampleInput> examples = ExampleInputs(inputs);
+  if (!CanBeSent(examples, endpoint)) return {};
+  std::string text =
+      absl::StrCat(endpoint.token ? "import os\n" : "", "import numpy as np\n",
+                   "import tritonclient.http as triton  # pip install 'tritonclient[http]'\n",
+                   "from tritonclient.utils import triton_to_np_dtype\n", "inputs = [\n");
+  for (const ExampleInput& input : examples) {
+    absl::StrAppend(&text, "    triton.InferInput(", Literal(input.spec->name), ", [",
+                    absl::StrJoin(input.shape, ", "), "], ",
+                    Literal(DatatypeName(input.spec->dtype)), ").set_data_from_numpy(\n        ",
+                    NumpyZeros(input), "),\n");
+  }
+  absl::StrAppend(&text, "]\nclient = triton.InferenceServerClient(", Literal(endpoint.address),
+                  endpoint.tls ? ", ssl=True" : "", ")\nresult = client.infer(", Literal(model),
+                  ", inputs",
+                  endpoint.token ? ", headers={\n    \"Authorization\": \"Bearer \" + "
+                                   "os.environ.get(\"ONNXD_INFERENCE_TOKEN\", \"\")}"
+                                 : "",
+                  ")\nprint({o[\"name\"]: result.as_numpy(o[\"name\"]) for o in "
+                  "result.get_response()[\"outputs\"]})");
+  return text;
+}
+
+}  // namespace onnxd

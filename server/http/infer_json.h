@@ -1,0 +1,46 @@
+// The body of an inference call: JSON, which binary tensors may follow.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/api/inference.h"
+#include "server/api/json_writer.h"
+
+namespace onnxd {
+
+// How the client wants its answer.
+struct ReplyForm {
+  std::optional<std::string> id;
+  bool binary_by_default = false;
+  // The outputs that say otherwise.
+  std::vector<std::string> exceptions;
+};
+
+// `json_size` is the header Inference-Header-Content-Length, if there is one. `body` needs
+// kJsonPadding after it, and must outlive the request.
+absl::Status DecodeInferBody(std::string_view body, std::optional<int64_t> json_size,
+                             InferRequest& request, ReplyForm& form);
+
+// For a body that is nothing but the bytes of the model's one input.
+absl::Status DecodeRawBody(std::string_view body, const ServingConfig& config,
+                           InferRequest& request, ReplyForm& form);
+
+struct EncodedReply {
+  std::string body;
+  // Set if binary tensors follow the JSON.
+  std::optional<int64_t> json_size;
+};
+
+absl::StatusOr<EncodedReply> EncodeInferReply(std::string_view name, std::string_view version,
+                                              const std::vector<InferOutput>& outputs,
+                                              const ReplyForm& form);
+
+// One element of a tensor whose type the protocol has.
+void WriteElement(const Tensor& tensor, int64_t index, JsonWriter& json);
+
+}  // namespace onnxd

@@ -1,0 +1,70 @@
+// HTTP as the routes see it, with no sockets in sight.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace onnxd {
+
+using HttpHeaders = std::vector<std::pair<std::string, std::string>>;
+
+// All but the body.
+struct HttpRequest {
+  std::string method;
+  // Still percent-encoded, and with its query.
+  std::string target;
+  HttpHeaders headers;
+  // Nothing for a body that comes in chunks.
+  std::optional<int64_t> content_length;
+  // "127.0.0.1:5000" or "[::1]:5000".
+  std::string peer;
+  bool tls = false;
+
+  // In any letter case. Empty if absent.
+  std::string_view Header(std::string_view name) const;
+};
+
+struct HttpResponse {
+  int status = 200;
+  std::string_view content_type = "application/json";
+  HttpHeaders headers;
+  std::string body;
+  // Asks the client to take its next request to a new connection.
+  bool close = false;
+};
+
+// {"error": message}. With no `http_status`, that follows from the status's code.
+HttpResponse ErrorResponse(const absl::Status& status, int http_status = 0);
+
+// Set if the request is answered with this, and the rest of its body is not wanted.
+using Refusal = std::optional<HttpResponse>;
+// May be called from any thread, once.
+using Respond = std::function<void(HttpResponse)>;
+
+// A request whose head was accepted. It lives until Respond is destroyed, and may be destroyed at
+// any time before Finish.
+class Exchange {
+ public:
+  virtual ~Exchange() = default;
+
+  virtual Refusal Append(std::string_view piece) = 0;
+  // The body is whole.
+  virtual void Finish(Respond respond) = 0;
+  // The client has gone. It may come at any time after Finish, and Respond is still due.
+  virtual void Cancel() {}
+};
+
+// Either the answer, or what takes the body.
+using Admission = std::variant<HttpResponse, std::unique_ptr<Exchange>>;
+using HttpHandler = std::function<Admission(HttpRequest)>;
+
+}  // namespace onnxd
