@@ -7,16 +7,13 @@
 #include "engine/ops/math/elementwise.h"
 #include "engine/ops/spatial/batch_norm.h"
 #include "engine/ops/spatial/convolution.h"
+#include "engine/rewrite/queries.h"
 #include "engine/rewrite/rewrite.h"
 
 namespace onnxd {
 namespace {
 
 using enum Convolution::Input;
-
-ValueId InputOf(const Node& node, size_t input) {
-  return input < node.inputs.size() ? node.inputs[input] : kNoValue;
-}
 
 // A node of class T that computes a float32 value for one reader, and has no activation yet.
 template <typename T>

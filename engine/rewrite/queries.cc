@@ -1,0 +1,56 @@
+#include "engine/rewrite/queries.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace onnxd {
+
+ValueId InputOf(const Node& node, size_t input) {
+  return input < node.inputs.size() ? node.inputs[input] : kNoValue;
+}
+
+bool SurelySame(Dims a, Dims b) { return std::ranges::equal(a, b, SurelyEqual); }
+
+std::optional<Shape> PermutationOf(const GraphEditor& graph, const Node* node) {
+  if (node == nullptr || !IsOp(*node, "Transpose")) return std::nullopt;
+  const ValueInfo& input = graph.info(node->inputs[0]);
+  if (!input.has_rank) return std::nullopt;
+  const auto* given = FindAttribute<std::vector<int64_t>>(node->attributes, "perm");
+  if (given == nullptr || given->empty()) {
+    const Shape forwards = InOrder(input.rank());
+    return Shape(forwards.rbegin(), forwards.rend());
+  }
+  if (std::ssize(*given) != input.rank()) return std::nullopt;
+  return Shape(given->begin(), given->end());
+}
+
+Shape InOrder(int rank) {
+  Shape axes(rank);
+  std::iota(axes.begin(), axes.end(), 0);
+  return axes;
+}
+
+Shape SwappingLastTwo(int rank) {
+  Shape axes = InOrder(rank);
+  if (rank >= 2) std::swap(axes[rank - 2], axes[rank - 1]);
+  return axes;
+}
+
+std::optional<Scaling> ScalingOf(const GraphEditor& graph, const Node* node) {
+  if (node == nullptr) return std::nullopt;
+  const bool divides = IsOp(*node, "Div");
+  if (!divides && !IsOp(*node, "Mul")) return std::nullopt;
+  const int constant = !divides && graph.Scalar(node->inputs[0]) ? 0 : 1;
+  const ValueId operand = node->inputs[1 - constant];
+  const ValueInfo& info = graph.info(operand);
+  const std::optional<double> number = graph.Scalar(node->inputs[constant]);
+  if (!number || info.dtype != DType::kFloat32 ||
+      graph.info(node->inputs[constant]).rank() > info.rank()) {
+    return std::nullopt;
+  }
+  const auto factor = static_cast<float>(divides ? 1 / *number : *number);
+  return std::isnormal(factor) ? std::optional(Scaling{operand, factor}) : std::nullopt;
+}
+
+}  // namespace onnxd

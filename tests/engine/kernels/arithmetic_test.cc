@@ -1,0 +1,208 @@
+// The elementwise, reduction and attention kernels, on every target, against scalar loops.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <span>
+#include <vector>
+
+#include "engine/kernels/attention.h"
+#include "engine/kernels/elementwise.h"
+#include "engine/kernels/reduce.h"
+#include "tests/engine/kernels/kernel_testing.h"
+
+namespace onnxd::simd {
+namespace {
+
+// Around every vector width, and past the unrolled loops.
+constexpr int64_t kSizes[] = {1, 3, 4, 8, 15, 16, 17, 70, 203};
+
+void ExpectClose(double actual, double expected, double tolerance = 3e-6) {
+  if (std::isnan(expected)) {
+    EXPECT_TRUE(std::isnan(actual)) << actual;
+  } else if (actual != expected) {
+    EXPECT_NEAR(actual, expected, tolerance * std::max(1.0, std::abs(expected)));
+  }
+}
+
+std::vector<double> ExpectedSoftmax(std::vector<double> scores) {
+  double sum = 0;
+  for (double& score : scores) sum += score = std::exp(score);
+  for (double& score : scores) score /= sum;
+  return scores;
+}
+
+TEST(ElementwiseTest, PairsAreCombinedComparedAndChosen) {
+  OnEveryTarget([] {
+    for (const int64_t size : kSizes) {
+      for (const int64_t step : {0, 1}) {
+        const std::vector<float> a = RandomFloats(2 * size, 1);
+        std::vector<float> b = RandomFloats(size, 2);
+        b[0] = a[0];
+        std::vector<float> out(2 * size);
+        std::vector<uint8_t> truths(2 * size);
+        const ElementBlock::Operand left = {a.data(), size, 1};
+        const ElementBlock::Operand right = {b.data(), 0, step};
+        for (int kind = 0; kind <= static_cast<int>(BinaryKind::kPRelu); ++kind) {
+          Binary(static_cast<BinaryKind>(kind), {{left, right}, out.data(), 2, size});
+          for (int64_t i = 0; i < 2 * size; ++i) {
+            const double x = a[i];
+            const double y = b[i % size * step];
+            const double results[] = {x + y, x - y, x * y, x / y, std::min(x, y), std::max(x, y), x < 0 ? x * y : x};
+            ExpectClose(out[i], results[kind]);
+          }
+        }
+        for (int kind = 0; kind <= static_cast<int>(Comparison::kGreaterOrEqual); ++kind) {
+          Compare(static_cast<Comparison>(kind), {{left, right}, truths.data(), 2, size});
+          Select({{{{truths.data(), size, 1}, left, right}}, out.data(), 2, size});
+          for (int64_t i = 0; i < 2 * size; ++i) {
+            const float x = a[i];
+            const float y = b[i % size * step];
+            const bool results[] = {x == y, (x < y), x <= y, (x > y), x >= y};
+            EXPECT_EQ(truths[i], results[kind]);
+            EXPECT_EQ(out[i], results[kind] ? x : y);
+          }
+        }
+      }
+    }
+  });
+}
+
+TEST(ElementwiseTest, FunctionsMatchTheirDefinitions) {
+  std::vector<float> in = RandomFloats(203, 3);
+  for (float& x : in) x *= 12;
+  in.insert(in.end(), {0, 0.5f, 2.5f, -1e-4f, 1e-40f, 80, NAN});
+  OnEveryTarget([&in] {
+    std::vector<float> out(in.size());
+    for (int kind = 0; kind <= static_cast<int>(UnaryKind::kSelu); ++kind) {
+      SCOPED_TRACE(kind);
+      Unary({static_cast<UnaryKind>(kind), 1.5f, 2}, in.data(), std::ssize(in), out.data());
+      for (size_t i = 0; i < in.size(); ++i) {
+        const double x = in[i];
+        const double softplus = std::log1p(std::exp(x));
+        const double results[] = {std::abs(x), -x, std::floor(x), std::ceil(x), std::nearbyint(x), std::sqrt(x),
+                                  1 / in[i], x * x, x * x * x, std::exp(x), std::log(x), std::erf(x),
+                                  x / (1 + std::abs(x)), softplus, x * std::tanh(softplus),
+                                  2 * (x > 0 ? x : 1.5 * std::expm1(x))};
+        ExpectClose(out[i], results[kind]);
+      }
+    }
+  });
+}
+
+// Both take a square matrix by rows, and its transpose by columns.
+struct Square {
+  explicit Square(int64_t size) : rows(RandomFloats(size * size, 4)), columns(rows.size()) {
+    for (int64_t i = 0; i < size * size; ++i) columns[i % size * size + i / size] = rows[i];
+  }
+
+  std::vector<float> rows;
+  std::vector<float> columns;
+};
+
+TEST(ReduceTest, RowsAndColumnsAreReduced) {
+  OnEveryTarget([] {
+    for (const int64_t size : kSizes) {
+      const Square x(size);
+      std::vector<float> by_rows(size);
+      std::vector<float> by_columns(size);
+      for (int kind = 0; kind <= static_cast<int>(ReduceKind::kMax); ++kind) {
+        ReduceRows(static_cast<ReduceKind>(kind), x.rows.data(), size, size, by_rows.data());
+        ReduceColumns(static_cast<ReduceKind>(kind), x.columns.data(), size, size, size, by_columns.data());
+        for (int64_t row = 0; row < size; ++row) {
+          std::array<double, 5> totals = {0, 0, 0, INFINITY, -INFINITY};
+          for (const double v : std::span(x.rows).subspan(row * size, size)) {
+            totals = {totals[0] + v, totals[1] + v * v, totals[2] + std::abs(v), std::min(totals[3], v), std::max(totals[4], v)};
+          }
+          ExpectClose(by_rows[row], totals[kind], 1e-5);
+          ExpectClose(by_columns[row], totals[kind], 1e-5);
+        }
+      }
+    }
+  });
+}
+
+TEST(ReduceTest, SoftmaxWorksInPlace) {
+  OnEveryTarget([] {
+    for (const int64_t size : kSizes) {
+      for (const bool logarithm : {false, true}) {
+        const Square x(size);
+        Square y = x;
+        SoftmaxRows(y.rows.data(), size, size, logarithm, y.rows.data());
+        SoftmaxColumns(y.columns.data(), size, size, size, logarithm, y.columns.data());
+        const std::vector<double> last = ExpectedSoftmax({x.rows.end() - size, x.rows.end()});
+        for (int64_t i = 0; i < size; ++i) {
+          const double expected = logarithm ? std::log(last[i]) : last[i];
+          ExpectClose(y.rows[(size - 1) * size + i], expected);
+          ExpectClose(y.columns[i * size + size - 1], expected);
+        }
+      }
+    }
+  });
+}
+
+TEST(ReduceTest, MomentsAndRescaling) {
+  OnEveryTarget([] {
+    for (const int64_t size : kSizes) {
+      const std::vector<float> x = RandomFloats(size, 5);
+      const std::vector<float> terms = RandomFloats(size + 1, 6);
+      std::vector<float> out(size);
+      Rescale(x.data(), size, {0.5f, 2, 3, terms.data(), terms.data() + 1}, out.data());
+      double mean = 0;
+      double squares = 0;
+      for (int64_t i = 0; i < size; ++i) {
+        ExpectClose(out[i], ((x[i] - 0.5) * 2 + 3) * terms[i] + terms[i + 1]);
+        mean += x[i] / static_cast<double>(size);
+        squares += x[i] * x[i] / static_cast<double>(size);
+      }
+      ExpectClose(MomentsOf(x.data(), size, true).mean, mean);
+      ExpectClose(MomentsOf(x.data(), size, true).variance, squares - mean * mean);
+      ExpectClose(MomentsOf(x.data(), size, false).variance, squares);
+    }
+  });
+}
+
+void ExpectAttended(const AttentionArgs& args, int64_t head, int64_t query) {
+  const AttentionSizes& sizes = args.sizes;
+  std::vector<double> scores(args.causal_offset ? query + *args.causal_offset + 1 : sizes.keys);
+  for (int64_t k = 0; k < std::ssize(scores); ++k) {
+    scores[k] = args.bias.At(0, head, query)[k];
+    for (int64_t i = 0; i < sizes.depth; ++i) {
+      scores[k] += args.scale * args.query.At(0, head, query)[i] * args.key.At(0, head, k)[i];
+    }
+  }
+  const std::vector<double> weights = ExpectedSoftmax(scores);
+  for (int64_t i = 0; i < sizes.value_depth; ++i) {
+    double sum = 0;
+    for (int64_t k = 0; k < std::ssize(weights); ++k) sum += weights[k] * args.value.At(0, head, k)[i];
+    ExpectClose(args.output.At(0, head, query)[i], sum);
+  }
+}
+
+TEST(AttentionTest, MatchesItsDefinition) {
+  OnEveryTarget([] {
+    for (const int64_t queries : {1, 2, 3, 17, 203}) {
+      for (const bool causal : {false, true}) {
+        const AttentionSizes sizes = {1, 2, queries, queries + 4, 19, 21};
+        const std::vector<float> numbers = RandomFloats(sizes.keys * 100, 7);
+        std::vector<float> out(2 * queries * sizes.value_depth);
+        const AttentionArgs args = {
+            .sizes = sizes,
+            .query = {numbers.data(), 0, 19, 100},
+            .key = {numbers.data() + 30, 0, 19, 100},
+            .value = {numbers.data() + 58, 0, 21, 100},
+            .bias = {numbers.data(), 0, 0, 1},
+            .output = {out.data(), 0, 21, 42},
+            .scale = 0.7f,
+            .causal_offset = causal ? std::optional<int64_t>(4) : std::nullopt,
+        };
+        ThreeWorkers parallel;
+        std::vector<float> scratch(AttentionScratchBytes(sizes, parallel.workers()) / sizeof(float));
+        Attend(args, scratch.data(), parallel);
+        for (int64_t i = 0; i < 2 * queries; ++i) ExpectAttended(args, i % 2, i / 2);
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace onnxd::simd
