@@ -39,11 +39,11 @@ class _Session:
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         self.baseline = _memory("VmRSS")
         start = time.perf_counter()
-        self.run = load()
+        self.run, self.run_to_arrays = load()
         return time.perf_counter() - start, _memory("VmHWM") - self.baseline
 
     def outputs(self, inputs: dict[str, Any]) -> list[Any]:
-        return list(self.run(inputs))
+        return list(self.run_to_arrays(inputs))
 
     def set_calls(self, calls: list[dict[str, Any]]) -> None:
         self.calls = itertools.cycle(calls)
