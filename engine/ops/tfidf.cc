@@ -15,14 +15,14 @@ class GramTree {
   static constexpr int64_t kNone = -1;
 
   // False if the n-gram is there already.
-  bool Add(Dims tokens, int64_t column) {
+  bool Add(Dims tokens, int64_t gram) {
     int64_t node = kRoot;
     for (const int64_t token : tokens) {
-      const auto [edge, is_new] = edges_.try_emplace({node, token}, std::ssize(columns_));
-      if (is_new) columns_.push_back(kNone);
+      const auto [edge, is_new] = edges_.try_emplace({node, token}, std::ssize(grams_));
+      if (is_new) grams_.push_back(kNone);
       node = edge->second;
     }
-    return std::exchange(columns_[node], column) == kNone;
+    return std::exchange(grams_[node], gram) == kNone;
   }
 
   int64_t Follow(int64_t node, int64_t token) const {
@@ -31,11 +31,11 @@ class GramTree {
   }
 
   // kNone for a node that only leads to longer n-grams.
-  int64_t column(int64_t node) const { return columns_[node]; }
+  int64_t gram(int64_t node) const { return grams_[node]; }
 
  private:
   absl::flat_hash_map<std::pair<int64_t, int64_t>, int64_t> edges_;
-  std::vector<int64_t> columns_ = {kNone};
+  std::vector<int64_t> grams_ = {kNone};
 };
 
 class TfIdfVectorizer final : public Operator {
@@ -46,7 +46,7 @@ class TfIdfVectorizer final : public Operator {
         shortest_(node.Int("min_gram_length")),
         longest_(node.Int("max_gram_length")),
         most_skips_(node.Int("max_skip_count")),
-        weights_(node.Floats("weights")) {
+        weights_(node.Floats("weights")), gram_columns_(node.Ints("ngram_indexes")) {
     if (shortest_ < 1 || longest_ < shortest_) {
       node.Refuse(Invalid("min_gram_length and max_gram_length must rise from 1, but are %d and %d",
                           shortest_, longest_));
@@ -62,7 +62,9 @@ class TfIdfVectorizer final : public Operator {
     for (const std::string& text : strings) {
       pool.push_back(tokens_.try_emplace(text, std::ssize(tokens_)).first->second);
     }
-    node.Refuse(AddGrams(pool, node.Ints("ngram_counts"), node.Ints("ngram_indexes")));
+    node.Refuse(AddGrams(pool, node.Ints("ngram_counts")));
+ if (weights_.empty() || mode_ == Mode::kCount) weights_.assign(gram_columns_.size(), 1);
+ if (weights_.size() != gram_columns_.size()) { node.Refuse(Invalid("weights must be as many as the %d ngram_indexes, but are %d", gram_columns_.size(), weights_.size())); }
   }
 
   DType OutputType(const NodeInfo& /*node*/, int /*output*/) const override {
@@ -103,7 +105,7 @@ class TfIdfVectorizer final : public Operator {
   enum class Mode : uint8_t { kCount, kWeight, kBoth };
 
   // The n-grams of length i + 1 start at `starts[i]` in the pool.
-  absl::Status AddGrams(Dims pool, Dims starts, Dims columns) {
+  absl::Status AddGrams(Dims pool, Dims starts) {
     size_t grams = 0;
     for (int64_t length = 1; length <= std::ssize(starts); ++length) {
       const int64_t begin = starts[length - 1];
@@ -115,21 +117,19 @@ class TfIdfVectorizer final : public Operator {
             pool.size(), length, begin, end);
       }
       for (int64_t at = begin; at < end; at += length, ++grams) {
-        if (grams == columns.size()) {
+        if (grams == gram_columns_.size()) {
           return Invalid("ngram_indexes must hold a column for each n-gram, but holds only %d",
                          grams);
         }
-        if (!tree_.Add(pool.subspan(at, length), columns[grams])) {
+        if (!tree_.Add(pool.subspan(at, length), grams)) {
           return Invalid("the pool must hold each n-gram once, but repeats one at item %d", at);
         }
       }
     }
-    // Exporters index the weights by column.
-    const int64_t limit =
-        weights_.empty() || mode_ == Mode::kCount ? kMaxElements : std::ssize(weights_);
-    for (const int64_t column : columns) {
-      if (column < 0 || column >= limit) {
-        return Invalid("ngram_indexes must be from 0 to %d, but holds %d", limit - 1, column);
+    
+    for (const int64_t column : gram_columns_) {
+      if (column < 0 || column >= kMaxElements) {
+        return Invalid("ngram_indexes must be from 0 to %d, but holds %d", kMaxElements - 1, column);
       }
       columns_ = std::max(columns_, column + 1);
     }
@@ -155,14 +155,12 @@ class TfIdfVectorizer final : public Operator {
              at += skips + 1, ++length) {
           node = tree_.Follow(node, tokens[at]);
           if (node == GramTree::kNone) break;
-          if (length >= shortest && tree_.column(node) != GramTree::kNone)
-            ++counts[tree_.column(node)];
+          const int64_t gram = tree_.gram(node);
+ if (length < shortest || gram == GramTree::kNone) continue;
+ float& count = counts[gram_columns_[gram]];
+ count = weights_[gram] + (mode_ == Mode::kWeight ? 0 : count);
         }
       }
-    }
-    for (int64_t i = 0; mode_ != Mode::kCount && i < columns_; ++i) {
-      if (counts[i] == 0) continue;
-      counts[i] = (mode_ == Mode::kBoth ? counts[i] : 1) * (weights_.empty() ? 1 : weights_[i]);
     }
     return absl::OkStatus();
   }
@@ -172,6 +170,7 @@ class TfIdfVectorizer final : public Operator {
   int64_t longest_;
   int64_t most_skips_;
   std::vector<float> weights_;
+ std::vector<int64_t> gram_columns_;
   absl::flat_hash_map<std::string, int64_t> tokens_;
   GramTree tree_;
   int64_t columns_ = 0;
