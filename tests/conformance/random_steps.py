@@ -113,13 +113,25 @@ def resize(g: Graph, x: str) -> str:
         ends = [1] * len(leading) + g.picks(rank, 0.71, 0.93, 1.17)
         roi = g.constant(starts + ends, np.float32)
         attributes["extrapolation_value"] = 1.5
-    elif g.chance():
-        scales = [1] * len(leading) + g.picks(rank, 0.5, 0.75, 1.5, 2, 3)
-        return g.add("Resize", x, "", g.constant(scales, np.float32), **attributes)
-    if not leading:
-        attributes["keep_aspect_ratio_policy"] = g.pick("stretch", "not_larger", "not_smaller")
-    sizes = leading + [g.random.randint(1, 2 * size + 1) for size in shape[2:]]
-    return g.add("Resize", x, roi, "", g.constant(sizes), **attributes)
+    if not roi and g.chance():
+        scales = g.picks(rank, 0.5, 0.75, 1.5, 2, 3)
+        whole = all((size * scale) % 1 == 0 for size, scale in zip(shape[2:], scales, strict=True))
+        target = [g.constant([1] * len(leading) + scales, np.float32)]
+    else:
+        sizes = [g.random.randint(1, 2 * size + 1) for size in shape[2:]]
+        policy = "stretch" if leading else g.pick("stretch", "not_larger", "not_smaller")
+        attributes["keep_aspect_ratio_policy"], whole = policy, policy == "stretch"
+        target = ["", g.constant(leading + sizes)]
+        # ONNX Runtime forgets to crop an axis that keeps its size.
+        if roi and any(new == old for new, old in zip(sizes, shape[2:], strict=True)):
+            raise Discarded
+    # ONNX Runtime and ONNX's reference disagree on whether these use the length before rounding.
+    if not whole and (roi or transform == "align_corners"):
+        raise Discarded
+    # These positions land on ties, which the precision of the arithmetic decides.
+    if not whole and mode == "nearest" and transform == "half_pixel_symmetric":
+        raise Discarded
+    return g.add("Resize", x, roi, *target, **attributes)
 
 
 def channel_norm(g: Graph, x: str) -> str:

@@ -1,8 +1,9 @@
 """ONNX's backend cases, in the engine."""
 
+import numpy as np
 import pytest
 
-from tests.conformance.backend_cases import CASES, RANDOM, REFUSED
+from tests.conformance.backend_cases import CASES, NOT_PASSING, REFUSED, ROUNDED
 from tests.support import engine
 
 
@@ -12,7 +13,7 @@ def test_case_passes(case):
     data_sets = case.data_sets()
     assert data_sets
     for inputs, expected in data_sets:
-        case.assert_matches(model.run(inputs), expected, values=case.name not in RANDOM)
+        case.assert_matches(model.run(inputs), expected)
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if c.name in REFUSED], ids=lambda c: c.name)
@@ -22,14 +23,20 @@ def test_listed_exception_is_still_refused(case):
     assert REFUSED[case.name].lower() in str(refusal.value).lower()
 
 
+@pytest.mark.parametrize("case", [c for c in CASES if c.name in ROUNDED], ids=lambda c: c.name)
+def test_listed_exception_still_needs_its_tolerance(case):
+    ((inputs, expected),) = case.data_sets()
+    assert not np.allclose(engine.load(case.path).run(inputs), expected, rtol=1e-3, atol=1e-7)
+
+
 def test_every_listed_exception_is_a_case():
-    assert (REFUSED.keys() | RANDOM) - {case.name for case in CASES} == set()
+    assert NOT_PASSING - {case.name for case in CASES} == set()
 
 
 def test_exceptions_are_few():
     node = [case for case in CASES if case.suite == "node"]
-    passing = [case for case in node if case.name not in REFUSED.keys() | RANDOM]
+    passing = [case for case in node if case.name not in NOT_PASSING]
     assert len(node) == 1765 and len(passing) >= 1720
     assert sum(case.fits_protocol for case in node) == 1572
     assert sum(case.fits_protocol for case in passing) >= 1535
-    assert sum(not name.startswith("node/") for name in REFUSED.keys() | RANDOM) <= 2
+    assert sum(not name.startswith("node/") for name in NOT_PASSING) <= 2

@@ -18,7 +18,8 @@ from tests.support import engine
 @pytest.mark.parametrize("make", [image_graph, tensor_graph])
 def test_random_graph(make, seed):
     model, inputs = make(seed)
-    print(onnx.helper.printable_graph(model.graph), {k: v.shape for k, v in inputs.items()})
+    print(*map(onnx.helper.printable_node, model.graph.node), sep="\n")
+    print({name: value.shape for name, value in inputs.items()})
     expected = run_unoptimized(model, inputs)
     for rewrites in (False, True):
         loaded = engine.load(model, rewrites=rewrites, threads=1 + seed % 2)
