@@ -19,8 +19,8 @@ namespace {
 // The model's header and its main graph, whose inputs and outputs are what clients see.
 class ModelImport {
  public:
-  ModelImport(onnx::ModelProto& proto, const std::string& path, const ImportOptions& options,
-              FindingLog& log, ImportedModel& result)
+  ModelImport(onnx::ModelProto& proto, const std::string& path, UnreadWeights unread,
+              const ImportOptions& options, FindingLog& log, ImportedModel& result)
       : proto_(proto),
         options_(options),
         log_(log),
@@ -28,7 +28,7 @@ class ModelImport {
         summary_(result.report.summary),
         state_{.limits = options.limits,
                .log = log,
-               .decoder = {path, options.limits, log},
+               .decoder = {path, options.limits, log, std::move(unread)},
                .folding = FoldingAllowance(options.limits),
                .summary = summary_,
                .keeps_protos = options.repaired != nullptr},
@@ -226,8 +226,10 @@ ImportedModel Import(const ModelSource& source, const ImportOptions& options) {
   ImportedModel result;
   FindingLog log;
   onnx::ModelProto proto;
-  if (source.bytes ? ParseModel(*source.bytes, proto, log) : ReadModel(source.path, proto, log)) {
-    ModelImport(proto, source.path, options, log, result).Run();
+  UnreadWeights unread;
+  if (source.bytes ? ParseModel(*source.bytes, proto, log)
+                   : ReadModel(source.path, proto, log, options.repaired ? nullptr : &unread)) {
+    ModelImport(proto, source.path, std::move(unread), options, log, result).Run();
   }
   if (options.repaired != nullptr && !log.refused()) *options.repaired = proto.SerializeAsString();
   result.report.findings = log.Take();
@@ -237,7 +239,8 @@ ImportedModel Import(const ModelSource& source, const ImportOptions& options) {
 std::vector<std::string> ListExternalFiles(const std::string& path) {
   FindingLog log;
   onnx::ModelProto proto;
-  if (!ReadModel(path, proto, log)) return {};
+  UnreadWeights unread;
+  if (!ReadModel(path, proto, log, &unread)) return {};
   std::set<std::string> files;
   const auto note = [&files](const onnx::TensorProto& tensor) {
     if (std::optional<std::string> location = ExternalLocation(tensor)) files.insert(*location);

@@ -19,6 +19,8 @@ class InputFile {
   ~InputFile();
 
   int64_t size() const { return size_; }
+  // Read and Head leave its position alone.
+  int descriptor() const { return descriptor_; }
   absl::Status Read(int64_t offset, int64_t bytes, void* to) const;
   // Up to `bytes` from the start; nothing if that fails.
   std::string Head(int64_t bytes) const;

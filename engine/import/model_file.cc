@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "absl/strings/str_cat.h"
+#include "engine/base/memory.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "engine/import/file_kinds.h"
@@ -74,6 +75,18 @@ void Diagnose(std::string_view bytes, bool parsed, FindingLog& log) {
                          Quoted(bytes.substr(0, 16))));
 }
 
+// False for anything but a sound model. What else it is, the whole file tells.
+bool ParseSkimmed(const InputFile& file, onnx::ModelProto& model, UnreadWeights& unread) {
+  const std::optional<SkimmedModel> skimmed = SkimModel(file);
+  FindingLog unreported;
+  if (!skimmed || !ParseModel(skimmed->bytes, model, unreported)) return false;
+  for (int i = 0; i < model.graph().initializer_size(); ++i) {
+    if (skimmed->raw_data[i].bytes == 0) continue;
+    unread.ranges[&model.graph().initializer(i)] = skimmed->raw_data[i];
+  }
+  return true;
+}
+
 }  // namespace
 
 bool ParseModel(std::string_view bytes, onnx::ModelProto& model, FindingLog& log) {
@@ -84,9 +97,10 @@ bool ParseModel(std::string_view bytes, onnx::ModelProto& model, FindingLog& log
   return false;
 }
 
-bool ReadModel(const std::string& path, onnx::ModelProto& model, FindingLog& log) {
+bool ReadModel(const std::string& path, onnx::ModelProto& model, FindingLog& log,
+               UnreadWeights* unread) {
   const auto read = [&]() -> absl::StatusOr<bool> {
-    ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
+    ASSIGN_OR_RETURN(InputFile file, InputFile::Open(path));
     if (file.size() > kLargestProto) {
       if (const std::optional<FileKind> kind = RecognizeFile(file.Head(kFileHeadBytes))) {
         ReportKind(*kind, log);
@@ -98,8 +112,12 @@ bool ReadModel(const std::string& path, onnx::ModelProto& model, FindingLog& log
       }
       return false;
     }
-    ASSIGN_OR_RETURN(const Buffer bytes, Buffer::Allocate(file.size()));
     ASSIGN_OR_RETURN(const Reservation parsed_copy, Reservation::Make(file.size()));
+    if (unread != nullptr && ParseSkimmed(file, model, *unread)) {
+      unread->file = std::move(file);
+      return true;
+    }
+    ASSIGN_OR_RETURN(const Buffer bytes, Buffer::Allocate(file.size()));
     RETURN_IF_ERROR(file.Read(0, file.size(), bytes.data()));
     return ParseModel({bytes.data<char>(), static_cast<size_t>(file.size())}, model, log);
   };

@@ -118,6 +118,12 @@ class Payload {
 
   std::string TypeString() const { return absl::StrCat(type_, ShapeString(shape_)); }
 
+  // The proto's raw_data is still in the model's file.
+  void SetUnread(const InputFile& file, FileRange range) {
+    unread_ = {&file, range.offset};
+    unread_bytes_ = range.bytes;
+  }
+
   Tensor Read(Field field, ExternalData& external) const {
     if ((type_ == DType::kString) != (field == Field::kString)) return WrongField(field);
     switch (field) {
@@ -166,23 +172,27 @@ class Payload {
 
   Tensor ReadRaw() const {
     const std::string& raw = proto_.raw_data();
-    Tensor tensor =
-        AllocateIfHeld(StoredBytes(type_, count()), std::ssize(raw), "byte", Field::kRaw);
+    Tensor tensor = AllocateIfHeld(StoredBytes(type_, count()),
+                                   unread_ ? unread_bytes_ : std::ssize(raw), "byte", Field::kRaw);
     if (!tensor) return {};
+    if (unread_) return ReadFile(*unread_, std::move(tensor));
     std::memcpy(tensor.mutable_data(), raw.data(), raw.size());
     Unpack(tensor);
     return tensor;
   }
 
   Tensor ReadExternal(ExternalData& external) const {
-    const int64_t bytes = StoredBytes(type_, count());
-    const auto slice = external.Locate(proto_, TypeString(), bytes, place_, log_);
-    if (!slice) return {};
-    Tensor tensor = Allocate();
-    if (!tensor) return {};
-    if (const absl::Status read = slice->file->Read(slice->offset, bytes, tensor.mutable_data());
-        !read.ok()) {
-      log_.Fail("file-unreadable", place_, At("its external file", read));
+    const auto slice =
+        external.Locate(proto_, TypeString(), StoredBytes(type_, count()), place_, log_);
+    Tensor tensor = slice ? Allocate() : Tensor();
+    return tensor ? ReadFile(*slice, std::move(tensor)) : Tensor();
+  }
+
+  Tensor ReadFile(const ExternalData::Slice& slice, Tensor tensor) const {
+    const absl::Status read =
+        slice.file->Read(slice.offset, StoredBytes(type_, count()), tensor.mutable_data());
+    if (!read.ok()) {
+      log_.Fail("file-unreadable", place_, At("the file that holds it", read));
       return {};
     }
     Unpack(tensor);
@@ -231,6 +241,8 @@ class Payload {
   Shape shape_;
   const Place& place_;
   FindingLog& log_;
+  std::optional<ExternalData::Slice> unread_;
+  int64_t unread_bytes_ = 0;
 };
 
 std::optional<Shape> ReadDims(Dims dims, const ModelLimits& limits, const Place& place,
@@ -291,6 +303,7 @@ absl::Status Scatter(const Tensor& values, const Tensor& indices, Tensor& dense)
 }  // namespace
 
 Tensor TensorDecoder::Decode(TensorProto& proto, const Place& place) {
+  const auto unread = unread_.ranges.extract(&proto);
   const std::optional<DType> type = DTypeFromOnnx(proto.data_type());
   if (!type) {
     log_.Error(proto.data_type() >= kDTypeCount ? "unsupported-type" : "tensor-type-invalid", place,
@@ -305,8 +318,12 @@ Tensor TensorDecoder::Decode(TensorProto& proto, const Place& place) {
     return {};
   }
 
-  const Payload payload(proto, *type, *shape, place, log_);
-  const std::vector<Field> fields = FilledFields(proto);
+  Payload payload(proto, *type, *shape, place, log_);
+  std::vector<Field> fields = FilledFields(proto);
+  if (unread) {
+    payload.SetUnread(*unread_.file, unread.mapped());
+    if (fields.empty() || fields[0] != Field::kRaw) fields.insert(fields.begin(), Field::kRaw);
+  }
   if (fields.empty()) {
     if (ElementCount(*shape) == 0) return payload.Allocate();
     log_.Error("tensor-data-missing", place,
@@ -334,7 +351,8 @@ Tensor TensorDecoder::Decode(TensorProto& proto, const Place& place) {
               "They are read as true");
   } else if (fields.size() > 1) {
     log_.Warn("tensor-stored-twice", place,
-              absl::StrCat("only one field may hold the values, but ", PayloadFields(proto), " do"),
+              absl::StrCat("only one field may hold the values, but ", NameOf(fields[0]), " and ",
+                           NameOf(fields[1]), " do"),
               "They agree, so one is kept");
   } else if (fields[0] > Field::kExternal && fields[0] != StandardField(*type)) {
     log_.Warn("tensor-in-other-field", place,

@@ -7,6 +7,7 @@
 #include "engine/base/limits.h"
 #include "engine/import/external_data.h"
 #include "engine/import/finding_log.h"
+#include "engine/import/model_file.h"
 #include "engine/tensor/tensor.h"
 
 namespace onnx {
@@ -18,8 +19,9 @@ namespace onnxd {
 
 class TensorDecoder {
  public:
-  TensorDecoder(std::filesystem::path model_path, const ModelLimits& limits, FindingLog& log)
-      : external_(std::move(model_path)), limits_(limits), log_(log) {}
+  TensorDecoder(std::filesystem::path model_path, const ModelLimits& limits, FindingLog& log,
+                UnreadWeights unread = {})
+      : external_(std::move(model_path)), unread_(std::move(unread)), limits_(limits), log_(log) {}
 
   // The null tensor, with an error in the log, if the proto has no safe reading. After a warning,
   // the proto is rewritten in the standard form.
@@ -28,6 +30,7 @@ class TensorDecoder {
 
  private:
   ExternalData external_;
+  UnreadWeights unread_;
   const ModelLimits& limits_;
   FindingLog& log_;
 };

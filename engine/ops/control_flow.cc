@@ -80,6 +80,10 @@ OperatorOr MakeIf(NodeReader& node) {
   return std::make_shared<If>(std::move(then_branch), std::move(else_branch));
 }
 
+std::vector<ValueInfo> TurnAndCondition() {
+  return {ValueInfo::Of(DType::kInt64, {}), ValueInfo::Of(DType::kBool, {})};
+}
+
 // The node's inputs are the trip count, the condition and the carried values. The body's are the
 // turn, the condition and the carried values, and it returns the condition, the carried values and
 // the items of the scan outputs.
@@ -96,7 +100,7 @@ class Loop final : public ControlFlow {
       RETURN_IF_ERROR(At(absl::StrCat("carried value ", i, " before and after a turn"),
                          EitherOf(ctx.input(2 + i), body_.General(1 + i)).status()));
     }
-    const std::vector<ValueInfo> results = TurnResults(ctx, !IsAboutToRun(ctx));
+    const std::vector<ValueInfo> results = TurnResults(ctx);
     for (int i = 0; i < ctx.num_outputs(); ++i) {
       ValueInfo info = results[1 + i];
       if (i < carried_) {
@@ -118,25 +122,39 @@ class Loop final : public ControlFlow {
  private:
   // What holds of the body's outputs in every turn. Shapes are followed only if one turn leaves
   // those of the carried values as they were.
-  std::vector<ValueInfo> TurnResults(const NodeInfo& node, bool follow_shapes) const {
-    if (follow_shapes) {
-      std::vector<ValueInfo> inputs = {ValueInfo::Of(DType::kInt64, {}),
-                                       ValueInfo::Of(DType::kBool, {})};
-      for (int i = 0; i < carried_; ++i) inputs.push_back(node.input(2 + i).WithoutContent());
-      const absl::StatusOr<std::vector<ValueInfo>> results = body_.Infer(inputs, node);
-      bool steady = results.ok();
-      for (int i = 0; steady && i < carried_; ++i) {
-        const ValueInfo& before = inputs[2 + i];
-        const ValueInfo& after = (*results)[1 + i];
-        steady = !before.has_rank ||
-                 (after.has_rank && std::ranges::equal(before.shape, after.shape, SurelyEqual));
-      }
-      if (steady) return *results;
+  std::vector<ValueInfo> TurnResults(const NodeInfo& node) const {
+    if (IsAboutToRun(node)) return GeneralResults();
+    const absl::StatusOr<std::vector<ValueInfo>> results = FirstTurn(node);
+    bool steady = results.ok();
+    for (int i = 0; steady && i < carried_; ++i) {
+      const ValueInfo& before = node.input(2 + i);
+      const ValueInfo& after = (*results)[1 + i];
+      steady = !before.has_rank ||
+               (after.has_rank && std::ranges::equal(before.shape, after.shape, SurelyEqual));
     }
-    std::vector<ValueInfo> results;
-    results.reserve(body_.num_outputs());
-    for (int i = 0; i < body_.num_outputs(); ++i) results.push_back(body_.General(i));
+    return steady ? *results : GeneralResults();
+  }
+
+  std::vector<ValueInfo> GeneralResults() const {
+    std::vector<ValueInfo> results(body_.num_outputs());
+    for (int i = 0; i < body_.num_outputs(); ++i) results[i] = body_.General(i);
     return results;
+  }
+
+  absl::StatusOr<std::vector<ValueInfo>> FirstTurn(const NodeInfo& node) const {
+    std::vector<ValueInfo> inputs = TurnAndCondition();
+    for (int i = 0; i < carried_; ++i) inputs.push_back(node.input(2 + i).WithoutContent());
+    return body_.Infer(inputs, node);
+  }
+
+  absl::StatusOr<std::vector<ValueInfo>> FirstTurnOf(const RunContext& run) const {
+    std::vector<ValueInfo> infos(run.num_inputs());
+    std::vector<const ValueInfo*> inputs(run.num_inputs());
+    for (int i = 2; i < run.num_inputs(); ++i) {
+      if (run.input_value(i).is_none()) return Invalid("an empty optional tells no shape");
+      inputs[i] = &(infos[i] = ValueInfo::Holding(run.input_value(i)));
+    }
+    return FirstTurn({inputs, {}});
   }
 
   absl::Status Run(RunContext& run) const override {
@@ -170,16 +188,8 @@ class Loop final : public ControlFlow {
   absl::Status SetScanOutputs(const std::vector<Stacker>& scans, RunContext& run) const {
     if (scans.empty()) return absl::OkStatus();
     // With no turn, only inference can tell the shapes of the items that there would have been.
-    std::vector<ValueInfo> infos(run.num_inputs());
-    std::vector<const ValueInfo*> inputs(run.num_inputs());
-    for (int i = 0; scans[0].empty() && i < run.num_inputs(); ++i) {
-      if (run.has_input(i)) inputs[i] = &(infos[i] = ValueInfo::Holding(run.input_value(i)));
-    }
-    const auto is_none = [](const ValueInfo* info) {
-      return info && info->dtype == DType::kUndefined;
-    };
-    const std::vector<ValueInfo> items =
-        TurnResults({inputs, {}}, scans[0].empty() && std::ranges::none_of(inputs, is_none));
+    std::vector<ValueInfo> items = GeneralResults();
+    if (scans[0].empty()) items = FirstTurnOf(run).value_or(items);
     for (int i = 0; i < std::ssize(scans); ++i) {
       ASSIGN_OR_RETURN(const Tensor stacked, scans[i].Stack(0, items[1 + carried_ + i]));
       RETURN_IF_ERROR(run.SetOutput(carried_ + i, stacked));
@@ -194,8 +204,7 @@ class Loop final : public ControlFlow {
 OperatorOr MakeLoop(NodeReader& node) {
   const int carried = std::max(0, node.num_inputs() - 2);
   // A carried value may change its shape, and even its rank, from turn to turn.
-  std::vector<ValueInfo> inputs = {ValueInfo::Of(DType::kInt64, {}),
-                                   ValueInfo::Of(DType::kBool, {})};
+  std::vector<ValueInfo> inputs = TurnAndCondition();
   for (int i = 0; i < carried; ++i) inputs.push_back(AnyShape(node.input(2 + i)));
   const auto graph = node.Graph("body", inputs);
   if (!graph) return Invalid("the body is faulty");

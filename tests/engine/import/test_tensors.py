@@ -127,6 +127,36 @@ def test_a_sparse_constant_of_terabytes_is_refused():
     assert "--memory-budget" in report.text
 
 
+LARGE = np.arange(5000, dtype=np.float32)
+
+
+@pytest.mark.parametrize(
+    ("change", "codes"),
+    [
+        ({}, []),
+        ({"float_data": LARGE}, ["tensor-stored-twice"]),
+        ({"float_data": -LARGE}, ["tensor-fields-conflict"]),
+        ({"dims": [2]}, ["tensor-size-mismatch"]),
+    ],
+)
+def test_weights_that_are_read_straight_from_the_file_get_the_same_checks(tmp_path, change, codes):
+    tensor = numpy_helper.from_array(LARGE, "subject")
+    tensor.MergeFrom(TensorProto(**change))
+    model = model_returning(tensor)
+    model.graph.initializer.insert(0, numpy_helper.from_array(LARGE + 1, "other"))
+    onnx.save(model, tmp_path / "model.onnx")
+    report = engine.check(tmp_path / "model.onnx")
+    assert report.codes == codes
+    if report.verdict != "rejected":
+        assert engine.load(tmp_path / "model.onnx").run({})[0].tolist() == LARGE.tolist()
+
+
+def test_a_file_cut_inside_large_weights_is_truncated(tmp_path):
+    whole = model_returning(numpy_helper.from_array(LARGE, "subject")).SerializeToString()
+    (tmp_path / "model.onnx").write_bytes(whole[:10_000])
+    assert engine.check(tmp_path / "model.onnx").codes == ["file-truncated"]
+
+
 WEIGHTS = np.arange(4, dtype=np.float32)
 
 
