@@ -10,6 +10,7 @@
 #include <hwy/highway.h>
 
 #include "engine/kernels/activation-inl.h"
+#include "engine/kernels/registers.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onnxd::simd::HWY_NAMESPACE {
@@ -34,8 +35,6 @@ struct Strip {
   const char* fetch;
   int64_t fetch_step;
 };
-
-#define ONNXD_UNROLLED _Pragma("GCC unroll 16")
 
 template <int kRows, int kVectors>
 HWY_INLINE void Finish(V (&sums)[kRows][kVectors], const GemmArgs& args, int64_t row,
@@ -104,6 +103,38 @@ HWY_NOINLINE void FinishNarrow(const float* sums, int rows, int64_t columns, con
   }
 }
 
+template <int kRows, int kVectors>
+HWY_INLINE void Accumulate(V (&sums)[kRows][kVectors], const float* const (&rows)[kRows], int64_t k,
+                           const float* b, int64_t panel_stride) {
+  const D d;
+  V weights[kVectors];
+  ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
+    weights[v] = hn::LoadU(d, b + v / 2 * panel_stride + v % 2 * kLanes);
+    if (kVectors > 2 && v % 2 == 0) __builtin_prefetch(b + v / 2 * panel_stride + 256);
+  }
+  ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
+    const V a = hn::Set(d, rows[r][k]);
+    ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
+      sums[r][v] = hn::MulAdd(a, weights[v], sums[r][v]);
+      ONNXD_KEEP_IN_REGISTER(sums[r][v]);
+    }
+  }
+}
+
+// The hardware does not foresee rows that advance side by side.
+template <int kRows>
+HWY_INLINE void FetchTileBelow(const GemmArgs& args, int64_t row, int64_t column) {
+  const auto fetch = [&](const float* matrix, int64_t stride) {
+    const float* at = matrix + (row + kRows) * stride + column;
+    ONNXD_UNROLLED for (int r = 0; r < kRows; ++r, at += stride) __builtin_prefetch(at);
+  };
+  fetch(args.c, args.c_stride);
+  const Epilogue& epilogue = args.epilogue;
+  if (epilogue.residual != nullptr && epilogue.residual != args.c) {
+    fetch(epilogue.residual, epilogue.residual_stride);
+  }
+}
+
 // The micro-kernel. A tile is kRows by kVectors, which is half a panel, one, or several.
 template <int kRows, int kVectors>
 HWY_NOINLINE void MultiplyStrip(const GemmArgs& args, const Strip& strip) {
@@ -118,7 +149,11 @@ HWY_NOINLINE void MultiplyStrip(const GemmArgs& args, const Strip& strip) {
                              ? args.b.depth
                              : args.b.depth / static_cast<int64_t>(args.segments.size());
   const int64_t panel_stride = args.b.panel_stride;
-  const int64_t fetch_step = strip.fetch_step;
+  // Memory serves several streams faster than one. A tall tile has few loads to spare for them.
+  constexpr int kStreams = kRows < kMaxRows ? 4 : 2;
+  const int64_t fetch_step = strip.fetch_step * (4 / kStreams);
+  const int64_t stream_length =
+      fetch_step * args.b.depth / 4 * ((strip.columns + kWidth - 1) / kWidth);
   const char* fetch = strip.fetch;
   const int64_t end = strip.column + strip.columns;
   for (int64_t column = strip.column; column < end; column += kColumns) {
@@ -126,27 +161,23 @@ HWY_NOINLINE void MultiplyStrip(const GemmArgs& args, const Strip& strip) {
     ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
       ONNXD_UNROLLED for (V& sum : sums[r]) sum = hn::Zero(d);
     }
+    if constexpr (kVectors == 2) FetchTileBelow<kRows>(args, strip.row, column);
     const float* b = args.b.data + column / kWidth * panel_stride;
-    for (const int64_t first : args.segments) {
-      _Pragma("GCC unroll 2") for (int64_t k = first; k < first + length; ++k, b += kWidth) {
-        V weights[kVectors];
-        ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
-          weights[v] = hn::LoadU(d, b + v / 2 * panel_stride + v % 2 * kLanes);
-        }
+    for (int64_t k : args.segments) {
+      const int64_t last = k + length;
+      for (; k + 4 <= last; k += 4, b += 4 * kWidth) {
         if constexpr (kVectors == 2) {
-          __builtin_prefetch(fetch, 0, 2);
+          ONNXD_UNROLLED for (int i = 0; i < kStreams; ++i) {
+            __builtin_prefetch(fetch + i * stream_length, 0, 2);
+          }
           fetch += fetch_step;
-        } else if constexpr (kVectors > 2) {
-          ONNXD_UNROLLED for (int v = 0; v < kVectors; v += 2) {
-            __builtin_prefetch(b + v / 2 * panel_stride + 256);
-          }
         }
-        ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
-          const V a = hn::Set(d, rows[r][k]);
-          ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
-            sums[r][v] = hn::MulAdd(a, weights[v], sums[r][v]);
-          }
+        ONNXD_UNROLLED for (int i = 0; i < 4; ++i) {
+          Accumulate(sums, rows, k + i, b + i * kWidth, panel_stride);
         }
+      }
+      ONNXD_ROLLED for (; k < last; ++k, b += kWidth) {
+        Accumulate(sums, rows, k, b, panel_stride);
       }
     }
     if (kVectors > 2 || column + kColumns <= end) {
@@ -162,8 +193,6 @@ HWY_NOINLINE void MultiplyStrip(const GemmArgs& args, const Strip& strip) {
     }
   }
 }
-
-#undef ONNXD_UNROLLED
 
 using StripKernel = void (*)(const GemmArgs&, const Strip&);
 
@@ -205,9 +234,14 @@ void MultiplyBlockOnTarget(const GemmBlock& block) {
   const int64_t columns = args.b.columns;
   const RowTiles tiles(args.rows);
   if (block.rows_outermost) {
+    // Here it is the rows to come that are fetched, if they are one run of memory.
+    const bool dense = args.row_offsets == nullptr && args.a_stride == args.b.depth;
+    const int64_t panels = std::max<int64_t>((columns + kLanes - 1) / kWidth, 1);
+    const int64_t fetch_step = dense ? CeilDiv(kMaxRows * sizeof(float), panels) : 0;
     for (int64_t tile = 0, row = 0; tile < tiles.count; row += tiles.rows(tile++)) {
-      const auto* fetch = reinterpret_cast<const char*>(args.b.data);
-      Multiply(args, tiles.rows(tile), {row, 0, columns, fetch, 0});
+      const float* next = args.a + (dense ? (row + 2 * kMaxRows) * args.a_stride : 0);
+      Multiply(args, tiles.rows(tile),
+               {row, 0, columns, reinterpret_cast<const char*>(next), fetch_step});
       Sweep(args, row, tiles.rows(tile), 0, columns);
     }
     return;

@@ -22,15 +22,6 @@ Shape PlaceOf(const WindowAxes& axes, int64_t window, int64_t tap) {
   return place;
 }
 
-absl::Status CheckShape(const NodeInfo& node, int input, std::string_view name, Dims wanted) {
-  if (!node.has_input(input) ||
-      std::ranges::equal(node.input(input).shape, wanted, std::not_fn(SurelyDiffer))) {
-    return absl::OkStatus();
-  }
-  return Invalid("%s must be %s, but is %s", name, ShapeString(wanted),
-                 ShapeString(node.input(input).shape));
-}
-
 // The sampled windows are the columns of B, and the weights are read in place as A, so the product
 // comes out in the file's layout.
 class DeformConv final : public Operator {
@@ -51,10 +42,10 @@ class DeformConv final : public Operator {
     }
     ImageShape points = y;
     points.channels = MultiplySizes(offset_groups_, ElementCount(Dims(weights).subspan(2)));
-    RETURN_IF_ERROR(CheckShape(ctx, kMask, "mask", points.In(Layout::kChannelsFirst)));
+    RETURN_IF_ERROR(CheckShapeOfInput(ctx, kMask, "mask", points.In(Layout::kChannelsFirst)));
     points.channels = MultiplySizes(points.channels, x.rank() - 2);
-    RETURN_IF_ERROR(CheckShape(ctx, kOffset, "offset", points.In(Layout::kChannelsFirst)));
-    RETURN_IF_ERROR(CheckShape(ctx, kBias, "the bias", Shape{y.channels}));
+    RETURN_IF_ERROR(CheckShapeOfInput(ctx, kOffset, "offset", points.In(Layout::kChannelsFirst)));
+    RETURN_IF_ERROR(CheckShapeOfInput(ctx, kBias, "the bias", Shape{y.channels}));
     ctx.set_output_shape(0, y.In(Layout::kChannelsFirst));
     return absl::OkStatus();
   }

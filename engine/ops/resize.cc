@@ -282,7 +282,9 @@ void RegisterResizeFamily(OperatorRegistry& ops) {
   constexpr DTypeSet kTypes = {kFloat32, kFloat64, kInt8,  kUint8,  kInt16, kUint16,
                                kInt32,   kUint32,  kInt64, kUint64, kBool,  kString};
   constexpr std::string_view kNote =
-      "Modes other than nearest take floats up to float32, 8-bit integers and int32.";
+      "Modes other than nearest take floats up to float32, 8-bit integers and int32. With "
+      "align_corners, shrinking by scales uses the unrounded output length, as ONNX's test cases "
+      "do.";
   ops.Add({.name = "Upsample",
            .versions = {1, 7, 9, 10},
            .types = kTypes,

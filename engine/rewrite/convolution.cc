@@ -7,6 +7,7 @@
 #include "engine/ops/math/elementwise.h"
 #include "engine/ops/spatial/batch_norm.h"
 #include "engine/ops/spatial/convolution.h"
+#include "engine/ops/spatial/separable.h"
 #include "engine/rewrite/queries.h"
 #include "engine/rewrite/rewrite.h"
 
@@ -14,6 +15,10 @@ namespace onnxd {
 namespace {
 
 using enum Convolution::Input;
+
+bool AllAre(Dims sizes, int64_t wanted) {
+  return std::ranges::count(sizes, wanted) == std::ssize(sizes);
+}
 
 // A node of class T that computes a float32 value for one reader, and has no activation yet.
 template <typename T>
@@ -257,6 +262,64 @@ Rewrite FoldPad() {
   };
 }
 
+// A channels-last convolution over two axes, with constant weights and bias.
+std::optional<SeparableConvolution::Part> PartOf(const GraphEditor& graph, const Node* node) {
+  const auto* conv = node != nullptr ? node->As<Convolution>() : nullptr;
+  if (conv == nullptr || conv->options().layout != Layout::kChannelsLast) return std::nullopt;
+  const Tensor* weights = graph.constant(node->inputs[kWeights]);
+  const Tensor* bias = graph.constant(InputOf(*node, kBias));
+  if (weights == nullptr || weights->rank() != 4 || weights->size() == 0 ||
+      (bias == nullptr && InputOf(*node, kBias) != kNoValue)) {
+    return std::nullopt;
+  }
+  return SeparableConvolution::Part{conv->options(), *weights, bias ? *bias : Tensor()};
+}
+
+std::optional<SeparableConvolution::Part> PointwisePartOf(const GraphEditor& graph,
+                                                          const Node* node) {
+  std::optional<SeparableConvolution::Part> part = PartOf(graph, node);
+  const bool pointwise = part && !part->options.transposed && part->options.groups == 1 &&
+                         AllAre(Dims(part->weights.shape()).subspan(2), 1) &&
+                         AllAre(part->options.window.strides, 1) &&
+                         AllAre(part->options.window.pads, 0);
+  return pointwise ? part : std::nullopt;
+}
+
+Rewrite FuseSeparable() {
+  return {
+      .name = "fuse-separable-conv",
+      .pattern = Op("Conv"),
+      .replace =
+          [](const Match& match, GraphPatch& patch) {
+            const GraphEditor& graph = match.graph();
+            const Node& root = match.root();
+            const auto depthwise = PartOf(graph, &root);
+            if (!depthwise || !root.As<Convolution>()->IsDepthwise(depthwise->weights.shape()))
+              return kNoValue;
+
+            const Node* before = graph.Producer(root.inputs[kImage]);
+            auto expand = PointwisePartOf(graph, before);
+            if (expand && (graph.UseCount(root.inputs[kImage]) != 1 ||
+                           InputOf(*before, kResidual) != kNoValue)) {
+              expand.reset();
+            }
+            const Node* after = graph.SoleConsumer(root.outputs[0]);
+            auto project = PointwisePartOf(graph, after);
+            if (project && after->inputs[kImage] != root.outputs[0]) project.reset();
+            if (!expand && !project) return kNoValue;
+
+            const OperatorOr op = SeparableConvolution::Make(expand, *depthwise, project);
+            if (!op.ok()) return kNoValue;
+            const ValueId fused = patch.Add("SeparableConv", *op,
+                                            {(expand ? before : &root)->inputs[kImage],
+                                             project ? InputOf(*after, kResidual) : kNoValue});
+            if (!project) return fused;
+            patch.Replace(after->outputs[0], fused);
+            return root.outputs[0];
+          },
+  };
+}
+
 // Moving one convolution to a tile size.
 struct WinogradStep {
   Node* node;
@@ -265,13 +328,10 @@ struct WinogradStep {
 };
 
 bool SuitsWinograd(const Convolution& conv, const Tensor* weights) {
-  const auto all_ones = [](const Shape& sizes) {
-    return std::ranges::count(sizes, 1) == std::ssize(sizes);
-  };
   const Convolution::Options& options = conv.options();
   return weights != nullptr && options.layout == Layout::kChannelsLast && !options.transposed &&
-         weights->rank() == 4 && weights->dim(2) == 3 && all_ones(options.window.strides) &&
-         all_ones(options.window.dilations) && simd::FitsWinograd(conv.SizesOf(weights->shape()));
+         weights->rank() == 4 && weights->dim(2) == 3 && AllAre(options.window.strides, 1) &&
+         AllAre(options.window.dilations, 1) && simd::FitsWinograd(conv.SizesOf(weights->shape()));
 }
 
 simd::ConvCost CostOf(const Graph& graph, const Node& node, int tile) {
@@ -292,6 +352,7 @@ void FuseConvolutions(Graph& graph, const OperatorRegistry& operators) {
                 {FoldPad(), FoldAffine(), FuseResidual(),
                  FuseActivation<Convolution>("fuse-conv-activation", graph),
                  FuseActivation<BatchNormalization>("fuse-batch-norm-activation", graph)});
+  ApplyRewrites(graph, operators, {FuseSeparable()});
 }
 
 void ChooseWinograd(Graph& graph) {

@@ -1,5 +1,4 @@
-#include "engine/kernels/conv/depthwise.h"
-
+// A depthwise convolution, one line of output at a time.
 #include <algorithm>
 #include <utility>
 
@@ -7,12 +6,37 @@
 #include "engine/kernels/conv/filter.h"
 #include "engine/kernels/transpose.h"
 
+#ifndef ONNXD_KERNELS_DEPTHWISE_ONCE_
+#define ONNXD_KERNELS_DEPTHWISE_ONCE_
+namespace onnxd::simd {
+
+struct DepthwiseLine {
+  WindowAxis x;
+  int64_t channels;
+  // The lines of the input that lie under the window, padding left out.
+  const float* in;
+  int64_t lines;
+  int64_t line_stride;
+  // [lines, x.kernel, channels]
+  const float* weights;
+  const float* bias;
+  Activation activation;
+  // Output pixels [begin, end) are written, the first of them at `out`.
+  int64_t begin;
+  int64_t end;
+  float* out;
+};
+
+}  // namespace onnxd::simd
+#endif
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "engine/kernels/conv/depthwise.cc"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
 #include "engine/kernels/activation-inl.h"
+#include "engine/kernels/registers.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onnxd::simd::HWY_NAMESPACE {
@@ -25,52 +49,54 @@ constexpr int64_t kLanes = hn::MaxLanes(D());
 // Neighbouring outputs share their inputs. Seven sums and a line of seven taps fit 16 registers.
 constexpr int kPixels = 7;
 
-#define ONNXD_UNROLLED _Pragma("GCC unroll 32")
-
-// Up to kPixels outputs from `pixel` on, for the channels that fill whole vectors.
+// kPixels outputs from `pixel` on, for the channels that fill whole vectors. At most half a window
+// at either end may be padding.
 template <int kTaps, int kStride>
 void ConvolvePixels(const DepthwiseLine& line, int64_t pixel) {
   constexpr int kColumns = (kPixels - 1) * kStride + kTaps;
+  constexpr int kMargin = kTaps / 2;
   const D d;
   const int64_t channels = line.channels;
   const int64_t start = line.x.start(pixel);
-  const int64_t pixels = line.end - pixel;
-  uint32_t inside = 0;
-  for (int i = 0; i < kColumns; ++i) inside |= (start + i >= 0 && start + i < line.x.input) << i;
+  const int64_t first_inside = -start;
+  const int64_t end_inside = line.x.input - start;
   const V low = hn::Set(d, line.activation.low());
   const V high = hn::Set(d, line.activation.high());
-  const float* const in = line.in;
+  const float* const in = line.in + start * channels;
+  const float* const all_weights = line.weights;
+  const float* const biases = line.bias;
+  float* const out = line.out + (pixel - line.begin) * channels;
   const int64_t lines = line.lines;
   const int64_t line_stride = line.line_stride;
 
   for (int64_t c = 0; c + kLanes <= channels; c += kLanes) {
     V sums[kPixels];
-    const V bias = line.bias ? hn::LoadU(d, line.bias + c) : hn::Zero(d);
+    const V bias = biases ? hn::LoadU(d, biases + c) : hn::Zero(d);
     ONNXD_UNROLLED for (V& sum : sums) sum = bias;
-    const float* weights = line.weights + c;
-    for (int64_t y = 0; y < lines; ++y) {
+    const float* weights = all_weights + c;
+    const float* from = in + c;
+    for (int64_t y = 0; y < lines; ++y, from += line_stride) {
       V taps[kTaps];
       ONNXD_UNROLLED for (int t = 0; t < kTaps; ++t, weights += channels) {
         taps[t] = hn::LoadU(d, weights);
       }
-      int64_t at = y * line_stride + start * channels + c;
-      ONNXD_UNROLLED for (int i = 0; i < kColumns; ++i, at += channels) {
-        if (HWY_UNLIKELY((inside >> i & 1) == 0)) continue;
-        const V value = hn::LoadU(d, in + at);
+      ONNXD_UNROLLED for (int i = 0; i < kColumns; ++i) {
+        if ((i < kMargin && i < first_inside) || (i >= kColumns - kMargin && i >= end_inside)) {
+          continue;
+        }
+        V value = hn::LoadU(d, from + i * channels);
+        ONNXD_KEEP_IN_REGISTER(value);
         ONNXD_UNROLLED for (int p = 0; p < kPixels; ++p) {
           const int t = i - p * kStride;
           if (t >= 0 && t < kTaps) sums[p] = hn::MulAdd(value, taps[t], sums[p]);
         }
       }
     }
-    float* out = line.out + (pixel - line.begin) * channels + c;
     ONNXD_UNROLLED for (int p = 0; p < kPixels; ++p) {
-      if (HWY_LIKELY(p < pixels)) hn::StoreU(Between(sums[p], low, high), d, out + p * channels);
+      hn::StoreU(Between(sums[p], low, high), d, out + p * channels + c);
     }
   }
 }
-
-#undef ONNXD_UNROLLED
 
 // Any window, for `kVectors` vectors of channels from `c` on, of one pixel.
 template <int kVectors, class AnyD>
@@ -103,7 +129,8 @@ using PixelsKernel = void (*)(const DepthwiseLine&, int64_t);
 
 // Null for an uncommon window.
 PixelsKernel KernelFor(const WindowAxis& x) {
-  if (x.dilation != 1 || x.stride > 2) return nullptr;
+  const int64_t overhang = std::max(x.pad_begin, x.start(x.output - 1) + x.kernel - x.input);
+  if (x.dilation != 1 || x.stride > 2 || overhang > x.kernel / 2) return nullptr;
   if (x.kernel == 3) return x.stride == 1 ? ConvolvePixels<3, 1> : ConvolvePixels<3, 2>;
   if (x.kernel == 5) return x.stride == 1 ? ConvolvePixels<5, 1> : ConvolvePixels<5, 2>;
   return x.kernel == 7 && x.stride == 1 ? ConvolvePixels<7, 1> : nullptr;
@@ -111,8 +138,12 @@ PixelsKernel KernelFor(const WindowAxis& x) {
 
 void ConvolveLineOnTarget(const DepthwiseLine& line) {
   int64_t done = 0;
-  if (const PixelsKernel kernel = KernelFor(line.x)) {
-    for (int64_t pixel = line.begin; pixel < line.end; pixel += kPixels) kernel(line, pixel);
+  const PixelsKernel kernel = KernelFor(line.x);
+  if (kernel != nullptr && line.end - line.begin >= kPixels) {
+    for (int64_t pixel = line.begin; pixel < line.end; pixel += kPixels) {
+      // The last step may go over some pixels again.
+      kernel(line, std::min(pixel, line.end - kPixels));
+    }
     done = line.channels / kLanes * kLanes;
   }
   for (int64_t pixel = line.begin; pixel < line.end && done < line.channels; ++pixel) {
@@ -142,8 +173,6 @@ namespace onnxd::simd {
 
 HWY_EXPORT(ConvolveLineOnTarget);
 
-void ConvolveLine(const DepthwiseLine& line) { HWY_DYNAMIC_DISPATCH(ConvolveLineOnTarget)(line); }
-
 namespace {
 
 class DepthwiseFilter final : public Filter {
@@ -171,7 +200,7 @@ class DepthwiseFilter final : public Filter {
         const WindowAxis::Taps taps = y.TapsInside(line % y.output);
         const int64_t tap = taps.count > 0 ? taps.first : 0;
         const int64_t top = taps.count > 0 ? y.start(line % y.output) + tap * y.dilation : 0;
-        ConvolveLine({
+        HWY_DYNAMIC_DISPATCH(ConvolveLineOnTarget)({
             .x = x,
             .channels = channels_,
             .in = operands.in + (line / y.output * y.input + top) * x.input * channels_,

@@ -54,18 +54,11 @@ class TransposedFilter final : public Filter {
   void Run(const ConvShape& shape, const ConvOperands& operands,
            Parallel& parallel) const override {
     const Bands bands = BandsOf(shape, parallel.workers());
-    if (!bands.one_per_worker) {
-      for (int64_t band = 0; band < bands.count && !parallel.Interrupted(); ++band) {
-        RunBand(shape, operands, bands, band, operands.scratch, parallel);
-      }
-      return;
-    }
-    const int64_t bytes = Scratch(*this, shape, bands, nullptr).layout.bytes();
-    parallel.For(bands.count, [&](int64_t band, int worker) {
-      if (parallel.Interrupted()) return;
-      Serial serial;
-      RunBand(shape, operands, bands, band, operands.scratch + worker * bytes, serial);
-    });
+    RunParts(parallel, bands.count, bands.one_per_worker, operands.scratch,
+             Scratch(*this, shape, bands, nullptr).layout.bytes(),
+             [&](int64_t band, std::byte* memory, Parallel& within) {
+               RunBand(shape, operands, bands, band, memory, within);
+             });
   }
 
  private:

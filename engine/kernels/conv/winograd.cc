@@ -46,18 +46,11 @@ class WinogradFilter final : public Filter {
   void Run(const ConvShape& shape, const ConvOperands& operands,
            Parallel& parallel) const override {
     const Blocks blocks = BlocksOf(shape, parallel.workers());
-    if (!blocks.one_per_worker) {
-      for (int64_t block = 0; block < blocks.count && !parallel.Interrupted(); ++block) {
-        RunBlock(shape, operands, blocks, block, operands.scratch, parallel);
-      }
-      return;
-    }
-    const int64_t bytes = Scratch(*this, blocks, nullptr).layout.bytes();
-    parallel.For(blocks.count, [&](int64_t block, int worker) {
-      if (parallel.Interrupted()) return;
-      Serial serial;
-      RunBlock(shape, operands, blocks, block, operands.scratch + worker * bytes, serial);
-    });
+    RunParts(parallel, blocks.count, blocks.one_per_worker, operands.scratch,
+             Scratch(*this, blocks, nullptr).layout.bytes(),
+             [&](int64_t block, std::byte* memory, Parallel& within) {
+               RunBlock(shape, operands, blocks, block, memory, within);
+             });
   }
 
  private:

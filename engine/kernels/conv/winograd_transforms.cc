@@ -12,6 +12,7 @@
 #include <hwy/highway.h>
 
 #include "engine/kernels/activation-inl.h"
+#include "engine/kernels/registers.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onnxd::simd::HWY_NAMESPACE {
@@ -85,9 +86,6 @@ HWY_INLINE void WeightLine(V (&x)[4]) {
   x[1] = Times(0.5f, hn::Add(even, odd));
   x[2] = Times(0.5f, hn::Sub(even, odd));
 }
-
-#define ONNXD_UNROLLED _Pragma("GCC unroll 8")
-#define ONNXD_ROLLED _Pragma("GCC unroll 1")
 
 template <int kSize>
 void InputTile(const float* const* pixels, int64_t channels, float* transformed, int64_t stride) {
@@ -182,9 +180,6 @@ void WeightPanel(const float* panel, int64_t inputs, float* transformed, int64_t
     }
   }
 }
-
-#undef ONNXD_UNROLLED
-#undef ONNXD_ROLLED
 
 void InputOnTarget(int tile, const float* const* pixels, int64_t channels, float* transformed,
                    int64_t stride) {

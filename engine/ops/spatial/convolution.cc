@@ -66,6 +66,16 @@ absl::Status RunFilter(const simd::Filter& filter, const simd::ConvShape& shape,
 
 }  // namespace
 
+absl::Status CheckShapeOfInput(const NodeInfo& node, int input, std::string_view name,
+                               Dims wanted) {
+  if (!node.has_input(input) ||
+      std::ranges::equal(node.input(input).shape, wanted, std::not_fn(SurelyDiffer))) {
+    return absl::OkStatus();
+  }
+  return Invalid("%s must be %s, but is %s", name, ShapeString(wanted),
+                 ShapeString(node.input(input).shape));
+}
+
 simd::ConvWeights Convolution::SizesOf(Dims weights) const {
   const int64_t shared = weights[0] / options_.groups;
   return {.groups = options_.groups,
@@ -128,19 +138,9 @@ absl::Status Convolution::Infer(InferContext& ctx) const {
   }
   ASSIGN_OR_RETURN(const ImageShape y,
                    OutputShape(ctx.input(kImage).shape, ctx.input(kWeights).shape));
-  if (ctx.has_input(kBias)) {
-    const ValueInfo& bias = ctx.input(kBias);
-    if (bias.rank() != 1 || SurelyDiffer(bias.dim(0), y.channels)) {
-      return Invalid("the bias needs one value for each output channel, %s, but is %s",
-                     ShapeString(Shape{y.channels}), ShapeString(bias.shape));
-    }
-  }
   const Shape shape = y.In(options_.layout);
-  if (ctx.has_input(kResidual) &&
-      !std::ranges::equal(shape, ctx.input(kResidual).shape, std::not_fn(SurelyDiffer))) {
-    return Invalid("the addend needs the output's shape, %s, but is %s", ShapeString(shape),
-                   ShapeString(ctx.input(kResidual).shape));
-  }
+  RETURN_IF_ERROR(CheckShapeOfInput(ctx, kBias, "the bias", Shape{y.channels}));
+  RETURN_IF_ERROR(CheckShapeOfInput(ctx, kResidual, "the addend", shape));
   ctx.set_output_shape(0, shape);
   return absl::OkStatus();
 }

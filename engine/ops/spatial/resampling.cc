@@ -23,6 +23,7 @@ using Numbers = TypeList<float, double, int8_t, uint8_t, int16_t, uint16_t, int3
 float SourceOf(Coordinates coordinates, const ResampledAxis& axis, int64_t o) {
   const auto x = static_cast<float>(o);
   const auto last = static_cast<float>(axis.input - 1);
+  const auto last_output = static_cast<float>(axis.output - 1);
   const float centred = (x + 0.5f) / axis.scale - 0.5f;
   switch (coordinates) {
     case Coordinates::kHalfPixel:
@@ -32,14 +33,15 @@ float SourceOf(Coordinates coordinates, const ResampledAxis& axis, int64_t o) {
     case Coordinates::kPytorchHalfPixel:
       return axis.output > 1 ? centred : 0;
     case Coordinates::kAlignCorners:
-      return axis.output > 1 ? x * last / (axis.length - 1) : 0;
+      // ONNX's own cases shrink by the unrounded length. Enlarging follows the frameworks.
+      return axis.output > 1 ? x * last / (axis.scale < 1 ? axis.length - 1 : last_output) : 0;
     case Coordinates::kAsymmetric:
       return x / axis.scale;
     case Coordinates::kTfHalfPixel:
       return (x + 0.5f) / axis.scale;
     case Coordinates::kCrop:
       if (axis.output == 1) return (axis.start + axis.end) / 2 * last;
-      return axis.start * last + x * (axis.end - axis.start) * last / (axis.length - 1);
+      return axis.start * last + x * (axis.end - axis.start) * last / last_output;
   }
   return 0;
 }

@@ -1,0 +1,36 @@
+// A depthwise convolution together with the 1x1 convolutions before and after it. They take turns
+// on a few lines at a time, so the wide images between them never leave the cache.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "engine/kernels/conv/filter.h"
+
+namespace onnxd::simd {
+
+class SeparableConv {
+ public:
+  struct Stage {
+    // Null for a 1x1 stage that is left out.
+    std::shared_ptr<const Filter> filter;
+    const float* bias = nullptr;
+    Activation activation;
+  };
+
+  // Channels of the input, of the depthwise stage, and of the output.
+  int64_t in_channels = 0;
+  int64_t channels = 0;
+  int64_t out_channels = 0;
+  Stage expand;
+  Stage depthwise;
+  Stage project;
+
+  // `shape` is that of the depthwise stage, and has two axes.
+  int64_t ScratchBytes(const ConvShape& shape, int workers) const;
+  // Of the operands, the bias and the activation are not used. The residual goes to the last 1x1
+  // stage.
+  void Run(const ConvShape& shape, const ConvOperands& operands, Parallel& parallel) const;
+};
+
+}  // namespace onnxd::simd

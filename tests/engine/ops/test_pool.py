@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+from tests.support import engine, oracle
+
+RANDOM = np.random.default_rng(0)
+
+WINDOWS = [
+    ((2, 3, 11), {"kernel_shape": [3], "strides": [2], "pads": [1, 2]}),
+    ((1, 2, 8, 9), {"kernel_shape": [3, 2], "strides": [2, 2], "ceil_mode": 1, "pads": [1] * 4}),
+    ((1, 2, 8, 9), {"kernel_shape": [2, 3], "dilations": [3, 2], "pads": [1, 0, 0, 2]}),
+    ((1, 2, 8, 9), {"kernel_shape": [3, 4], "strides": [2, 1], "auto_pad": "SAME_LOWER"}),
+    ((1, 2, 10, 11, 4), {"kernel_shape": [9, 9, 2], "strides": [1, 2, 1]}),
+]
+
+
+@pytest.mark.parametrize(("shape", "window"), WINDOWS)
+@pytest.mark.parametrize(
+    ("op_type", "options"),
+    [
+        ("MaxPool", {}),
+        ("MaxPool", {"outputs": 2}),
+        ("MaxPool", {"outputs": 2, "storage_order": 1}),
+        ("AveragePool", {}),
+        ("AveragePool", {"count_include_pad": 1}),
+        ("LpPool", {"p": 3}),
+    ],
+)
+def test_windows(op_type, options, shape, window):
+    inputs = {"x": RANDOM.normal(size=shape).astype(np.float32)}
+    oracle.assert_agrees(engine.node_model(op_type, inputs, 19, **window, **options), inputs)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.float64])
+def test_max_pool_types(dtype):
+    inputs = {"x": RANDOM.integers(-128, 128, (1, 3, 6, 7)).astype(dtype)}
+    model = engine.node_model("MaxPool", inputs, kernel_shape=[2, 2], pads=[1] * 4)
+    oracle.assert_agrees(model, inputs)
+
+
+@pytest.mark.parametrize("op_type", ["GlobalMaxPool", "GlobalAveragePool", "GlobalLpPool"])
+@pytest.mark.parametrize("shape", [(2, 3, 50), (1, 4, 70, 9), (2, 2, 3, 4, 5)])
+def test_global_pools(op_type, shape):
+    inputs = {"x": RANDOM.normal(size=shape).astype(np.float32)}
+    oracle.assert_agrees(engine.node_model(op_type, inputs), inputs)
+
+
+def test_max_unpool_checks_its_indices():
+    x = np.float32([[[5, 6]]])
+    inputs = {"x": x, "i": np.int64([[[1, 2]]])}
+    model = engine.load(engine.node_model("MaxUnpool", inputs, kernel_shape=[2], strides=[2]))
+    assert model.run(inputs)[0].tolist() == [[[0, 5, 6, 0]]]
+    with pytest.raises(engine.RunError, match=r"index 4 is outside \[0, 4\)"):
+        model.run({"x": x, "i": np.int64([[[1, 4]]])})

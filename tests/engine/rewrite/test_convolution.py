@@ -1,0 +1,162 @@
+"""Each graph must give ONNX Runtime's answer, and run as the stated steps."""
+
+import re
+
+import numpy as np
+import pytest
+
+from tests.support import engine, oracle
+
+RANDOM = np.random.default_rng(0)
+
+
+def floats(*shape, low=-1.0):
+    return RANDOM.uniform(low, 1, shape).astype(np.float32)
+
+
+CONSTANTS = {
+    "w": floats(16, 16, 1, 1),
+    "w2": floats(16, 16, 1, 1),
+    "w33": floats(16, 16, 3, 3) / 4,
+    "w22": floats(16, 16, 2, 2),
+    "halves": floats(16, 8, 2, 2),
+    "depthwise": floats(16, 1, 3, 3),
+    "expand": floats(48, 16, 1, 1),
+    "expanded": floats(48, 1, 3, 3),
+    "project": floats(16, 48, 1, 1) / 8,
+    "bias": floats(16),
+    "mean": floats(16),
+    "var": floats(16, low=0.5),
+    "channels": floats(16, 1, 1, low=0.5),
+    "columns": floats(16),
+    "zero": np.float32(0),
+    "six": np.float32(6),
+    "spatial_pads": np.int64([0, 0, 1, 0, 0, 0, 2, 1]),
+    "twice": np.float32([1, 1, 2, 2]),
+    "one": np.int64([1]),
+    "two": np.int64([2]),
+    "nine": np.int64([9]),
+}
+NORM = "BatchNormalization({}, columns, bias, mean, var)"
+
+
+def steps(body, shape=(2, 16, 12, 16), declared="N,16,12,16", opset=17, rank=4):
+    """The steps between the transposition of x and that of y."""
+    used = {name: value for name, value in CONSTANTS.items() if re.search(rf"\b{name}\b", body)}
+    graph = f"g (float[{declared}] x) => (float[{','.join('?' * rank)}] y) {{ {body} }}"
+    model = engine.text_model(graph, opset, used)
+    inputs = {"x": floats(*shape)}
+    oracle.assert_agrees(model, inputs, atol=2e-4)
+    return " ".join(step.op_type for step in engine.load(model).profile(inputs))
+
+
+def between_transposes(names):
+    return f"Transpose {names} Transpose"
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (f"a = Conv(x, w, bias)  b = {NORM.format('a')}  y = Clip(b, zero, six)", "Conv"),
+        (
+            f"a = ConvTranspose<group=2>(x, halves)  b = {NORM.format('a')}  y = Tanh(b)",
+            "ConvTranspose",
+        ),
+        ("a = Conv(x, w)  b = Mul(channels, a)  c = Sub(six, b)  y = Div(c, channels)", "Conv"),
+        ("a = Conv(x, w)  b = Add(x, a)  y = Relu(b)", "Conv"),
+        ("a = Conv<pads=[1,1,1,1]>(x, w33)  b = Add(a, x)  y = Sigmoid(b)", "WinogradConv"),
+        (
+            "a = Pad(x, spatial_pads)  b = Conv(a, w)  c = Pad(b, spatial_pads)  y = Conv(c, w22)",
+            "Conv Conv",
+        ),
+        (
+            f"a = Conv(x, w)  b = Relu(a)  c = {NORM.format('b')}  d = Mul(c, channels)  y = Relu(d)",
+            "Conv BatchNormalization",
+        ),
+        # Near misses.
+        ("a = Conv(x, w)  y = Mul(a, columns)", "Conv Mul"),
+        ("a = Conv(x, w)  b = Relu(a)  y = Mul(b, channels)", "Conv Mul"),
+        ("a = Conv(x, w)  b = Relu(a)  y = Add(b, x)", "Conv Add"),
+        ("a = Conv(x, w)  b = Relu(a)  y = Sub(b, a)", "Conv Relu Sub"),
+        ("a = Conv(x, w)  b = Add(a, x)  y = Mul(b, channels)", "Conv Mul"),
+        ("a = Conv<group=16, pads=[1,1,1,1]>(x, depthwise)  y = Add(a, x)", "Conv Add"),
+        ("a = Conv(x, w)  b = Pad(a, spatial_pads, six)  y = Conv(b, w22)", "Conv Pad Conv"),
+    ],
+)
+def test_fusion(body, expected):
+    assert steps(body).removeprefix("Pad ") == between_transposes(expected)
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        "b = MaxPool<kernel_shape=[3,2], strides=[2,1], pads=[1,0,1,1]>(a)",
+        "b = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(a)",
+        "b = LpPool<kernel_shape=[2,2]>(a)",
+        "b = LRN<size=3, alpha=0.5>(a)",
+        'b = Resize<mode="linear">(a, , twice)',
+        "b = Resize(a, , twice)",
+        "c, d = Split<axis=1>(a)  b = Concat<axis=-3>(d, c)",
+        "c = Concat<axis=2>(a, a)  b = Slice(c, one, nine, two)",
+        'b = Pad<mode="reflect">(a, spatial_pads)',
+        "b = Softmax<axis=1>(a)",
+        "c = GlobalAveragePool(a)  d = Conv(c, w)  e = Sigmoid(d)  b = Mul(a, e)",
+        "c = ReduceMean<axes=[2,3]>(a)  b = Add(c, a)",
+        "c = ReduceMax<axes=[1]>(a)  b = Mul(a, c)",
+        "c = Greater(a, zero)  d = Cast<to=1>(c)  b = Where(c, d, channels)",
+        "c = Transpose<perm=[0,2,3,1]>(a)  d = Softmax(c)  b = Transpose<perm=[0,3,1,2]>(d)",
+        "c = Shape(a)  d = MaxPool<kernel_shape=[2,2], strides=[2,2]>(a)  b = Resize(d, , , c)",
+    ],
+)
+def test_the_layout_is_carried(middle):
+    body = f"a = Conv(x, w)  {middle}  y = Conv(b, w2)"
+    assert steps(body, declared="N,16,H,W").split().count("Transpose") == 2
+
+
+def test_attributes_of_old_opsets_are_moved():
+    body = """a = Conv(x, w)
+              b = Slice<starts=[1], ends=[9], axes=[3]>(a)
+              c = Pad<mode="edge", pads=[0,0,1,0,0,0,2,3]>(b)
+              d, e = Split<axis=1, split=[3,13]>(c)
+              f = Concat<axis=1>(e, d)
+              y = Conv(f, w2)"""
+    assert steps(body, opset=9).split().count("Transpose") == 2
+
+
+@pytest.mark.parametrize(("axes", "rank"), [("2,3", 2), ("1", 3), ("2", 3), ("0,-1", 2)])
+def test_reductions_that_drop_axes(axes, rank):
+    ran = steps(f"a = Conv(x, w)  y = ReduceMean<axes=[{axes}], keepdims=0>(a)", rank=rank)
+    assert ran.split().count("Transpose") == (1 if axes in ("2,3", "1") else 2)
+
+
+def test_a_channels_last_model_is_never_transposed():
+    body = """a = Transpose<perm=[0,3,1,2]>(x)
+              b = Pad(a, spatial_pads)
+              c = Conv(b, w22)
+              d = Transpose<perm=[0,2,3,1]>(c)
+              e = Add(d, bias)
+              y = Relu(e)"""
+    assert steps(body, shape=(2, 5, 6, 16), declared="N,5,6,16") == "Conv"
+
+
+@pytest.mark.parametrize("shape", [(1, 16, 75, 130), (3, 16, 9, 8), (2, 16, 31, 200)])
+@pytest.mark.parametrize(
+    "window", ["pads=[1,1,1,1]", "strides=[2,2], pads=[0,0,1,1]", "strides=[5,1], pads=[9,0,9,0]"]
+)
+def test_separable_convolutions(shape, window):
+    expand = "a = Conv(x, expand)  b = Clip(a, zero, six)"
+    depthwise = f"c = Conv<group=48, {window}>(b, expanded)  d = HardSwish(c)"
+    for body in (
+        f"{expand}  {depthwise}  y = Conv(d, project, bias)",
+        f"{expand}  {depthwise}  y = Identity(d)",
+        f"c = Conv<group=16, {window}>(x, depthwise)  y = Conv(c, w)",
+    ):
+        assert steps(body, shape, "N,16,H,W") == between_transposes("SeparableConv")
+
+
+def test_an_inverted_residual_is_one_step():
+    body = """a = Conv(x, expand)
+              b = Conv<group=48, pads=[1,1,1,1]>(a, expanded)
+              c = Conv(b, project)
+              y = Add(c, x)"""
+    assert steps(body) == between_transposes("SeparableConv")
