@@ -77,11 +77,18 @@ class Head {
             .c_stride = keys,
             .epilogue = {.alpha = args_.scale}});
     }
-    float factors[kMostBlockRows];
+    // Each step ends in a long chain of dependent instructions. Taking all the rows through one
+    // step before the next lets those chains overlap.
+    float peaks[kMostBlockRows];
     for (int64_t row = 0; row < rows; ++row) {
       float* scores = scores_ + row * keys;
       if (in_place_) ScoreInPlace(query + row * args_.query.row_stride, keys, scores);
-      factors[row] = Weigh(first + row, keys, scores);
+      peaks[row] = CapAndBias(first + row, keys, scores);
+    }
+    float factors[kMostBlockRows];
+    for (int64_t row = 0; row < rows; ++row) {
+      float* scores = scores_ + row * keys;
+      factors[row] = Weigh(first + row, keys, peaks[row], scores);
       if (in_place_) MixInPlace(scores, keys, output + row * args_.output.row_stride);
     }
     if (!in_place_) {
@@ -148,9 +155,8 @@ class Head {
     return hn::ReduceMax(d, peak);
   }
 
-  // Turns one query's scores into weights, and returns the factor that makes their sum 1. Applying
-  // that to the output, which is shorter, saves a pass over them.
-  float Weigh(int64_t query, int64_t keys, float* scores) const {
+  // Returns the largest of the scores that the query sees.
+  float CapAndBias(int64_t query, int64_t keys, float* scores) const {
     if (args_.softcap > 0) {
       ScaleRow(scores, keys, 1 / args_.softcap);
       Activate(Activation::Tanh(), scores, keys, scores);
@@ -160,6 +166,13 @@ class Head {
     Keep(ScoreStage::kCapped, query, scores, keys, 1);
     const float peak = AddBias(query, visible, scores);
     Keep(ScoreStage::kBiased, query, scores, visible, 1);
+    return peak;
+  }
+
+  // Turns one query's scores into weights, and returns the factor that makes their sum 1. Applying
+  // that to the output, which is shorter, saves a pass over them.
+  float Weigh(int64_t query, int64_t keys, float peak, float* scores) const {
+    const int64_t visible = Visible(query);
     const float sum = SumOfExponentials(scores, visible, peak, scores);
     const bool weightless = keys == 0 || (args_.nan_as_zero && std::isnan(sum));
     std::fill(scores + (weightless ? 0 : visible), scores + keys, 0.0f);

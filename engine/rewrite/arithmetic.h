@@ -19,4 +19,7 @@ void FuseAttention(Graph& graph, const OperatorRegistry& operators);
 // Folds transpositions, scales, normalization, biases, residuals and activations into products.
 void FuseProducts(Graph& graph, const OperatorRegistry& operators);
 
+// Moves a Gather of the first or last token above the products that work token by token.
+void HoistSelections(Graph& graph, const OperatorRegistry& operators);
+
 }  // namespace onnxd

@@ -15,6 +15,7 @@ absl::Status Optimize(Graph& graph, const OperatorRegistry& operators) {
   FuseConvolutions(graph, operators);
   FuseAttention(graph, operators);
   FuseProducts(graph, operators);
+  HoistSelections(graph, operators);
   ChooseWinograd(graph);
   return absl::OkStatus();
 }

@@ -27,13 +27,15 @@ CONSTANTS = {
     "row": normal(8),
     "row2": normal(8, seed=1),
     "positive": np.abs(normal(8)),
+    "first": np.array(0),
+    "last": np.array([-1]),
     "flat": np.array([-1, 8]),
 }
 X = {"x": normal(2, 5, 8) * 2}
 
 
-def steps(body, inputs=X, outputs="y", free=False):
-    """The operators that run, once the results are checked. `free` makes all sizes symbols."""
+def profile(body, inputs=X, outputs="y", free=False):
+    """The steps of a run, once the results are checked. `free` makes all sizes symbols."""
 
     def declare(name, array):
         sizes = [f"{name}{axis}" if free else str(size) for axis, size in enumerate(array.shape)]
@@ -44,7 +46,11 @@ def steps(body, inputs=X, outputs="y", free=False):
     used = {name: value for name, value in CONSTANTS.items() if re.search(rf"\b{name}\b", body)}
     model = engine.text_model(f"g ({signature}) => ({results}) {{ {body} }}", 17, used)
     oracle.assert_agrees(model, inputs, atol=1e-4)
-    return [step.op_type for step in engine.load(model).profile(inputs)]
+    return engine.load(model).profile(inputs)
+
+
+def steps(*args, **options):
+    return [step.op_type for step in profile(*args, **options)]
 
 
 ERF_GATE = "a = Div(x, root2) b = Erf(a) gate = Add(b, one)"
@@ -144,6 +150,27 @@ def test_flattening_and_transposing_around_a_product_go():
     assert steps("t = Transpose <perm = [0, 2, 1]> (x) y = MatMul(x, t)") == ["MatMul"]
 
 
+BLOCK = """p = MatMul(x, w) h = Add(p, z) n = LayerNormalization <axis = {}> (h, row)
+    q = MatMul(n, w) e = Elu(q) o = Add(e, h) y = Gather <axis = {}> (o, {})"""
+
+
+@pytest.mark.parametrize(
+    ("body", "outputs", "shapes"),
+    [
+        (BLOCK.format(-1, 1, "first"), "y", ["[2,1,8]", "[2,1,8]"]),
+        (BLOCK.format(2, 0, "last"), "y", ["[1,5,8]", "[1,5,8]"]),
+        (BLOCK.format(-1, 1, "last"), "y h", ["[2,5,8]", "[2,1,8]"]),
+        (BLOCK.format(-1, 2, "first"), "y", ["[2,5,8]", "[2,5,8]"]),
+    ],
+)
+@pytest.mark.parametrize("z_shape", [(2, 5, 8), (1, 8)])
+def test_products_skip_the_tokens_that_nothing_reads(body, outputs, shapes, z_shape):
+    run = profile(body, {**X, "z": normal(*z_shape)}, outputs, free=True)
+    assert [
+        step.output.removeprefix("float32") for step in run if step.op_type == "MatMul"
+    ] == shapes
+
+
 HEADS = """qt = Transpose <perm = [0, 2, 1, 3]> (q) kt = Transpose <perm = [0, 2, 3, 1]> (k)
     vt = Transpose <perm = [0, 2, 1, 3]> (v)"""
 MIX = "o = MatMul(p, vt) y = Transpose <perm = [0, 2, 1, 3]> (o)"
@@ -199,5 +226,5 @@ def test_a_long_chain_with_a_shared_constant_is_rewritten_throughout():
     model = engine.text_model(
         f"g (float[1] x0) => (float[1] x{links}) {{ {body} }}", 17, {"half": CONSTANTS["half"]}
     )
-    profile = engine.load(model).profile({"x0": normal(1)})
-    assert [step.op_type for step in profile] == ["Swish", "Add"] * links
+    run = engine.load(model).profile({"x0": normal(1)})
+    assert [step.op_type for step in run] == ["Swish", "Add"] * links
