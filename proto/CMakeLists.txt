@@ -23,7 +23,14 @@ foreach(name ${with_stubs} model_config grpc/health/v1/health grpc/reflection/v1
     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 endforeach()
 
-add_library(onnxd_messages STATIC ${messages})
+# The tests make their client, and their list of RPCs, from this.
+file(GLOB_RECURSE protos RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.proto)
+add_custom_command(OUTPUT ${out}/descriptors.binpb DEPENDS ${protos}
+  COMMAND protobuf::protoc -I. --include_imports --descriptor_set_out=${out}/descriptors.binpb
+          ${protos}
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+
+add_library(onnxd_messages STATIC ${messages} ${out}/descriptors.binpb)
 target_include_directories(onnxd_messages SYSTEM PUBLIC ${out})
 target_link_libraries(onnxd_messages PUBLIC protobuf::libprotobuf)
 target_compile_options(onnxd_messages PRIVATE -w)

@@ -13,6 +13,7 @@ int main(int argc, char** argv) {
   }
   const std::vector<onnxd::Command> commands = {
       // In the order of the help.
+      onnxd::ServeCommand(),
   };
   return onnxd::RunCommandLine(commands, std::move(arguments));
 }

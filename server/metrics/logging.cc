@@ -4,6 +4,10 @@
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
 
+#include "absl/log/globals.h"
+#include "absl/log/initialize.h"
+#include "absl/log/log_sink.h"
+#include "absl/log/log_sink_registry.h"
 #include "absl/strings/str_replace.h"
 #include "engine/base/text.h"
 
@@ -29,6 +33,15 @@ class SafeMessage final : public spdlog::custom_flag_formatter {
   bool json_;
 };
 
+// gRPC and protobuf log through Abseil.
+class LibraryLog final : public absl::LogSink {
+ public:
+  void Send(const absl::LogEntry& entry) override {
+    const bool serious = entry.log_severity() >= absl::LogSeverity::kError;
+    spdlog::log(serious ? spdlog::level::warn : spdlog::level::debug, entry.text_message());
+  }
+};
+
 }  // namespace
 
 void SetUpLogging(const std::string& level, bool json) {
@@ -40,6 +53,11 @@ void SetUpLogging(const std::string& level, bool json) {
   logger->set_formatter(std::move(formatter));
   logger->set_level(spdlog::level::from_str(level));
   spdlog::set_default_logger(logger);
+
+  static auto* const library_log = new LibraryLog;
+  absl::InitializeLog();
+  absl::SetStderrThreshold(absl::LogSeverityAtLeast::kFatal);
+  absl::AddLogSink(library_log);
 }
 
 }  // namespace onnxd

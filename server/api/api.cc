@@ -1,0 +1,374 @@
+#include "server/api/api.h"
+
+#include <spdlog/spdlog.h>
+
+#include <future>
+#include <optional>
+
+#include "absl/strings/numbers.h"
+#include "engine/base/status.h"
+#include "engine/base/text.h"
+#include "inference.pb.h"
+#include "server/api/background.h"
+#include "server/api/descriptions.h"
+#include "server/api/served_model.h"
+#include "server/api/version.h"
+#include "server/metrics/exposition.h"
+#include "server/scheduler/scheduler.h"
+
+namespace onnxd {
+namespace {
+
+using Clock = RunControl::Clock;
+
+// Gives 0 for the active version. No version has that number, so a client cannot name it.
+absl::StatusOr<int64_t> ParseVersion(std::string_view name, std::string_view text) {
+  int64_t version = 0;
+  if (text.empty()) return version;
+  if (!absl::SimpleAtoi(text, &version) || version < 0) {
+    return Invalid("expected a version number, but got %s", Quoted(text));
+  }
+  if (version > 0) return version;
+  return absl::NotFoundError(absl::StrCat("Request for unknown model: ", Quoted(name),
+                                          " has no version 0; they start at 1"));
+}
+
+// `action` and `result` are lists of key=value.
+void Audit(const Caller& caller, std::string_view action, const absl::Status& status,
+           std::string_view result = {}) {
+  const std::string outcome = status.ok() ? absl::StrCat("ok", result.empty() ? "" : " ", result)
+                                          : absl::StrCat("failed error=", Quoted(status.message()));
+  spdlog::info(absl::StrCat("audit: peer=", caller.peer, " action=", action, " result=", outcome));
+}
+
+std::string Action(std::string_view verb, std::string_view model) {
+  return model.empty() ? std::string(verb) : absl::StrCat(verb, " model=", Quoted(model));
+}
+
+UploadOutcome OutcomeOf(const absl::StatusOr<UploadResult>& result) {
+  if (!result.ok()) return UploadOutcome::kFailed;
+  if (result->report.verdict() == Verdict::kRejected) return UploadOutcome::kRejected;
+  return result->unchanged ? UploadOutcome::kUnchanged : UploadOutcome::kStored;
+}
+
+class ServingApi final : public Api {
+ public:
+  explicit ServingApi(ApiOptions options)
+      : options_(std::move(options)), scheduler_(options_.scheduler) {}
+
+  // Loads that wait for a trial run must end before the registry can.
+  ~ServingApi() override { scheduler_.Abort(); }
+
+  absl::Status Open() {
+    RegistryHooks hooks;
+    hooks.run = std::bind_front(&Scheduler::RunTrial, &scheduler_);
+    hooks.attach = [this](const ModelVersion& version) {
+      return std::make_shared<ServedModel>(version, options_.scheduler);
+    };
+    ASSIGN_OR_RETURN(registry_, Registry::Open(options_.registry, std::move(hooks)));
+    return absl::OkStatus();
+  }
+
+  absl::Status Start() override {
+    const absl::Status status = registry_->Start();
+    started_ = true;
+    return status;
+  }
+  void BeginDrain() override { draining_ = true; }
+  void Abort() override { scheduler_.Abort(); }
+
+  absl::Status Authorize(const Caller& caller, Privilege needed) const override {
+    const absl::Status status = onnxd::Authorize(options_.access, caller, needed);
+    if (status.ok()) return status;
+    if (needed == Privilege::kAdmin) Audit(caller, "authorize", status);
+    const std::lock_guard lock(counts_mutex_);
+    ++counts_.denied_calls;
+    return status;
+  }
+
+  bool Ready() const override {
+    return started_ && !draining_ && (!options_.strict_readiness || registry_->AllReady());
+  }
+
+  std::string MetricsText() const override {
+    ServerSnapshot server{.release = std::string(ServerVersion()),
+                          .ready = Ready(),
+                          .load_failing = started_ && !registry_->AllReady(),
+                          .threads = options_.scheduler.threads,
+                          .runs_in_progress = scheduler_.RunsInProgress(),
+                          .busy_seconds = scheduler_.BusySeconds()};
+    for (const ModelVersionPtr& model : registry_->Loaded()) {
+      server.models.push_back(
+          {model->name, model->version, ServedModel::Of(*model).queue->stats().Totals()});
+    }
+    {
+      const std::lock_guard lock(counts_mutex_);
+      server.counts = counts_;
+    }
+    return PrometheusText(server);
+  }
+
+  void Infer(InferRequest request, InferCallback done) override {
+    absl::StatusOr<ModelVersionPtr> model = FindLoaded(request.model_name, request.model_version);
+    if (!MayAppear(request.model_name, model.status())) {
+      Route(std::move(model), std::move(request), std::move(done));
+      return;
+    }
+    const std::string name = request.model_name;
+    const absl::Status waiting = Refresh(name, [this, request = std::move(request), done] {
+      Route(FindLoaded(request.model_name, request.model_version), request, done);
+    });
+    if (!waiting.ok()) Route(waiting, {}, std::move(done));
+  }
+
+  absl::StatusOr<ModelVersionPtr> Find(std::string_view name, std::string_view version) override {
+    absl::StatusOr<ModelVersionPtr> model = FindLoaded(name, version);
+    if (!MayAppear(name, model.status())) return model;
+    // This is a network thread, so it waits only as long as a small model takes to load.
+    const auto refreshed = std::make_shared<std::promise<void>>();
+    const std::future<void> future = refreshed->get_future();
+    RETURN_IF_ERROR(Refresh(std::string(name), [refreshed] { refreshed->set_value(); }));
+    future.wait_for(std::chrono::milliseconds(250));
+    return FindLoaded(name, version);
+  }
+
+  absl::StatusOr<bool> ModelReady(std::string_view name, std::string_view version) override {
+    const absl::Status status = Find(name, version).status();
+    if (status.ok() || absl::IsUnavailable(status)) return status.ok();
+    // Clients poll this after an unload, and expect false rather than an error.
+    if (absl::IsNotFound(status) && version.empty() && !name.empty() && ListModels(name).ok()) {
+      return false;
+    }
+    return status;
+  }
+
+  void ServerMetadata(inference::ServerMetadataResponse& out) const override {
+    DescribeServer(out);
+  }
+
+  absl::Status ModelMetadata(std::string_view name, std::string_view version,
+                             inference::ModelMetadataResponse& out) override {
+    ASSIGN_OR_RETURN(const ModelVersionPtr model, Find(name, version));
+    DescribeTensors(*model, out);
+    for (const ModelVersionPtr& loaded :
+         version.empty() ? registry_->Loaded(name) : std::vector{model}) {
+      out.add_versions(absl::StrCat(loaded->version));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ModelConfig(std::string_view name, std::string_view version,
+                           inference::ModelConfig& out) override {
+    ASSIGN_OR_RETURN(const ModelVersionPtr model, Find(name, version));
+    DescribeConfig(*model, out);
+    return absl::OkStatus();
+  }
+
+  absl::Status ModelStatistics(std::string_view name, std::string_view version,
+                               inference::ModelStatisticsResponse& out) override {
+    ModelVersionPtr named;
+    if (!name.empty()) {
+      ASSIGN_OR_RETURN(named, Find(name, version));
+    }
+    const bool only_named = named != nullptr && !version.empty();
+    for (const ModelVersionPtr& model : only_named ? std::vector{named} : registry_->Loaded(name)) {
+      DescribeStatistics(*model, *out.add_model_stats());
+    }
+    return absl::OkStatus();
+  }
+
+  void RepositoryIndex(bool ready_only, inference::RepositoryIndexResponse& out) const override {
+    for (const IndexEntry& entry : registry_->Index()) {
+      if (ready_only && entry.state != ModelState::kReady) continue;
+      inference::RepositoryIndexResponse::ModelIndex& listed = *out.add_models();
+      listed.set_name(Printable(entry.name));
+      if (entry.version > 0) listed.set_version(absl::StrCat(entry.version));
+      listed.set_state(ModelStateName(entry.state));
+      listed.set_reason(entry.reason);
+    }
+  }
+
+  absl::StatusOr<std::vector<IndexEntry>> ListModels(std::string_view name) const override {
+    std::vector<IndexEntry> entries = registry_->Index();
+    if (name.empty()) return entries;
+    std::erase_if(entries, [name](const IndexEntry& entry) { return entry.name != name; });
+    if (entries.empty()) return absl::NotFoundError("there is no model " + Quoted(name));
+    return entries;
+  }
+
+  absl::StatusOr<std::unique_ptr<Upload>> BeginUpload(const Caller& caller,
+                                                      std::string_view name) override {
+    auto upload = registry_->BeginUpload(name);
+    if (!upload.ok()) Audit(caller, Action("upload", name), upload.status());
+    return upload;
+  }
+
+  absl::StatusOr<std::unique_ptr<Upload>> BeginCheck(const Caller& caller) override {
+    auto upload = registry_->BeginCheck();
+    if (!upload.ok()) Audit(caller, "check", upload.status());
+    return upload;
+  }
+
+  absl::Status InBackground(std::function<void()> task) override {
+    return background_.Run(std::move(task));
+  }
+
+  absl::StatusOr<UploadResult> Commit(const Caller& caller,
+                                      std::unique_ptr<Upload> upload) override {
+    const std::string name = upload->model_name();
+    const int64_t bytes = upload->bytes();
+    absl::StatusOr<UploadResult> result = registry_->Commit(std::move(upload));
+    Audit(caller, Action(name.empty() ? "check" : "upload", name), result.status(),
+          result.ok() ? absl::StrFormat("verdict=%s version=%d bytes=%d sha256=%s",
+                                        VerdictName(result->report.verdict()), result->version,
+                                        bytes, result->sha256)
+                      : "");
+    if (!name.empty()) {
+      const std::lock_guard lock(counts_mutex_);
+      ++counts_.uploads[static_cast<int>(OutcomeOf(result))];
+      counts_.uploaded_bytes += bytes;
+    }
+    return result;
+  }
+
+  absl::StatusOr<std::vector<int64_t>> Delete(const Caller& caller, std::string_view name,
+                                              int64_t version) override {
+    const std::string content = Content(name, [version](const IndexEntry& entry) {
+      return version == 0 || entry.version == version;
+    });
+    auto removed = registry_->Delete(name, version);
+    Audit(caller, Action("delete", name), removed.status(), content);
+    return removed;
+  }
+
+  absl::StatusOr<int64_t> Pin(const Caller& caller, std::string_view name,
+                              int64_t version) override {
+    const absl::StatusOr<int64_t> active = registry_->Pin(name, version);
+    AuditChange(caller, "rollback", name, active.status());
+    return active;
+  }
+
+  absl::StatusOr<int64_t> Unpin(const Caller& caller, std::string_view name) override {
+    const absl::StatusOr<int64_t> active = registry_->Unpin(name);
+    AuditChange(caller, "unpin", name, active.status());
+    return active;
+  }
+
+  absl::Status Load(const Caller& caller, std::string_view name,
+                    const LoadOverrides& overrides) override {
+    const absl::Status status = registry_->Load(name, overrides);
+    AuditChange(caller, "load", name, status);
+    return status;
+  }
+
+  absl::Status Unload(const Caller& caller, std::string_view name) override {
+    const std::string content = Content(name, &IndexEntry::active);
+    const absl::Status status = registry_->Unload(name);
+    Audit(caller, Action("unload", name), status, content);
+    return status;
+  }
+
+ private:
+  absl::StatusOr<ModelVersionPtr> FindLoaded(std::string_view name,
+                                             std::string_view version) const {
+    ASSIGN_OR_RETURN(const int64_t number, ParseVersion(name, version));
+    absl::StatusOr<ModelVersionPtr> model = registry_->Find(name, number);
+    if (!model.ok() && !started_) return absl::UnavailableError("the server is starting");
+    return model;
+  }
+
+  // Whether the store has what a lookup missed, as it does just after an upload to another replica.
+  bool MayAppear(std::string_view name, const absl::Status& lookup) const {
+    return (absl::IsNotFound(lookup) || absl::IsUnavailable(lookup)) && started_ &&
+           registry_->HasNews(name);
+  }
+
+  absl::Status Refresh(const std::string& name, std::function<void()> then) {
+    return background_.RunShared(name, [this, name] { registry_->Refresh(name); }, std::move(then));
+  }
+
+  void Route(absl::StatusOr<ModelVersionPtr> found, InferRequest request, InferCallback done) {
+    if (!found.ok()) {
+      {
+        const std::lock_guard lock(counts_mutex_);
+        ++counts_.unrouted[static_cast<int>(onnxd::OutcomeOf(found.status()))];
+      }
+      done(found.status());
+      return;
+    }
+    const ModelVersionPtr model = *std::move(found);
+    absl::StatusOr<Job> job = MakeJob(*model, request);
+    auto answer = [model, admitted = Clock::now(), requested = std::move(request.outputs),
+                   done = std::move(done)](JobResult result) {
+      auto outputs = result.outputs.ok()
+                         ? ShapeOutputs(*model, requested, *std::move(result.outputs))
+                         : result.outputs.status();
+      ModelStats& stats = ServedModel::Of(*model).queue->stats();
+      if (outputs.ok()) {
+        stats.RecordSuccess(result.rows, Clock::now() - admitted, result.queue_time,
+                            result.compute);
+        done(InferResponse{model, *std::move(outputs)});
+        return;
+      }
+      stats.RecordFailure(outputs.status(), Clock::now() - admitted);
+      spdlog::log(absl::IsInternal(outputs.status()) ? spdlog::level::err : spdlog::level::debug,
+                  "model {} failed a request: {}", Quoted(model->name), outputs.status().message());
+      done(outputs.status());
+    };
+    if (!job.ok()) {
+      answer({.outputs = job.status()});
+      return;
+    }
+    job->done = std::move(answer);
+    scheduler_.Submit(ServedModel::Of(*model).queue, *std::move(job));
+  }
+
+  // For the audit log: the numbers and hashes of the chosen versions.
+  std::string Content(std::string_view name,
+                      const std::function<bool(const IndexEntry&)>& chosen) const {
+    std::vector<std::string> versions;
+    for (const IndexEntry& entry : registry_->Index()) {
+      if (entry.name != name || !chosen(entry)) continue;
+      versions.push_back(absl::StrCat("version=", entry.version, " sha256=", entry.sha256));
+    }
+    return absl::StrJoin(versions, " ");
+  }
+
+  void AuditChange(const Caller& caller, std::string_view verb, std::string_view name,
+                   const absl::Status& status) const {
+    Audit(caller, Action(verb, name), status, Content(name, &IndexEntry::active));
+  }
+
+  const ApiOptions options_;
+  std::atomic<bool> started_ = false;
+  std::atomic<bool> draining_ = false;
+  mutable std::mutex counts_mutex_;
+  mutable ServerCounts counts_;
+  // Each uses those before it.
+  Scheduler scheduler_;
+  std::unique_ptr<Registry> registry_;
+  Background background_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Api>> Api::Create(ApiOptions options) {
+  auto api = std::make_unique<ServingApi>(std::move(options));
+  RETURN_IF_ERROR(api->Open());
+  return api;
+}
+
+absl::Status SetLoadParameter(std::string_view key, std::string value, LoadOverrides& overrides) {
+  constexpr std::string_view kFilePrefix = "file:";
+  if (key == "config") {
+    overrides.config_json = std::move(value);
+  } else if (key.starts_with(kFilePrefix)) {
+    overrides.files[std::string(key.substr(kFilePrefix.size()))] = std::move(value);
+  } else {
+    return Invalid("expected the parameter \"config\" or \"file:<version>/<name>\", but got %s",
+                   Quoted(key));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace onnxd

@@ -1,0 +1,247 @@
+#include "server/grpc/infer_codec.h"
+
+#include <google/protobuf/io/coded_stream.h>
+
+#include <limits>
+#include <utility>
+
+#include "engine/base/status.h"
+#include "engine/base/text.h"
+#include "inference.pb.h"
+#include "server/api/wire_tensor.h"
+#include "server/grpc/messages.h"
+
+namespace onnxd {
+namespace {
+
+using inference::InferParameter;
+using inference::InferTensorContents;
+using inference::ModelInferRequest;
+using inference::ModelInferResponse;
+
+Parameter ToParameter(const InferParameter& parameter) {
+  if (parameter.has_int64_param()) return parameter.int64_param();
+  if (parameter.has_uint64_param()) return parameter.uint64_param();
+  if (parameter.has_double_param()) return parameter.double_param();
+  if (parameter.has_string_param()) return std::string_view(parameter.string_param());
+  return parameter.bool_param();
+}
+
+bool HasTypedField(DType dtype) { return dtype != DType::kFloat16 && dtype != DType::kBFloat16; }
+
+// Calls `use.operator()<Element>(getter, mutable getter, name)` for the field that carries `dtype`.
+template <typename Use>
+auto VisitField(DType dtype, Use use) {
+  using C = InferTensorContents;
+#define ONNXD_FIELD(Element, field)                                               \
+  use.template operator()<Element>([](const C& c) -> auto& { return c.field(); }, \
+                                   [](C& c) { return c.mutable_##field(); }, #field)
+  // clang-format off
+  switch (dtype) {
+    case DType::kBool: return ONNXD_FIELD(bool, bool_contents);
+    case DType::kInt8: return ONNXD_FIELD(int8_t, int_contents);
+    case DType::kInt16: return ONNXD_FIELD(int16_t, int_contents);
+    case DType::kInt32: return ONNXD_FIELD(int32_t, int_contents);
+    case DType::kInt64: return ONNXD_FIELD(int64_t, int64_contents);
+    case DType::kUint8: return ONNXD_FIELD(uint8_t, uint_contents);
+    case DType::kUint16: return ONNXD_FIELD(uint16_t, uint_contents);
+    case DType::kUint32: return ONNXD_FIELD(uint32_t, uint_contents);
+    case DType::kUint64: return ONNXD_FIELD(uint64_t, uint64_contents);
+    case DType::kFloat32: return ONNXD_FIELD(float, fp32_contents);
+    case DType::kFloat64: return ONNXD_FIELD(double, fp64_contents);
+    default: return ONNXD_FIELD(std::string, bytes_contents);
+  }
+    // clang-format on
+#undef ONNXD_FIELD
+}
+
+int64_t CountValues(const InferTensorContents& c) {
+  return int64_t{c.bool_contents_size()} + c.int_contents_size() + c.int64_contents_size() +
+         c.uint_contents_size() + c.uint64_contents_size() + c.fp32_contents_size() +
+         c.fp64_contents_size() + c.bytes_contents_size();
+}
+
+absl::StatusOr<Tensor> TensorFromContents(DType dtype, Dims shape,
+                                          const InferTensorContents& contents) {
+  const std::string_view type = DatatypeName(dtype);
+  if (!HasTypedField(dtype)) {
+    return Invalid("expected %s in raw_input_contents, since it has no typed field", type);
+  }
+  return VisitField(
+      dtype,
+      [&]<typename T>(auto get, auto /*mutate*/, std::string_view field) -> absl::StatusOr<Tensor> {
+        const auto& values = get(contents);
+        if (const int64_t stray = CountValues(contents) - values.size(); stray > 0) {
+          return Invalid("expected %s in %s, but got %s in another field", type, field,
+                         Counted(stray, "value"));
+        }
+        ASSIGN_OR_RETURN(Tensor tensor, AllocateWireTensor(dtype, shape, values.size()));
+        if constexpr (std::is_integral_v<T> && !std::is_same_v<T, bool>) {
+          const auto fits = [](auto value) { return std::in_range<T>(value); };
+          if (const auto bad = std::ranges::find_if_not(values, fits); bad != values.end()) {
+            return Invalid("element %d: expected a value that %s can hold, but got %d",
+                           bad - values.begin(), type, *bad);
+          }
+        }
+        std::copy(values.begin(), values.end(), tensor.mutable_data<T>());
+        return tensor;
+      });
+}
+
+absl::StatusOr<Tensor> DecodeInput(const ModelInferRequest& message, int index) {
+  const ModelInferRequest::InferInputTensor& input = message.inputs(index);
+  for (const auto& [key, value] : input.parameters()) {
+    RETURN_IF_ERROR(CheckInputParameter(key, ToParameter(value)));
+  }
+  ASSIGN_OR_RETURN(const DType dtype, ParseDatatype(input.datatype()));
+  const Dims shape(input.shape().data(), input.shape().size());
+  if (message.raw_input_contents().empty()) {
+    return TensorFromContents(dtype, shape, input.contents());
+  }
+  if (CountValues(input.contents()) > 0) {
+    return Invalid("expected either raw_input_contents or contents, but both came");
+  }
+  if (message.raw_input_contents_size() != message.inputs_size()) {
+    return Invalid("expected %d raw_input_contents, one for each input, but got %d",
+                   message.inputs_size(), message.raw_input_contents_size());
+  }
+  return TensorFromRaw(dtype, shape, message.raw_input_contents(index));
+}
+
+absl::Status DecodeBody(const ModelInferRequest& message, InferRequest& request) {
+  for (const auto& [key, value] : message.parameters()) {
+    RETURN_IF_ERROR(request.SetParameter(key, ToParameter(value)));
+  }
+  for (int i = 0; i < message.inputs_size(); ++i) {
+    const std::string& name = message.inputs(i).name();
+    absl::StatusOr<Tensor> tensor = DecodeInput(message, i);
+    if (!tensor.ok()) return At("input " + Quoted(name), tensor.status());
+    request.inputs.push_back({name, *std::move(tensor)});
+  }
+  for (const auto& output : message.outputs()) {
+    RequestedOutput& requested = request.outputs.emplace_back(output.name());
+    for (const auto& [key, value] : output.parameters()) {
+      RETURN_IF_ERROR(requested.SetParameter(key, ToParameter(value)));
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Protobuf's wire format, as slices that need not be copied.
+class SliceWriter {
+ public:
+  static std::string FieldHeader(int number, int64_t length) {
+    using google::protobuf::io::CodedOutputStream;
+    constexpr int kLengthDelimited = 2;
+    std::array<uint8_t, 16> bytes{};
+    uint8_t* end = CodedOutputStream::WriteTagToArray(number << 3 | kLengthDelimited, bytes.data());
+    return {bytes.data(), CodedOutputStream::WriteVarint64ToArray(length, end)};
+  }
+
+  explicit SliceWriter(std::string start) : pending_(std::move(start)) {}
+
+  void AddRawField(int number, const Tensor& tensor) {
+    constexpr int64_t kShareFromBytes = 8192;
+    pending_ += FieldHeader(number, RawSize(tensor));
+    if (tensor.dtype() == DType::kString || tensor.byte_size() < kShareFromBytes) {
+      AppendRaw(tensor, pending_);
+      return;
+    }
+    Flush();
+    auto* kept = new Tensor(tensor);
+    slices_.emplace_back(
+        kept->mutable_data(), kept->byte_size(),
+        [](void* owner) { delete static_cast<Tensor*>(owner); }, kept);
+  }
+
+  // With a number above 0, all that was written becomes that field of an outer message.
+  absl::StatusOr<grpc::ByteBuffer> Finish(int outer_field) {
+    Flush();
+    int64_t size = 0;
+    for (const grpc::Slice& slice : slices_) size += slice.size();
+    if (size >= std::numeric_limits<int32_t>::max()) {
+      return absl::ResourceExhaustedError(absl::StrCat("the response would take ", HumanBytes(size),
+                                                       ", but a gRPC message holds under 2 GiB"));
+    }
+    if (outer_field > 0) slices_.emplace(slices_.begin(), FieldHeader(outer_field, size));
+    return grpc::ByteBuffer(slices_.data(), slices_.size());
+  }
+
+ private:
+  void Flush() {
+    if (!pending_.empty()) slices_.emplace_back(pending_);
+    pending_.clear();
+  }
+
+  std::string pending_;
+  std::vector<grpc::Slice> slices_;
+};
+
+bool AnswersRaw(const ModelInferRequest& request, const InferResponse& response) {
+  // A typed field can take ten bytes for each, so very large outputs go raw whatever came.
+  constexpr int64_t kMaxTypedBytes = 64 << 20;
+  int64_t bytes = 0;
+  for (const InferOutput& output : response.outputs) {
+    if (!HasTypedField(output.tensor.dtype())) return true;
+    bytes += RawSize(output.tensor);
+  }
+  return request.inputs().empty() || !request.raw_input_contents().empty() ||
+         bytes > kMaxTypedBytes;
+}
+
+void MarkFinal(ModelInferResponse& message) {
+  (*message.mutable_parameters())["triton_final_response"].set_bool_param(true);
+}
+
+}  // namespace
+
+InferRequest DecodeRequest(const ModelInferRequest& message) {
+  InferRequest request{.model_name = message.model_name(),
+                       .model_version = message.model_version()};
+  request.malformed = DecodeBody(message, request);
+  return request;
+}
+
+absl::StatusOr<grpc::ByteBuffer> EncodeResponse(const ModelInferRequest& request,
+                                                const InferResponse& response, bool in_stream) {
+  const bool raw = AnswersRaw(request, response);
+  ModelInferResponse message;
+  message.set_model_name(response.model->name);
+  message.set_model_version(absl::StrCat(response.model->version));
+  message.set_id(request.id());
+  if (in_stream) MarkFinal(message);
+  for (const InferOutput& output : response.outputs) {
+    const Tensor& tensor = output.tensor;
+    ModelInferResponse::InferOutputTensor& described = *message.add_outputs();
+    described.set_name(output.name);
+    described.set_datatype(DatatypeName(tensor.dtype()));
+    described.mutable_shape()->Add(tensor.shape().begin(), tensor.shape().end());
+    if (!output.class_labels.empty()) {
+      (*described.mutable_parameters())[kClassLabelsParameter].set_string_param(
+          output.class_labels);
+    }
+    if (raw) continue;
+    VisitField(tensor.dtype(), [&]<typename T>(auto /*get*/, auto mutate, std::string_view) {
+      mutate(*described.mutable_contents())
+          ->Add(tensor.data<T>(), tensor.data<T>() + tensor.size());
+    });
+  }
+  SliceWriter writer(message.SerializeAsString());
+  if (raw) {
+    for (const InferOutput& output : response.outputs) {
+      writer.AddRawField(ModelInferResponse::kRawOutputContentsFieldNumber, output.tensor);
+    }
+  }
+  return writer.Finish(in_stream ? inference::ModelStreamInferResponse::kInferResponseFieldNumber
+                                 : 0);
+}
+
+grpc::ByteBuffer EncodeStreamError(const ModelInferRequest& request, const absl::Status& error) {
+  inference::ModelStreamInferResponse message;
+  message.set_error_message(Printable(error.message()));
+  message.mutable_infer_response()->set_id(request.id());
+  MarkFinal(*message.mutable_infer_response());
+  return Serialize(message);
+}
+
+}  // namespace onnxd

@@ -1,0 +1,26 @@
+// ModelInferRequest and ModelInferResponse, to and from the API's forms.
+#pragma once
+
+#include <grpcpp/support/byte_buffer.h>
+
+#include "absl/status/statusor.h"
+#include "server/api/inference.h"
+
+namespace inference {
+class ModelInferRequest;
+}
+
+namespace onnxd {
+
+// The result borrows from `message`. Faults go to InferRequest::malformed.
+InferRequest DecodeRequest(const inference::ModelInferRequest& message);
+
+// A ModelInferResponse or, `in_stream`, the ModelStreamInferResponse around it. The bytes share
+// the elements of large outputs.
+absl::StatusOr<grpc::ByteBuffer> EncodeResponse(const inference::ModelInferRequest& request,
+                                                const InferResponse& response, bool in_stream);
+
+grpc::ByteBuffer EncodeStreamError(const inference::ModelInferRequest& request,
+                                   const absl::Status& error);
+
+}  // namespace onnxd

@@ -1,0 +1,119 @@
+#include "server/grpc/router.h"
+
+#include <grpcpp/impl/server_callback_handlers.h>
+
+#include "absl/strings/str_replace.h"
+
+namespace onnxd {
+namespace {
+
+using grpc::ByteBuffer;
+
+class RefusedStream final : public Stream {
+ public:
+  explicit RefusedStream(absl::Status status) : status_(std::move(status)) {}
+  void Begin() override { Finish(ToGrpc(status_)); }
+
+ private:
+  absl::Status status_;
+};
+
+grpc::ServerUnaryReactor* Finished(grpc::CallbackServerContext& context,
+                                   const absl::Status& status) {
+  grpc::ServerUnaryReactor* reactor = context.DefaultReactor();
+  reactor->Finish(ToGrpc(status));
+  return reactor;
+}
+
+// From "ipv4:127.0.0.1:5000" or "ipv6:%5B::1%5D:5000".
+std::string PeerAddress(std::string_view uri) {
+  return absl::StrReplaceAll(uri.substr(uri.find(':') + 1), {{"%5B", "["}, {"%5D", "]"}});
+}
+
+}  // namespace
+
+std::string_view Call::Header(std::string_view key) const {
+  const auto& metadata = context.client_metadata();
+  const auto found = metadata.find({key.data(), key.size()});
+  if (found == metadata.end()) return {};
+  return {found->second.data(), found->second.size()};
+}
+
+void Stream::OnDone() {
+  const std::shared_ptr<Stream> self = shared_from_this();
+  const std::lock_guard lock(router_->mutex_);
+  router_->streams_.erase(this);
+}
+
+absl::Status Router::Admit(Call& call, Privilege needed) const {
+  call.caller.authorization = call.Header("authorization");
+  if (needed == Privilege::kAdmin) {
+    call.caller.peer = PeerAddress(call.context.peer());
+    // Only a browser sets this, through TLS or a gRPC-Web proxy.
+    call.caller.origin = call.Header("origin");
+  }
+  return api_.Authorize(call.caller, needed);
+}
+
+void Router::Register(std::string path, grpc::internal::RpcMethod::RpcType type,
+                      grpc::internal::MethodHandler* handler) {
+  // These are the calls that generated code makes for a raw callback method.
+  paths_.push_back(std::move(path));
+  AddMethod(new grpc::internal::RpcServiceMethod(paths_.back().c_str(), type, nullptr));
+  MarkMethodRawCallback(static_cast<int>(paths_.size()) - 1, handler);
+}
+
+void Router::AddRaw(std::string path, Privilege needed, UnaryHandler handler) {
+  auto start = [this, needed, handler = std::move(handler)](grpc::CallbackServerContext* context,
+                                                            const ByteBuffer* in, ByteBuffer* out) {
+    Call call{*context};
+    if (const absl::Status status = Admit(call, needed); !status.ok()) {
+      return Finished(*context, status);
+    }
+    // The buffer is this call's own, and emptying it frees a large request early.
+    return handler(call, *const_cast<ByteBuffer*>(in), *out);
+  };
+  Register(std::move(path), grpc::internal::RpcMethod::NORMAL_RPC,
+           new grpc::internal::CallbackUnaryHandler<ByteBuffer, ByteBuffer>(std::move(start)));
+}
+
+void Router::AddSimple(std::string path, Privilege needed, SimpleHandler handler) {
+  AddRaw(std::move(path), needed,
+         [this, needed, handler = std::move(handler)](Call& call, ByteBuffer& in, ByteBuffer& out) {
+           if (needed != Privilege::kAdmin) {
+             return Finished(call.context, handler(call.caller, in, out));
+           }
+           grpc::ServerUnaryReactor* reactor = call.context.DefaultReactor();
+           const absl::Status started = api_.InBackground([&, reactor, caller = call.caller] {
+             reactor->Finish(ToGrpc(handler(caller, in, out)));
+           });
+           if (!started.ok()) reactor->Finish(ToGrpc(started));
+           return reactor;
+         });
+}
+
+void Router::AddStream(std::string path, Privilege needed, StreamHandler handler) {
+  auto start = [this, needed, handler = std::move(handler)](grpc::CallbackServerContext* context) {
+    Call call{*context};
+    const absl::Status status = Admit(call, needed);
+    const std::shared_ptr<Stream> stream =
+        status.ok() ? handler(call) : std::make_shared<RefusedStream>(status);
+    stream->router_ = this;
+    stream->Begin();
+    const std::lock_guard lock(mutex_);
+    streams_[stream.get()] = stream;
+    return stream.get();
+  };
+  // A stream of requests with one response is the same on the wire.
+  Register(std::move(path), grpc::internal::RpcMethod::BIDI_STREAMING,
+           new grpc::internal::CallbackBidiHandler<ByteBuffer, ByteBuffer>(std::move(start)));
+}
+
+std::vector<std::shared_ptr<Stream>> Router::OpenStreams() const {
+  std::vector<std::shared_ptr<Stream>> open;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [key, stream] : streams_) open.push_back(stream);
+  return open;
+}
+
+}  // namespace onnxd

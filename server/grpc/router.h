@@ -1,0 +1,100 @@
+// The table of RPCs. None can be added without the privilege that it needs.
+#pragma once
+
+#include <grpcpp/grpcpp.h>
+#include <grpcpp/impl/service_type.h>
+
+#include <chrono>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+
+#include "engine/base/status.h"
+#include "server/api/api.h"
+#include "server/grpc/messages.h"
+
+namespace onnxd {
+
+struct Call {
+  grpc::CallbackServerContext& context;
+  // Its peer is filled in for admin calls only.
+  Caller caller;
+
+  // The value of a metadata key; empty if it is absent.
+  std::string_view Header(std::string_view key) const;
+};
+
+class Router;
+
+// A call whose requests are a stream. The router holds it until gRPC is done with it.
+class Stream : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>,
+               public std::enable_shared_from_this<Stream> {
+ public:
+  virtual void Begin() = 0;
+  // These two come from any thread, even after Finish. Drain asks it to end soon. ExpireIfStalled
+  // asks it to end if it holds something scarce and has had nothing from its client for `limit`.
+  virtual void Drain() {}
+  virtual void ExpireIfStalled(std::chrono::milliseconds /*limit*/) {}
+
+ private:
+  friend class Router;
+  void OnDone() final;
+
+  Router* router_ = nullptr;
+};
+
+class Router final : public grpc::Service {
+ public:
+  using UnaryHandler = std::function<grpc::ServerUnaryReactor*(Call&, grpc::ByteBuffer& request,
+                                                               grpc::ByteBuffer& response)>;
+  using StreamHandler = std::function<std::shared_ptr<Stream>(Call&)>;
+
+  explicit Router(Api& api) : api_(api) {}
+
+  // `path` is "/package.Service/Method".
+  void AddRaw(std::string path, Privilege needed, UnaryHandler handler);
+  void AddStream(std::string path, Privilege needed, StreamHandler handler);
+
+  // An RPC that `handle(caller, request, response)` answers. Admin calls may block, so they run in
+  // the background.
+  template <typename Request, typename Response, typename Handle>
+  void Add(std::string path, Privilege needed, Handle handle) {
+    AddSimple(std::move(path), needed,
+              [handle](const Caller& caller, grpc::ByteBuffer& in, grpc::ByteBuffer& out) {
+                Request request;
+                Response response;
+                ASSIGN_OR_RETURN(const Reservation memory, Parse(in, request));
+                RETURN_IF_ERROR(handle(caller, request, response));
+                out = Serialize(response);
+                return absl::OkStatus();
+              });
+  }
+
+  std::vector<std::shared_ptr<Stream>> OpenStreams() const;
+
+ private:
+  friend class Stream;
+  using SimpleHandler =
+      std::function<absl::Status(const Caller&, grpc::ByteBuffer&, grpc::ByteBuffer&)>;
+
+  void AddSimple(std::string path, Privilege needed, SimpleHandler handler);
+  void Register(std::string path, grpc::internal::RpcMethod::RpcType type,
+                grpc::internal::MethodHandler* handler);
+  absl::Status Admit(Call& call, Privilege needed) const;
+
+  Api& api_;
+  // gRPC keeps pointers to these.
+  std::deque<std::string> paths_;
+  mutable std::mutex mutex_;
+  std::unordered_map<Stream*, std::shared_ptr<Stream>> streams_;
+};
+
+// Each is in the file of its name.
+void AddInferenceService(Api& api, Router& router);
+void AddAdminService(Api& api, int http_port, Router& router);
+void AddReflectionService(Router& router);
+
+}  // namespace onnxd

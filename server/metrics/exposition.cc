@@ -1,0 +1,150 @@
+#include "server/metrics/exposition.h"
+
+#include <prometheus/metric_family.h>
+#include <prometheus/text_serializer.h>
+#include <unistd.h>
+
+#include <ctime>
+#include <fstream>
+#include <limits>
+
+#include "engine/base/memory.h"
+#include "engine/base/text.h"
+
+namespace onnxd {
+namespace {
+
+using prometheus::ClientMetric;
+using prometheus::MetricType;
+using Labels = std::vector<ClientMetric::Label>;
+using Families = std::vector<prometheus::MetricFamily>;
+
+// Adds a series to the last family.
+ClientMetric& AddSeries(Families& families, Labels labels, double value = 0) {
+  ClientMetric& series = families.back().metric.emplace_back();
+  series.label = std::move(labels);
+  series.counter.value = series.gauge.value = value;
+  return series;
+}
+
+Labels LabelsOf(const ServerSnapshot::Model& model) {
+  return {{"model", Printable(model.name)}, {"version", std::to_string(model.version)}};
+}
+
+void AddOutcomes(Families& families, Labels labels, const OutcomeCounts& counts) {
+  labels.push_back({"outcome", ""});
+  for (size_t i = 0; i < counts.size(); ++i) {
+    labels.back().value = kOutcomeNames[i];
+    AddSeries(families, labels, counts[i]);
+  }
+}
+
+void AddHistograms(Families& families, const ServerSnapshot& server, const char* name,
+                   const char* help, DurationHistogram ModelTotals::* member) {
+  families.push_back({name, help, MetricType::Histogram});
+  for (const ServerSnapshot::Model& model : server.models) {
+    const DurationHistogram& from = model.totals.*member;
+    ClientMetric::Histogram& to = AddSeries(families, LabelsOf(model)).histogram;
+    to.sample_sum = std::chrono::duration<double>(from.sum).count();
+    for (size_t i = 0; i < from.counts.size(); ++i) {
+      to.sample_count += from.counts[i];
+      const bool last = i + 1 == from.counts.size();
+      to.bucket.push_back({to.sample_count, last ? std::numeric_limits<double>::infinity()
+                                                 : DurationHistogram::kBoundsSeconds[i]});
+    }
+  }
+}
+
+void AddModelFamilies(Families& families, const ServerSnapshot& server) {
+  families.push_back({"onnxd_requests_total", "Inference requests.", MetricType::Counter});
+  AddOutcomes(families, {{"model", ""}, {"version", ""}}, server.counts.unrouted);
+  for (const auto& model : server.models) {
+    AddOutcomes(families, LabelsOf(model), model.totals.outcomes);
+  }
+  AddHistograms(families, server, "onnxd_request_duration_seconds",
+                "Time from admission to answer.", &ModelTotals::request_time);
+  AddHistograms(families, server, "onnxd_queue_duration_seconds", "Time waiting for a thread.",
+                &ModelTotals::queue_time);
+  AddHistograms(families, server, "onnxd_compute_duration_seconds", "Time in the engine.",
+                &ModelTotals::compute_time);
+
+  using T = const ModelTotals&;
+  const auto add = [&](const char* name, const char* help, int64_t (*value)(T),
+                       MetricType type = MetricType::Counter) {
+    families.push_back({name, help, type});
+    for (const auto& model : server.models) {
+      AddSeries(families, LabelsOf(model), value(model.totals));
+    }
+  };
+  add("onnxd_rows_total", "Rows answered.", [](T t) { return t.rows; });
+  add("onnxd_runs_total", "Runs of the model; a batch is one.", [](T t) { return t.runs; });
+  add(
+      "onnxd_queued_requests", "Requests waiting.", [](T t) { return t.waiting; },
+      MetricType::Gauge);
+
+  // Triton's names, for its dashboards and autoscaling rules.
+  static constexpr std::chrono::microseconds kUs{1};
+  add("nv_inference_request_success", "Requests answered.", [](T t) { return t.successes; });
+  add("nv_inference_request_failure", "Requests failed.", [](T t) { return t.failures; });
+  add("nv_inference_count", "Rows answered.", [](T t) { return t.rows; });
+  add("nv_inference_exec_count", "Runs of the model.", [](T t) { return t.runs; });
+  add("nv_inference_request_duration_us", "Time from admission to answer.",
+      [](T t) { return t.request_time.sum / kUs; });
+  add("nv_inference_queue_duration_us", "Time waiting for a thread.",
+      [](T t) { return t.queue_time.sum / kUs; });
+  add("nv_inference_compute_input_duration_us", "Time merging inputs.",
+      [](T t) { return t.compute.input / kUs; });
+  add("nv_inference_compute_infer_duration_us", "Time running the model.",
+      [](T t) { return t.compute.infer / kUs; });
+  add("nv_inference_compute_output_duration_us", "Time splitting outputs.",
+      [](T t) { return t.compute.output / kUs; });
+  add(
+      "nv_inference_pending_request_count", "Requests waiting.", [](T t) { return t.waiting; },
+      MetricType::Gauge);
+}
+
+int64_t ResidentBytes() {
+  int64_t mapped_pages = 0;
+  int64_t resident_pages = 0;
+  std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
+  return resident_pages * sysconf(_SC_PAGESIZE);
+}
+
+void AddServerFamilies(Families& families, const ServerSnapshot& server) {
+  const auto add = [&](std::string_view name, const char* help, double value, Labels labels = {}) {
+    const MetricType type = name.ends_with("_total") ? MetricType::Counter : MetricType::Gauge;
+    families.push_back({std::string(name), help, type});
+    AddSeries(families, std::move(labels), value);
+  };
+  add("onnxd_build_info", "The release, as a label.", 1, {{"release", server.release}});
+  add("onnxd_ready", "Whether the server is ready.", server.ready);
+  add("onnxd_loaded_models", "Model versions that are loaded.", std::ssize(server.models));
+  add("onnxd_model_load_failing", "Whether some model's last load failed.", server.load_failing);
+  add("onnxd_threads", "How many runs may go on at once.", server.threads);
+  add("onnxd_runs_in_progress", "Runs going on now.", server.runs_in_progress);
+  add("onnxd_busy_seconds_total", "Time in runs, added over those that overlap.",
+      server.busy_seconds);
+  add("onnxd_memory_used_bytes", "Memory counted against the budget.", MemoryInUse());
+  add("onnxd_memory_budget_bytes", "The memory budget.", MemoryBudget());
+  add("onnxd_denied_calls_total", "Calls refused by access control.", server.counts.denied_calls);
+  add("onnxd_uploaded_bytes_total", "Bytes of complete uploads.", server.counts.uploaded_bytes);
+  add("process_resident_memory_bytes", "Resident memory.", ResidentBytes());
+  add("process_cpu_seconds_total", "User and system CPU time.",
+      static_cast<double>(std::clock()) / CLOCKS_PER_SEC);
+
+  families.push_back({"onnxd_uploads_total", "Complete uploads.", MetricType::Counter});
+  for (size_t i = 0; i < kUploadOutcomeNames.size(); ++i) {
+    AddSeries(families, {{"outcome", kUploadOutcomeNames[i]}}, server.counts.uploads[i]);
+  }
+}
+
+}  // namespace
+
+std::string PrometheusText(const ServerSnapshot& server) {
+  Families families;
+  AddServerFamilies(families, server);
+  AddModelFamilies(families, server);
+  return prometheus::TextSerializer().Serialize(families);
+}
+
+}  // namespace onnxd

@@ -1,0 +1,45 @@
+// The text of /metrics. It is made from the models that are loaded, so a series ends with its
+// version, and no client can add one.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "server/metrics/model_stats.h"
+
+namespace onnxd {
+
+enum class UploadOutcome : uint8_t { kStored, kUnchanged, kRejected, kFailed };
+inline constexpr std::array kUploadOutcomeNames = {"stored", "unchanged", "rejected", "failed"};
+
+struct ServerCounts {
+  // Inference requests that reached no loaded version.
+  OutcomeCounts unrouted{};
+  std::array<int64_t, kUploadOutcomeNames.size()> uploads{};
+  int64_t uploaded_bytes = 0;
+  int64_t denied_calls = 0;
+};
+
+struct ServerSnapshot {
+  struct Model {
+    std::string name;
+    int64_t version = 0;
+    ModelTotals totals;
+  };
+
+  std::string release;
+  bool ready = false;
+  // Whether the last load of some model failed.
+  bool load_failing = false;
+  int threads = 0;
+  int64_t runs_in_progress = 0;
+  double busy_seconds = 0;
+  ServerCounts counts;
+  std::vector<Model> models;
+};
+
+std::string PrometheusText(const ServerSnapshot& server);
+
+}  // namespace onnxd

@@ -1,0 +1,96 @@
+// What one loaded version of a model has done. ModelStatistics and /metrics both read it.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <map>
+#include <mutex>
+
+#include "absl/status/status.h"
+
+namespace onnxd {
+
+// Where the time of a run went. Input and output are the merging and splitting of a batch.
+struct ComputeTimes {
+  std::chrono::nanoseconds input{0};
+  std::chrono::nanoseconds infer{0};
+  std::chrono::nanoseconds output{0};
+
+  ComputeTimes& operator+=(const ComputeTimes& other);
+};
+
+struct DurationHistogram {
+  static constexpr std::array kBoundsSeconds = {25e-6, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3,
+                                                5e-3,  1e-2, 2.5e-2, 5e-2, 0.1,  0.25,
+                                                0.5,   1.0,  2.5,    5.0,  10.0, 30.0};
+
+  // Not cumulative. The last is for what is above every bound.
+  std::array<int64_t, kBoundsSeconds.size() + 1> counts{};
+  std::chrono::nanoseconds sum{0};
+
+  void Add(std::chrono::nanoseconds duration);
+};
+
+// How a call ended, as the label `outcome` has it.
+enum class Outcome : uint8_t {
+  kOk,
+  kInvalid,
+  kNotFound,
+  kUnavailable,
+  kTimeout,
+  kCancelled,
+  kExhausted,
+  kError,
+};
+inline constexpr std::array kOutcomeNames = {"ok",      "invalid",   "not_found", "unavailable",
+                                             "timeout", "cancelled", "exhausted", "error"};
+using OutcomeCounts = std::array<int64_t, kOutcomeNames.size()>;
+
+Outcome OutcomeOf(const absl::Status& status);
+
+struct ModelTotals {
+  struct Runs {
+    int64_t count = 0;
+    ComputeTimes times;
+  };
+
+  OutcomeCounts outcomes{};
+  int64_t failures = 0;
+  std::chrono::nanoseconds failure_time{0};
+  std::chrono::system_clock::time_point last_request;
+
+  // Of the requests that succeeded. Each counts the whole of a run that it shared.
+  int64_t successes = 0;
+  int64_t rows = 0;
+  DurationHistogram request_time;
+  DurationHistogram queue_time;
+  DurationHistogram compute_time;
+  ComputeTimes compute;
+
+  int64_t runs = 0;
+  std::map<int64_t, Runs> runs_by_rows;
+
+  // Requests in the queue now.
+  int64_t waiting = 0;
+};
+
+// Thread-safe.
+class ModelStats {
+ public:
+  void RecordSuccess(int64_t rows, std::chrono::nanoseconds total, std::chrono::nanoseconds queue,
+                     const ComputeTimes& compute);
+  void RecordFailure(const absl::Status& status, std::chrono::nanoseconds total);
+  void RecordRun(int64_t rows, const ComputeTimes& compute);
+  void SetWaiting(int64_t requests) { waiting_.store(requests, std::memory_order_relaxed); }
+
+  ModelTotals Totals() const;
+
+ private:
+  mutable std::mutex mutex_;
+  ModelTotals totals_;
+  std::atomic<int64_t> waiting_ = 0;
+};
+
+}  // namespace onnxd
