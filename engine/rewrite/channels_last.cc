@@ -136,7 +136,12 @@ class Mover {
       if (input != kNoValue && is_image(i) && editor_.info(input).rank() != rank_) return kNoValue;
     }
     node_.op = op.InChannelsLast(NodeOperands(root_, graph_.values).info());
-    return node_.op == nullptr ? kNoValue : Transposed(AddMoved(is_image)[0], to_first_);
+    if (node_.op == nullptr) return kNoValue;
+    size_t count = root_.outputs.size();
+    while (count > 1 && root_.outputs[count - 1] == kNoValue) --count;
+    const std::vector<ValueId> outputs = AddMoved(is_image, count);
+    for (size_t i = 1; i < count; ++i) patch_.Replace(root_.outputs[i], outputs[i]);
+    return Transposed(outputs[0], to_first_);
   }
 
   // Makes the operator anew, in its own version, after a change of its attributes.

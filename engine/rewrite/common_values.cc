@@ -77,6 +77,8 @@ std::optional<std::string> NodeKey(const Node& node, const Graph& graph) {
   if (!node.domain.empty() || !node.subgraphs.empty() || node.op->folding() == Folding::kNever) {
     return std::nullopt;
   }
+  // An operator that a rule made for itself holds its settings, and has no attributes to show them.
+  if (node.version == 0 && node.attributes.empty()) return std::nullopt;
   Key key;
   key.Add(node.op_type);
   key.Add(node.version);

@@ -3,6 +3,7 @@
 #include "engine/rewrite/arithmetic.h"
 #include "engine/rewrite/common_values.h"
 #include "engine/rewrite/convolution.h"
+#include "engine/rewrite/quantized.h"
 
 namespace onnxd {
 
@@ -11,6 +12,7 @@ absl::Status Optimize(Graph& graph, const OperatorRegistry& operators) {
   MergeCommonValues(graph);
   Simplify(graph, operators);
   RecognizeFunctions(graph, operators);
+  FuseQuantized(graph, operators);
   MoveChannelsLast(graph, operators);
   FuseConvolutions(graph, operators);
   FuseAttention(graph, operators);

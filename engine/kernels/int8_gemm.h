@@ -1,0 +1,115 @@
+// The exact product of two matrices of bytes, with their zero points taken off, and what becomes of
+// its sums: they are stored, scaled to floats, or quantized again.
+//
+// x86 multiplies bytes fastest with an instruction that adds neighbouring products in 16 bits and
+// saturates. It is used only where the weights prove that no activation can make it saturate:
+//  - B is cut into "quads": four consecutive rows of a panel of columns.
+//  - In each 16-bit lane, the positive weights may add up to 128 and the negative ones to -128,
+//    since 255 * 128 fits. A quad that breaks the bound is stored as two quads of half the size.
+//  - Two quads that keep the bound together are added in 16 bits and widened once, which saves a
+//    third of the work. Packing looks for such pairs, and drops quads of zeros.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "engine/base/memory.h"
+#include "engine/base/parallel.h"
+#include "engine/kernels/activation.h"
+#include "engine/kernels/quantize.h"
+#include "engine/tensor/dtype.h"
+
+namespace onnxd::simd {
+
+// Element (k, n) is data[k * depth_stride + n * column_stride].
+struct ByteMatrix {
+  const uint8_t* data;
+  bool is_signed;
+  int64_t depth;
+  int64_t columns;
+  int64_t depth_stride;
+  int64_t column_stride;
+};
+
+// B as signed bytes, laid out for the SIMD target that packed it.
+struct PackedBytes {
+  static absl::StatusOr<PackedBytes> Pack(const ByteMatrix& b);
+  // For depthwise convolution: A's rows are then [depth, columns], and each column of B meets only
+  // the same column of those.
+  static absl::StatusOr<PackedBytes> PackDepthwise(const ByteMatrix& b);
+
+  // The bytes in a row of A.
+  int64_t a_width() const { return depthwise ? depth * columns : depth; }
+
+  // A run of quads: first the pairs, then those that stand alone.
+  struct Panel {
+    int64_t first;
+    int64_t pairs;
+    int64_t singles;
+  };
+
+  int64_t depth = 0;
+  int64_t columns = 0;
+  bool was_signed = true;
+  bool depthwise = false;
+  std::vector<Panel> panels;
+  Buffer weights;
+  // For each quad, as uint32: the row of B at which it starts.
+  Buffer quad_rows;
+  std::vector<int32_t> column_sums;
+};
+
+// One value for each column, one for all of them, or none.
+template <typename T>
+struct PerColumn {
+  const T* data = nullptr;
+  bool varies = false;
+};
+
+struct Int8Epilogue {
+  // int32 takes the sums as they are. float32 and bytes take
+  //   activation((sum + int_bias) * a_scale * b_scale + bias + addend).
+  DType type = DType::kInt32;
+  PerColumn<int32_t> int_bias;
+  PerColumn<float> b_scales;
+  PerColumn<float> bias;
+  // Only a clamp for bytes.
+  Activation activation;
+  // For bytes.
+  ByteQuantization output;
+
+  // Laid out like C: floats for a float32 C, and otherwise bytes. In that case the product is
+  // rounded to `product` before the addition, as when the two are separate operators.
+  const void* addend = nullptr;
+  ByteQuantization addend_quantization;
+  ByteQuantization product;
+};
+
+struct Int8GemmArgs {
+  int64_t rows = 0;
+  // A is either in memory, or `gather` writes some of its rows, `stride` bytes apart, on demand. It
+  // may write up to kGatherSlack bytes past the end of a row.
+  const uint8_t* a = nullptr;
+  int64_t a_stride = 0;
+  std::function<void(int64_t first, int64_t count, uint8_t* to, int64_t stride)> gather;
+  ByteQuantization a_quantization;
+
+  const PackedBytes* b = nullptr;
+  // Of B's own type.
+  PerColumn<uint8_t> b_zeros;
+
+  void* c = nullptr;
+  int64_t c_stride = 0;
+  Int8Epilogue epilogue;
+};
+
+inline constexpr int64_t kGatherSlack = 32;
+
+int64_t Int8GemmScratchBytes(int64_t a_width, int64_t columns, int workers);
+
+// Sums wrap around at 32 bits. Long products stop early once the run is interrupted.
+void Int8Gemm(const Int8GemmArgs& args, std::byte* scratch, Parallel& parallel);
+
+}  // namespace onnxd::simd

@@ -1,0 +1,471 @@
+#include "engine/kernels/int8_tile.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <vector>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "engine/kernels/int8_tile.cc"
+#include "hwy/cache_control.h"
+#include "hwy/foreach_target.h"
+// After foreach_target.h.
+#include "engine/kernels/quantize-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace onnxd::simd::HWY_NAMESPACE {
+namespace {
+
+constexpr hn::ScalableTag<float> kFloats;
+constexpr hn::ScalableTag<int32_t> kInts;
+constexpr hn::ScalableTag<int16_t> kShorts;
+constexpr hn::ScalableTag<int8_t> kWeights;
+constexpr hn::ScalableTag<uint8_t> kBytes;
+using Floats = hn::Vec<decltype(kFloats)>;
+using Ints = hn::Vec<decltype(kInts)>;
+using Shorts = hn::Vec<decltype(kShorts)>;
+using Weights = hn::Vec<decltype(kWeights)>;
+using Bytes = hn::Vec<decltype(kBytes)>;
+
+constexpr int64_t kLanes = hn::MaxLanes(kInts);
+constexpr int64_t kVectorBytes = 4 * kLanes;
+constexpr int64_t kPanelWidth = 2 * kLanes;
+constexpr int64_t kQuadBytes = 4 * kPanelWidth;
+constexpr int64_t kStrip = kInt8StripColumns;
+
+int64_t BytePanelWidth() { return kPanelWidth; }
+
+HWY_INLINE Ints AddPairs(Shorts x) {
+  return hn::WidenMulPairwiseAdd(kInts, x, hn::Set(kShorts, 1));
+}
+
+// Four rows of a panel, each column's four weights side by side.
+struct Quad {
+  static Quad Read(const ByteMatrix& b, int64_t row, int64_t column) {
+    const int64_t rows = std::min<int64_t>(4, b.depth - row);
+    const int64_t columns = std::min(kPanelWidth, b.columns - column);
+    const uint8_t* from = b.data + row * b.depth_stride + column * b.column_stride;
+    const uint8_t flip = b.is_signed ? 0 : 0x80;
+    HWY_ALIGN uint8_t bytes[kQuadBytes];
+    std::memset(bytes, flip, kQuadBytes);
+    if (rows == 4 && b.depth_stride == 1) {
+      for (int64_t n = 0; n < columns; ++n)
+        std::memcpy(bytes + 4 * n, from + n * b.column_stride, 4);
+    } else if (rows == 4 && columns == kPanelWidth && b.column_stride == 1) {
+      const hn::CappedTag<uint8_t, kPanelWidth> d;
+      const auto line = [&](int k) HWY_ATTR { return hn::LoadU(d, from + k * b.depth_stride); };
+      hn::StoreInterleaved4(line(0), line(1), line(2), line(3), d, bytes);
+    } else {
+      for (int64_t k = 0; k < rows; ++k) {
+        for (int64_t n = 0; n < columns; ++n) {
+          bytes[4 * n + k] = from[k * b.depth_stride + n * b.column_stride];
+        }
+      }
+    }
+    const auto half = [&](int v) HWY_ATTR {
+      return hn::BitCast(
+          kWeights, hn::Xor(hn::Load(kBytes, bytes + v * kVectorBytes), hn::Set(kBytes, flip)));
+    };
+    return {{half(0), half(1)}, static_cast<uint32_t>(row)};
+  }
+
+  // For each 16-bit lane, the sum of its positive weights in one byte and that of its negative ones
+  // in the other, without sign and saturated.
+  Bytes Load(int v) const {
+    const Weights zero = hn::Zero(kWeights);
+    const Bytes positive = hn::BitCast(kBytes, hn::Max(weights[v], zero));
+    const Bytes negative = hn::BitCast(kBytes, hn::Neg(hn::Min(weights[v], zero)));
+    return hn::SaturatedAdd(hn::OddEven(negative, positive),
+                            hn::Reverse2(kBytes, hn::OddEven(positive, negative)));
+  }
+
+  Weights weights[2];
+  uint32_t row;
+};
+
+HWY_INLINE bool CannotSaturate(Bytes first_load, Bytes second_load) {
+  return hn::AllFalse(kBytes, hn::Gt(hn::Max(first_load, second_load), hn::Set(kBytes, 128)));
+}
+
+// Writes quads in pairs where it can, and keeps the others until the end.
+class PanelWriter {
+ public:
+  PanelWriter(int8_t* weights, uint32_t* quad_rows) : weights_(weights), quad_rows_(quad_rows) {}
+
+  void Add(const Quad& quad) {
+    // Looking further back finds few more pairs, and scatters the reads of A.
+    constexpr int64_t kWindow = 32;
+    const Bytes loads[2] = {quad.Load(0), quad.Load(1)};
+    if (hn::AllTrue(kBytes, hn::Eq(hn::Or(loads[0], loads[1]), hn::Zero(kBytes)))) return;
+    const auto oldest = waiting_.end() - std::min(kWindow, std::ssize(waiting_));
+    for (auto other = oldest; other != waiting_.end(); ++other) {
+      const auto together = [&](int v) HWY_ATTR {
+        return hn::SaturatedAdd(loads[v], hn::LoadU(kBytes, other->loads + v * kVectorBytes));
+      };
+      if (!CannotSaturate(together(0), together(1))) continue;
+      Write(*other);
+      waiting_.erase(other);
+      Write(Keep(quad, loads));
+      return;
+    }
+    waiting_.push_back(Keep(quad, loads));
+  }
+
+  PackedBytes::Panel Finish(int64_t first) {
+    const int64_t pairs = written_ / 2;
+    for (const Kept& quad : waiting_) Write(quad);
+    return {first, pairs, std::ssize(waiting_)};
+  }
+
+ private:
+  struct Kept {
+    int8_t weights[kQuadBytes];
+    uint8_t loads[kQuadBytes];
+    uint32_t row;
+  };
+
+  static Kept Keep(const Quad& quad, const Bytes* loads) {
+    Kept kept;
+    for (int v = 0; v < 2; ++v) {
+      hn::StoreU(quad.weights[v], kWeights, kept.weights + v * kVectorBytes);
+      hn::StoreU(loads[v], kBytes, kept.loads + v * kVectorBytes);
+    }
+    kept.row = quad.row;
+    return kept;
+  }
+
+  void Write(const Kept& quad) {
+    std::memcpy(weights_ + written_ * kQuadBytes, quad.weights, kQuadBytes);
+    quad_rows_[written_++] = quad.row;
+  }
+
+  int8_t* weights_;
+  uint32_t* quad_rows_;
+  int64_t written_ = 0;
+  std::vector<Kept> waiting_;
+};
+
+PackedBytes::Panel PackBytePanel(const ByteMatrix& b, int64_t column, int64_t first,
+                                 int8_t* weights, uint32_t* quad_rows, int32_t* column_sums) {
+  PanelWriter writer(weights + first * kQuadBytes, quad_rows + first);
+  Ints sums[2] = {hn::Zero(kInts), hn::Zero(kInts)};
+  for (int64_t row = 0; row < b.depth; row += 4) {
+    Quad quad = Quad::Read(b, row, column);
+    for (int v = 0; v < 2; ++v) {
+      const Shorts pairs = hn::SatWidenMulPairwiseAdd(kShorts, hn::Set(kBytes, 1), quad.weights[v]);
+      sums[v] = hn::Add(sums[v], AddPairs(pairs));
+    }
+    if (!CannotSaturate(quad.Load(0), quad.Load(1))) {
+      Quad half = quad;
+      for (int v = 0; v < 2; ++v) {
+        half.weights[v] = hn::ShiftRight<1>(quad.weights[v]);
+        quad.weights[v] = hn::Sub(quad.weights[v], half.weights[v]);
+      }
+      writer.Add(half);
+    }
+    writer.Add(quad);
+  }
+  for (int v = 0; v < 2; ++v) hn::StoreU(sums[v], kInts, column_sums + v * kLanes);
+  return writer.Finish(first);
+}
+
+struct PanelData {
+  const int8_t* weights;
+  const uint32_t* quad_rows;
+  int64_t pairs;
+  int64_t singles;
+  // Each step of a tile fetches a little of the next panel.
+  const int8_t* ahead;
+  int64_t ahead_step;
+};
+
+HWY_INLINE Bytes FourBytesEverywhere(const uint8_t* from) {
+  int32_t word = 0;
+  std::memcpy(&word, from, sizeof(word));
+  return hn::BitCast(kBytes, hn::Set(kInts, word));
+}
+
+template <int kRows, int kQuads>
+HWY_INLINE void AddQuads(const uint8_t* const* rows, int64_t steps, PanelData& panel,
+                         Ints (&sums)[kRows][2]) {
+  for (const uint32_t* end = panel.quad_rows + steps * kQuads; panel.quad_rows != end;) {
+    Weights weights[kQuads][2];
+    for (int q = 0; q < kQuads; ++q) {
+      for (int v = 0; v < 2; ++v) {
+        weights[q][v] = hn::Load(kWeights, panel.weights + q * kQuadBytes + v * kVectorBytes);
+      }
+    }
+#pragma GCC unroll 4
+    for (int r = 0; r < kRows; ++r) {
+      Shorts parts[2];
+      for (int q = 0; q < kQuads; ++q) {
+        const Bytes a = FourBytesEverywhere(rows[r] + panel.quad_rows[q]);
+        for (int v = 0; v < 2; ++v) {
+          const Shorts part = hn::SatWidenMulPairwiseAdd(kShorts, a, weights[q][v]);
+          parts[v] = q == 0 ? part : hn::Add(parts[v], part);
+        }
+      }
+      for (int v = 0; v < 2; ++v) {
+        sums[r][v] = hn::Add(sums[r][v], AddPairs(parts[v]));
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE2
+        // Without this GCC gathers all rows' products first, and runs out of registers.
+        asm("" : "+v"(sums[r][v].raw));
+#endif
+      }
+    }
+    hwy::Prefetch(panel.ahead);
+    panel.ahead += panel.ahead_step;
+    panel.weights += kQuads * kQuadBytes;
+    panel.quad_rows += kQuads;
+  }
+}
+
+// Returns where to go on fetching.
+template <int kRows>
+HWY_INLINE const int8_t* MultiplyTile(const uint8_t* a, int64_t a_stride, PanelData panel,
+                                      int32_t* out) {
+  const uint8_t* rows[kRows];
+  Ints sums[kRows][2];
+  for (int r = 0; r < kRows; ++r) {
+    rows[r] = a + r * a_stride;
+    asm("" : "+r"(rows[r]));  // Keeps each row's address in a register of its own.
+    sums[r][0] = sums[r][1] = hn::Zero(kInts);
+  }
+  AddQuads<kRows, 2>(rows, panel.pairs, panel, sums);
+  AddQuads<kRows, 1>(rows, panel.singles, panel, sums);
+  for (int r = 0; r < kRows; ++r) {
+    for (int v = 0; v < 2; ++v) hn::Store(sums[r][v], kInts, out + r * kStrip + v * kLanes);
+  }
+  return panel.ahead;
+}
+
+HWY_NOINLINE void MultiplyPanel(const Int8Block& block, int64_t column, int32_t* sums) {
+  const PackedBytes& b = *block.args.b;
+  const PackedBytes::Panel& run = b.panels[column / kPanelWidth];
+  const int8_t* weights = b.weights.data<int8_t>() + run.first * kQuadBytes;
+  const int64_t rows = block.rows;
+  const int64_t stride = block.a_stride;
+  PanelData panel = {weights,
+                     b.quad_rows.data<uint32_t>() + run.first,
+                     run.pairs,
+                     run.singles,
+                     weights + (2 * run.pairs + run.singles) * kQuadBytes,
+                     2 * kQuadBytes / static_cast<int32_t>(CeilDiv(rows, kInt8TileRows))};
+  const uint8_t* a = block.a;
+  int64_t r = 0;
+  for (; r + kInt8TileRows <= rows; r += kInt8TileRows) {
+    panel.ahead = MultiplyTile<kInt8TileRows>(a + r * stride, stride, panel, sums + r * kStrip);
+  }
+  if (r + 2 <= rows) {
+    panel.ahead = MultiplyTile<2>(a + r * stride, stride, panel, sums + r * kStrip);
+    r += 2;
+  }
+  if (r < rows) MultiplyTile<1>(a + r * stride, stride, panel, sums + r * kStrip);
+}
+
+// The weights are int32, [depth, columns filled up to whole strips].
+void MultiplyDepthwise(const Int8Block& block, int64_t column, int32_t* sums) {
+  const PackedBytes& b = *block.args.b;
+  const hn::Rebind<uint8_t, decltype(kInts)> narrow;
+  const int64_t stride = RoundUp(b.columns, kStrip);
+  Ints zeros[2];
+  for (int v = 0; v < 2; ++v) {
+    const int32_t* given = block.terms.b_zeros;
+    zeros[v] = given == nullptr ? hn::Zero(kInts) : hn::Load(kInts, given + column + v * kLanes);
+  }
+  for (int64_t r = 0; r < block.rows; ++r) {
+    const uint8_t* a = block.a + r * block.a_stride + column;
+    const int32_t* weights = b.weights.data<int32_t>() + column;
+    Ints totals[2] = {hn::Zero(kInts), hn::Zero(kInts)};
+    for (int64_t k = 0; k < b.depth; ++k, a += b.columns, weights += stride) {
+      for (int v = 0; v < 2; ++v) {
+        // The upper half of each lane of `x` is 0, so a 16-bit product is the whole product.
+        const Ints x = hn::PromoteTo(kInts, hn::LoadU(narrow, a + v * kLanes));
+        const Ints w = hn::Sub(hn::Load(kInts, weights + v * kLanes), zeros[v]);
+        totals[v] = hn::Add(totals[v], hn::WidenMulPairwiseAdd(kInts, hn::BitCast(kShorts, x),
+                                                               hn::BitCast(kShorts, w)));
+      }
+    }
+    for (int v = 0; v < 2; ++v) hn::Store(totals[v], kInts, sums + r * kStrip + v * kLanes);
+  }
+}
+
+// The sums of a block's rows for one strip, on their way to C.
+struct Strip {
+  Strip(const Int8Block& block, const int32_t* strip_sums, int64_t column, int64_t count)
+      : sums(strip_sums),
+        offsets(block.terms.offsets + column),
+        scales(block.terms.scales + column),
+        biases(block.terms.biases + column),
+        rows(block.rows),
+        columns(count),
+        stride(block.args.c_stride),
+        first(block.first_row * stride + column) {}
+
+  HWY_INLINE Ints Sum(int64_t r, int64_t n) const {
+    return hn::Add(hn::Load(kInts, sums + r * kStrip + n), hn::Load(kInts, offsets + n));
+  }
+  HWY_INLINE Floats Scaled(int64_t r, int64_t n) const {
+    return hn::MulAdd(hn::ConvertTo(kFloats, Sum(r, n)), hn::Load(kFloats, scales + n),
+                      hn::Load(kFloats, biases + n));
+  }
+
+  const int32_t* sums;
+  const int32_t* offsets;
+  const float* scales;
+  const float* biases;
+  int64_t rows;
+  int64_t columns;
+  // Of C, in elements.
+  int64_t stride;
+  int64_t first;
+};
+
+template <class D>
+HWY_INLINE void StoreUpTo(hn::Vec<D> v, D d, hn::TFromD<D>* to, int64_t room) {
+  if (HWY_LIKELY(room >= static_cast<int64_t>(hn::MaxLanes(d)))) {
+    hn::StoreU(v, d, to);
+  } else {
+    hn::StoreN(v, d, to, room);
+  }
+}
+
+void StoreInts(const Strip strip, int32_t* c) {
+  for (int64_t r = 0; r < strip.rows; ++r) {
+    for (int64_t n = 0; n < strip.columns; n += kLanes) {
+      StoreUpTo(strip.Sum(r, n), kInts, c + strip.first + r * strip.stride + n, strip.columns - n);
+    }
+  }
+}
+
+void StoreFloats(const Strip strip, const Int8Epilogue& epilogue, float* c) {
+  const auto* addend = static_cast<const float*>(epilogue.addend);
+  for (int64_t r = 0; r < strip.rows; ++r) {
+    const int64_t start = strip.first + r * strip.stride;
+    for (int64_t n = 0; n < strip.columns; n += kLanes) {
+      const int64_t room = strip.columns - n;
+      Floats y = strip.Scaled(r, n);
+      if (addend != nullptr) {
+        y = hn::Add(y, room >= kLanes ? hn::LoadU(kFloats, addend + start + n)
+                                      : hn::LoadN(kFloats, addend + start + n, room));
+      }
+      StoreUpTo(y, kFloats, c + start + n, room);
+    }
+  }
+  if (epilogue.activation.is_none()) return;
+  ActivateRows(epilogue.activation, c + strip.first, strip.rows, strip.columns, strip.stride);
+}
+
+// The bounds, in steps from the zero point, of what is clamped and then quantized.
+struct Bounds {
+  Bounds(ByteQuantization quantization, const Activation& clamp) {
+    const Floats least = hn::Set(kFloats, -quantization.unsigned_zero());
+    const Floats most = hn::Set(kFloats, 255 - quantization.unsigned_zero());
+    const auto bound = [&](float value, Floats otherwise) HWY_ATTR {
+      if (clamp.is_none()) return otherwise;
+      return ClampNumber(hn::Set(kFloats, value / quantization.scale), least, most);
+    };
+    low = bound(clamp.low(), least);
+    high = bound(clamp.high(), most);
+  }
+
+  HWY_INLINE Floats Clamp(Floats x) const { return ClampNumber(x, low, high); }
+
+  Floats low;
+  Floats high;
+};
+
+template <bool kAdds>
+void StoreBytes(const Strip strip, const Int8Epilogue epilogue, uint8_t* c) {
+  const ByteQuantization& output = epilogue.output;
+  const ByteQuantization& other = epilogue.addend_quantization;
+  const Bounds bounds(output, epilogue.activation);
+  const Bounds product_bounds(epilogue.product, {});
+  const Floats product_ratio = hn::Set(kFloats, epilogue.product.scale / output.scale);
+  const Floats addend_ratio = hn::Set(kFloats, other.scale / output.scale);
+  HWY_ALIGN uint8_t short_addend[kVectorBytes] = {};
+  for (int64_t r = 0; r < strip.rows; ++r) {
+    for (int64_t n = 0; n < strip.columns; n += kVectorBytes) {
+      const int64_t start = strip.first + r * strip.stride + n;
+      const int64_t room = strip.columns - n;
+      const uint8_t* addend =
+          kAdds ? static_cast<const uint8_t*>(epilogue.addend) + start : nullptr;
+      if (kAdds && HWY_UNLIKELY(room < kVectorBytes)) {
+        hn::Store(hn::LoadN(kBytes, addend, room), kBytes, short_addend);
+        addend = short_addend;
+      }
+      const auto part = [&](int i) HWY_ATTR {
+        Floats y = strip.Scaled(r, n + i * kLanes);
+        if constexpr (kAdds) {
+          const Floats steps =
+              BytesToFloats(kFloats, addend + i * kLanes, other.unsigned_zero(), other.flip());
+          y = hn::MulAdd(hn::Round(product_bounds.Clamp(y)), product_ratio,
+                         hn::Mul(steps, addend_ratio));
+        }
+        return bounds.Clamp(y);
+      };
+      StoreUpTo(RoundToBytes(part, output.unsigned_zero(), output.flip()), kBytes, c + start, room);
+    }
+  }
+}
+
+void MultiplyByteBlock(const Int8Block& block) {
+  const Int8GemmArgs& args = block.args;
+  HWY_ALIGN int32_t sums[kInt8MaxBlockRows * kStrip];
+  int32_t row_sums[kInt8MaxBlockRows];
+  const bool needs_row_sums = block.terms.b_zeros != nullptr && !args.b->depthwise;
+  for (int64_t r = 0; needs_row_sums && r < block.rows; ++r) {
+    const uint8_t* row = block.a + r * block.a_stride;
+    row_sums[r] = static_cast<int32_t>(std::accumulate(row, row + args.b->depth, uint32_t{0}));
+  }
+  const int64_t end = block.first_column + block.columns;
+  for (int64_t column = block.first_column; column < end; column += kStrip) {
+    const int64_t count = std::min(kStrip, end - column);
+    if (count < kStrip) std::fill_n(sums, block.rows * kStrip, 0);
+    for (int64_t n = 0; n < count; n += kPanelWidth) {
+      (args.b->depthwise ? MultiplyDepthwise : MultiplyPanel)(block, column + n, sums + n);
+    }
+    for (int64_t r = 0; needs_row_sums && r < block.rows; ++r) {
+      for (int64_t n = 0; n < count; n += kLanes) {
+        int32_t* sum = sums + r * kStrip + n;
+        const Ints zeros = hn::Load(kInts, block.terms.b_zeros + column + n);
+        hn::Store(hn::NegMulAdd(zeros, hn::Set(kInts, row_sums[r]), hn::Load(kInts, sum)), kInts,
+                  sum);
+      }
+    }
+    const Strip strip(block, sums, column, count);
+    if (args.epilogue.type == DType::kInt32) {
+      StoreInts(strip, static_cast<int32_t*>(args.c));
+    } else if (args.epilogue.type == DType::kFloat32) {
+      StoreFloats(strip, args.epilogue, static_cast<float*>(args.c));
+    } else if (args.epilogue.addend != nullptr) {
+      StoreBytes<true>(strip, args.epilogue, static_cast<uint8_t*>(args.c));
+    } else {
+      StoreBytes<false>(strip, args.epilogue, static_cast<uint8_t*>(args.c));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace onnxd::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace onnxd::simd {
+
+HWY_EXPORT(BytePanelWidth);
+HWY_EXPORT(PackBytePanel);
+HWY_EXPORT(MultiplyByteBlock);
+
+int64_t Int8PanelWidth() { return HWY_DYNAMIC_DISPATCH(BytePanelWidth)(); }
+
+PackedBytes::Panel PackInt8Panel(const ByteMatrix& b, int64_t column, int64_t first,
+                                 int8_t* weights, uint32_t* quad_rows, int32_t* column_sums) {
+  return HWY_DYNAMIC_DISPATCH(PackBytePanel)(b, column, first, weights, quad_rows, column_sums);
+}
+
+void MultiplyInt8Block(const Int8Block& block) { HWY_DYNAMIC_DISPATCH(MultiplyByteBlock)(block); }
+
+}  // namespace onnxd::simd
+#endif

@@ -1,0 +1,47 @@
+// The part of the 8-bit product that is compiled for each SIMD target. For int8_gemm.cc alone.
+#pragma once
+
+#include <cstdint>
+
+#include "engine/kernels/int8_gemm.h"
+
+namespace onnxd::simd {
+
+// Sums are finished in strips of this many columns, a whole number of panels on every target.
+inline constexpr int64_t kInt8StripColumns = 64;
+inline constexpr int64_t kInt8TileRows = 4;
+inline constexpr int64_t kInt8MaxBlockRows = 64;
+
+// What each column adds to and makes of its sums, filled up to whole strips.
+struct ColumnTerms {
+  int32_t* offsets;
+  // As if B were signed. Null if they are all 0.
+  int32_t* b_zeros;
+  float* scales;
+  float* biases;
+};
+
+struct Int8Block {
+  const Int8GemmArgs& args;
+  const ColumnTerms& terms;
+  // The block's rows of A, unsigned. Each can be read up to a multiple of 4 bytes or, if B is
+  // depthwise, for kInt8StripColumns bytes past its end.
+  const uint8_t* a;
+  int64_t a_stride;
+  int64_t first_row;
+  int64_t rows;
+  // Starts a strip.
+  int64_t first_column;
+  int64_t columns;
+};
+
+void MultiplyInt8Block(const Int8Block& block);
+
+int64_t Int8PanelWidth();
+
+// Appends the quads of the panel that starts at `column`, from quad `first` on: at most two for
+// every four rows. Also gives the panel's column sums.
+PackedBytes::Panel PackInt8Panel(const ByteMatrix& b, int64_t column, int64_t first,
+                                 int8_t* weights, uint32_t* quad_rows, int32_t* column_sums);
+
+}  // namespace onnxd::simd

@@ -1,0 +1,58 @@
+// Between vectors of floats and of bytes. Include it after hwy/foreach_target.h.
+#include <cstdint>
+
+#if defined(ONNXD_KERNELS_QUANTIZE_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef ONNXD_KERNELS_QUANTIZE_INL_H_
+#undef ONNXD_KERNELS_QUANTIZE_INL_H_
+#else
+#define ONNXD_KERNELS_QUANTIZE_INL_H_
+#endif
+
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace onnxd::simd::HWY_NAMESPACE {
+namespace hn = hwy::HWY_NAMESPACE;
+
+// x86's Max gives its second operand for a NaN, so that NaN becomes `low`.
+template <class V>
+HWY_INLINE V ClampNumber(V x, V low, V high) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE2
+  return hn::Min(hn::Max(x, low), high);
+#else
+  return hn::Min(hn::IfThenElse(hn::Gt(x, low), x, low), high);
+#endif
+}
+
+// Adding this to a small float rounds it, ties to even, and leaves the result in the lowest bits.
+inline constexpr float kRounder = 0x1.8p23f;
+
+// One vector of bytes from the four vectors of floats `part(0)` to `part(3)`, which are within
+// [-zero, 255 - zero]: each is rounded, added to `zero`, and XORed with `flip`.
+template <class Part>
+HWY_INLINE auto RoundToBytes(const Part& part, int32_t zero, uint8_t flip) {
+  const hn::ScalableTag<int16_t> shorts;
+  const hn::ScalableTag<uint8_t> bytes;
+  const hn::ScalableTag<int32_t> ints;
+  const auto rounded = [&](int i) HWY_ATTR {
+    return hn::Sub(hn::BitCast(ints, hn::Add(part(i), hn::Set(hn::ScalableTag<float>(), kRounder))),
+                   hn::Set(ints, hwy::BitCastScalar<int32_t>(kRounder) - zero));
+  };
+  const auto half = [&](int first) HWY_ATTR {
+    return hn::OrderedDemote2To(shorts, rounded(first), rounded(first + 1));
+  };
+  return hn::Xor(hn::OrderedDemote2To(bytes, half(0), half(2)), hn::Set(bytes, flip));
+}
+
+// One vector of floats from as many bytes, XORed with `flip`, less `zero`.
+template <class D>
+HWY_INLINE hn::Vec<D> BytesToFloats(D d, const uint8_t* from, int32_t zero, uint8_t flip) {
+  const hn::RebindToSigned<D> ints;
+  const auto wide = hn::PromoteTo(ints, hn::LoadU(hn::Rebind<uint8_t, D>(), from));
+  return hn::ConvertTo(d, hn::Sub(hn::Xor(wide, hn::Set(ints, flip)), hn::Set(ints, zero)));
+}
+
+}  // namespace onnxd::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

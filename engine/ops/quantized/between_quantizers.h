@@ -1,0 +1,55 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "engine/graph/attributes.h"
+#include "engine/graph/operator.h"
+
+namespace onnxd {
+
+// An operator that is defined as a float32 one, with its operands dequantized and its result
+// quantized: QLinearAdd and the like. A rewrite replaces it with those parts.
+class BetweenQuantizers final : public Operator {
+ public:
+  static constexpr int kNone = 1 << 30;
+
+  // Positions among the node's inputs. An operand with no scale is passed as it is.
+  struct Operand {
+    int value;
+    int scale = kNone;
+    int zero = kNone;
+  };
+
+  struct Parts {
+    std::string_view type;
+    std::string_view domain;
+    int version;
+    Attributes attributes;
+    std::vector<Operand> operands;
+    // For output 0. Its `value` is the input whose type it has.
+    Operand result;
+  };
+
+  // Finds the float32 operator among the built-in ones.
+  static OperatorOr Make(Parts parts, const NodeInfo& node);
+
+  BetweenQuantizers(Parts parts, OperatorPtr inner)
+      : parts_(std::move(parts)), inner_(std::move(inner)) {}
+
+  const Parts& parts() const { return parts_; }
+  const OperatorPtr& inner() const { return inner_; }
+
+  DType OutputType(const NodeInfo& node, int output) const override;
+  absl::Status Infer(InferContext& ctx) const override;
+  Kernel Prepare(const PrepareContext& ctx) const override;
+  std::optional<int> RowAxis(const RowContext& ctx, int output) const override;
+
+ private:
+  absl::Status Run(RunContext& run) const;
+
+  Parts parts_;
+  OperatorPtr inner_;
+};
+
+}  // namespace onnxd

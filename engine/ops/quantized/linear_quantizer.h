@@ -1,0 +1,53 @@
+// QuantizeLinear and DequantizeLinear.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "engine/base/parallel.h"
+#include "engine/kernels/quantize.h"
+#include "engine/ops/spatial/layout.h"
+
+namespace onnxd {
+
+inline constexpr DTypeSet kByteTypes = {DType::kUint8, DType::kInt8};
+
+class LinearQuantizer final : public ImageOperator {
+ public:
+  enum Input : uint8_t { kValues, kScale, kZero };
+
+  struct Options {
+    bool quantizes = false;
+    int64_t axis = 1;
+    // 0 unless the axis is cut into blocks.
+    int64_t block_size = 0;
+    // When undefined, the output's type follows from the zero point's or the scale's.
+    DType output_type = DType::kUndefined;
+    // Of the division; the scale's type when undefined.
+    DType precision = DType::kUndefined;
+    bool saturate = true;
+  };
+
+  explicit LinearQuantizer(const Options& options) : options_(options) {}
+
+  const Options& options() const { return options_; }
+
+  DType OutputType(const NodeInfo& node, int output) const override;
+  absl::Status Infer(InferContext& ctx) const override;
+  Kernel Prepare(const PrepareContext& ctx) const override;
+  Folding folding() const override;
+  std::optional<int> RowAxis(const RowContext& ctx, int output) const override;
+  OperatorPtr InChannelsLast(const NodeInfo& node) const override;
+
+ private:
+  absl::Status CheckTypes(const NodeInfo& node) const;
+  absl::Status CheckScaleShape(const NodeInfo& node) const;
+
+  Options options_;
+};
+
+// As DynamicQuantizeLinear: to uint8, over the values' own range.
+simd::ByteQuantization QuantizeDynamically(std::span<const float> values, uint8_t* out,
+                                           Parallel& parallel);
+
+}  // namespace onnxd
