@@ -1,0 +1,41 @@
+// The products of a recurrent layer's inputs and states with one matrix of its weights.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "engine/base/parallel.h"
+#include "engine/tensor/tensor.h"
+
+namespace onnxd {
+
+class Projection {
+ public:
+  // c = a * weights + bias, plus what c held if `accumulates`. A is dense.
+  struct Operands {
+    const float* a;
+    int64_t rows;
+    float* c;
+    int64_t c_stride;
+    const float* bias = nullptr;
+    bool accumulates = false;
+    // Set on every other step. Weights that are read back and forth are still in the cache where
+    // the last step ended, though they do not fit as a whole.
+    bool backwards = false;
+  };
+
+  // `weights` is [columns, depth].
+  static absl::StatusOr<std::shared_ptr<const Projection>> OfFloats(const float* weights,
+                                                                    int64_t columns, int64_t depth);
+  // `weights` is [depth, columns] of bytes, with one scale and zero point or one for each column.
+  // A is quantized as a whole, as DynamicQuantizeLinear would.
+  static absl::StatusOr<std::shared_ptr<const Projection>> OfBytes(const Tensor& weights,
+                                                                   const Tensor& scales,
+                                                                   const Tensor& zeros);
+  static int64_t ScratchForBytes(int64_t rows, int64_t depth, int64_t columns, int workers);
+
+  virtual ~Projection() = default;
+  virtual void Apply(const Operands& operands, std::byte* scratch, Parallel& parallel) const = 0;
+};
+
+}  // namespace onnxd
