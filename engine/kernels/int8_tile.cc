@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #undef HWY_TARGET_INCLUDE
@@ -173,8 +174,8 @@ PackedBytes::Panel PackBytePanel(const ByteMatrix& b, int64_t column, int64_t fi
 struct PanelData {
   const int8_t* weights;
   const uint32_t* quad_rows;
-  int64_t pairs;
-  int64_t singles;
+  const uint32_t* pairs_end;
+  const uint32_t* singles_end;
   // Each step of a tile fetches a little of the next panel.
   const int8_t* ahead;
   int64_t ahead_step;
@@ -186,34 +187,56 @@ HWY_INLINE Bytes FourBytesEverywhere(const uint8_t* from) {
   return hn::BitCast(kBytes, hn::Set(kInts, word));
 }
 
-template <int kRows, int kQuads>
-HWY_INLINE void AddQuads(const uint8_t* const* rows, int64_t steps, PanelData& panel,
-                         Ints (&sums)[kRows][2]) {
-  for (const uint32_t* end = panel.quad_rows + steps * kQuads; panel.quad_rows != end;) {
-    Weights weights[kQuads][2];
-    for (int q = 0; q < kQuads; ++q) {
-      for (int v = 0; v < 2; ++v) {
-        weights[q][v] = hn::Load(kWeights, panel.weights + q * kQuadBytes + v * kVectorBytes);
-      }
+// One row of a tile. Rows are separate variables, since GCC leaves an array of them in memory.
+struct TileRow {
+  explicit TileRow(const uint8_t* start) : a(start) {
+    asm("" : "+r"(a));  // Keeps each row's address in a register of its own.
+  }
+
+  template <int kQuads>
+  HWY_INLINE void Add(const int8_t* weights, size_t first_row, size_t second_row) {
+    const auto product = [weights](Bytes x, int64_t vector) HWY_ATTR {
+      return hn::SatWidenMulPairwiseAdd(kShorts, x,
+                                        hn::Load(kWeights, weights + vector * kVectorBytes));
+    };
+    const Bytes first = FourBytesEverywhere(a + first_row);
+    Shorts left_part = product(first, 0);
+    Shorts right_part = product(first, 1);
+    if constexpr (kQuads == 2) {
+      const Bytes second = FourBytesEverywhere(a + second_row);
+      left_part = hn::Add(left_part, product(second, 2));
+      right_part = hn::Add(right_part, product(second, 3));
     }
-#pragma GCC unroll 4
-    for (int r = 0; r < kRows; ++r) {
-      Shorts parts[2];
-      for (int q = 0; q < kQuads; ++q) {
-        const Bytes a = FourBytesEverywhere(rows[r] + panel.quad_rows[q]);
-        for (int v = 0; v < 2; ++v) {
-          const Shorts part = hn::SatWidenMulPairwiseAdd(kShorts, a, weights[q][v]);
-          parts[v] = q == 0 ? part : hn::Add(parts[v], part);
-        }
-      }
-      for (int v = 0; v < 2; ++v) {
-        sums[r][v] = hn::Add(sums[r][v], AddPairs(parts[v]));
+    left = Settled(hn::Add(left, AddPairs(left_part)));
+    right = Settled(hn::Add(right, AddPairs(right_part)));
+  }
+
+  // Without this GCC gathers all rows' products first, and runs out of registers.
+  static HWY_INLINE Ints Settled(Ints sums) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE2
-        // Without this GCC gathers all rows' products first, and runs out of registers.
-        asm("" : "+v"(sums[r][v].raw));
+    auto raw = sums.raw;
+    asm("" : "+v"(raw));
+    return Ints{raw};
+#else
+    return sums;
 #endif
-      }
-    }
+  }
+
+  HWY_INLINE void Store(int32_t* out) const {
+    hn::Store(left, kInts, out);
+    hn::Store(right, kInts, out + kLanes);
+  }
+
+  const uint8_t* a;
+  Ints left = hn::Zero(kInts);
+  Ints right = hn::Zero(kInts);
+};
+
+template <int kQuads, typename... Rows>
+HWY_INLINE void AddQuads(const uint32_t* end, PanelData& panel, Rows&... rows) {
+  while (panel.quad_rows != end) {
+    (rows.template Add<kQuads>(panel.weights, panel.quad_rows[0], panel.quad_rows[kQuads - 1]),
+     ...);
     hwy::Prefetch(panel.ahead);
     panel.ahead += panel.ahead_step;
     panel.weights += kQuads * kQuadBytes;
@@ -222,21 +245,11 @@ HWY_INLINE void AddQuads(const uint8_t* const* rows, int64_t steps, PanelData& p
 }
 
 // Returns where to go on fetching.
-template <int kRows>
-HWY_INLINE const int8_t* MultiplyTile(const uint8_t* a, int64_t a_stride, PanelData panel,
-                                      int32_t* out) {
-  const uint8_t* rows[kRows];
-  Ints sums[kRows][2];
-  for (int r = 0; r < kRows; ++r) {
-    rows[r] = a + r * a_stride;
-    asm("" : "+r"(rows[r]));  // Keeps each row's address in a register of its own.
-    sums[r][0] = sums[r][1] = hn::Zero(kInts);
-  }
-  AddQuads<kRows, 2>(rows, panel.pairs, panel, sums);
-  AddQuads<kRows, 1>(rows, panel.singles, panel, sums);
-  for (int r = 0; r < kRows; ++r) {
-    for (int v = 0; v < 2; ++v) hn::Store(sums[r][v], kInts, out + r * kStrip + v * kLanes);
-  }
+template <typename... Rows>
+HWY_INLINE const int8_t* MultiplyTile(PanelData panel, int32_t* out, Rows... rows) {
+  AddQuads<2>(panel.pairs_end, panel, rows...);
+  AddQuads<1>(panel.singles_end, panel, rows...);
+  (rows.Store(std::exchange(out, out + kStrip)), ...);
   return panel.ahead;
 }
 
@@ -244,24 +257,26 @@ HWY_NOINLINE void MultiplyPanel(const Int8Block& block, int64_t column, int32_t*
   const PackedBytes& b = *block.args.b;
   const PackedBytes::Panel& run = b.panels[column / kPanelWidth];
   const int8_t* weights = b.weights.data<int8_t>() + run.first * kQuadBytes;
-  const int64_t rows = block.rows;
-  const int64_t stride = block.a_stride;
+  const uint32_t* quad_rows = b.quad_rows.data<uint32_t>() + run.first;
+  const int64_t quads = 2 * run.pairs + run.singles;
+  const auto tiles = static_cast<uint32_t>(CeilDiv(block.rows, kInt8TileRows));
   PanelData panel = {weights,
-                     b.quad_rows.data<uint32_t>() + run.first,
-                     run.pairs,
-                     run.singles,
-                     weights + (2 * run.pairs + run.singles) * kQuadBytes,
-                     2 * kQuadBytes / static_cast<int32_t>(CeilDiv(rows, kInt8TileRows))};
+                     quad_rows,
+                     quad_rows + 2 * run.pairs,
+                     quad_rows + quads,
+                     weights + quads * kQuadBytes,
+                     uint32_t{2 * kQuadBytes} / tiles};
+  const int64_t stride = block.a_stride;
   const uint8_t* a = block.a;
-  int64_t r = 0;
-  for (; r + kInt8TileRows <= rows; r += kInt8TileRows) {
-    panel.ahead = MultiplyTile<kInt8TileRows>(a + r * stride, stride, panel, sums + r * kStrip);
+  int64_t left = block.rows;
+  static_assert(kInt8TileRows == 4);
+  for (; left >= 4; left -= 4, a += 4 * stride, sums += 4 * kStrip) {
+    panel.ahead = MultiplyTile(panel, sums, TileRow(a), TileRow(a + stride),
+                               TileRow(a + 2 * stride), TileRow(a + 3 * stride));
   }
-  if (r + 2 <= rows) {
-    panel.ahead = MultiplyTile<2>(a + r * stride, stride, panel, sums + r * kStrip);
-    r += 2;
-  }
-  if (r < rows) MultiplyTile<1>(a + r * stride, stride, panel, sums + r * kStrip);
+  if (left >= 2) panel.ahead = MultiplyTile(panel, sums, TileRow(a), TileRow(a + stride));
+  if (left % 2 == 1)
+    MultiplyTile(panel, sums + (left - 1) * kStrip, TileRow(a + (left - 1) * stride));
 }
 
 // The weights are int32, [depth, columns filled up to whole strips].

@@ -25,7 +25,7 @@ class Forest<T>::Builder {
       : description_(description), features_(features), placed_(description.nodes.size(), kNew) {}
 
   absl::StatusOr<simd::TreeRoot> AddTree(int64_t root) {
-    std::vector<int64_t> path = {root};
+    absl::InlinedVector<int64_t, 32> path = {root};
     while (!path.empty()) {
       const int64_t at = path.back();
       const Source& node = description_.nodes[at];
@@ -163,6 +163,10 @@ absl::StatusOr<Forest<T>> Forest<T>::Build(const ForestDescription& description)
     forest.roots_.push_back(tree);
     forest.steps_per_row_ += tree.height + 1;
   }
+
+  // No walk reaches the nodes that are left, but a cycle among them means a broken file.
+  for (size_t i = 0; i < description.nodes.size(); ++i)
+    RETURN_IF_ERROR(builder.AddTree(i).status());
 
   const auto node_bytes = std::as_bytes(std::span(builder.nodes));
   const auto vote_bytes = std::as_bytes(std::span(builder.votes));

@@ -153,6 +153,7 @@ def test_probit_matches_onnx_runtime():
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
+        ({"nodes_truenodeids": [0, 0, 0]}, "cycle|no root"),
         ({"nodes_modes": ["BRANCH_LEQ"] * 3, "nodes_truenodeids": [1, 2, 1]}, "cycle"),
         ({"nodes_truenodeids": [9, 0, 0]}, "node 9 of tree 0"),
         ({"nodes_nodeids": [0, 1, 1]}, "defined twice"),

@@ -1,0 +1,151 @@
+#include "engine/kernels/int8_gemm.h"
+
+#include <cmath>
+
+#include "tests/engine/kernels/kernel_testing.h"
+
+namespace onnxd::simd {
+namespace {
+
+// Within `spread` of 0 as signed bytes. A negative spread gives only the two extremes.
+std::vector<uint8_t> RandomBytes(int64_t count, int spread, int seed) {
+  std::vector<uint8_t> bytes;
+  for (const float x : RandomFloats(count, seed)) {
+    bytes.push_back(spread < 0 ? (x < 0 ? 0x80 : 0x7f) : static_cast<int>(x * spread));
+  }
+  return bytes;
+}
+
+struct Product {
+  template <typename T>
+  std::vector<T> Run(const Int8Epilogue& epilogue) const {
+    const ByteMatrix matrix = {b.data(), true, depth, columns, columns, 1};
+    const PackedBytes packed =
+        *(depthwise ? PackedBytes::PackDepthwise(matrix) : PackedBytes::Pack(matrix));
+    ThreeWorkers parallel;
+    const Buffer scratch = *Buffer::Allocate(Int8GemmScratchBytes(packed.a_width(), columns, 3));
+    std::vector<T> c(rows * columns);
+    Int8Gemm({.rows = rows,
+              .a = a.data(),
+              .a_stride = packed.a_width(),
+              .a_quantization = {0.25f, kAZero},
+              .b = &packed,
+              .b_zeros = {b_zeros.data(), true},
+              .c = c.data(),
+              .c_stride = columns,
+              .epilogue = epilogue},
+             scratch.data(), parallel);
+    return c;
+  }
+
+  std::vector<int32_t> Sums() const {
+    std::vector<int32_t> sums(rows * columns);
+    for (int64_t i = 0; i < rows * columns; ++i) {
+      const int64_t n = i % columns;
+      for (int64_t k = 0; k < depth; ++k) {
+        const int64_t at = i / columns * depth + k;
+        sums[i] += (a[depthwise ? at * columns + n : at] - kAZero) *
+                   (static_cast<int8_t>(b[k * columns + n]) - static_cast<int8_t>(b_zeros[n]));
+      }
+    }
+    return sums;
+  }
+
+  static constexpr int32_t kAZero = 3;
+
+  int64_t rows;
+  int64_t depth;
+  int64_t columns;
+  int spread;
+  bool depthwise = false;
+  std::vector<uint8_t> a = RandomBytes(rows * depth * (depthwise ? columns : 1), 127, 1);
+  std::vector<uint8_t> b = RandomBytes(depth * columns, spread, 2);
+  std::vector<uint8_t> b_zeros = RandomBytes(columns, 3, 3);
+};
+
+TEST(Int8GemmTest, SumsAreExactWhateverTheWeights) {
+  for (const int spread : {0, 32, 33, 45, 64, 65, 127, -1}) {
+    for (Product product : {Product{7, 203, 70, spread}, Product{70, 64, 130, spread},
+                            Product{1, 1, 1, spread}, Product{5, 9, 70, spread, true}}) {
+      // The first row is the one most likely to saturate.
+      std::fill_n(product.a.begin(), product.depth, 255);
+      const std::vector<int32_t> sums = product.Sums();
+      OnEveryTarget([&] { EXPECT_EQ(product.Run<int32_t>({}), sums) << "spread " << spread; });
+    }
+  }
+}
+
+// The scales are powers of two, so that every step is exact and ties do occur.
+TEST(Int8GemmTest, EpiloguesScaleAddAndRound) {
+  const Product product = {6, 8, 75, 9};
+  const float b_scale = 0.125f;
+  const float bias = 3;
+  const std::vector<uint8_t> addend = RandomBytes(int64_t{6} * 75, 127, 4);
+  std::vector<float> reals;
+  std::vector<int8_t> rounded;
+  std::vector<uint8_t> added;
+  for (const int32_t sum : product.Sums()) {
+    const int8_t other = addend[reals.size()];
+    reals.push_back(sum / 32.0f + bias);
+    rounded.push_back(std::clamp(std::rint(reals.back() * 2) - 5, -128.0f, 127.0f));
+    const float total = (rounded.back() + 5) * 0.5f + (other - 2) * 0.25f;
+    added.push_back(std::min(std::rint(std::max(total, 0.0f)) + 7, 255.0f));
+  }
+  OnEveryTarget([&] {
+    Int8Epilogue epilogue = {.type = DType::kFloat32, .b_scales = {&b_scale}, .bias = {&bias}};
+    EXPECT_EQ(product.Run<float>(epilogue), reals);
+    epilogue.type = DType::kInt8;
+    epilogue.output = {0.5f, -5, true};
+    EXPECT_EQ(product.Run<int8_t>(epilogue), rounded);
+    epilogue.type = DType::kUint8;
+    epilogue.product = std::exchange(epilogue.output, {1, 7});
+    epilogue.addend = addend.data();
+    epilogue.addend_quantization = {0.25f, 2, true};
+    epilogue.activation = Activation::Relu();
+    EXPECT_EQ(product.Run<uint8_t>(epilogue), added);
+  });
+}
+
+TEST(QuantizeTest, MatchesAScalarLoop) {
+  const std::vector<float> x = RandomFloats(203, 0);
+  const ByteQuantization quantization = {0.006f, -9, true};
+  std::vector<uint8_t> bytes;
+  std::vector<float> reals;
+  for (const float value : x) {
+    const int level = std::clamp(std::rint(value / 0.006f) - 9, -128.0f, 127.0f);
+    bytes.push_back(level);
+    reals.push_back((level + 9) * 0.006f);
+  }
+  OnEveryTarget([&] {
+    std::vector<uint8_t> quantized(x.size());
+    std::vector<float> restored(x.size());
+    Quantize(x.data(), x.size(), quantization, quantized.data());
+    Dequantize(bytes.data(), x.size(), quantization, restored.data());
+    EXPECT_EQ(quantized, bytes);
+    EXPECT_EQ(restored, reals);
+    const ValueRange range = RangeWithZero(x.data(), x.size());
+    EXPECT_EQ(range.low, std::ranges::min(x));
+    EXPECT_EQ(range.high, std::ranges::max(x));
+  });
+}
+
+TEST(QuantizeTest, UnpacksBlocksOfFewBits) {
+  const std::vector<uint8_t> packed = RandomBytes(32, 127, 0);
+  const std::vector<float> scales = {0.5f, 3};
+  const std::vector<float> zeros = {2, -1};
+  for (const int bits : {2, 4, 8}) {
+    std::vector<float> wanted(32);
+    for (int i = 0; i < 32; ++i) {
+      const int value = packed[i * bits / 8] >> (i * bits % 8) & ((1 << bits) - 1);
+      wanted[i] = (value - zeros[i / 16]) * scales[i / 16];
+    }
+    OnEveryTarget([&] {
+      std::vector<float> values(32);
+      DequantizeBlocks(packed.data(), bits, 2, 16, scales.data(), zeros.data(), values.data());
+      EXPECT_EQ(values, wanted);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace onnxd::simd
