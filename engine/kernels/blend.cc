@@ -6,6 +6,7 @@
 
 #include "absl/container/inlined_vector.h"
 #include "engine/base/memory.h"
+#include "engine/kernels/tasks.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "engine/kernels/blend.cc"
@@ -182,7 +183,7 @@ void BlendPixels(const Blend& blend, const void* in, void* out, Parallel& parall
   const auto grain = static_cast<int64_t>((1 << 15) / (reads + 16)) + 1;
   // Large windows make for far more work than the images are large.
   const int64_t pixels_between_checks = grain << 8;
-  parallel.ForRanges(pixels, grain, [&](int64_t begin, int64_t end, int) {
+  ForShares(parallel, pixels, grain, [&](int64_t begin, int64_t end, int) {
     for (int64_t at = begin, unchecked = 0; at < end;) {
       const int64_t count = std::min({end - at, width - at % width, pixels_between_checks});
       BlendPartOfLine(blend, at / width, at % width, count, in,

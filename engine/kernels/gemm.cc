@@ -2,10 +2,12 @@
 #include "engine/kernels/gemm.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "engine/base/status.h"
 #include "engine/kernels/cache.h"
 #include "engine/kernels/gemm_tile.h"
+#include "engine/kernels/tasks.h"
 
 namespace onnxd::simd {
 namespace {
@@ -107,11 +109,16 @@ void Gemm(const GemmArgs& args) {
   const int64_t tile_rows = TileRows();
   if (args.rows <= tile_rows) return MultiplyBlock({whole, false});
   if (args.rows > 16 * tile_rows && depth * args.b.columns <= cache / 2) {
-    return MultiplyBlock({whole, true});
+    const int64_t step = EvenStep(args.rows, kMostBlockRows, tile_rows);
+    for (int64_t row = 0; row < args.rows; row += step) {
+      MultiplyBlock({whole.Rows(row, std::min(step, args.rows - row)), true});
+    }
+    return;
   }
   // A block of A takes up to half the cache, and two panels of B a quarter.
   const int64_t most_depth = std::min(depth, cache / 8 / PanelWidth());
-  const int64_t step = EvenStep(args.rows, cache / 2 / most_depth, tile_rows);
+  const int64_t step =
+      EvenStep(args.rows, std::min(cache / 2 / most_depth, kMostBlockRows), tile_rows);
   for (int64_t row = 0; row < args.rows; row += step) {
     MultiplyInSlices(whole.Rows(row, std::min(step, args.rows - row)), most_depth);
   }
@@ -121,23 +128,33 @@ void Gemm(const GemmArgs& args, Parallel& parallel) {
   const int64_t columns = args.b.columns;
   // Reading a weight costs as much as using it for a few rows.
   const double work = static_cast<double>(args.rows + 3) * columns * args.b.depth;
-  const int workers = parallel.workers();
-  const double for_balance = workers == 1 ? 1 : std::min(2.0 * workers, work / kLeastTaskWork);
-  const auto wanted = static_cast<int64_t>(std::max(for_balance, work / kMostTaskWork));
-  if (wanted <= 1 || args.rows == 0) return Gemm(args);
+  if (work < 2 * kLeastTaskWork || args.rows == 0) return Gemm(args);
 
-  // Every task reads the whole of the operand that is not cut, so cut the larger one.
-  const bool by_rows = args.rows >= columns;
+  // Every task reads the whole of the operand that is not cut. Rows that a worker wrote itself are
+  // the cheaper to read, as long as they are enough to hide the fetching of B.
+  const int64_t enough_rows = 8 * TileRows();
+  const bool by_rows = args.rows >= std::min(columns, enough_rows * parallel.workers());
   const int64_t size = by_rows ? args.rows : columns;
   const int64_t unit = by_rows ? TileRows() : PanelWidth() * (args.rows <= 2 ? 4 : 1);
   const int64_t units = CeilDiv(size, unit);
-  const int64_t tasks = std::min(units, wanted < workers ? wanted : wanted / workers * workers);
-  parallel.For(tasks, [&](int64_t task, int) {
-    if (work > kMostTaskWork && parallel.Interrupted()) return;
-    const int64_t first = units * task / tasks * unit;
-    const int64_t count = std::min(size, units * (task + 1) / tasks * unit) - first;
-    Gemm(by_rows ? args.Rows(first, count) : args.Columns(first, count));
-  });
+  const auto run = [&](int64_t begin, int64_t end) {
+    const int64_t count = std::min(size, end * unit) - begin * unit;
+    Gemm(by_rows ? args.Rows(begin * unit, count) : args.Columns(begin * unit, count));
+  };
+  const int64_t most_units = std::max<int64_t>(std::llround(units * kMostTaskWork / work), 8);
+  const bool b_stays_cached = columns * args.b.depth <= CacheFloats() / 2;
+  const int64_t least_for_b = by_rows && !b_stays_cached ? enough_rows / unit : 1;
+  const auto grain = static_cast<int64_t>(std::ceil(units * kLeastTaskWork / work));
+  // A share is cut further only into ranges that are long beside the cost of taking one.
+  const int64_t whole_share = std::max(grain, units / parallel.workers());
+  ForShares(parallel, units, std::min(std::max(8 * grain, least_for_b), whole_share),
+            [&](int64_t begin, int64_t end, int) {
+              for (; end - begin > 2 * most_units; begin += most_units) {
+                run(begin, begin + most_units);
+                if (parallel.Interrupted()) return;
+              }
+              run(begin, end);
+            });
 }
 
 }  // namespace onnxd::simd

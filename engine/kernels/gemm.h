@@ -83,6 +83,9 @@ struct GemmArgs {
   const int64_t* row_offsets = nullptr;
   std::span<const int64_t> segments;
 
+  // The panel that the caller will use next, if it does not follow the last of B. Only a hint.
+  const float* next_b = nullptr;
+
   // The same product for some of the rows, or some of the columns (from a whole panel on).
   GemmArgs Rows(int64_t first, int64_t count) const;
   GemmArgs Columns(int64_t first, int64_t count) const;

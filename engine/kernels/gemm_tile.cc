@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <utility>
 
 #undef HWY_TARGET_INCLUDE
@@ -26,79 +27,114 @@ constexpr int kMaxRows = HWY_TARGET <= HWY_AVX3 || HWY_ARCH_ARM_A64 ? 8 : 6;
 int64_t GetPanelWidth() { return kWidth; }
 int64_t GetTileRows() { return kMaxRows; }
 
-// Some rows times a run of columns that starts with a panel.
-struct Strip {
-  int64_t row;
-  int64_t column;
+// Tiles that follow one another, down a panel or along some rows. Kernels read it from memory as
+// they go, which leaves every register to the inner loop.
+struct TileRun {
+  // What the tiles of a block share.
+  const int64_t* segments;
+  const int64_t* segments_end;
+  int64_t segment_length;
+  int64_t panel_stride;
+  int64_t c_stride;
+  Epilogue epilogue;
+  float low;
+  float high;
+  // For a product so shallow that it would wait for its own stores.
+  bool fetches_c;
+
+  // The next tile. Its bias and residual are in `epilogue`.
+  const float* const* rows;
+  const float* b;
+  float* c;
+  // Less than the tile's width only in the last panel.
   int64_t columns;
-  // Fetched while the strip is computed, `fetch_step` bytes further for each unit of depth.
+
+  // From one tile to the next.
+  int64_t row_step;
+  int64_t column_step;
+
+  // Memory is fetched while the tiles are computed, as streams that lie `stream_bytes` apart and
+  // each advance by `fetch_step` bytes for every four units of depth.
   const char* fetch;
   int64_t fetch_step;
+  int64_t stream_bytes;
 };
 
-template <int kRows, int kVectors>
-HWY_INLINE void Finish(V (&sums)[kRows][kVectors], const GemmArgs& args, int64_t row,
-                       int64_t column) {
-  const D d;
-  const Epilogue& epilogue = args.epilogue;
-  if (epilogue.alpha != 1) {
-    const V alpha = hn::Set(d, epilogue.alpha);
-    ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
-      ONNXD_UNROLLED for (V& sum : sums[r]) sum = hn::Mul(sum, alpha);
-    }
-  }
-  if (epilogue.bias != nullptr) {
-    ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
-      const V bias = hn::LoadU(d, epilogue.bias + column + v * kLanes);
-      ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) sums[r][v] = hn::Add(sums[r][v], bias);
-    }
-  }
-  if (epilogue.residual != nullptr) {
-    const float* residual = epilogue.residual + row * epilogue.residual_stride + column;
-    ONNXD_UNROLLED for (int r = 0; r < kRows; ++r, residual += epilogue.residual_stride) {
-      ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = hn::Add(sums[r][v], hn::LoadU(d, residual + v * kLanes));
-      }
-    }
-  }
-  if (epilogue.activation.is_clamp()) {
-    const V low = hn::Set(d, epilogue.activation.low());
-    ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
-      ONNXD_UNROLLED for (V& sum : sums[r]) sum = AtLeast(sum, low);
-    }
-    if (epilogue.activation.kind == ActivationKind::kClip) {
-      const V high = hn::Set(d, epilogue.activation.high());
-      ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
-        ONNXD_UNROLLED for (V& sum : sums[r]) sum = AtMost(sum, high);
-      }
-    }
-  }
-  const int64_t stride = args.c_stride;
-  float* c = args.c + row * stride + column;
-  ONNXD_UNROLLED for (int r = 0; r < kRows; ++r, c += stride) {
-    ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) hn::StoreU(sums[r][v], d, c + v * kLanes);
+// `columns` is a multiple of kWidth.
+HWY_INLINE void Advance(TileRun& run, int64_t rows, int64_t columns) {
+  run.rows += rows;
+  run.b += (columns >> std::countr_zero(uint64_t{kWidth})) * run.panel_stride;
+  run.c += rows * run.c_stride + columns;
+  Epilogue& epilogue = run.epilogue;
+  if (epilogue.bias != nullptr) epilogue.bias += columns;
+  if (epilogue.residual != nullptr) epilogue.residual += rows * epilogue.residual_stride + columns;
+}
+
+// Memory serves several streams faster than one. A tall tile has few loads to spare for them.
+constexpr int Streams(int64_t rows) { return rows < kMaxRows ? 4 : 2; }
+
+template <int kRows, int kVectors, typename Function>
+HWY_INLINE void ForEach(V (&sums)[kRows][kVectors], Function function) {
+  ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
+    ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) function(sums[r][v], r, v);
   }
 }
 
-// Finish, for a tile with fewer columns than its vectors hold. `sums` is [rows, kWidth].
-HWY_NOINLINE void FinishNarrow(const float* sums, int rows, int64_t columns, const GemmArgs& args,
-                               int64_t row, int64_t column) {
+template <int kRows, int kVectors>
+HWY_INLINE void Finish(V (&sums)[kRows][kVectors], const TileRun& run) {
   const D d;
-  const Epilogue& epilogue = args.epilogue;
+  const Epilogue& epilogue = run.epilogue;
+  if (epilogue.alpha != 1) {
+    const V alpha = hn::Set(d, epilogue.alpha);
+    ForEach(sums, [&](V& sum, int, int) HWY_ATTR { sum = hn::Mul(sum, alpha); });
+  }
+  if (epilogue.bias != nullptr) {
+    ForEach(sums, [&](V& sum, int, int v)
+                      HWY_ATTR { sum = hn::Add(sum, hn::LoadU(d, epilogue.bias + v * kLanes)); });
+  }
+  if (epilogue.residual != nullptr) {
+    ForEach(sums, [&](V& sum, int r, int v) HWY_ATTR {
+      sum =
+          hn::Add(sum, hn::LoadU(d, epilogue.residual + r * epilogue.residual_stride + v * kLanes));
+    });
+  }
+  if (epilogue.activation.is_clamp()) {
+    const V low = hn::Set(d, run.low);
+    ForEach(sums, [&](V& sum, int, int) HWY_ATTR { sum = AtLeast(sum, low); });
+    if (epilogue.activation.kind == ActivationKind::kClip) {
+      const V high = hn::Set(d, run.high);
+      ForEach(sums, [&](V& sum, int, int) HWY_ATTR { sum = AtMost(sum, high); });
+    }
+  }
+  ForEach(sums, [d, c = run.c, stride = run.c_stride](V& sum, int r, int v)
+                    HWY_ATTR { hn::StoreU(sum, d, c + r * stride + v * kLanes); });
+}
+
+// Finish, for a tile with fewer columns than its vectors hold. `sums` is [rows, kWidth].
+HWY_NOINLINE void FinishNarrow(const float* sums, int rows, const TileRun& run) {
+  const D d;
+  const Epilogue& epilogue = run.epilogue;
   const V alpha = hn::Set(d, epilogue.alpha);
-  const V low = hn::Set(d, epilogue.activation.low());
-  const V high = hn::Set(d, epilogue.activation.high());
-  for (int64_t i = 0; i < columns; i += kLanes) {
-    const size_t count = std::min(kLanes, columns - i);
-    const int64_t at = column + i;
-    const V bias = epilogue.bias ? hn::LoadN(d, epilogue.bias + at, count) : hn::Zero(d);
+  const V low = hn::Set(d, run.low);
+  const V high = hn::Set(d, run.high);
+  for (int64_t i = 0; i < run.columns; i += kLanes) {
+    const size_t count = std::min(kLanes, run.columns - i);
+    const V bias = epilogue.bias ? hn::LoadN(d, epilogue.bias + i, count) : hn::Zero(d);
     for (int r = 0; r < rows; ++r) {
-      V sum = hn::Add(hn::Mul(hn::Load(d, sums + r * kWidth + i), alpha), bias);
+      V sum = hn::MulAdd(hn::Load(d, sums + r * kWidth + i), alpha, bias);
       if (epilogue.residual != nullptr) {
-        const float* residual = epilogue.residual + (row + r) * epilogue.residual_stride + at;
-        sum = hn::Add(sum, hn::LoadN(d, residual, count));
+        sum =
+            hn::Add(sum, hn::LoadN(d, epilogue.residual + r * epilogue.residual_stride + i, count));
       }
-      hn::StoreN(Between(sum, low, high), d, args.c + (row + r) * args.c_stride + at, count);
+      // Masked stores are very slow on some processors.
+      HWY_ALIGN float lanes[kLanes];
+      sum = Between(sum, low, high);
+      float* to = run.c + r * run.c_stride + i;
+      hn::StoreU(sum, d, count == kLanes ? to : lanes);
+      ONNXD_UNROLLED for (size_t lane = 0; lane + 1 < kLanes; ++lane) {
+        if (count == kLanes || lane == count) break;
+        to[lane] = lanes[lane];
+      }
     }
   }
 }
@@ -115,156 +151,195 @@ HWY_INLINE void Accumulate(V (&sums)[kRows][kVectors], const float* const (&rows
   ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
     const V a = hn::Set(d, rows[r][k]);
     ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
+#if HWY_TARGET == HWY_AVX2
+      // Left to choose among the three forms, GCC moves sums between its 16 registers.
+      asm volatile("vfmadd231ps %2, %1, %0"
+                   : "+x"(sums[r][v].raw)
+                   : "x"(a.raw), "x"(weights[v].raw));
+#else
       sums[r][v] = hn::MulAdd(a, weights[v], sums[r][v]);
-      ONNXD_KEEP_IN_REGISTER(sums[r][v]);
+#endif
     }
   }
 }
 
 // The hardware does not foresee rows that advance side by side.
 template <int kRows>
-HWY_INLINE void FetchTileBelow(const GemmArgs& args, int64_t row, int64_t column) {
-  const auto fetch = [&](const float* matrix, int64_t stride) {
-    const float* at = matrix + (row + kRows) * stride + column;
-    ONNXD_UNROLLED for (int r = 0; r < kRows; ++r, at += stride) __builtin_prefetch(at);
-  };
-  fetch(args.c, args.c_stride);
-  const Epilogue& epilogue = args.epilogue;
-  if (epilogue.residual != nullptr && epilogue.residual != args.c) {
-    fetch(epilogue.residual, epilogue.residual_stride);
-  }
+HWY_INLINE void FetchTileBelow(const float* tile, int64_t stride) {
+  ONNXD_UNROLLED for (int r = kRows; r < 2 * kRows; ++r) __builtin_prefetch(tile + r * stride);
 }
 
 // The micro-kernel. A tile is kRows by kVectors, which is half a panel, one, or several.
 template <int kRows, int kVectors>
-HWY_NOINLINE void MultiplyStrip(const GemmArgs& args, const Strip& strip) {
+HWY_NOINLINE void MultiplyTiles(TileRun& run, int64_t tiles) {
   const D d;
-  constexpr int64_t kColumns = kVectors * kLanes;
-  const float* rows[kRows];
-  ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
-    const int64_t row = strip.row + r;
-    rows[r] = args.a + (args.row_offsets ? args.row_offsets[row] : row * args.a_stride);
-  }
-  const int64_t length = args.segments.size() == 1
-                             ? args.b.depth
-                             : args.b.depth / static_cast<int64_t>(args.segments.size());
-  const int64_t panel_stride = args.b.panel_stride;
-  // Memory serves several streams faster than one. A tall tile has few loads to spare for them.
-  constexpr int kStreams = kRows < kMaxRows ? 4 : 2;
-  const int64_t fetch_step = strip.fetch_step * (4 / kStreams);
-  const int64_t stream_length =
-      fetch_step * args.b.depth / 4 * ((strip.columns + kWidth - 1) / kWidth);
-  const char* fetch = strip.fetch;
-  const int64_t end = strip.column + strip.columns;
-  for (int64_t column = strip.column; column < end; column += kColumns) {
-    V sums[kRows][kVectors];
-    ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
-      ONNXD_UNROLLED for (V& sum : sums[r]) sum = hn::Zero(d);
+  for (; tiles > 0; --tiles) {
+    // Nothing of `run` is worth a register or a copy on the stack.
+    asm volatile("" ::: "memory");
+    if constexpr (kVectors == 2) {
+      if (run.epilogue.residual != nullptr) {
+        FetchTileBelow<kRows>(run.epilogue.residual, run.epilogue.residual_stride);
+      } else if (run.fetches_c) {
+        FetchTileBelow<kRows>(run.c, run.c_stride);
+      }
     }
-    if constexpr (kVectors == 2) FetchTileBelow<kRows>(args, strip.row, column);
-    const float* b = args.b.data + column / kWidth * panel_stride;
-    for (int64_t k : args.segments) {
-      const int64_t last = k + length;
-      for (; k + 4 <= last; k += 4, b += 4 * kWidth) {
+    V sums[kRows][kVectors];
+    ForEach(sums, [d](V& sum, int, int) HWY_ATTR { sum = hn::Zero(d); });
+    const float* rows[kRows];
+    ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) rows[r] = run.rows[r];
+    const float* b = run.b;
+    const char* fetch = run.fetch;
+    const int64_t* segment = run.segments;
+    do {
+      int64_t k = *segment;
+      const int64_t end = k + run.segment_length;
+      for (; k < end - 3; k += 4, b += 4 * kWidth) {
         if constexpr (kVectors == 2) {
+          constexpr int kStreams = Streams(kRows);
           ONNXD_UNROLLED for (int i = 0; i < kStreams; ++i) {
-            __builtin_prefetch(fetch + i * stream_length, 0, 2);
+            __builtin_prefetch(fetch + i * run.stream_bytes, 0, 2);
           }
-          fetch += fetch_step;
+          fetch += run.fetch_step;
         }
         ONNXD_UNROLLED for (int i = 0; i < 4; ++i) {
-          Accumulate(sums, rows, k + i, b + i * kWidth, panel_stride);
+          Accumulate(sums, rows, k + i, b + i * kWidth, run.panel_stride);
         }
+        // Otherwise GCC works out again, after the loop, where these have got to.
+        asm("" : "+r"(k), "+r"(b), "+r"(fetch));
       }
-      ONNXD_ROLLED for (; k < last; ++k, b += kWidth) {
-        Accumulate(sums, rows, k, b, panel_stride);
+      ONNXD_ROLLED for (; k < end; ++k, b += kWidth) {
+        Accumulate(sums, rows, k, b, run.panel_stride);
+        asm("" : "+r"(b));
       }
-    }
-    if (kVectors > 2 || column + kColumns <= end) {
-      Finish(sums, args, strip.row, column);
+    } while (++segment != run.segments_end);
+    run.fetch = fetch;
+    asm volatile("" ::: "memory");
+
+    if (kVectors > 2 || run.columns >= kVectors * kLanes) {
+      Finish(sums, run);
     } else if constexpr (kVectors <= 2) {
       HWY_ALIGN float spilled[kRows * kWidth];
-      ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
-        ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
-          hn::Store(sums[r][v], d, spilled + r * kWidth + v * kLanes);
-        }
-      }
-      FinishNarrow(spilled, kRows, end - column, args, strip.row, column);
+      ForEach(sums, [&](V& sum, int r, int v)
+                        HWY_ATTR { hn::Store(sum, d, spilled + r * kWidth + v * kLanes); });
+      FinishNarrow(spilled, kRows, run);
     }
+    Advance(run, run.row_step, run.column_step);
   }
 }
 
-using StripKernel = void (*)(const GemmArgs&, const Strip&);
+using TileKernel = void (*)(TileRun&, int64_t);
 
 template <int kVectors, int... kIndex>
-constexpr std::array<StripKernel, kMaxRows> KernelsOf(std::integer_sequence<int, kIndex...>) {
-  return {MultiplyStrip<kIndex + 1, kVectors>...};
+constexpr std::array<TileKernel, kMaxRows> KernelsOf(std::integer_sequence<int, kIndex...>) {
+  return {MultiplyTiles<kIndex + 1, kVectors>...};
 }
 
-HWY_INLINE void Multiply(const GemmArgs& args, int64_t rows, Strip strip) {
-  static constexpr auto kWhole = KernelsOf<2>(std::make_integer_sequence<int, kMaxRows>());
-  static constexpr auto kHalf = KernelsOf<1>(std::make_integer_sequence<int, kMaxRows>());
-  const int64_t rest = strip.columns % kWidth;
-  const int64_t half = rest <= kLanes ? rest : 0;
-  strip.columns -= half;
-  if (strip.columns > 0) kWhole[rows - 1](args, strip);
-  if (half > 0) kHalf[rows - 1](args, {strip.row, strip.column + strip.columns, half});
-}
+constexpr auto kWholeKernels = KernelsOf<2>(std::make_integer_sequence<int, kMaxRows>());
+constexpr auto kHalfKernels = KernelsOf<1>(std::make_integer_sequence<int, kMaxRows>());
 
-HWY_INLINE void Sweep(const GemmArgs& args, int64_t row, int64_t rows, int64_t column,
-                      int64_t columns) {
-  if (!args.epilogue.activation.needs_sweep()) return;
-  ActivateRows(args.epilogue.activation, args.c + row * args.c_stride + column, rows, columns,
-               args.c_stride);
+TileKernel KernelFor(int64_t rows, int64_t columns) {
+  return (columns <= kLanes ? kHalfKernels : kWholeKernels)[rows - 1];
 }
 
 // Rows are shared out evenly, since a tile of one or two rows takes as long as one of four.
 struct RowTiles {
   explicit RowTiles(int64_t rows)
       : count(CeilDiv(rows, kMaxRows)), least(rows / count), longer(rows % count) {}
-  int64_t rows(int64_t tile) const { return least + (tile < longer ? 1 : 0); }
 
   int64_t count;
   int64_t least;
+  // This many tiles come first, and have one more row.
   int64_t longer;
 };
 
+// The next `tiles` tiles, of `rows` rows each, fetch `bytes` bytes from `from` on, for each unit of
+// depth. Returns where that ends.
+const char* Fetch(TileRun& run, const void* from, int64_t bytes, int64_t depth, int64_t rows,
+                  int64_t tiles) {
+  run.fetch = static_cast<const char*>(from);
+  run.fetch_step = Streams(rows) == 4 ? bytes : 2 * bytes;
+  run.stream_bytes = run.fetch_step * (depth >> 2) * tiles;
+  return run.fetch + bytes * depth * tiles;
+}
+
+void SweepActivation(const GemmArgs& args, int64_t row, int64_t rows) {
+  if (!args.epilogue.activation.needs_sweep()) return;
+  ActivateRows(args.epilogue.activation, args.c + row * args.c_stride, rows, args.b.columns,
+               args.c_stride);
+}
+
+void RunRowsOutermost(const GemmArgs& args, TileRun& run) {
+  const RowTiles tiles(args.rows);
+  const int64_t panels = args.b.columns / kWidth;
+  const int64_t rest = args.b.columns % kWidth;
+  // The rows to come are fetched, if they are one run of memory.
+  const bool dense = args.row_offsets == nullptr && args.a_stride == args.b.depth;
+  const int64_t bytes = dense ? CeilDiv(kMaxRows * sizeof(float), std::max<int64_t>(panels, 1)) : 0;
+  run.row_step = 0;
+  run.column_step = kWidth;
+  for (int64_t tile = 0, row = 0; tile < tiles.count; ++tile) {
+    const int64_t rows = tiles.least + (tile < tiles.longer ? 1 : 0);
+    Fetch(run, run.rows[0] + (dense ? 2 * kMaxRows * args.a_stride : 0), bytes, args.b.depth, rows,
+          panels);
+    run.columns = kWidth;
+    if (panels > 0) kWholeKernels[rows - 1](run, panels);
+    run.columns = rest;
+    if (rest > 0) KernelFor(rows, rest)(run, 1);
+    SweepActivation(args, row, rows);
+    Advance(run, rows, -RoundUp(args.b.columns, kWidth));
+    row += rows;
+  }
+}
+
+void RunPanelsOutermost(const GemmArgs& args, TileRun& run) {
+  const RowTiles tiles(args.rows);
+  int64_t column = 0;
+  // One or two rows have too few sums to keep the multipliers busy, so they take several panels.
+  if (args.rows <= 2) {
+    const int64_t shift = args.rows == 1 ? 2 : 1;
+    const int64_t count = args.b.columns / kWidth >> shift;
+    run.row_step = 0;
+    run.column_step = kWidth << shift;
+    (args.rows == 1 ? MultiplyTiles<1, 8> : MultiplyTiles<2, 4>)(run, count);
+    column = count * run.column_step;
+  }
+  const int64_t bytes = CeilDiv(kWidth * sizeof(float), tiles.count);
+  run.column_step = 0;
+  for (; column < args.b.columns; column += kWidth) {
+    run.columns = std::min(kWidth, args.b.columns - column);
+    const bool is_last = column + kWidth >= args.b.columns;
+    const void* next = is_last && args.next_b != nullptr ? args.next_b : run.b + run.panel_stride;
+    for (const auto& [rows, count] : {std::pair(tiles.least + 1, tiles.longer),
+                                      std::pair(tiles.least, tiles.count - tiles.longer)}) {
+      if (count == 0) continue;
+      run.row_step = rows;
+      next = Fetch(run, next, bytes, args.b.depth, rows, count);
+      KernelFor(rows, run.columns)(run, count);
+    }
+    Advance(run, -args.rows, kWidth);
+  }
+  SweepActivation(args, 0, args.rows);
+}
+
 void MultiplyBlockOnTarget(const GemmBlock& block) {
   const GemmArgs& args = block.args;
-  const int64_t columns = args.b.columns;
-  const RowTiles tiles(args.rows);
-  if (block.rows_outermost) {
-    // Here it is the rows to come that are fetched, if they are one run of memory.
-    const bool dense = args.row_offsets == nullptr && args.a_stride == args.b.depth;
-    const int64_t panels = std::max<int64_t>((columns + kLanes - 1) / kWidth, 1);
-    const int64_t fetch_step = dense ? CeilDiv(kMaxRows * sizeof(float), panels) : 0;
-    for (int64_t tile = 0, row = 0; tile < tiles.count; row += tiles.rows(tile++)) {
-      const float* next = args.a + (dense ? (row + 2 * kMaxRows) * args.a_stride : 0);
-      Multiply(args, tiles.rows(tile),
-               {row, 0, columns, reinterpret_cast<const char*>(next), fetch_step});
-      Sweep(args, row, tiles.rows(tile), 0, columns);
-    }
-    return;
+  const float* rows[kMostBlockRows];
+  for (int64_t r = 0; r < args.rows; ++r) {
+    rows[r] = args.a + (args.row_offsets ? args.row_offsets[r] : r * args.a_stride);
   }
-
-  // One or two rows have too few sums to keep the multipliers busy, so they take several panels.
-  int64_t column = 0;
-  if (args.rows <= 2) {
-    const int64_t wide = (args.rows == 1 ? 4 : 2) * kWidth;
-    column = columns / wide * wide;
-    (args.rows == 1 ? MultiplyStrip<1, 8> : MultiplyStrip<2, 4>)(args, {0, 0, column});
-  }
-  const int64_t fetch_step = CeilDiv(kWidth * sizeof(float), tiles.count);
-  for (; column < columns; column += kWidth) {
-    const float* next = args.b.data + (column / kWidth + 1) * args.b.panel_stride;
-    Strip strip = {0, column, std::min(kWidth, columns - column),
-                   reinterpret_cast<const char*>(next), fetch_step};
-    for (int64_t tile = 0; tile < tiles.count; strip.row += tiles.rows(tile++)) {
-      Multiply(args, tiles.rows(tile), strip);
-      strip.fetch += fetch_step * args.b.depth;
-    }
-  }
-  Sweep(args, 0, args.rows, 0, columns);
+  TileRun run = {.segments = args.segments.data(),
+                 .segments_end = args.segments.data() + args.segments.size(),
+                 .segment_length = args.b.depth / std::ssize(args.segments),
+                 .panel_stride = args.b.panel_stride,
+                 .c_stride = args.c_stride,
+                 .epilogue = args.epilogue,
+                 .low = args.epilogue.activation.low(),
+                 .high = args.epilogue.activation.high(),
+                 .fetches_c = args.b.depth <= 32 && args.rows > kMostBlockRows * 3 / 4,
+                 .rows = rows,
+                 .b = args.b.data,
+                 .c = args.c};
+  (block.rows_outermost ? RunRowsOutermost : RunPanelsOutermost)(args, run);
 }
 
 // Packs four columns whose depth is contiguous.

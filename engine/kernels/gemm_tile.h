@@ -7,6 +7,8 @@
 
 namespace onnxd::simd {
 
+inline constexpr int64_t kMostBlockRows = 384;
+
 // A part of the product that stays in cache. Its `segments` are never empty.
 struct GemmBlock {
   const GemmArgs& args;

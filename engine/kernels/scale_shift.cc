@@ -1,5 +1,7 @@
 #include "engine/kernels/scale_shift.h"
 
+#include "engine/kernels/tasks.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "engine/kernels/scale_shift.cc"
 #include <hwy/foreach_target.h>
@@ -60,7 +62,7 @@ void ScaleShift(const float* in, AxisSplit split, const float* scale, const floa
   const int64_t length = split.inner == 1 ? split.size : split.inner;
   if (length == 0) return;
   const int64_t runs = split.outer * split.size * split.inner / length;
-  parallel.ForRanges(runs, (1 << 14) / length, [&](int64_t begin, int64_t end, int) {
+  ForShares(parallel, runs, (1 << 14) / length, [&](int64_t begin, int64_t end, int) {
     HWY_DYNAMIC_DISPATCH(ScaleShiftRuns)(in, split, scale, shift, activation, out, begin, end);
   });
 }

@@ -4,6 +4,7 @@
 
 #include "engine/base/status.h"
 #include "engine/kernels/conv/filter.h"
+#include "engine/kernels/tasks.h"
 #include "engine/kernels/transpose.h"
 
 #ifndef ONNXD_KERNELS_DEPTHWISE_ONCE_
@@ -192,7 +193,7 @@ class DepthwiseFilter final : public Filter {
     const double work = static_cast<double>(std::min(kPiece, x.output)) * packed_.size() / 4;
     const auto grain = static_cast<int64_t>((1 << 16) / work) + 1;
     const int64_t tasks = shape.batch * y.output * pieces;
-    parallel.ForRanges(tasks, grain, [&](int64_t begin, int64_t end, int) {
+    ForShares(parallel, tasks, grain, [&](int64_t begin, int64_t end, int) {
       for (int64_t task = begin; task < end; ++task) {
         if (work > (1 << 20) && parallel.Interrupted()) return;
         const int64_t line = task / pieces;

@@ -8,6 +8,7 @@
 #include "engine/kernels/conv/filter.h"
 #include "engine/kernels/gemm.h"
 #include "engine/kernels/scratch.h"
+#include "engine/kernels/tasks.h"
 
 namespace onnxd::simd {
 namespace {
@@ -32,30 +33,30 @@ void Pad(const ConvShape& shape, int64_t channels, const float* in, float* padde
   const int64_t kept = std::min(last.input, width - before);
   int64_t lines = shape.batch;
   for (size_t i = 0; i + 1 < shape.axes.size(); ++i) lines *= Extent(shape.axes[i]);
-  parallel.ForRanges(
-      lines, (1 << 14) / (width * channels + 1), [&](int64_t begin, int64_t end, int) {
-        for (int64_t line = begin; line < end; ++line) {
-          int64_t rest = line;
-          int64_t source = 0;
-          int64_t pitch = last.input;
-          bool inside = kept > 0;
-          for (size_t i = shape.axes.size() - 1; i-- > 0;) {
-            const WindowAxis& axis = shape.axes[i];
-            const int64_t at = rest % Extent(axis) - axis.pad_begin;
-            inside = inside && at >= 0 && at < axis.input;
-            source += at * pitch;
-            pitch *= axis.input;
-            rest /= Extent(axis);
-          }
-          float* to = padded + line * width * channels;
-          float* const line_end = to + width * channels;
-          if (inside) {
-            to = std::fill_n(to, before * channels, 0.0f);
-            to = std::copy_n(in + (source + rest * pitch) * channels, kept * channels, to);
-          }
-          std::fill(to, line_end, 0.0f);
-        }
-      });
+  ForShares(parallel, lines, (1 << 14) / (width * channels + 1),
+            [&](int64_t begin, int64_t end, int) {
+              for (int64_t line = begin; line < end; ++line) {
+                int64_t rest = line;
+                int64_t source = 0;
+                int64_t pitch = last.input;
+                bool inside = kept > 0;
+                for (size_t i = shape.axes.size() - 1; i-- > 0;) {
+                  const WindowAxis& axis = shape.axes[i];
+                  const int64_t at = rest % Extent(axis) - axis.pad_begin;
+                  inside = inside && at >= 0 && at < axis.input;
+                  source += at * pitch;
+                  pitch *= axis.input;
+                  rest /= Extent(axis);
+                }
+                float* to = padded + line * width * channels;
+                float* const line_end = to + width * channels;
+                if (inside) {
+                  to = std::fill_n(to, before * channels, 0.0f);
+                  to = std::copy_n(in + (source + rest * pitch) * channels, kept * channels, to);
+                }
+                std::fill(to, line_end, 0.0f);
+              }
+            });
 }
 
 // Makes `count` offsets into `count * repeats`: all of them, then all again `step` further, and on.
@@ -146,7 +147,7 @@ class DirectFilter final : public Filter {
     const int64_t group_floats = PackedSize(args.b.depth, args.b.columns);
     const int64_t grain = (1 << 17) / (std::min(block, args.rows) * group_floats + 1);
     const int64_t tasks = CeilDiv(args.rows, block) * weights_.groups;
-    parallel.ForRanges(tasks, grain, [&](int64_t begin, int64_t end, int) {
+    ForShares(parallel, tasks, grain, [&](int64_t begin, int64_t end, int) {
       for (int64_t task = begin; task < end; ++task) {
         if (task % 256 == 255 && parallel.Interrupted()) return;
         const int64_t row = task / weights_.groups * block;

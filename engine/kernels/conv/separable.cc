@@ -6,6 +6,7 @@
 #include "engine/kernels/cache.h"
 #include "engine/kernels/gemm.h"
 #include "engine/kernels/scratch.h"
+#include "engine/kernels/tasks.h"
 
 namespace onnxd::simd {
 namespace {
@@ -21,7 +22,8 @@ struct Plan {
     const auto cached = static_cast<int64_t>(CacheFloats() / 2 / line_floats);
     const int64_t most = std::max(cached, CeilDiv(16 * TileRows(), x.output));
     // The first stage is done twice for the lines that two bands share.
-    const int64_t least = conv.expand.filter ? 6 * (y.span() - 1) : 7;
+    const int64_t least =
+        conv.expand.filter ? std::max<int64_t>(3 * (y.span() - y.stride) / 2, 3) : 3;
     const int64_t wanted = shape.batch % workers == 0 || shape.batch > 4 * workers ? 1 : workers;
     one_per_worker = y.output / wanted >= least || wanted == 1;
     bands = one_per_worker ? wanted : 1;

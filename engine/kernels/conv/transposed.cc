@@ -11,6 +11,7 @@
 #include "engine/kernels/conv/filter.h"
 #include "engine/kernels/gemm.h"
 #include "engine/kernels/scratch.h"
+#include "engine/kernels/tasks.h"
 #include "engine/kernels/transpose.h"
 
 namespace onnxd::simd {

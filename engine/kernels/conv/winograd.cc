@@ -8,9 +8,13 @@
 #include "engine/kernels/conv/winograd_transforms.h"
 #include "engine/kernels/gemm.h"
 #include "engine/kernels/scratch.h"
+#include "engine/kernels/tasks.h"
 
 namespace onnxd::simd {
 namespace {
+
+// Each slice transforms the whole input, which is cheap only while they are few.
+constexpr int kMostSlices = 4;
 
 constexpr int64_t Positions(int64_t tile) { return (tile + 2) * (tile + 2); }
 
@@ -46,10 +50,11 @@ class WinogradFilter final : public Filter {
   void Run(const ConvShape& shape, const ConvOperands& operands,
            Parallel& parallel) const override {
     const Blocks blocks = BlocksOf(shape, parallel.workers());
-    RunParts(parallel, blocks.count, blocks.one_per_worker, operands.scratch,
+    RunParts(parallel, blocks.count * blocks.slices, blocks.one_per_worker, operands.scratch,
              Scratch(*this, blocks, nullptr).layout.bytes(),
-             [&](int64_t block, std::byte* memory, Parallel& within) {
-               RunBlock(shape, operands, blocks, block, memory, within);
+             [&](int64_t part, std::byte* memory, Parallel& within) {
+               RunBlock(shape, operands, blocks, part % blocks.count,
+                        SliceOf(blocks, part / blocks.count), memory, within);
              });
   }
 
@@ -60,6 +65,8 @@ class WinogradFilter final : public Filter {
     int64_t across;
     int64_t tiles;
     int64_t count;
+    // Too few tiles for the workers are done by each of them, for a slice of the output channels.
+    int64_t slices;
     // Otherwise the workers share each step of one block.
     bool one_per_worker;
   };
@@ -74,10 +81,33 @@ class WinogradFilter final : public Filter {
     const int64_t least = std::clamp<int64_t>(weight_floats / tile_floats / 2, 18, 72);
     const int64_t most = std::max(least, CacheFloats() * 3 / 4 / tile_floats);
     blocks.count = std::max<int64_t>(blocks.tiles / most, 1);
-    blocks.one_per_worker = blocks.count >= workers;
-    if (blocks.one_per_worker)
+    blocks.slices = 1;
+    blocks.one_per_worker = true;
+    if (blocks.count >= workers || blocks.tiles >= least * workers) {
       blocks.count = std::min(RoundUp(blocks.count, workers), blocks.tiles);
+    } else if (workers <= kMostSlices && weights_.groups == 1 &&
+               weights_.outputs >= workers * SliceUnit()) {
+      blocks.slices = workers;
+    } else {
+      blocks.one_per_worker = false;
+    }
     return blocks;
+  }
+
+  // Some of the output channels.
+  struct Slice {
+    int64_t first;
+    int64_t count;
+  };
+
+  static int64_t SliceUnit() { return std::max(PanelWidth(), kWinogradChannels); }
+
+  Slice SliceOf(const Blocks& blocks, int64_t slice) const {
+    const int64_t units = weights_.out_channels() / SliceUnit();
+    const auto start = [&](int64_t i) {
+      return i == blocks.slices ? weights_.out_channels() : units * i / blocks.slices * SliceUnit();
+    };
+    return {start(slice), start(slice + 1) - start(slice)};
   }
 
   struct Scratch {
@@ -113,24 +143,25 @@ class WinogradFilter final : public Filter {
   }
 
   void RunBlock(const ConvShape& shape, const ConvOperands& operands, const Blocks& blocks,
-                int64_t block, std::byte* memory, Parallel& parallel) const {
+                int64_t block, Slice slice, std::byte* memory, Parallel& parallel) const {
     const int64_t least = blocks.tiles / blocks.count;
     const int64_t longer = blocks.tiles % blocks.count;
     const int64_t first = block * least + std::min(block, longer);
     const int64_t tiles = least + (block < longer ? 1 : 0);
     const Scratch scratch(*this, blocks, memory);
     std::fill_n(scratch.zeros, weights_.in_channels(), 0.0f);
-    parallel.ForRanges(tiles, 1, [&](int64_t begin, int64_t end, int) {
+    ForShares(parallel, tiles, 2, [&](int64_t begin, int64_t end, int) {
       for (int64_t i = begin; i < end; ++i) {
         ReadTile(shape, operands.in, PlaceOf(blocks, first + i), scratch, i);
       }
     });
-    parallel.ForRanges(Positions(tile_), 1, [&](int64_t begin, int64_t end, int) {
-      for (int64_t position = begin; position < end; ++position) Multiply(scratch, position, tiles);
+    ForShares(parallel, Positions(tile_), 1, [&](int64_t begin, int64_t end, int) {
+      for (int64_t position = begin; position < end; ++position)
+        Multiply(scratch, position, tiles, slice);
     });
-    parallel.ForRanges(tiles, 1, [&](int64_t begin, int64_t end, int) {
+    ForShares(parallel, tiles, 2, [&](int64_t begin, int64_t end, int) {
       for (int64_t i = begin; i < end; ++i) {
-        WriteTile(shape, operands, PlaceOf(blocks, first + i), scratch, i);
+        WriteTile(shape, operands, PlaceOf(blocks, first + i), slice, scratch, i);
       }
     });
   }
@@ -153,7 +184,7 @@ class WinogradFilter final : public Filter {
                    scratch.input_stride);
   }
 
-  void Multiply(const Scratch& scratch, int64_t position, int64_t tiles) const {
+  void Multiply(const Scratch& scratch, int64_t position, int64_t tiles, Slice slice) const {
     const int64_t group_floats = PackedSize(weights_.inputs, weights_.outputs);
     GemmArgs args = {tiles,
                      scratch.inputs + position * scratch.input_stride,
@@ -161,7 +192,11 @@ class WinogradFilter final : public Filter {
                      {packed_.data<float>() + position * PositionFloats(weights_), weights_.inputs,
                       weights_.outputs, weights_.inputs * PanelWidth()},
                      scratch.products + position * scratch.product_stride,
-                     weights_.out_channels()};
+                     slice.count};
+    if (weights_.groups == 1) {
+      args.b = args.b.Columns(slice.first, slice.count);
+      args.next_b = args.b.data + PositionFloats(weights_);
+    }
     for (int64_t group = 0; group < weights_.groups; ++group) {
       Gemm(args);
       args.a += weights_.inputs;
@@ -170,18 +205,20 @@ class WinogradFilter final : public Filter {
     }
   }
 
-  void WriteTile(const ConvShape& shape, const ConvOperands& operands, Place place,
+  void WriteTile(const ConvShape& shape, const ConvOperands& operands, Place place, Slice slice,
                  const Scratch& scratch, int64_t index) const {
     const int64_t height = shape.axes[0].output;
     const int64_t width = shape.axes[1].output;
     const int64_t channels = weights_.out_channels();
-    const int64_t at = ((place.image * height + place.y) * width + place.x) * channels;
-    TransformOutput(tile_, scratch.products + index * channels, scratch.product_stride,
-                    {.channels = channels,
+    const int64_t at =
+        ((place.image * height + place.y) * width + place.x) * channels + slice.first;
+    TransformOutput(tile_, scratch.products + index * slice.count, scratch.product_stride,
+                    {.channels = slice.count,
                      .height = std::min<int64_t>(tile_, height - place.y),
                      .width = std::min<int64_t>(tile_, width - place.x),
+                     .pixel_stride = channels,
                      .line_stride = width * channels,
-                     .bias = operands.bias,
+                     .bias = operands.bias ? operands.bias + slice.first : nullptr,
                      .residual = operands.residual ? operands.residual + at : nullptr,
                      .activation = operands.activation,
                      .out = operands.out + at});

@@ -145,7 +145,7 @@ void OutputTileOf(const float* transformed, int64_t stride, const OutputTile& sh
         const V bias = tile.bias ? hn::LoadU(d, tile.bias + c + v * kLanes) : hn::Zero(d);
         ONNXD_UNROLLED for (int x = 0; x < kTile; ++x) {
           if (x >= tile.width) break;
-          const int64_t at = y * tile.line_stride + x * tile.channels + c + v * kLanes;
+          const int64_t at = y * tile.line_stride + x * tile.pixel_stride + c + v * kLanes;
           V value = hn::Add(line[x], bias);
           if (tile.residual != nullptr) value = hn::Add(value, hn::LoadU(d, tile.residual + at));
           hn::StoreU(Between(value, low, high), d, tile.out + at);
@@ -153,9 +153,9 @@ void OutputTileOf(const float* transformed, int64_t stride, const OutputTile& sh
       }
     }
   }
-  if (tile.activation.needs_sweep()) {
-    ActivateRows(tile.activation, tile.out, tile.height, tile.width * tile.channels,
-                 tile.line_stride);
+  for (int64_t y = 0; y < tile.height && tile.activation.needs_sweep(); ++y) {
+    ActivateRows(tile.activation, tile.out + y * tile.line_stride, tile.width, tile.channels,
+                 tile.pixel_stride);
   }
 }
 

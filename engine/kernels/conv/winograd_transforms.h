@@ -20,6 +20,7 @@ struct OutputTile {
   // The part of the tile that lies in the image.
   int64_t height;
   int64_t width;
+  int64_t pixel_stride;
   int64_t line_stride;
   const float* bias;
   const float* residual;

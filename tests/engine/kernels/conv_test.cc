@@ -126,6 +126,7 @@ TEST(ConvTest, WinogradMatchesAScalarLoop) {
              {.inputs = 16, .outputs = 16, .height = 70, .width = 61},
              {.inputs = 21, .outputs = 37, .pad = 0, .residual = true},
              {.inputs = 32, .outputs = 24, .height = 1, .width = 2, .pad = 2},
+             {.inputs = 16, .outputs = 101, .height = 5, .residual = true},
              {.groups = 8, .inputs = 4, .outputs = 4},
              {.groups = 3, .inputs = 6, .outputs = 18},
          }) {

@@ -70,7 +70,7 @@ def between_transposes(names):
             "Conv Conv",
         ),
         (
-            f"a = Conv(x, w)  b = Relu(a)  c = {NORM.format('b')}  d = Mul(c, channels)  y = Relu(d)",
+            f"a = Conv(x, w)  b = Relu(a)  c = {NORM.format('b')}  d = Mul(c, six)  y = Relu(d)",
             "Conv BatchNormalization",
         ),
         # Near misses.
