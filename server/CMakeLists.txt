@@ -4,6 +4,7 @@ find_package(prometheus-cpp CONFIG REQUIRED GLOBAL)
 find_package(simdjson CONFIG REQUIRED GLOBAL)
 find_package(indicators CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
+find_package(re2 CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED GLOBAL)
 find_package(ZLIB REQUIRED GLOBAL)
 find_path(BOOST_INCLUDE_DIR boost/beast.hpp REQUIRED)
@@ -30,7 +31,8 @@ onnxd_layer(http onnxd_api OpenSSL::SSL ZLIB::ZLIB)
 target_include_directories(onnxd_http SYSTEM PRIVATE ${BOOST_INCLUDE_DIR})
 set(HEADER_SET grpc_headers)
 onnxd_layer(grpc onnxd_api gRPC::grpc++)
-onnxd_layer(cli onnxd_grpc onnxd_http onnxd_services CLI11::CLI11 indicators::indicators)
+onnxd_layer(cli onnxd_grpc onnxd_http onnxd_services CLI11::CLI11 indicators::indicators
+            re2::re2)
 
 set_source_files_properties(api/version.cc PROPERTIES
   COMPILE_DEFINITIONS ONNXD_VERSION="${PROJECT_VERSION}")
@@ -46,6 +48,17 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${demo})
 file(READ ${demo} demo_bytes HEX)
 string(REGEX REPLACE "(..)" "0x\\1," demo_bytes ${demo_bytes})
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/demo_model.inc CONTENT "${demo_bytes}\n")
+
+# So is the web page.
+file(GLOB page_files CONFIGURE_DEPENDS http/page/*)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page_files})
+set(page_table "")
+foreach(file ${page_files})
+  get_filename_component(name ${file} NAME)
+  file(READ ${file} content)
+  string(APPEND page_table "{\"${name}\", R\"page(${content})page\"},\n")
+endforeach()
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/page_files.inc CONTENT "@page_table@" @ONLY)
 
 # main() comes from onnxd_cli.
 file(CONFIGURE OUTPUT onnxd.cc CONTENT "")

@@ -108,6 +108,12 @@ int Run(const Command& command, std::vector<std::string> arguments) {
     const CLI::Option* option = AddFlag(app, flag);
     if (command.configurable) AddEnvironment(*option, arguments);
   }
+  // The parser would split "[1, 2]" into items. JSON does not mind a space in front.
+  for (std::string& argument : arguments) {
+    if (!command.configurable && argument.starts_with('[') && argument.ends_with(']')) {
+      argument.insert(0, " ");
+    }
+  }
   const std::optional<int> code = Parse(app, std::move(arguments), config_path);
   return code ? *code : command.run();
 }

@@ -1,4 +1,4 @@
-// The subcommands. Each is defined in NAME_command.cc, and listed in main.cc.
+// The subcommands. Each is defined in a file *_command.cc, and listed in main.cc.
 #pragma once
 
 #include "server/cli/command.h"
@@ -6,5 +6,14 @@
 namespace onnxd {
 
 Command ServeCommand();
+Command CheckCommand();
+Command UploadCommand();
+Command InferCommand();
+Command RunCommand();
+Command BenchCommand();
+Command ModelsCommand();
+Command RollbackCommand();
+Command DeleteCommand();
+Command HealthCommand();
 
 }  // namespace onnxd

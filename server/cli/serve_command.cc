@@ -8,7 +8,6 @@
 #include <future>
 #include <iostream>
 
-#include "absl/strings/ascii.h"
 #include "engine/base/memory.h"
 #include "engine/base/resources.h"
 #include "engine/base/status.h"
@@ -19,6 +18,7 @@
 #include "server/cli/commands.h"
 #include "server/cli/demo.h"
 #include "server/cli/serve_settings.h"
+#include "server/cli/token.h"
 #include "server/grpc/grpc_server.h"
 #include "server/http/http_server.h"
 #include "server/metrics/logging.h"
@@ -62,19 +62,6 @@ void RaiseDescriptorLimit() {
     limit.rlim_cur = limit.rlim_max;
     setrlimit(RLIMIT_NOFILE, &limit);
   }
-}
-
-// A token that is asked for but empty is an error, since it would leave the server open.
-absl::StatusOr<std::string> ReadToken(const std::string& file, const char* variable) {
-  const char* given = std::getenv(variable);
-  if (file.empty() && given == nullptr) return std::string();
-  ASSIGN_OR_RETURN(std::string token, file.empty() ? std::string(given) : ReadTextFile(file));
-  absl::StripAsciiWhitespace(&token);
-  if (token.empty() || !std::ranges::all_of(token, absl::ascii_isprint)) {
-    return Invalid("%s: expected a token, one line of printable ASCII",
-                   file.empty() ? variable : file);
-  }
-  return token;
 }
 
 ControlMode ParseControlMode(std::string_view name) {

@@ -12,6 +12,7 @@
 #include "server/api/json_writer.h"
 #include "server/http/admin_calls.h"
 #include "server/http/compression.h"
+#include "server/http/page.h"
 #include "server/http/v2_calls.h"
 
 namespace onnxd {
@@ -73,6 +74,8 @@ constexpr Route kRoutes[] = {
     {"*", "/v2/models/{name}/trace/setting", kInference, Now<NotImplemented>},
     {"*", "/v2/logging", kInference, Now<NotImplemented>},
 
+    {"GET", "/", kNone, Now<rest::PageFile>},
+    {"GET", "/page/{name}", kNone, Now<rest::PageFile>},
     {"GET", "/onnxd/v1", kInference, Now<ListRoutes>},
     {"PUT", "/onnxd/v1/check", kAdmin, nullptr, rest::CheckModel},
     {"POST", "/onnxd/v1/check", kAdmin, nullptr, rest::CheckModel},

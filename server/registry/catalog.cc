@@ -206,7 +206,7 @@ void Catalog::AddToIndex(const std::string& name, std::vector<IndexEntry>& index
     IndexEntry& described = index.emplace_back(Describe(name, version, *state));
     const auto source = stored.source.versions.find(version);
     if (source == stored.source.versions.end()) continue;
-    const Stamp stamp = StampOf(stored.source, version);
+    const Stamp stamp = StampOf(source->second);
     described.pinned = version == stored.pin;
     described.bytes = stamp.bytes;
     described.modified = stamp.modified;

@@ -1,6 +1,7 @@
 #include "server/registry/config_file.h"
 
 #include <google/protobuf/io/tokenizer.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <google/protobuf/struct.pb.h>
 #include <google/protobuf/text_format.h>
 #include <google/protobuf/util/json_util.h>
@@ -58,13 +59,34 @@ class SyntaxErrors final : public pb::io::ErrorCollector {
   int count_ = 0;
 };
 
+// The colon in `step: [ { } ]` is optional, but protobuf cannot skip an unknown field without it.
+// Every token stays on its line.
+std::string WithColonsBeforeLists(std::string_view text, SyntaxErrors& errors) {
+  using pb::io::Tokenizer;
+  pb::io::ArrayInputStream stream(text.data(), static_cast<int>(text.size()));
+  Tokenizer tokens(&stream, &errors);
+  tokens.set_comment_style(Tokenizer::SH_COMMENT_STYLE);
+  tokens.set_allow_f_after_float(true);
+  std::string result;
+  while (tokens.Next()) {
+    const Tokenizer::Token& before = tokens.previous();
+    const Tokenizer::Token& token = tokens.current();
+    const bool colon = before.type == Tokenizer::TYPE_IDENTIFIER && token.text == "[";
+    const int gap = token.column - (token.line == before.line ? before.end_column : 0);
+    result.append(token.line - before.line, '\n').append(std::max(gap - (colon ? 1 : 0), 0), ' ');
+    absl::StrAppend(&result, colon ? ":" : "", token.text);
+  }
+  return result;
+}
+
 bool ParseText(std::string_view text, inference::ModelConfig& config, FileFindings& findings) {
   SyntaxErrors errors(findings);
   pb::TextFormat::Parser parser;
   parser.RecordErrorsTo(&errors);
   parser.AllowUnknownField(true);
   parser.SetRecursionLimit(kMaxNesting);
-  return parser.ParseFromString(text, &config) && !errors.any();
+  const std::string parsable = WithColonsBeforeLists(text, errors);
+  return !errors.any() && parser.ParseFromString(parsable, &config) && !errors.any();
 }
 
 // Empties the sections that are not read, so that unknown keys can be refused everywhere else.

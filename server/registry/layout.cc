@@ -134,8 +134,11 @@ absl::StatusOr<std::vector<std::string>> Layout::Names() const {
 
 absl::StatusOr<ModelSource> Layout::Locate(std::string_view name) const {
   if (!CheckModelName(name).ok()) return NoModel(name);
-  if (IsOneModel()) return name == NameOfRoot() ? ReadModelAt(name, root_) : NoModel(name);
   absl::StatusOr<ModelSource> model = ReadModelFolder(name, root_ / name);
+  // Asking costs a listing of the root, which a poll of many models must not do for each.
+  if ((!model.ok() || VersionOfFolder(name)) && IsOneModel()) {
+    return name == NameOfRoot() ? ReadModelAt(name, root_) : NoModel(name);
+  }
   if (model.ok()) model->in_store = true;
   if (!absl::IsNotFound(model.status())) return model;
   const std::map<std::string, Path> files = LooseFiles();
@@ -171,23 +174,25 @@ absl::StatusOr<Path> FindModelFile(const VersionSource& source, std::string_view
                  found.empty() ? "nothing" : absl::StrJoin(found, ", "));
 }
 
-Stamp StampOf(const ModelSource& model, int64_t version) {
+Stamp StampOf(const VersionSource& source) {
   constexpr int kDepth = 3;
-  const VersionSource& source = model.versions.at(version);
   Stamp stamp;
   AddToStamp(source.loose_file.empty() ? source.folder : source.loose_file, kDepth, stamp);
-  Stamp around = stamp;
-  // The files beside a loose one may be its external data, still being copied.
-  const Path& beside = model.folder.empty() ? source.folder : model.folder;
-  if (!model.folder.empty()) {
-    AddToStamp(beside, 0, around);
-  } else {
-    const std::string stem = source.loose_file.stem();
-    for (const std::string& name : NamesIn(beside)) {
-      if (name.starts_with(stem) && !HasOnnxSuffix(name)) AddToStamp(beside / name, -1, around);
+  return stamp;
+}
+
+Stamp StampOf(const ModelSource& model, int64_t version) {
+  const VersionSource& source = model.versions.at(version);
+  Stamp stamp = StampOf(source);
+  // Beside a file that has no folder of its own, only its namesakes count: its external data.
+  const Path& folder = model.folder.empty() ? source.folder : model.folder;
+  const std::string stem = model.folder.empty() ? source.loose_file.stem().native() : "";
+  for (const std::string& name : NamesIn(folder)) {
+    if (name.starts_with(stem) && !name.starts_with('.') && !HasOnnxSuffix(name) &&
+        !VersionOfFolder(name)) {
+      AddToStamp(folder / name, -1, stamp);
     }
   }
-  stamp.hash = around.hash;
   return stamp;
 }
 

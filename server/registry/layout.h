@@ -44,6 +44,8 @@ class Layout {
 
   // Whether the root is itself one model: a file, or a folder of version folders.
   bool IsOneModel() const;
+  // What that model is called.
+  std::string NameOfRoot() const;
 
   // The names that may be models, sorted. Locate tells.
   absl::StatusOr<std::vector<std::string>> Names() const;
@@ -53,7 +55,6 @@ class Layout {
   std::vector<Finding> IgnoredFiles() const;
 
  private:
-  std::string NameOfRoot() const;
   std::map<std::string, Path> LooseFiles() const;
 
   Path root_;
@@ -72,7 +73,8 @@ struct Stamp {
   bool operator==(const Stamp&) const = default;
 };
 
-// Covers a version's files and, in the hash alone, those at the top of its model's folder.
+Stamp StampOf(const VersionSource& source);
+// Also covers the config and labels at the top of the model's folder.
 Stamp StampOf(const ModelSource& model, int64_t version);
 
 }  // namespace onnxd

@@ -180,18 +180,13 @@ class DiskRegistry final : public Registry {
       ASSIGN_OR_RETURN(override.files, StageFiles(overrides.files));
     }
     Catalog::Turn turn = catalog_.TakeTurn(name);
-    const auto before = turn->served.state();
-    const Override previous = turn->override();
-    turn->wanted = true;
     if (override.config_json || override.files) {
       // Tried apart first, so that what is served stays whichever versions the files bring.
       const absl::StatusOr<StoredModel> stored = catalog_.Read(name, override);
       const absl::Status trial = stored.ok() ? TryVersions(*stored) : stored.status();
-      if (!trial.ok()) {
-        if (before->active == 0 && before->failures.empty()) turn->wanted = false;
-        return UpdateAfter(turn, trial);
-      }
+      if (!trial.ok()) return UpdateAfter(turn, trial);
     }
+    turn->wanted = true;
     turn->set_override(std::move(override));
     RETURN_IF_ERROR(Unknown(name, catalog_.Update(turn, {.retry = true})));
     return LoadFailure(*turn.entry);

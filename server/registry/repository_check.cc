@@ -18,7 +18,7 @@ std::vector<CheckedVersion> CheckVersions(const StoredModel& stored, const Versi
     checked.push_back({stored.source.name, version, loader.Load(request).report});
     return true;
   };
-  SelectVersions(stored.source, ReadVersionPolicy(request), stored.pin, check);
+  SelectVersions(stored.source, PeekConfig(request).version_policy, stored.pin, check);
   if (checked.empty()) check(0);
   return checked;
 }

@@ -154,9 +154,9 @@ Path ConfigFolder(const ModelSource& model, int64_t version) {
   return !model.folder.empty() && IsFile(model.folder / kConfigFile) ? model.folder : Path();
 }
 
-VersionPolicy ReadVersionPolicy(const VersionRequest& request) {
+ServingConfig PeekConfig(const VersionRequest& request) {
   std::vector<Finding> ignored;
-  return ReadConfig(request, ignored).value_or(ServingConfig{}).version_policy;
+  return ReadConfig(request, ignored).value_or(ServingConfig{});
 }
 
 }  // namespace onnxd

@@ -43,7 +43,7 @@ class VersionLoader {
 // Empty if neither has a config.
 Path ConfigFolder(const ModelSource& model, int64_t version);
 
-// The policy in the version's config, or the default if that cannot be read.
-VersionPolicy ReadVersionPolicy(const VersionRequest& request);
+// What the version's config says, unchecked. The default if it cannot be read.
+ServingConfig PeekConfig(const VersionRequest& request);
 
 }  // namespace onnxd

@@ -43,14 +43,22 @@ class VersionSet::Updater {
         next_(EmptyState(stored)) {}
 
   State Run() && {
-    const VersionPolicy policy =
-        ReadVersionPolicy(Request(LeadingVersion(stored_.source, stored_.pin)));
+    const int64_t leading = LeadingVersion(stored_.source, stored_.pin);
+    const VersionPolicy policy = PeekConfig(Request(leading)).version_policy;
     const bool falls_back = policy.kind == VersionPolicy::Kind::kLatest;
     SelectVersions(stored_.source, policy, stored_.pin, [&](int64_t version) {
       const bool served = Take(version, falls_back && next_.failures.size() >= kMaxFallbacks);
       if (served && next_.active == 0) next_.active = version;
       return served;
     });
+    // The policy may come from the very config that is broken, so it unloads nothing.
+    if (next_.failures.contains(leading)) {
+      for (const auto& loaded : before_->loaded) {
+        if (loaded.first <= leading && next_.stored.contains(loaded.first))
+          next_.loaded.insert(loaded);
+      }
+      if (next_.active == 0 && !next_.loaded.empty()) next_.active = next_.loaded.rbegin()->first;
+    }
     if (next_.loaded.empty() && next_.failures.empty()) {
       NoteFailure(0, model_.loader_.Load(Request(0)).report.findings, {});
     }

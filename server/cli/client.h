@@ -1,0 +1,65 @@
+// The subcommands' way to a server, over gRPC.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/api/access.h"
+#include "server/api/inference.h"
+#include "server/api/snippets.h"
+#include "server/cli/command.h"
+#include "server/cli/model_files.h"
+#include "server/registry/registry.h"
+
+namespace onnxd {
+
+struct ClientOptions {
+  std::string server = "127.0.0.1:8001";
+  std::string token_file;
+  // Any of the files turns it on too.
+  bool tls = false;
+  std::string ca_file;
+  std::string certificate_file;
+  std::string key_file;
+  // For each call; zero is no limit.
+  double timeout_seconds = 0;
+};
+
+// `flags`, followed by those that fill `options`.
+std::vector<Flag> WithClientFlags(std::vector<Flag> flags, ClientOptions& options);
+
+// A failed call has the server's status, or UNAVAILABLE if there is no server.
+class Client {
+ public:
+  // Reads the token that `needed` calls for, and the TLS files. It connects on the first call.
+  static absl::StatusOr<std::unique_ptr<Client>> Create(const ClientOptions& options,
+                                                        Privilege needed);
+  virtual ~Client() = default;
+
+  struct Sent {
+    UploadResult result;
+    Endpoint endpoint;
+  };
+  // With no name, a check. Shows its progress if standard error is a terminal.
+  virtual absl::StatusOr<Sent> Send(const ModelFiles& files, std::string_view name) = 0;
+  virtual absl::StatusOr<std::vector<IndexEntry>> ListModels(std::string_view name) = 0;
+  virtual absl::StatusOr<std::vector<int64_t>> Delete(std::string_view name, int64_t version) = 0;
+  virtual absl::StatusOr<int64_t> Rollback(std::string_view name, int64_t version, bool unpin) = 0;
+
+  virtual absl::StatusOr<bool> Ready() = 0;
+  virtual absl::StatusOr<std::vector<ValueSpec>> Inputs(std::string_view name,
+                                                        std::string_view version) = 0;
+
+  struct Answer {
+    std::string version;
+    std::vector<NamedValue> outputs;
+  };
+  // Uses the request's model, version, inputs and outputs.
+  virtual absl::StatusOr<Answer> Infer(const InferRequest& request) = 0;
+};
+
+}  // namespace onnxd

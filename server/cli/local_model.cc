@@ -1,0 +1,37 @@
+#include "server/cli/local_model.h"
+
+#include <iostream>
+
+#include "server/cli/model_files.h"
+#include "server/cli/output.h"
+
+namespace onnxd {
+
+std::vector<Flag> WithLocalModelFlags(std::vector<Flag> flags, LocalModelOptions& options) {
+  flags.insert(
+      flags.begin(),
+      {.names = "MODEL", .target = &options.path, .help = "An .onnx file", .required = true});
+  flags.push_back({.names = "--threads",
+                   .target = &options.threads,
+                   .help = "By default, as many as there are CPUs",
+                   .value_name = "N",
+                   .max = 1024});
+  flags.push_back(JsonFlag(options.json));
+  return flags;
+}
+
+LocalModel LoadLocalModel(const LocalModelOptions& options) {
+  if (!IsFile(options.path)) {
+    return {.exit_code = Fail(NoSuchFile(options.path), kExitUsage, options.json)};
+  }
+  const auto threads = std::make_shared<ThreadPool>(options.threads);
+  LoadResult loaded = Load(options.path, {.threads = threads});
+  if (loaded.model == nullptr) {
+    return {.exit_code = PrintResult({.report = std::move(loaded.report)},
+                                     {.subject = options.path}, options.json)};
+  }
+  if (!options.json) std::cerr << FindingsText(loaded.report.findings, false);
+  return {.model = std::move(loaded.model), .threads = threads->threads()};
+}
+
+}  // namespace onnxd

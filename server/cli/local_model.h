@@ -1,0 +1,32 @@
+// A model that a subcommand runs in its own process.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "engine/model.h"
+#include "server/cli/command.h"
+
+namespace onnxd {
+
+struct LocalModelOptions {
+  std::string path;
+  int threads = 0;
+  bool json = false;
+};
+
+// `flags`, among those that fill `options`.
+std::vector<Flag> WithLocalModelFlags(std::vector<Flag> flags, LocalModelOptions& options);
+
+struct LocalModel {
+  // Null if it did not load. The reason is then printed, and the command ends with `exit_code`.
+  std::shared_ptr<const Model> model;
+  int exit_code = 0;
+  int threads = 0;
+};
+
+// Warnings go to standard error.
+LocalModel LoadLocalModel(const LocalModelOptions& options);
+
+}  // namespace onnxd

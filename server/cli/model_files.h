@@ -1,0 +1,27 @@
+// Which files make up the model that a user names.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "server/registry/files.h"
+
+namespace onnxd {
+
+// Each file here, by its path in an upload.
+using ModelFiles = std::map<std::string, Path>;
+
+// A file brings its external data. A model's folder, or the newest version in it, also brings
+// config.pbtxt, the labels that it names, and every test_data_set_N.
+absl::StatusOr<ModelFiles> CollectModelFiles(const Path& path);
+
+absl::Status NoSuchFile(const Path& path);
+
+// Whether the folder holds other models, or versions, rather than one model file.
+bool IsRepository(const Path& path);
+
+// A name for the model at `path`: that of its file or, for a model.onnx, of its folder.
+std::string DefaultModelName(const Path& path);
+
+}  // namespace onnxd

@@ -1,0 +1,30 @@
+// What the subcommands print, and how they fail.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "server/api/report_format.h"
+#include "server/cli/command.h"
+
+namespace onnxd {
+
+Flag JsonFlag(bool& json);
+
+// Says why on standard error and, with `json`, as {"error": ...} on standard output. Gives `code`.
+int Fail(const absl::Status& status, int code, bool json);
+
+// For a failed call: kExitRefused if the server understood and said no, or else kExitServerFailed.
+int FailCall(const absl::Status& status, bool json);
+
+// Gives the exit code for the verdict.
+int PrintResult(const UploadResult& result, const ReportView& view, bool json);
+
+void PrintLine(std::string_view text);
+
+// Columns as wide as their widest cell. Cells are made printable.
+void PrintTable(const std::vector<std::vector<std::string>>& rows);
+
+}  // namespace onnxd
