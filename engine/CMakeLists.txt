@@ -7,6 +7,7 @@ find_package(hwy CONFIG REQUIRED GLOBAL)
 find_package(re2 CONFIG REQUIRED GLOBAL)
 
 onnxd_header_set(common_headers)
+onnxd_header_set(kernel_headers)
 onnxd_header_set(onnx_headers HEADERS onnx/defs/schema.h LIBRARIES ONNX::onnx ONNX::onnx_proto
                  protobuf::libprotobuf)
 
@@ -15,7 +16,9 @@ onnxd_layer(base absl::status absl::statusor absl::str_format absl::strings absl
             absl::inlined_vector absl::flat_hash_map absl::flat_hash_set utf8_range::utf8_validity)
 onnxd_layer(tensor onnxd_base)
 onnxd_layer(graph onnxd_tensor)
+set(HEADER_SET kernel_headers)
 onnxd_layer(kernels onnxd_tensor hwy::hwy)
+set(HEADER_SET common_headers)
 onnxd_layer(ops onnxd_graph onnxd_kernels re2::re2)
 onnxd_layer(rewrite onnxd_ops)
 onnxd_layer(runtime onnxd_rewrite TBB::tbb)
@@ -36,6 +39,8 @@ set(unused_targets HWY_SSSE3 HWY_SSE4 HWY_AVX3_DL HWY_AVX3_ZEN4 HWY_AVX3_SPR HWY
 list(JOIN unused_targets "|" unused_targets)
 target_compile_definitions(onnxd_kernels PUBLIC "HWY_DISABLED_TARGETS=(${unused_targets})")
 if(NOT ONNXD_SANITIZE)
+  # GCC silently takes the optimization level of a file from its precompiled header.
+  target_compile_options(kernel_headers PRIVATE -O3)
   target_compile_options(onnxd_kernels PRIVATE -O3)
 endif()
 
