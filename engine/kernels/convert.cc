@@ -19,57 +19,111 @@ namespace {
 namespace hn = hwy::HWY_NAMESPACE;
 using Floats = hn::ScalableTag<float>;
 
-template <typename T>
-int64_t WidenToFloat(const void* source, int64_t count, float* to) {
+template <typename Half>
+int64_t WidenToFloat(const void* from, int64_t count, void* to) {
   const Floats d;
   const int64_t lanes = hn::Lanes(d);
   int64_t i = 0;
   for (; i + lanes <= count; i += lanes) {
-    const auto values = hn::LoadU(hn::Rebind<T, Floats>(), static_cast<const T*>(source) + i);
-    if constexpr (std::is_same_v<T, int32_t>) {
-      hn::StoreU(hn::ConvertTo(d, values), d, to + i);
-    } else if constexpr (std::is_integral_v<T>) {
-      hn::StoreU(hn::ConvertTo(d, hn::PromoteTo(hn::RebindToSigned<Floats>(), values)), d, to + i);
+    const auto values = hn::LoadU(hn::Rebind<Half, Floats>(), static_cast<const Half*>(from) + i);
+    hn::StoreU(hn::PromoteTo(d, values), d, static_cast<float*>(to) + i);
+  }
+  return i;
+}
+
+int64_t NarrowToFloat16(const float* from, int64_t count, void* to) {
+  const Floats d;
+  const hn::Rebind<hwy::float16_t, Floats> narrow;
+  const int64_t lanes = hn::Lanes(d);
+  int64_t i = 0;
+  for (; i + lanes <= count; i += lanes) {
+    hn::StoreU(hn::DemoteTo(narrow, hn::LoadU(d, from + i)), narrow,
+               static_cast<hwy::float16_t*>(to) + i);
+  }
+  return i;
+}
+
+// Stops at the first vector that holds NaN or does not fit int32.
+template <typename T>
+int64_t TruncateFloats(const float* from, int64_t count, void* target) {
+  const Floats d;
+  const hn::RebindToSigned<Floats> ints;
+  const int64_t lanes = hn::Lanes(d);
+  int64_t i = 0;
+  for (T* to = static_cast<T*>(target); i + lanes <= count; i += lanes) {
+    const auto values = hn::LoadU(d, from + i);
+    if (!hn::AllTrue(d, hn::Lt(hn::Abs(values), hn::Set(d, 0x1p31f)))) break;
+    const auto whole = hn::ConvertInRangeTo(ints, values);
+    if constexpr (sizeof(T) == 8) {
+      const hn::Repartition<T, Floats> wide;
+      hn::StoreU(hn::PromoteLowerTo(wide, whole), wide, to + i);
+      hn::StoreU(hn::PromoteUpperTo(wide, whole), wide, to + i + lanes / 2);
+    } else if constexpr (sizeof(T) == 4) {
+      hn::StoreU(whole, ints, to + i);
     } else {
-      hn::StoreU(hn::PromoteTo(d, values), d, to + i);
+      const hn::Rebind<T, Floats> narrow;
+      const auto bits = hn::BitCast(hn::RebindToUnsigned<Floats>(), whole);
+      hn::StoreU(hn::TruncateTo(narrow, bits), narrow, to + i);
     }
   }
   return i;
 }
 
-template <typename T>
-int64_t NarrowFloats(const float* from, int64_t count, void* target) {
-  const Floats d;
-  const hn::Rebind<T, Floats> narrow;
-  const int64_t lanes = hn::Lanes(d);
-  int64_t i = 0;
-  for (; i + lanes <= count; i += lanes) {
-    hn::StoreU(hn::DemoteTo(narrow, hn::LoadU(d, from + i)), narrow, static_cast<T*>(target) + i);
+// For pairs that C++ converts as ONNX does. The compiler vectorizes the loop.
+template <typename From, typename To>
+int64_t ConvertPlainly(const void* from, int64_t count, void* to) {
+  using Stored = std::conditional_t<std::is_same_v<To, bool>, uint8_t, To>;
+  for (int64_t i = 0; i < count; ++i) {
+    static_cast<Stored*>(to)[i] = static_cast<To>(static_cast<const From*>(from)[i]);
   }
-  return i;
+  return count;
+}
+
+constexpr int Pair(DType from, DType to) {
+  return static_cast<int>(from) * kDTypeCount + static_cast<int>(to);
 }
 
 // The conversions that models do in bulk. Returns how many elements it did, which may be none.
 int64_t ConvertVectors(DType from_type, const void* from, int64_t count, DType to_type, void* to) {
   // Highway's stand-in for float16 instructions does not keep infinity and NaN.
   constexpr bool kHasFloat16 = HWY_TARGET <= HWY_AVX2 || HWY_ARCH_ARM_A64;
-  if (from_type == DType::kFloat32 && to_type == DType::kFloat16 && kHasFloat16) {
-    return NarrowFloats<hwy::float16_t>(static_cast<const float*>(from), count, to);
-  }
-  if (to_type != DType::kFloat32) return 0;
-  auto* floats = static_cast<float*>(to);
-  switch (from_type) {
-    case DType::kFloat16:
-      return kHasFloat16 ? WidenToFloat<hwy::float16_t>(from, count, floats) : 0;
-    case DType::kBFloat16:
-      return WidenToFloat<hwy::bfloat16_t>(from, count, floats);
-    case DType::kBool:
-    case DType::kUint8:
-      return WidenToFloat<uint8_t>(from, count, floats);
-    case DType::kInt8:
-      return WidenToFloat<int8_t>(from, count, floats);
-    case DType::kInt32:
-      return WidenToFloat<int32_t>(from, count, floats);
+  using enum DType;
+  const auto* floats = static_cast<const float*>(from);
+  switch (Pair(from_type, to_type)) {
+    case Pair(kFloat32, kFloat16):
+      return kHasFloat16 ? NarrowToFloat16(floats, count, to) : 0;
+    case Pair(kFloat16, kFloat32):
+      return kHasFloat16 ? WidenToFloat<hwy::float16_t>(from, count, to) : 0;
+    case Pair(kBFloat16, kFloat32):
+      return WidenToFloat<hwy::bfloat16_t>(from, count, to);
+    case Pair(kFloat32, kUint8):
+    case Pair(kFloat32, kInt8):
+      return TruncateFloats<uint8_t>(floats, count, to);
+    case Pair(kFloat32, kInt32):
+      return TruncateFloats<int32_t>(floats, count, to);
+    case Pair(kFloat32, kInt64):
+      return TruncateFloats<int64_t>(floats, count, to);
+    case Pair(kBool, kFloat32):
+    case Pair(kUint8, kFloat32):
+      return ConvertPlainly<uint8_t, float>(from, count, to);
+    case Pair(kInt8, kFloat32):
+      return ConvertPlainly<int8_t, float>(from, count, to);
+    case Pair(kInt32, kFloat32):
+      return ConvertPlainly<int32_t, float>(from, count, to);
+    case Pair(kFloat64, kFloat32):
+      return ConvertPlainly<double, float>(from, count, to);
+    case Pair(kFloat32, kFloat64):
+      return ConvertPlainly<float, double>(from, count, to);
+    case Pair(kFloat32, kBool):
+      return ConvertPlainly<float, bool>(from, count, to);
+    case Pair(kInt64, kBool):
+      return ConvertPlainly<int64_t, bool>(from, count, to);
+    case Pair(kBool, kInt64):
+      return ConvertPlainly<uint8_t, int64_t>(from, count, to);
+    case Pair(kInt32, kInt64):
+      return ConvertPlainly<int32_t, int64_t>(from, count, to);
+    case Pair(kInt64, kInt32):
+      return ConvertPlainly<int64_t, int32_t>(from, count, to);
     default:
       return 0;
   }

@@ -52,6 +52,33 @@ HWY_INLINE void TransposeTile(const T* from, int64_t from_stride, T* to, int64_t
   for (int64_t i = 0; i < n; ++i) hn::StoreU(lines[i], d, to + i * to_stride);
 }
 
+// Each pass uses up whole cache lines of the source. Long strides often fall into the same few
+// cache sets, so a line that is left half used is gone by the time its other half is wanted. The
+// last tiles overlap their neighbours, so there is no remainder.
+template <typename T>
+void TransposeTiles(const T* from, int64_t from_stride, T* to, int64_t to_stride, int64_t rows,
+                    int64_t columns) {
+  constexpr int64_t kLanes = hn::MaxLanes(TileTag<T>());
+  constexpr int64_t kLine = 64 / sizeof(T);
+  for (int64_t top = 0; top < rows; top += kLine) {
+    const int64_t bottom = std::min(top + kLine, rows);
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      const int64_t c = std::min(column, columns - kLanes);
+      // The processor follows only a few streams by itself.
+      for (int64_t i = 0; i < kLanes; ++i)
+        __builtin_prefetch(from + (c + i) * from_stride + top + 2 * kLine, 0, 2);
+      for (int64_t i = top; column % kLine == 0 && i < bottom; ++i) {
+        __builtin_prefetch(to + i * to_stride + c + 4 * kLine, 1, 2);
+      }
+      HWY_UNROLL(1)
+      for (int64_t row = top; row < bottom; row += kSide<T>) {
+        const int64_t r = std::min(row, rows - kSide<T>);
+        TransposeTile(from + c * from_stride + r, from_stride, to + r * to_stride + c, to_stride);
+      }
+    }
+  }
+}
+
 // Pixels of two or three channels into planes. Returns how many pixels it did.
 template <typename T>
 int64_t SplitChannels(const T* from, T* to, int64_t plane, int64_t channels, int64_t pixels) {
@@ -100,15 +127,7 @@ void TransposeAs(const void* source, int64_t from_stride, void* target, int64_t 
   T* to = static_cast<T*>(target);
   constexpr int64_t kLanes = hn::MaxLanes(TileTag<T>());
   if (rows >= kSide<T> && columns >= kLanes) {
-    // The last tiles overlap their neighbours, so there is no remainder.
-    for (int64_t row = 0; row < rows; row += kSide<T>) {
-      const int64_t r = std::min(row, rows - kSide<T>);
-      for (int64_t column = 0; column < columns; column += kLanes) {
-        const int64_t c = std::min(column, columns - kLanes);
-        TransposeTile(from + c * from_stride + r, from_stride, to + r * to_stride + c, to_stride);
-      }
-    }
-    return;
+    return TransposeTiles(from, from_stride, to, to_stride, rows, columns);
   }
   int64_t first_row = 0;
   int64_t first_column = 0;

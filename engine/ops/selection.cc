@@ -14,21 +14,63 @@ namespace {
 constexpr int64_t kGrain = 8192;
 constexpr int64_t kWord = sizeof(int64_t);
 
+template <typename Float, typename Bits>
+Bits FloatKey(Bits bits) {
+  constexpr Bits kLargest = std::numeric_limits<Bits>::max();
+  constexpr auto kInfinity = std::bit_cast<Bits>(std::numeric_limits<Float>::infinity());
+  const Bits magnitude = bits & kLargest;
+  return magnitude > kInfinity ? kLargest : bits < 0 ? -magnitude : magnitude;
+}
+
 // Writes integers that sort as the numbers do, so that one sort serves every type. NaN is largest.
 void NumberKeys(DType type, const std::byte* numbers, int64_t count, int64_t* keys) {
   constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
+  if (type == DType::kFloat32) {
+    const auto* bits = reinterpret_cast<const int32_t*>(numbers);
+    for (int64_t i = 0; i < count; ++i) keys[i] = FloatKey<float>(bits[i]);
+    return;
+  }
   if (!IsFloat(type)) {
     simd::Convert(type, numbers, count, DType::kInt64, keys);
     for (int64_t i = 0; type == DType::kUint64 && i < count; ++i) keys[i] ^= ~kLargest;
     return;
   }
-  constexpr auto kInfinity = std::bit_cast<int64_t>(std::numeric_limits<double>::infinity());
+
   simd::Convert(type, numbers, count, DType::kFloat64, keys);
-  for (int64_t i = 0; i < count; ++i) {
-    const int64_t magnitude = keys[i] & kLargest;
-    const int64_t sign = keys[i] >> 63;
-    keys[i] = magnitude > kInfinity ? kLargest : (magnitude ^ sign) - sign;
+  for (int64_t i = 0; i < count; ++i) keys[i] = FloatKey<double>(keys[i]);
+}
+
+struct Candidate {
+  int64_t key;
+  int64_t index;
+
+  // Of equal values, the first comes first.
+  bool operator<(const Candidate& other) const {
+    return key != other.key ? key < other.key : index < other.index;
   }
+};
+
+// Writes the `count` smallest of `size` keys, each XORed with `flip`, in order. There must be room
+// for `size` candidates.
+void FindSmallest(const int64_t* keys, int64_t stride, int64_t size, int64_t flip, int64_t count,
+                  Candidate* best) {
+  const auto keep_best = [&](int64_t held) {
+    std::nth_element(best, best + count - 1, best + held);
+  };
+  int64_t held = 0;
+  int64_t bar = std::numeric_limits<int64_t>::max();
+  // Most keys fail against the last that would be kept so far, at the cost of one comparison.
+  for (int64_t i = 0; i < size; ++i) {
+    const int64_t key = keys[i * stride] ^ flip;
+    if (key > bar) continue;
+    best[held++] = {key, i};
+    if (held < 2 * count + 16) continue;
+    keep_best(std::exchange(held, count));
+    bar = best[count - 1].key;
+  }
+  if (count <= 4) return std::partial_sort(best, best + count, best + held);
+  keep_best(held);
+  std::sort(best, best + count);
 }
 
 class TopK final : public Operator {
@@ -64,7 +106,7 @@ class TopK final : public Operator {
     const int axis = *ResolveAxis(axis_, ctx.input(0).rank());
     const AxisSplit split = SplitAt(ctx.input(0).shape, axis);
     const int64_t count = ctx.output(ctx.has_output(0) ? 0 : 1).dim(axis);
-    const int64_t words = split.size * (split.inner + 1);
+    const int64_t words = split.size * (split.inner + 2);
     Kernel kernel = [this, split, count, words](RunContext& run) {
       const auto choose = [&](int64_t begin, int64_t end, int worker) {
         for (int64_t outer = begin; outer < end; ++outer) {
@@ -88,26 +130,16 @@ class TopK final : public Operator {
     const int64_t slab = split.size * split.inner;
     const std::byte* values = run.input<std::byte>(0) + outer * slab * width;
     NumberKeys(type, values, slab, keys);
-    const int64_t flip = largest_ ? -1 : 0;
-    // Of equal values, the first comes first.
-    const auto before = [=](int64_t a, int64_t b) {
-      return keys[a] != keys[b] ? (keys[a] ^ flip) < (keys[b] ^ flip) : a < b;
-    };
-    int64_t* order = keys + slab;
+    auto* best = reinterpret_cast<Candidate*>(keys + slab);
     for (int64_t inner = 0; inner < split.inner; ++inner) {
-      for (int64_t i = 0; i < split.size; ++i) order[i] = i * split.inner + inner;
-      if (count * 16 < split.size) {
-        std::partial_sort(order, order + count, order + split.size, before);
-      } else {
-        std::nth_element(order, order + count, order + split.size, before);
-        std::sort(order, order + count, before);
-      }
+      FindSmallest(keys + inner, split.inner, split.size, largest_ ? -1 : 0, count, best);
       for (int64_t i = 0; i < count; ++i) {
         const int64_t at = (outer * count + i) * split.inner + inner;
         if (run.has_output(0)) {
-          CopyElements(type, values + order[i] * width, 1, run.output<std::byte>(0) + at * width);
+          const int64_t source = best[i].index * split.inner + inner;
+          CopyElements(type, values + source * width, 1, run.output<std::byte>(0) + at * width);
         }
-        if (run.has_output(1)) run.output<int64_t>(1)[at] = order[i] / split.inner;
+        if (run.has_output(1)) run.output<int64_t>(1)[at] = best[i].index;
       }
     }
   }
@@ -300,7 +332,8 @@ class NonMaxSuppression final : public Operator {
   }
 
   Kernel Prepare(const PrepareContext& ctx) const override {
-    const int64_t bytes = ctx.input(1).size() * kWord + ctx.input(0).dim(1) * int64_t{sizeof(Box)};
+    const int64_t bytes =
+        ctx.input(1).size() * kWord + ctx.input(0).dim(1) * (kWord + int64_t{sizeof(Box)});
     Kernel kernel = [this](RunContext& run) { return Run(run); };
     kernel.scratch_bytes = bytes;
     return kernel;
@@ -330,28 +363,29 @@ class NonMaxSuppression final : public Operator {
     const float* least = run.input<float>(kLeastScore);
     RETURN_IF_ERROR(CheckShare(share));
     const auto* score = scores.data<float>();
-    const auto better = [=](int64_t a, int64_t b) {
-      return score[a] != score[b] ? score[a] > score[b] : a < b;
+    const auto worse = [=](int64_t a, int64_t b) {
+      return score[a] != score[b] ? score[a] < score[b] : a > b;
     };
-    // Offsets into the scores: those chosen so far, then those that wait in the present class.
-    auto* chosen = run.scratch<int64_t>();
+    // Offsets into the scores: those that wait in the present class, and those chosen so far.
+    auto* waiting = run.scratch<int64_t>();
+    int64_t* chosen = waiting + boxes;
     auto* kept = reinterpret_cast<Box*>(chosen + scores.size());
     int64_t total = 0;
     for (int64_t line = 0; line < scores.dim(0) * classes; ++line) {
-      int64_t* waiting = chosen + total;
       int64_t* end = waiting;
       for (int64_t i = line * boxes; i < (line + 1) * boxes; ++i) {
         if (least != nullptr ? score[i] > *least : !std::isnan(score[i])) *end++ = i;
       }
-      std::sort(waiting, end, better);
-      for (int64_t count = 0; waiting != end && count < most; ++waiting) {
+      // A heap, since few of the candidates are usually looked at.
+      std::make_heap(waiting, end, worse);
+      for (int64_t count = 0; waiting != end && count < most;) {
         if ((end - waiting) % 1024 == 0) RETURN_IF_ERROR(run.CheckInterrupt());
-        const Box box =
-            ReadBox(run.input<float>(0) + (line / classes * boxes + *waiting % boxes) * 4);
+        std::pop_heap(waiting, end--, worse);
+        const Box box = ReadBox(run.input<float>(0) + (line / classes * boxes + *end % boxes) * 4);
         if (std::any_of(kept, kept + count, [&](const Box& b) { return box.Overlaps(b, share); }))
           continue;
         kept[count++] = box;
-        chosen[total++] = *waiting;
+        chosen[total++] = *end;
       }
     }
     ASSIGN_OR_RETURN(Tensor* const output, run.AllocateOutput(0, DType::kInt64, Shape{total, 3}));

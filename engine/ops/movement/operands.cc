@@ -12,13 +12,14 @@ namespace {
 template <typename Index>
 absl::Status ResolveIndicesOf(std::span<const Index> indices, Dims sizes, int first_axis,
                               int64_t* to) {
-  size_t axis = 0;
-  for (int64_t i = 0; i < std::ssize(indices); ++i) {
-    const int64_t index = indices[i];
+  const int64_t step = std::ssize(sizes);
+  for (int64_t axis = 0; axis < step; ++axis) {
     const int64_t size = sizes[axis];
-    if (index < -size || index >= size) return IndexOutOfRange(index, i, first_axis + axis, size);
-    to[i] = index < 0 ? index + size : index;
-    if (++axis == sizes.size()) axis = 0;
+    for (int64_t i = axis; i < std::ssize(indices); i += step) {
+      const int64_t index = indices[i];
+      if (index < -size || index >= size) return IndexOutOfRange(index, i, first_axis + axis, size);
+      to[i] = index < 0 ? index + size : index;
+    }
   }
   return absl::OkStatus();
 }

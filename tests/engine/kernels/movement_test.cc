@@ -76,7 +76,13 @@ TEST(StridedCopyTest, StridesMayRepeatAndReverseStrings) {
 TEST(ConvertTest, VectorsMatchSingleElementsOnEveryTarget) {
   constexpr int64_t kCount = 20003;
   using enum DType;
-  const std::vector<uint8_t> from = RandomBytes(4 * kCount);
+  std::vector<uint8_t> from = RandomBytes(8 * kCount);
+  // Ordinary numbers come first, since any bits at all soon leave the vector path.
+  const std::vector<float> ordinary = RandomFloats(1000, 0);
+  for (int i = 0; i < 1000; ++i) {
+    const float value = ordinary[i] * 700;
+    std::memcpy(&from[i * sizeof(value)], &value, sizeof(value));
+  }
   const auto canonical = [](DType type, const std::vector<uint8_t>& values) {
     std::vector<double> wide(kCount);
     Convert(type, values.data(), kCount, kFloat64, wide.data());
@@ -86,9 +92,9 @@ TEST(ConvertTest, VectorsMatchSingleElementsOnEveryTarget) {
   for (const auto& [source, target] : {std::pair(kFloat32, kFloat16),
                                        {kFloat16, kFloat32},
                                        {kBFloat16, kFloat32},
-                                       {kUint8, kFloat32},
-                                       {kInt8, kFloat32},
-                                       {kInt32, kFloat32}}) {
+                                       {kFloat32, kUint8},
+                                       {kFloat32, kInt32},
+                                       {kFloat32, kInt64}}) {
     std::vector<uint8_t> expected(from.size());
     for (int64_t i = 0; i < kCount; ++i) {
       Convert(source, &from[i * ElementSize(source)], 1, target,
