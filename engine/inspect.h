@@ -17,4 +17,8 @@ struct RepairResult {
 
 RepairResult Repair(const std::string& path, const ModelLimits& limits = {});
 
+// The same values in a type that NumPy and the protocols have: float32 for bfloat16 and the 8- and
+// 4-bit floats, and int8 or uint8 for the narrow integers. Any other tensor is returned as it is.
+absl::StatusOr<Tensor> InCommonType(const Tensor& tensor);
+
 }  // namespace onnxd
