@@ -19,7 +19,8 @@ absl::StatusOr<Tensor> InCommonType(const Tensor& tensor) {
   const Attributes to = {{"to", static_cast<int64_t>(IsFloat(type) ? DType::kFloat32 : integer)}};
   const ValueInfo input = ValueInfo::Holding(tensor);
   const ValueInfo* const inputs[] = {&input};
-  ASSIGN_OR_RETURN(const OperatorPtr cast, BuiltinOperators().Make(kOnnxDomain, "Cast", to, {inputs, {}}));
+  ASSIGN_OR_RETURN(const OperatorPtr cast,
+                   BuiltinOperators().Make(kOnnxDomain, "Cast", to, {inputs, {}}));
   return Evaluate(*cast, {tensor});
 }
 

@@ -6,6 +6,7 @@ find_package(indicators CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
 find_package(re2 CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED GLOBAL)
+find_library(ZIP_LIBRARY zip REQUIRED)
 find_package(ZLIB REQUIRED GLOBAL)
 find_path(BOOST_INCLUDE_DIR boost/beast.hpp REQUIRED)
 
@@ -32,6 +33,7 @@ target_include_directories(onnxd_http SYSTEM PRIVATE ${BOOST_INCLUDE_DIR})
 set(HEADER_SET grpc_headers)
 onnxd_layer(grpc onnxd_api gRPC::grpc++)
 onnxd_layer(cli onnxd_grpc onnxd_http onnxd_services CLI11::CLI11 indicators::indicators
+            ${ZIP_LIBRARY}
             re2::re2)
 
 set_source_files_properties(api/version.cc PROPERTIES

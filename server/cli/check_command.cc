@@ -5,6 +5,7 @@
 #include "engine/base/text.h"
 #include "server/cli/client.h"
 #include "server/cli/commands.h"
+#include "server/cli/fix.h"
 #include "server/cli/output.h"
 #include "server/registry/names.h"
 #include "server/registry/repository_check.h"
@@ -15,6 +16,7 @@ namespace {
 struct Settings {
   std::string model;
   std::string name;
+  std::string fix;
   bool json = false;
   bool all = false;
   ClientOptions client;
@@ -104,6 +106,10 @@ int CheckFolder(const Settings& s) {
 }
 
 int Check(const Settings& s) {
+  if (!s.fix.empty()) {
+    if (s.client.server.empty()) return WriteRepairedCopy(s.model, s.fix, s.all, s.json);
+    return Fail(Invalid("--fix works on a local file, so leave --server out"), kExitUsage, s.json);
+  }
   if (!s.client.server.empty()) return SendToServer(s);
   if (IsRepository(s.model)) return CheckFolder(s);
   const absl::StatusOr<ModelSource> model = ReadModelAt("", s.model);
@@ -128,6 +134,9 @@ int UploadModel(Settings& s) {
 Command CheckCommand() {
   const auto s = std::make_shared<Settings>();
   s->client.server.clear();
+  std::vector<Flag> flags = CommonFlags(*s, "An .onnx file, its folder, or a repository");
+  flags.push_back(
+      {"--fix", &s->fix, "Write a standard copy, with each warning's repair made", "FILE"});
   return {
       .name = "check",
       .summary = "Say whether a model runs, and what is wrong with it if not.",
@@ -137,10 +146,10 @@ Exit codes: 0 accepted, 1 refused, 2 wrong usage, 3 the server failed.
 
 Examples:
   onnxd check resnet.onnx
+  onnxd check resnet.onnx --fix standard.onnx
   onnxd check /models --json
   onnxd check resnet.onnx --server models.example.com:8001)",
-      .flags =
-          WithClientFlags(CommonFlags(*s, "An .onnx file, its folder, or a repository"), s->client),
+      .flags = WithClientFlags(std::move(flags), s->client),
       .run = [s] { return Check(*s); }};
 }
 

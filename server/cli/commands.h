@@ -7,6 +7,7 @@ namespace onnxd {
 
 Command ServeCommand();
 Command CheckCommand();
+Command TensorsCommand();
 Command UploadCommand();
 Command InferCommand();
 Command RunCommand();

@@ -13,10 +13,10 @@ int main(int argc, char** argv) {
   }
   const std::vector<onnxd::Command> commands = {
       // In the order of the help.
-      onnxd::ServeCommand(),  onnxd::CheckCommand(),    onnxd::UploadCommand(),
-      onnxd::InferCommand(),  onnxd::RunCommand(),      onnxd::BenchCommand(),
-      onnxd::ModelsCommand(), onnxd::RollbackCommand(), onnxd::DeleteCommand(),
-      onnxd::HealthCommand(),
+      onnxd::ServeCommand(),  onnxd::CheckCommand(),  onnxd::TensorsCommand(),
+      onnxd::UploadCommand(), onnxd::InferCommand(),  onnxd::RunCommand(),
+      onnxd::BenchCommand(),  onnxd::ModelsCommand(), onnxd::RollbackCommand(),
+      onnxd::DeleteCommand(), onnxd::HealthCommand(),
   };
   return onnxd::RunCommandLine(commands, std::move(arguments));
 }
