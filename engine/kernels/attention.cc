@@ -21,6 +21,7 @@ namespace {
 using D = hn::ScalableTag<float>;
 using V = hn::Vec<D>;
 
+constexpr int64_t kLanes = hn::MaxLanes(D());
 constexpr int64_t kMostBlockRows = 96;
 // Up to this many queries read the keys and values in place, as in decoding. More repay packing.
 constexpr int64_t kFewQueries = 2;
@@ -32,8 +33,9 @@ int64_t BlockRows(const AttentionSizes& sizes) {
   return std::min(sizes.queries, std::clamp(fitting, 4 * tile, kMostBlockRows / tile * tile));
 }
 
+// Each row of scores is filled up to whole vectors, since storing part of one is slow.
 int64_t ScoreFloats(const AttentionSizes& sizes) {
-  return RoundUp(BlockRows(sizes) * sizes.keys, kAlignment);
+  return RoundUp(BlockRows(sizes) * RoundUp(sizes.keys, kLanes), kAlignment);
 }
 
 int64_t FloatsPerWorker(const AttentionSizes& sizes) {
@@ -66,35 +68,36 @@ class Head {
   void RunBlock(int64_t first, int64_t rows) const {
     // Keys that no query of the block sees are left out of both products.
     const int64_t keys = args_.kept_scores != nullptr ? sizes_.keys : Visible(first + rows - 1);
+    const int64_t stride = RoundUp(keys, kLanes);
     const float* query = args_.query.At(batch_, head_, first);
     float* output = args_.output.At(batch_, head_, first);
     if (!in_place_) {
       Gemm({.rows = rows,
             .a = query,
             .a_stride = args_.query.row_stride,
-            .b = packed_keys_.Columns(0, keys),
+            .b = packed_keys_.Columns(0, stride),
             .c = scores_,
-            .c_stride = keys,
+            .c_stride = stride,
             .epilogue = {.alpha = args_.scale}});
     }
     // Each step ends in a long chain of dependent instructions. Taking all the rows through one
     // step before the next lets those chains overlap.
     float peaks[kMostBlockRows];
     for (int64_t row = 0; row < rows; ++row) {
-      float* scores = scores_ + row * keys;
+      float* scores = scores_ + row * stride;
       if (in_place_) ScoreInPlace(query + row * args_.query.row_stride, keys, scores);
       peaks[row] = CapAndBias(first + row, keys, scores);
     }
     float factors[kMostBlockRows];
     for (int64_t row = 0; row < rows; ++row) {
-      float* scores = scores_ + row * keys;
+      float* scores = scores_ + row * stride;
       factors[row] = Weigh(first + row, keys, peaks[row], scores);
       if (in_place_) MixInPlace(scores, keys, output + row * args_.output.row_stride);
     }
     if (!in_place_) {
       Gemm({.rows = rows,
             .a = scores_,
-            .a_stride = keys,
+            .a_stride = stride,
             .b = packed_values_.Depths(0, keys),
             .c = output,
             .c_stride = args_.output.row_stride});
@@ -136,21 +139,19 @@ class Head {
     }
   }
 
-  // Returns the largest of the biased scores.
+  // Also hides the rest of the last vector. Returns the largest of the biased scores.
   float AddBias(int64_t query, int64_t keys, float* scores) const {
-    if (args_.bias.data == nullptr) return RowPeak(scores, keys);
-    const float* bias = args_.bias.At(batch_, head_, query);
-    if (args_.bias.column_stride == 0) {
-      for (int64_t k = 0; k < keys; ++k) scores[k] += *bias;
-      return RowPeak(scores, keys);
-    }
     const D d;
     const V lowest = hn::Set(d, kMinusInfinity);
+    const float* bias = args_.bias.data != nullptr ? args_.bias.At(batch_, head_, query) : nullptr;
+    const bool varies = bias != nullptr && args_.bias.column_stride != 0;
+    const V uniform = hn::Set(d, bias != nullptr && keys > 0 ? *bias : 0);
     V peak = lowest;
     ForVectors(keys, [&](int64_t i, auto count) HWY_ATTR {
-      const V sum = hn::Add(LoadSome(d, scores + i, count), LoadSome(d, bias + i, count));
-      StoreSome(sum, d, scores + i, count);
-      peak = hn::Max(peak, Padded(sum, count, lowest));
+      const V term = varies ? LoadSome(d, bias + i, count) : uniform;
+      const V sum = Padded(hn::Add(hn::LoadU(d, scores + i), term), count, lowest);
+      hn::StoreU(sum, d, scores + i);
+      peak = hn::Max(peak, sum);
     });
     return hn::ReduceMax(d, peak);
   }
@@ -172,10 +173,10 @@ class Head {
   // Turns one query's scores into weights, and returns the factor that makes their sum 1. Applying
   // that to the output, which is shorter, saves a pass over them.
   float Weigh(int64_t query, int64_t keys, float peak, float* scores) const {
-    const int64_t visible = Visible(query);
+    const int64_t visible = RoundUp(Visible(query), kLanes);
     const float sum = SumOfExponentials(scores, visible, peak, scores);
     const bool weightless = keys == 0 || (args_.nan_as_zero && std::isnan(sum));
-    std::fill(scores + (weightless ? 0 : visible), scores + keys, 0.0f);
+    for (int64_t k = weightless ? 0 : visible; k < keys; ++k) scores[k] = 0;
     const float factor = weightless ? 1 : 1 / sum;
     Keep(ScoreStage::kNormalized, query, scores, keys, factor);
     return factor;
@@ -186,8 +187,9 @@ class Head {
     if (args_.kept_scores == nullptr || args_.kept_stage != stage) return;
     float* kept = args_.kept_scores +
                   ((batch_ * sizes_.heads + head_) * sizes_.queries + query) * sizes_.keys;
-    for (int64_t k = 0; k < sizes_.keys; ++k)
+    for (int64_t k = 0; k < sizes_.keys; ++k) {
       kept[k] = k < count ? scores[k] * factor : kMinusInfinity;
+    }
   }
 
   const AttentionArgs& args_;

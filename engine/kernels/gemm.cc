@@ -108,7 +108,7 @@ void Gemm(const GemmArgs& args) {
   const int64_t depth = std::max<int64_t>(args.b.depth, 1);
   const int64_t tile_rows = TileRows();
   if (args.rows <= tile_rows) return MultiplyBlock({whole, false});
-  if (args.rows > 16 * tile_rows && depth * args.b.columns <= cache / 2) {
+  if (depth * args.b.columns <= (args.rows > 16 * tile_rows ? cache / 2 : cache / 8)) {
     const int64_t step = EvenStep(args.rows, kMostBlockRows, tile_rows);
     for (int64_t row = 0; row < args.rows; row += step) {
       MultiplyBlock({whole.Rows(row, std::min(step, args.rows - row)), true});

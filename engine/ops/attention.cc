@@ -15,7 +15,8 @@ class Attention final : public Operator {
   explicit Attention(NodeReader& node)
       : query_heads_(node.Int("q_num_heads", 0)),
         key_heads_(node.Int("kv_num_heads", 0)),
-        causal_(node.Bool("is_causal")) {
+        causal_(node.Bool("is_causal")),
+        pads_mask_(node.version() >= 24) {
     options_.scale = node.Float("scale", 0);
     if (node.Has("scale") && options_.scale == 0)
       options_.scale = std::numeric_limits<float>::min();
@@ -34,10 +35,9 @@ class Attention final : public Operator {
     ASSIGN_OR_RETURN(const MultiHead heads, Measure(ctx));
     RETURN_IF_ERROR(CheckInputShape(ctx, kLengths, "nonpad_kv_seqlen", Shape{heads.query().batch}));
     if (ctx.has_input(kMask)) {
-      // A mask that is too short hides the remaining keys.
       Shape mask = ctx.input(kMask).shape;
       if (mask.empty()) return Invalid("the mask must have at least one axis");
-      if (mask.back() < heads.keys()) mask.back() = heads.keys();
+      if (pads_mask_ && mask.back() < heads.keys()) mask.back() = heads.keys();
       RETURN_IF_ERROR(CheckBroadcastsTo("the mask", mask, heads.ScoresShape()));
     }
     ctx.set_output_shape(0, heads.Output().shape());
@@ -86,10 +86,10 @@ class Attention final : public Operator {
   }
 
   // The mask and the lengths as one float32 term of the scores; null if there are neither.
-  static absl::StatusOr<Tensor> Bias(const MultiHead& heads, const RunContext& run) {
+  absl::StatusOr<Tensor> Bias(const MultiHead& heads, const RunContext& run) const {
     const Tensor mask = run.has_input(kMask) ? run.input_tensor(kMask) : Tensor();
     const int64_t* lengths = run.input<int64_t>(kLengths);
-    const int64_t keys = heads.keys();
+    const int64_t keys = mask && !pads_mask_ ? mask.dim(-1) : heads.keys();
     if (lengths == nullptr &&
         (!mask || (mask.dtype() == DType::kFloat32 && mask.dim(-1) == keys))) {
       return mask;
@@ -120,6 +120,8 @@ class Attention final : public Operator {
   int64_t query_heads_;
   int64_t key_heads_;
   bool causal_;
+  // From opset 24, a mask that is too short hides the remaining keys. Before, it broadcast.
+  bool pads_mask_;
   simd::AttentionArgs options_ = {};
 };
 

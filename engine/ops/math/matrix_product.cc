@@ -235,7 +235,7 @@ Kernel FloatKernel(const Options& options, const simd::PackedB* packed, const Ge
   std::vector<Pass> passes;
   for (const int i : {kBias, kResidual}) {
     const float factor = i == kBias ? options.beta : 1;
-    if (!ctx.has_input(i) || factor == 0) continue;
+    if (!ctx.has_input(i) || (factor == 0 && !enlarged)) continue;
     const ValueInfo& term = ctx.input(i);
     const bool fusable = factor == 1 && !enlarged;
     const bool is_row =
@@ -275,6 +275,7 @@ Kernel FloatKernel(const Options& options, const simd::PackedB* packed, const Ge
     if (!passes.empty()) simd::Activate(options.activation, out, run.output_tensor(0).size(), out);
     return absl::OkStatus();
   };
+  if (ctx.has_input(full_input)) kernel.overwritable_inputs = 1U << full_input;
   const int64_t floats = product_floats + sharers * products.ScratchFloats(packed != nullptr);
   return std::move(kernel).WithScratch(floats * sizeof(float));
 }

@@ -3,6 +3,7 @@ import pytest
 
 from tests.support import engine
 from tests.support.one_node import check_node, normal, run_node
+from tests.support.oracle import assert_same
 
 REFERENCE = {"opset": 24, "against": "reference"}
 MICROSOFT = {"domain": "com.microsoft", "num_heads": 2}
@@ -29,6 +30,15 @@ def test_short_masks_and_lengths_hide_keys():
     q, k, v = normal(2, 2, 4, 8), normal(2, 2, 6, 8), normal(2, 2, 6, 3)
     check_node("Attention", q, k, v, np.tri(4, 5, dtype=bool), **REFERENCE)
     check_node("Attention", q, k, v, normal(2, 1, 4, 6), None, None, np.array([2, 5]), **REFERENCE)
+
+
+def test_a_mask_of_one_column_broadcast_until_opset_24():
+    q, k, v = normal(1, 2, 4, 8), normal(1, 2, 6, 8), normal(1, 2, 6, 3)
+    mask = np.ones((4, 1), bool)
+    assert_same(
+        run_node("Attention", q, k, v, mask, opset=23), run_node("Attention", q, k, v, opset=23)
+    )
+    assert_same(run_node("Attention", q, k, v, mask, opset=24), v[:, :, :1].repeat(4, 2))
 
 
 def test_heads_that_do_not_fit_are_refused():
