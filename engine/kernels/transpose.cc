@@ -52,25 +52,17 @@ HWY_INLINE void TransposeTile(const T* from, int64_t from_stride, T* to, int64_t
   for (int64_t i = 0; i < n; ++i) hn::StoreU(lines[i], d, to + i * to_stride);
 }
 
-// Each pass uses up whole cache lines of the source. Long strides often fall into the same few
-// cache sets, so a line that is left half used is gone by the time its other half is wanted. The
+// Each pass fills two tiles' worth of lines, which measures best over short and long strides. The
 // last tiles overlap their neighbours, so there is no remainder.
 template <typename T>
 void TransposeTiles(const T* from, int64_t from_stride, T* to, int64_t to_stride, int64_t rows,
                     int64_t columns) {
   constexpr int64_t kLanes = hn::MaxLanes(TileTag<T>());
-  constexpr int64_t kLine = 64 / sizeof(T);
-  for (int64_t top = 0; top < rows; top += kLine) {
-    const int64_t bottom = std::min(top + kLine, rows);
+  constexpr int64_t kBand = 2 * kSide<T>;
+  for (int64_t top = 0; top < rows; top += kBand) {
+    const int64_t bottom = std::min(top + kBand, rows);
     for (int64_t column = 0; column < columns; column += kLanes) {
       const int64_t c = std::min(column, columns - kLanes);
-      // The processor follows only a few streams by itself.
-      for (int64_t i = 0; i < kLanes; ++i)
-        __builtin_prefetch(from + (c + i) * from_stride + top + 2 * kLine, 0, 2);
-      for (int64_t i = top; column % kLine == 0 && i < bottom; ++i) {
-        __builtin_prefetch(to + i * to_stride + c + 4 * kLine, 1, 2);
-      }
-      HWY_UNROLL(1)
       for (int64_t row = top; row < bottom; row += kSide<T>) {
         const int64_t r = std::min(row, rows - kSide<T>);
         TransposeTile(from + c * from_stride + r, from_stride, to + r * to_stride + c, to_stride);
