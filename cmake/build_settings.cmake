@@ -33,7 +33,8 @@ elseif(ONNXD_SANITIZE STREQUAL "thread")
   set(sanitizers -fsanitize=thread)
 endif()
 if(ONNXD_SANITIZE)
-  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -fno-omit-frame-pointer")
+  # Sanitized tests are small, so the build takes far longer than they do.
+  set(CMAKE_CXX_FLAGS_RELEASE "-O0 -g1")
   add_compile_definitions(NDEBUG_SANITIZER)
   # Instrumented code sets off false warnings; the plain build is the judge of those.
   add_compile_options(${sanitizers} -w)

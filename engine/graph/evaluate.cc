@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "engine/base/memory.h"
+#include "engine/graph/string_room.h"
 
 namespace onnxd {
 namespace {
@@ -25,6 +26,7 @@ absl::Status RunKernel(const Kernel& kernel, const NodeInfo& node,
   if (kernel.scratch_bytes != 0) {
     ASSIGN_OR_RETURN(scratch, Buffer::Allocate(kernel.scratch_bytes));
   }
+  ASSIGN_OR_RETURN(const Reservation room, ReserveStringRoom(inputs, outputs));
   RunContext run(inputs, outputs, scratch.data(), environment);
   return kernel.run(run);
 }

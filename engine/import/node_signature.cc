@@ -79,7 +79,8 @@ std::optional<Signature> ResolveOperator(const Scope& scope, const onnx::NodePro
   if (!opset) return std::nullopt;
 
   const onnx::OpSchema* schema = FindSchema(domain, name, *opset);
-  if (schema == nullptr && (schema = FirstSchema(domain, name)) != nullptr) {
+  if (schema == nullptr) schema = FirstSchema(domain, name);
+  if (schema != nullptr && schema->since_version() > *opset) {
     log.Warn("operator-of-other-opset", place,
              absl::StrCat(name, " exists only from opset ", schema->since_version(), " on"),
              "It is read as it is defined there");

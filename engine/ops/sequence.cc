@@ -132,7 +132,7 @@ OperatorOr MakeLength(NodeReader& /*node*/) {
 // last.
 absl::StatusOr<Shape> PartLengths(const Tensor* split, int64_t size) {
   if (split != nullptr && split->rank() > 0) {
-    const Shape lengths = split->ToInts();
+    Shape lengths = split->ToInts();
     int64_t total = 0;
     for (const int64_t length : lengths) total = AddSizes(total, std::max(length, kUnknown));
     if (split->rank() == 1 && total == size) return lengths;

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "engine/graph/evaluate.h"
+#include "engine/graph/string_room.h"
 
 namespace onnxd {
 namespace {
@@ -93,6 +94,7 @@ class Program::Frame {
       }
     }
     if (!step.kernel.run) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const Reservation room, ReserveStringRoom(inputs_, outputs_));
     RunContext run(inputs_, outputs_, arena_.data() + step.scratch_offset, environment);
     return step.kernel.run(run);
   }
@@ -189,7 +191,7 @@ absl::StatusOr<std::shared_ptr<const Plan>> Program::PlanFor(
 
   ASSIGN_OR_RETURN(Plan made, MakePlan(graph_, inputs, environment));
   ASSIGN_OR_RETURN(Reservation reservation, Reservation::Make(BookkeepingBytes(made)));
-  const auto plan = std::make_shared<const Plan>(std::move(made));
+  auto plan = std::make_shared<const Plan>(std::move(made));
   CachedPlan evicted;  // Destroyed after the lock is released.
   const std::lock_guard lock(mutex_);
   if (plans_.size() >= kMostPlans) {

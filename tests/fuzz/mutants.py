@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -116,11 +117,11 @@ class Mutant:
         node = self._node()
         if not onnx.defs.has(node.op_type, node.domain):
             return
-        formals = onnx.defs.get_schema(node.op_type, node.domain).attributes
+        formals: dict[str, Any] = onnx.defs.get_schema(node.op_type, node.domain).attributes
         if not formals:
             return
         name = self.random.choice(sorted(formals))
-        attribute = AttributeProto(name=name, type=formals[name].type.value)
+        attribute = AttributeProto(name=name, type=formals[name].type.name)
         self._disturb(attribute)
         siblings = next((g for g in _seeds() if g[0].graph.node[-1].op_type == node.op_type), [])
         known = [a for case in siblings for a in case.graph.node[-1].attribute if a.name == name]

@@ -14,7 +14,7 @@ def sample_of(type_name: str, raw: bool, name: str = "subject") -> TensorProto:
     data_type = TensorProto.DataType.Value(type_name)
     dtype = helper.tensor_dtype_to_np_dtype(data_type)
     if type_name == "STRING":
-        return helper.make_tensor(name, data_type, [5], [b"", b"a", "é".encode(), b"12", b"x y"])
+        return numpy_helper.from_array(np.array(["", "a", "é", "12", "x y"], object), name)
     if "INT" in type_name:
         bits = int(type_name.rpartition("INT")[2])
         lowest = 0 if type_name.startswith("U") else -(2 ** (bits - 1))

@@ -195,7 +195,9 @@ class Model:
         self._library = _library()
         if isinstance(source, onnx.ModelProto):
             source = source.SerializeToString()
-        data, size = (source, len(source)) if isinstance(source, bytes) else (os.fsencode(source), -1)
+        data, size = (
+            (source, len(source)) if isinstance(source, bytes) else (os.fsencode(source), -1)
+        )
         values = (ctypes.c_int64 * len(LIMITS))()
         for name, value in limits.items():
             values[LIMITS.index(name)] = value
@@ -234,7 +236,9 @@ class Model:
             value = _to_proto(array)
         items = 0
         if isinstance(value, onnx.SequenceProto):
-            items = value.tensor_values[0].data_type if value.tensor_values else self._item_type(name)
+            items = (
+                value.tensor_values[0].data_type if value.tensor_values else self._item_type(name)
+            )
         raw = value.SerializeToString()
         _raise_failure(
             self._library.SessionAddProto(self._session, name.encode(), items, raw, len(raw))
@@ -243,7 +247,9 @@ class Model:
     def _item_type(self, name: str) -> int:
         declared = next(spec.type for spec in self.report.inputs if spec.name == name)
         element = declared.removeprefix("sequence of ").partition("[")[0]
-        return int(helper.np_dtype_to_tensor_dtype(np.dtype("O" if element == "string" else element)))
+        return int(
+            helper.np_dtype_to_tensor_dtype(np.dtype("O" if element == "string" else element))
+        )
 
     def execute(self, timeout: float = 0) -> None:
         """Runs on the bound inputs and converts nothing: what a benchmark should time."""

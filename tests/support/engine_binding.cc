@@ -109,8 +109,8 @@ Reply* SessionAddProto(Session* session, const char* name, int64_t sequence_of, 
                        int64_t size) {
   const ValueSpec spec = {.kind = sequence_of != 0 ? ValueKind::kSequence : ValueKind::kTensor,
                           .dtype = static_cast<DType>(sequence_of)};
-  absl::StatusOr<Value> value = ParseValueProto(spec, std::string_view(bytes, size));
-  if (value.ok()) session->inputs.push_back({name, *std::move(value)});
+  const absl::StatusOr<Value> value = ParseValueProto(spec, std::string_view(bytes, size));
+  if (value.ok()) session->inputs.push_back({name, *value});
   return Failure(value.status());
 }
 

@@ -163,7 +163,7 @@ def test_each_limit_admits_its_value_and_names_its_setting_just_past_it(setting,
         "s = Constant <value_ints = [1048576, 1048576, 2, 3]> () y = Expand (x, s)",
         "s = Constant <value_ints = [1048576, 1048576]> () y = Tile (x, s)",
         "s = Constant <value_ints = [4611686018427387904, 4]> () y = Tile (x, s)",
-        "a = Constant <value_float = 1.0> () b = Constant <value_float = 1e13> () y = Range (a, b, a)",
+        "b = Constant <value_float = 1e13> () a = Sign (b) y = Range (a, b, a)",
     ],
 )
 def test_a_tiny_file_that_asks_for_terabytes_is_refused(nodes):

@@ -94,9 +94,12 @@ def test_nested_subgraphs_read_values_from_every_level_and_pack_their_weights():
         """
         g (float[2,3] x, int64 n, bool c) => (float[2,3] y) {
             doubled = Add (x, x)
-            y = Loop (n, "", x) <body = b (int64 i, bool go, float[2,3] v) => (bool on, float[2,3] r) {
+            y = Loop (n, "", x) <body = b (int64 i, bool go, float[2,3] v)
+                    => (bool on, float[2,3] r) {
                 on = Identity (go)
-                r = If (c) <then_branch = t () => (float[2,3] p) { q = MatMul (v, w) p = Add (q, doubled) },
+                r = If (c) <then_branch = t () => (float[2,3] p) {
+                                q = MatMul (v, w)
+                                p = Add (q, doubled) },
                             else_branch = e () => (float[2,3] s) { s = Sub (v, x) }>
             }>
         }""",
@@ -113,7 +116,8 @@ def test_scan_follows_its_axes_and_directions(axes, directions):
         g (float[S] start, float[A,B] x) => (float[S] total, float[C,D] partial) {{
             total, partial = Scan <num_scan_inputs = 1,
                 scan_input_axes = [{axes[0]}], scan_output_axes = [{axes[1]}],
-                scan_input_directions = [{directions[0]}], scan_output_directions = [{directions[1]}],
+                scan_input_directions = [{directions[0]}],
+                scan_output_directions = [{directions[1]}],
                 body = b (float[S] sum, float[S] item) => (float[S] next, float[S] seen) {{
                     next = Add (sum, item)
                     seen = Identity (next)
@@ -125,7 +129,8 @@ def test_scan_follows_its_axes_and_directions(axes, directions):
 def test_scan_of_opset_8_gives_each_row_its_own_length():
     model = engine.text_model(
         """
-        g (int64[2] lengths, float[2,1] start, float[2,3,1] x) => (float[2,1] total, float[2,3,1] all) {
+        g (int64[2] lengths, float[2,1] start, float[2,3,1] x)
+                => (float[2,1] total, float[2,3,1] all) {
             total, all = Scan <num_scan_inputs = 1,
                 body = b (float[1] sum, float[1] item) => (float[1] next, float[1] seen) {
                     next = Add (sum, item)

@@ -19,7 +19,8 @@ X = np.linspace(-1, 1, 16, dtype=np.float32).reshape(4, 4)
         "a = Neg (x) top, bottom = Split (a) b = Exp (top) c = Abs (bottom) y = Sub (b, c)",
         "a = Neg (x) y = Slice (a, zero, one) b = Exp (x) z = Neg (b)",
         "y = Relu (x) z = Neg (x)",
-        "a = Neg (x) i = NonZero (a) b = Exp (a) f = Cast <to = 1> (i) m = ReduceSum (f) y = Add (b, m)",
+        "a = Neg (x) i = NonZero (a) b = Exp (a) f = Cast <to = 1> (i) m = ReduceSum (f) "
+        "y = Add (b, m)",
     ],
 )
 def test_views_and_overwritten_inputs_give_the_oracles_result(nodes):
@@ -55,3 +56,12 @@ def test_a_run_past_the_memory_budget_is_refused_and_the_model_lives_on():
     with engine.memory_budget(1 << 30), pytest.raises(engine.RunError, match="--memory-budget"):
         loaded.run({"a": column, "b": column.T})
     assert loaded.run({"a": column[:2], "b": column[:3].T})[0].tolist() == [[2]]
+
+
+@pytest.mark.parametrize("op_type", ["Expand", "Gather"])
+def test_a_long_string_cannot_be_repeated_past_the_memory_budget(op_type):
+    operand = np.array([100_000]) if op_type == "Expand" else np.zeros(100_000, np.int64)
+    inputs = {"text": np.array(["x" * 1_000_000], object), "operand": operand}
+    loaded = engine.load(engine.node_model(op_type, inputs))
+    with engine.memory_budget(1 << 30), pytest.raises(engine.RunError, match="--memory-budget"):
+        loaded.run(inputs)
