@@ -6,8 +6,6 @@ from dataclasses import dataclass
 FLOAT_TOLERANCE = 1e-4
 # A value that lands between two 8-bit steps may round either way, and later layers amplify that.
 QUANTIZED_TOLERANCE = 5e-2
-# Piper runs with its noise scaled to zero. Its vocoder amplifies rounding more than a classifier.
-VOCODER_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,7 @@ CATALOG = {
     ),
     "whisper-encoder": Recipe("openai/whisper-tiny's encoder", "speech.whisper_encoder"),
     "whisper-decoder": Recipe("openai/whisper-tiny's decoder", "speech.whisper_decoder"),
-    "piper": Recipe("Piper's ljspeech-medium voice", "speech.piper", (), VOCODER_TOLERANCE),
+    "piper": Recipe("Piper's ljspeech-medium voice, its noise scaled to 0", "speech.piper"),
     "silero-vad": Recipe("Silero VAD, from the silero-vad package", "speech.silero"),
     "minilm-optimized": Recipe(
         "MiniLM after ONNX Runtime's transformer optimizer", "optimized.fused", ("minilm",)
