@@ -2,6 +2,9 @@
 
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/onnxd
 ENV := $(CACHE)/env
+DEPLOY_TOOLS := $(CACHE)/env-deploy/bin
+PREFIX ?= $(HOME)/.local
+IMAGE ?= onnxd:0.1.0
 PYTHON := "$(CACHE)/venv-test/bin/python"
 MODELS_PYTHON := "$(CACHE)/venv-models/bin/python"
 # Programs are named in full below, because make 4.3 does not search this PATH itself.
@@ -13,8 +16,9 @@ JOBS ?= $(shell awk -v cores=$$(nproc) '/MemTotal/ { n = int($$2 / 1500000); \
 	print n < 1 ? 1 : n < cores ? n : cores }' /proc/meminfo)
 BUILD := $(CMAKE) --build build --parallel $(JOBS)
 
-.PHONY: build run test lint test-models bench operators-doc clean help \
-	configure build-all test-deps models-deps
+.PHONY: build run test lint test-models bench operators-doc clean help
+.PHONY: package install image bench-image manifests test-deploy
+.PHONY: configure build-all test-deps models-deps deploy-deps
 
 build: configure  ## Build build/bin/onnxd
 	$(BUILD) --target onnxd
@@ -44,6 +48,30 @@ operators-doc: configure test-deps  ## Write docs/operators.md from the operator
 	$(BUILD) --target onnxd_test_engine
 	$(PYTHON) -m tests.conformance.operators_doc
 
+package: build  ## Write a relocatable archive into build/package
+	"$(ENV)/bin/python" scripts/package.py
+
+install: package  ## Install the program under PREFIX, which is ~/.local by default
+	mkdir -p "$(PREFIX)/bin" "$(PREFIX)/lib"
+	rm -rf "$(PREFIX)/lib/onnxd"
+	cp -r build/package/onnxd "$(PREFIX)/lib/"
+	ln -sf ../lib/onnxd/bin/onnxd "$(PREFIX)/bin/"
+
+image:  ## Build the container image named by IMAGE
+	scripts/build-image.sh $(IMAGE) $(ARGS)
+
+bench-image: test-deps  ## Try the image that buildah built, and report its size and start-up time
+	$(PYTHON) -m tests.deploy.image $(IMAGE)
+
+manifests: deploy-deps  ## Write deploy/kubernetes/onnxd.yaml from the Helm chart
+	{ echo '# Written by `make manifests` from the Helm chart. It needs a Secret for the admin token:'; \
+	  echo '#   kubectl create secret generic onnxd-admin --from-literal=token=$$(openssl rand -hex 20)'; \
+	  "$(DEPLOY_TOOLS)/helm" template onnxd deploy/helm/onnxd --set auth.adminTokenSecret=onnxd-admin; \
+	} >deploy/kubernetes/onnxd.yaml
+
+test-deploy: package test-deps deploy-deps  ## Try the package and the deployment files on real tools
+	PATH="$(DEPLOY_TOOLS):$$PATH" $(PYTHON) -m pytest -m slow tests/deploy $(ARGS)
+
 clean:  ## Remove the build. Uploaded models and installed dependencies stay.
 	rm -rf build
 
@@ -63,3 +91,6 @@ test-deps:
 
 models-deps:
 	@scripts/install-deps.sh models
+
+deploy-deps:
+	@scripts/install-deps.sh deploy

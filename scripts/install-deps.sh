@@ -27,6 +27,17 @@ python_packages() {
     >"$prefix/lib/python3.12/site-packages/no_telemetry.pth"
 }
 
+# conda-forge's Prometheus comes without promtool. Unpacking Debian's needs no root.
+promtool() {
+  local target=$cache/env-deploy/bin/promtool scratch
+  [ -x "$target" ] && return
+  scratch=$(mktemp -d)
+  (cd "$scratch" && { apt-get download prometheus || { apt-get update && apt-get download prometheus; }; })
+  dpkg-deb --extract "$scratch"/prometheus_*.deb "$scratch"
+  mv "$scratch/usr/bin/promtool" "$target"
+  rm -r "$scratch"
+}
+
 install_lists() {
   local prefix=$cache/$1 list
   shift
@@ -50,7 +61,7 @@ for set in "$@"; do
     build) install_lists env environment.yml ;;
     test) install_lists venv-test tests/requirements.txt ;;
     models) install_lists venv-models tests/models/environment.yml tests/models/requirements.txt ;;
-    deploy) install_lists env-deploy tests/deploy/environment.yml ;;
+    deploy) install_lists env-deploy tests/deploy/environment.yml; promtool ;;
     *) echo "Usage: $0 [build|test|models|deploy]..." >&2; exit 2 ;;
   esac
 done

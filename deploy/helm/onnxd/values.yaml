@@ -1,0 +1,76 @@
+image:
+  # Where you pushed the result of `make image`.
+  repository: onnxd
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# More than one needs a ReadWriteMany or ReadOnlyMany volume. Unused while autoscaling is on.
+replicaCount: 1
+
+autoscaling:
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 10
+  # Of resources.requests.cpu. Idle threads sleep, so CPU use follows the load.
+  targetCPUUtilizationPercentage: 70
+
+# The server takes its thread count and memory budget from these limits.
+resources:
+  requests: {cpu: "2", memory: 4Gi}
+  limits: {cpu: "2", memory: 4Gi}
+
+# The model store, which all replicas share.
+storage:
+  # ReadWriteOnce: one replica, on any storage class.
+  # ReadWriteMany: any number of replicas, and an upload to one is served by all.
+  # ReadOnlyMany: any number of replicas, serving an existing claim and refusing uploads.
+  accessMode: ReadWriteOnce
+  # A claim of your own, with that access mode. If empty, the chart makes one, which outlives it.
+  existingClaim: ""
+  size: 20Gi
+  storageClassName: ""
+
+# Secrets that hold a token under the key "token".
+auth:
+  # For uploads and other changes. If empty, the chart makes one with a random token, because
+  # without a token the server would trust any sidecar as a local user.
+  adminTokenSecret: ""
+  # If empty, inference needs no token.
+  inferenceTokenSecret: ""
+
+tls:
+  # A kubernetes.io/tls Secret, for gRPC and REST. Renewals need no restart.
+  secret: ""
+  # Requires client certificates that the Secret's ca.crt has signed.
+  requireClientCertificate: false
+
+service:
+  type: ClusterIP
+  annotations: {}
+
+# A Service balances connections, not calls. Clients reconnect this often, and so find new pods.
+maxConnectionAgeSeconds: 60
+# How long a stopping pod goes on serving while routers learn that it is unready.
+drainSeconds: 5
+# How long a new pod may take to load its models.
+startupSeconds: 600
+
+# Serves the built-in digit classifier too.
+demo: false
+# More flags of `onnxd serve`, such as --max-queue-size=64.
+extraArgs: []
+
+podDisruptionBudget:
+  maxUnavailable: 1
+
+# Needs the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []

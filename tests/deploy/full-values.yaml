@@ -1,0 +1,14 @@
+# Every option of the chart, turned on.
+image: {repository: registry.example/onnxd, tag: "1.2"}
+imagePullSecrets: [{name: pull}]
+autoscaling: {enabled: true}
+storage: {accessMode: ReadWriteMany, storageClassName: shared}
+auth: {adminTokenSecret: admin, inferenceTokenSecret: inference}
+tls: {secret: certificate, requireClientCertificate: true}
+service: {type: LoadBalancer, annotations: {team: search}}
+demo: true
+extraArgs: [--max-queue-size=64]
+serviceMonitor: {enabled: true, labels: {release: prometheus}}
+podAnnotations: {team: search}
+nodeSelector: {kubernetes.io/arch: amd64}
+tolerations: [{key: inference, operator: Exists}]

@@ -1,0 +1,55 @@
+"""The archive, `make install`, and the engine as an installed library."""
+
+import os
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from tests.deploy.tools import DEMO, ROOT, run, upload_and_infer
+from tests.support.server import BUILD, Server
+
+pytestmark = pytest.mark.slow
+
+ENVIRONMENT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "onnxd" / "env"
+
+
+def hiding(*folders):
+    """A launcher whose program finds these folders empty."""
+    mounts = "".join(f'mount -t tmpfs none "{folder}" && ' for folder in folders)
+    return ["unshare", "--map-root-user", "--mount", "sh", "-c", mounts + 'exec "$@"', "sh"]
+
+
+def assert_works_alone(program, examples, store, *hidden):
+    launcher = hiding(ENVIRONMENT, *hidden)
+    assert run(*launcher, "ls", ENVIRONMENT) == ""
+    with Server(store, binary=program, launcher=launcher) as server:
+        assert "seven" in upload_and_infer([*launcher, program], server.grpc_address, examples)
+
+
+def test_archive_runs_without_the_checkout_or_the_environment(tmp_path):
+    (archive,) = (BUILD / "package").glob("*.tar.gz")
+    with tarfile.open(archive) as tar:
+        tar.extractall(tmp_path / "some where", filter="data")
+    folder = tmp_path / "some where" / "onnxd"
+    assert_works_alone(folder / "bin" / "onnxd", folder / "share", tmp_path / "store", ROOT)
+    for library in ("libgrpc", "libprotobuf", "libonnx", "libhwy", "tbb", "openssl", "libstdcxx"):
+        assert any((folder / "licenses" / library).iterdir())
+
+
+@pytest.mark.timeout(3600)
+def test_install_from_a_git_url(tmp_path):
+    clone, prefix = tmp_path / "clone", tmp_path / "prefix"
+    run("git", "clone", ROOT.as_uri(), clone)
+    run("make", "-C", clone, "install", f"PREFIX={prefix}")
+    assert_works_alone(prefix / "bin" / "onnxd", DEMO, tmp_path / "store", clone)
+
+
+def test_outside_project_builds_against_the_installed_engine(tmp_path):
+    cmake, prefix, build = ENVIRONMENT / "bin" / "cmake", tmp_path / "prefix", tmp_path / "build"
+    run(cmake, "--install", BUILD, "--prefix", prefix)
+    settings = [f"-DCMAKE_PREFIX_PATH={prefix};{ENVIRONMENT}"]
+    settings.append(f"-DCMAKE_CXX_COMPILER={ENVIRONMENT}/bin/g++")
+    run(cmake, "-S", Path(__file__).parent / "consumer", "-B", build, *settings)
+    run(cmake, "--build", build)
+    assert run(build / "name_digit", DEMO / "digits.onnx") == "one\n"

@@ -1,0 +1,55 @@
+"""The containers' own commands start the real program, and their probes answer."""
+
+import secrets
+import shutil
+
+import pytest
+import yaml
+
+from tests.deploy.tools import DEMO, FULL_VALUES, ROOT, fetch, pod_template, render, run
+from tests.support.server import Server
+
+pytestmark = pytest.mark.slow
+
+ANY_PORTS = ["--http-port=0", "--grpc-port=0", "--metrics-port=0"]
+
+
+def start(container, root):
+    """Runs the container's arguments, with its paths moved under `root`."""
+    assert [*container["command"], container["args"][0]] == ["onnxd", "serve"]
+    arguments = [argument.replace("=/", f"={root}/") for argument in container["args"][1:]]
+    return Server(root / "unused", *arguments, *ANY_PORTS)
+
+
+def assert_probes_answer(container, addresses):
+    for kind in ("startupProbe", "readinessProbe", "livenessProbe"):
+        probe = container[kind]["httpGet"]
+        assert fetch(f"http://{addresses[probe['port']]}{probe['path']}")["live"]
+
+
+@pytest.mark.parametrize("values", [[], ["--values", FULL_VALUES]], ids=["default", "full"])
+def test_chart_container(tmp_path, values):
+    (container,) = pod_template(render(*values))["spec"]["containers"]
+    for mount in container["volumeMounts"]:
+        folder = tmp_path / mount["mountPath"].lstrip("/")
+        folder.mkdir(parents=True)
+        if mount["name"] in ("admin", "inference"):
+            (folder / "token").write_text(secrets.token_hex(20))
+        elif mount["name"] == "tls":
+            request = (
+                "req -x509 -newkey ed25519 -nodes -subj /CN=onnxd -keyout tls.key -out tls.crt"
+            )
+            run("openssl", *request.split(), cwd=folder)
+            shutil.copy(folder / "tls.crt", folder / "ca.crt")
+    with start(container, tmp_path) as server:
+        assert_probes_answer(container, {"metrics": server.metrics_address})
+
+
+def test_kserve_container_serves_a_bare_model_under_the_services_name(tmp_path):
+    text = (ROOT / "deploy" / "kserve" / "runtime.yaml").read_text().replace("{{.Name}}", "mine")
+    (container,) = yaml.safe_load(text)["spec"]["containers"]
+    (tmp_path / "mnt" / "models").mkdir(parents=True)
+    shutil.copy(DEMO / "digits.onnx", tmp_path / "mnt" / "models")
+    with start(container, tmp_path) as server:
+        assert_probes_answer(container, {8080: server.http_address})
+        assert fetch(f"http://{server.http_address}/v2/models/mine/ready")["ready"]
