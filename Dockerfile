@@ -5,6 +5,7 @@ ARG RUN_BASE=gcr.io/distroless/base-nossl-debian12
 
 FROM ${BUILD_BASE} AS build
 USER root
+ENV LANG=C.UTF-8
 RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates curl make
 WORKDIR /src
 COPY environment.yml ./

@@ -9,7 +9,8 @@ PYTHON := "$(CACHE)/venv-test/bin/python"
 MODELS_PYTHON := "$(CACHE)/venv-models/bin/python"
 # Programs are named in full below, because make 4.3 does not search this PATH itself.
 CMAKE := "$(ENV)/bin/cmake"
-export PATH := $(ENV)/bin:$(PATH)
+# The last folder has ar and strip, for machines that have none of their own.
+export PATH := $(ENV)/bin:$(PATH):$(ENV)/$(shell uname -m)-conda-linux-gnu/bin
 
 # A compiler takes up to 1.5 GB, so memory limits the jobs as well as cores.
 JOBS ?= $(shell awk -v cores=$$(nproc) '/MemTotal/ { n = int($$2 / 1500000); \

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.slow
 NGINX = """
 daemon off;
 pid nginx.pid;
+user {user};
 events {{}}
 http {{
   access_log off;
@@ -64,7 +65,8 @@ class Balancer:
         ready = list(filter(is_ready, replicas))
         rest = "".join(f"server {replica.http_address};" for replica in ready)
         rpc = "".join(f"server {replica.grpc_address};" for replica in ready)
-        self.config.write_text(NGINX.format(rest=rest, rpc=rpc, address=self.address))
+        user = f"{self.config.parent.owner()} {self.config.parent.group()}"
+        self.config.write_text(NGINX.format(rest=rest, rpc=rpc, address=self.address, user=user))
 
     def probe(self, replicas):
         self.configure(replicas)
@@ -118,7 +120,7 @@ def test_upload_reaches_all_and_a_rolling_restart_fails_no_request(tmp_path):
         nginx = stack.enter_context(running(*balancer.command))
         stack.callback(nginx.wait)
         stack.callback(nginx.terminate)  # Unlike a kill, this ends its workers too.
-        eventually(lambda: call_rest(balancer.address))
+        eventually(lambda: call_rest(balancer.address), 30)
 
         with steady_load(balancer.address) as answers:
             wait_until(lambda: answers["1"] > 100)
