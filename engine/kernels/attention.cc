@@ -5,6 +5,7 @@
 
 #include "engine/kernels/cache.h"
 #include "engine/kernels/gemm.h"
+#include "engine/kernels/tasks.h"
 #include "engine/tensor/shape.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -225,7 +226,7 @@ void AttendOnTarget(const AttentionArgs& args, float* scratch, Parallel& paralle
   const int64_t step = std::min(BlockRows(sizes), RoundUp(CeilDiv(sizes.queries, blocks), tile));
   const int64_t share = FloatsPerWorker(sizes);
   const auto grain = static_cast<int64_t>(kLeastTaskWork * parts / (head_work + 1)) + 1;
-  parallel.ForRanges(heads * parts, grain, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
+  ForShares(parallel, heads * parts, grain, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
     for (int64_t task = begin; task < end; ++task) {
       const Head head(args, task / parts, scratch + worker * share);
       for (int64_t first = task % parts * step; first < sizes.queries; first += parts * step) {

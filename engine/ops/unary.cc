@@ -5,6 +5,7 @@
 
 #include "engine/graph/operator_registry.h"
 #include "engine/kernels/elementwise.h"
+#include "engine/kernels/tasks.h"
 #include "engine/ops/math/broadcast_loop.h"
 #include "engine/ops/math/elementwise.h"
 #include "engine/ops/math/numbers.h"
@@ -31,8 +32,8 @@ Kernel OnRanges(int64_t grain, Body body) {
   Kernel kernel = [grain, body](RunContext& run) {
     const T* in = run.input<T>(0);
     T* out = run.output<T>(0);
-    run.parallel().ForRanges(
-        run.input_tensor(0).size(), grain,
+    simd::ForShares(
+        run.parallel(), run.input_tensor(0).size(), grain,
         [&](int64_t begin, int64_t end, int) { body(in + begin, end - begin, out + begin); });
     return absl::OkStatus();
   };

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/base/status.h"
+#include "engine/kernels/tasks.h"
 #include "engine/ops/math/numbers.h"
 
 namespace onnxd {
@@ -83,7 +84,7 @@ void BroadcastLoop::RunRange(const std::array<const void*, 3>& operands, void* o
 
 void BroadcastLoop::Run(const std::array<const void*, 3>& operands, void* output,
                         Parallel& parallel, Body body) const {
-  parallel.ForRanges(size_, kElementGrain, [&](int64_t begin, int64_t end, int) {
+  simd::ForShares(parallel, size_, kElementGrain, [&](int64_t begin, int64_t end, int) {
     RunRange(operands, output, begin, end, body);
   });
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/kernels/tasks.h"
 #include "engine/ops/math/broadcast_loop.h"
 #include "engine/ops/math/numbers.h"
 
@@ -133,10 +134,10 @@ Kernel ActivationKernel(const simd::Activation& activation) {
     const float* in = run.input<float>(0);
     float* out = run.output<float>(0);
     const int64_t grain = activation.is_clamp() ? kElementGrain : kElementGrain / 4;
-    run.parallel().ForRanges(run.input_tensor(0).size(), grain,
-                             [&](int64_t begin, int64_t end, int) {
-                               simd::Activate(activation, in + begin, end - begin, out + begin);
-                             });
+    simd::ForShares(run.parallel(), run.input_tensor(0).size(), grain,
+                    [&](int64_t begin, int64_t end, int) {
+                      simd::Activate(activation, in + begin, end - begin, out + begin);
+                    });
     return absl::OkStatus();
   };
   kernel.overwritable_inputs = 1;

@@ -6,6 +6,7 @@
 #include "engine/base/memory.h"
 #include "engine/base/status.h"
 #include "engine/kernels/reduce.h"
+#include "engine/kernels/tasks.h"
 #include "engine/ops/math/numbers.h"
 
 namespace onnxd {
@@ -119,7 +120,7 @@ absl::StatusOr<AxisSet> AxisSetOf(Dims axes, int rank) {
 void ForEachRunOfLines(const AxisSplit& split, Parallel& parallel,
                        absl::FunctionRef<void(int64_t, int64_t, int64_t)> body) {
   const int64_t grain = CeilDiv(kElementGrain, std::max<int64_t>(split.size, 1));
-  parallel.ForRanges(split.outer * split.inner, grain, [&](int64_t line, int64_t end, int) {
+  simd::ForShares(parallel, split.outer * split.inner, grain, [&](int64_t line, int64_t end, int) {
     if (split.inner == 1) return body(line, line * split.size, end - line);
     while (line < end) {
       const int64_t column = line % split.inner;
