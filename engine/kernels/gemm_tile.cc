@@ -80,17 +80,27 @@ HWY_INLINE void ForEach(V (&sums)[kRows][kVectors], Function function) {
   }
 }
 
+constexpr float kZeros[4 * kWidth] = {};
+
+template <int kVectors>
+HWY_INLINE bool IsWhole(const TileRun& run) {
+  return kVectors > 2 || run.columns >= kVectors * kLanes;
+}
+
+template <int kVectors>
+HWY_INLINE bool StartsFromBias(const TileRun& run) {
+  return run.epilogue.bias != nullptr && run.epilogue.alpha == 1 && IsWhole<kVectors>(run);
+}
+
 template <int kRows, int kVectors>
 HWY_INLINE void Finish(V (&sums)[kRows][kVectors], const TileRun& run) {
   const D d;
   const Epilogue& epilogue = run.epilogue;
   if (epilogue.alpha != 1) {
     const V alpha = hn::Set(d, epilogue.alpha);
-    ForEach(sums, [&](V& sum, int, int) HWY_ATTR { sum = hn::Mul(sum, alpha); });
-  }
-  if (epilogue.bias != nullptr) {
+    const float* bias = epilogue.bias != nullptr ? epilogue.bias : kZeros;
     ForEach(sums, [&](V& sum, int, int v)
-                      HWY_ATTR { sum = hn::Add(sum, hn::LoadU(d, epilogue.bias + v * kLanes)); });
+                      HWY_ATTR { sum = hn::MulAdd(sum, alpha, hn::LoadU(d, bias + v * kLanes)); });
   }
   if (epilogue.residual != nullptr) {
     ForEach(sums, [&](V& sum, int r, int v) HWY_ATTR {
@@ -140,7 +150,7 @@ HWY_NOINLINE void FinishNarrow(const float* sums, int rows, const TileRun& run) 
 }
 
 template <int kRows, int kVectors>
-HWY_INLINE void Accumulate(V (&sums)[kRows][kVectors], const float* const (&rows)[kRows], int64_t k,
+HWY_INLINE void Accumulate(V (&sums)[kRows][kVectors], const char* const (&rows)[kRows], int64_t at,
                            const float* b, int64_t panel_stride) {
   const D d;
   V weights[kVectors];
@@ -149,7 +159,7 @@ HWY_INLINE void Accumulate(V (&sums)[kRows][kVectors], const float* const (&rows
     if (kVectors > 2 && v % 2 == 0) __builtin_prefetch(b + v / 2 * panel_stride + 256);
   }
   ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
-    const V a = hn::Set(d, rows[r][k]);
+    const V a = hn::Set(d, *reinterpret_cast<const float*>(rows[r] + at));
     ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
 #if HWY_TARGET == HWY_AVX2
       // Left to choose among the three forms, GCC moves sums between its 16 registers.
@@ -184,16 +194,21 @@ HWY_NOINLINE void MultiplyTiles(TileRun& run, int64_t tiles) {
       }
     }
     V sums[kRows][kVectors];
-    ForEach(sums, [d](V& sum, int, int) HWY_ATTR { sum = hn::Zero(d); });
-    const float* rows[kRows];
-    ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) rows[r] = run.rows[r];
+    const float* start = StartsFromBias<kVectors>(run) ? run.epilogue.bias : kZeros;
+    ForEach(sums, [&](V& sum, int r, int v)
+                      HWY_ATTR { sum = r == 0 ? hn::LoadU(d, start + v * kLanes) : sums[0][v]; });
+    // Counting in bytes spares the loop an instruction.
+    constexpr int64_t kFloat = sizeof(float);
+    const char* rows[kRows];
+    ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) rows[r] =
+        reinterpret_cast<const char*>(run.rows[r]);
     const float* b = run.b;
     const char* fetch = run.fetch;
     const int64_t* segment = run.segments;
     do {
-      int64_t k = *segment;
-      const int64_t end = k + run.segment_length;
-      for (; k < end - 3; k += 4, b += 4 * kWidth) {
+      int64_t k = *segment * kFloat;
+      const int64_t end = k + run.segment_length * kFloat;
+      for (; k < end - 3 * kFloat; k += 4 * kFloat, b += 4 * kWidth) {
         if constexpr (kVectors == 2) {
           constexpr int kStreams = Streams(kRows);
           ONNXD_UNROLLED for (int i = 0; i < kStreams; ++i) {
@@ -202,12 +217,12 @@ HWY_NOINLINE void MultiplyTiles(TileRun& run, int64_t tiles) {
           fetch += run.fetch_step;
         }
         ONNXD_UNROLLED for (int i = 0; i < 4; ++i) {
-          Accumulate(sums, rows, k + i, b + i * kWidth, run.panel_stride);
+          Accumulate(sums, rows, k + i * kFloat, b + i * kWidth, run.panel_stride);
         }
         // Otherwise GCC works out again, after the loop, where these have got to.
         asm("" : "+r"(k), "+r"(b), "+r"(fetch));
       }
-      ONNXD_ROLLED for (; k < end; ++k, b += kWidth) {
+      ONNXD_ROLLED for (; k < end; k += kFloat, b += kWidth) {
         Accumulate(sums, rows, k, b, run.panel_stride);
         asm("" : "+r"(b));
       }
@@ -215,7 +230,7 @@ HWY_NOINLINE void MultiplyTiles(TileRun& run, int64_t tiles) {
     run.fetch = fetch;
     asm volatile("" ::: "memory");
 
-    if (kVectors > 2 || run.columns >= kVectors * kLanes) {
+    if (IsWhole<kVectors>(run)) {
       Finish(sums, run);
     } else if constexpr (kVectors <= 2) {
       HWY_ALIGN float spilled[kRows * kWidth];

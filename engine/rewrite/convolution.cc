@@ -327,11 +327,17 @@ struct WinogradStep {
   double cycles_saved_per_byte;
 };
 
+int64_t StrideOf(const Convolution& conv) {
+  const Shape& strides = conv.options().window.strides;
+  return strides.empty() ? 1 : strides[0];
+}
+
 bool SuitsWinograd(const Convolution& conv, const Tensor* weights) {
   const Convolution::Options& options = conv.options();
   return weights != nullptr && options.layout == Layout::kChannelsLast && !options.transposed &&
-         weights->rank() == 4 && weights->dim(2) == 3 && AllAre(options.window.strides, 1) &&
-         AllAre(options.window.dilations, 1) && simd::FitsWinograd(conv.SizesOf(weights->shape()));
+         weights->rank() == 4 && weights->dim(2) == 3 && StrideOf(conv) <= 2 &&
+         AllAre(options.window.strides, StrideOf(conv)) && AllAre(options.window.dilations, 1) &&
+         simd::FitsWinograd(conv.SizesOf(weights->shape()));
 }
 
 simd::ConvCost CostOf(const Graph& graph, const Node& node, int tile) {
@@ -341,7 +347,8 @@ simd::ConvCost CostOf(const Graph& graph, const Node& node, int tile) {
   };
   // A free batch is most often 1, and a free image of middling size.
   return simd::CostOf3x3(node.As<Convolution>()->SizesOf(graph.values[node.inputs[kWeights]].shape),
-                         size(0, 1), size(1, 20), size(2, 20), tile);
+                         size(0, 1), size(1, 20), size(2, 20), tile,
+                         StrideOf(*node.As<Convolution>()));
 }
 
 }  // namespace
@@ -363,6 +370,7 @@ void ChooseWinograd(Graph& graph) {
     if (conv == nullptr || !*weights || !SuitsWinograd(*conv, weights)) continue;
     simd::ConvCost before = CostOf(graph, node, 0);
     for (const int tile : {2, 4}) {
+      if (tile * StrideOf(*conv) > 4) continue;
       const simd::ConvCost after = CostOf(graph, node, tile);
       if (after.cycles > 0.9 * before.cycles) continue;
       const int64_t added = std::max<int64_t>(after.packed_bytes - before.packed_bytes, 1);

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "engine/base/status.h"
+#include "engine/kernels/cache.h"
+#include "engine/kernels/conv/band.h"
 #include "engine/kernels/conv/filter.h"
 #include "engine/kernels/gemm.h"
 #include "engine/kernels/scratch.h"
@@ -72,12 +74,65 @@ class DirectFilter final : public Filter {
   DirectFilter(const ConvWeights& weights, Buffer packed)
       : weights_(weights), packed_(std::move(packed)) {}
 
-  int64_t ScratchBytes(const ConvShape& shape, int) const override {
-    return Scratch(*this, shape, nullptr).layout.bytes();
+  int64_t ScratchBytes(const ConvShape& shape, int workers) const override {
+    const int64_t lines = BandLines(shape, workers);
+    return lines == 0 ? Scratch(*this, shape, nullptr).layout.bytes()
+                      : BandBytes(shape, lines) * workers;
   }
 
   void Run(const ConvShape& shape, const ConvOperands& operands,
            Parallel& parallel) const override {
+    const int64_t lines = BandLines(shape, parallel.workers());
+    if (lines == 0) return RunWhole(shape, operands, parallel);
+    const WindowAxis& cut = shape.axes[0];
+    const int64_t bands = CeilDiv(cut.output, lines);
+    const int64_t in_line = shape.in_pixels() / shape.batch / cut.input * weights_.in_channels();
+    const int64_t out_line =
+        shape.out_pixels() / shape.batch / cut.output * weights_.out_channels();
+    RunParts(parallel, shape.batch * bands, true, operands.scratch, BandBytes(shape, lines),
+             [&](int64_t task, std::byte* memory, Parallel& within) {
+               const int64_t image = task / bands;
+               const int64_t first = task % bands * lines;
+               const Band band(cut, first, std::min(lines, cut.output - first));
+               ConvShape part = {1, shape.axes};
+               part.axes[0] = band.axis;
+               const int64_t at = (image * cut.output + first) * out_line;
+               RunWhole(part,
+                        {operands.in + (image * cut.input + band.top) * in_line, operands.out + at,
+                         operands.bias, operands.residual ? operands.residual + at : nullptr,
+                         operands.activation, memory},
+                        within);
+             });
+  }
+
+  bool AddsInPlace() const override { return true; }
+
+ private:
+  // A large image is padded a band at a time, so that the copy stays in cache. This gives the
+  // outputs in a band, along the first axis, or 0 if the image is taken whole.
+  int64_t BandLines(const ConvShape& shape, int workers) const {
+    if (std::ranges::none_of(shape.axes, ReadsPadding) || shape.in_pixels() == 0) return 0;
+    const WindowAxis& cut = shape.axes[0];
+    auto line_floats = static_cast<double>(weights_.in_channels() + 1);
+    for (size_t i = 1; i < shape.axes.size(); ++i) line_floats *= Extent(shape.axes[i]);
+    const auto cached = static_cast<int64_t>(CacheFloats() / 3 / line_floats / cut.stride);
+    const int64_t line_pixels = shape.out_pixels() / shape.batch / cut.output;
+    // Each band reads all the weights, and copies again the lines that it shares with the next.
+    const int64_t lines =
+        std::max({cached, CeilDiv(17 * TileRows(), line_pixels), 2 * cut.span() / cut.stride});
+    const int64_t bands = cut.output / lines;
+    if (shape.batch * bands < 2 * workers) return 0;
+    return CeilDiv(cut.output, shape.batch == 1 ? RoundUp(bands, workers) : bands);
+  }
+
+  int64_t BandBytes(ConvShape shape, int64_t lines) const {
+    shape.batch = 1;
+    shape.axes[0].output = lines;
+    shape.axes[0].pad_begin = 1;  // The most memory goes to a band that has padding.
+    return Scratch(*this, shape, nullptr).layout.bytes();
+  }
+
+  void RunWhole(const ConvShape& shape, const ConvOperands& operands, Parallel& parallel) const {
     const int64_t depth = weights_.taps * weights_.inputs;
     GemmArgs args = {
         .rows = shape.out_pixels(),
@@ -99,9 +154,6 @@ class DirectFilter final : public Filter {
     RunGroups(args, parallel);
   }
 
-  bool AddsInPlace() const override { return true; }
-
- private:
   struct Scratch {
     Scratch(const DirectFilter& filter, const ConvShape& shape, std::byte* memory)
         : layout(memory) {

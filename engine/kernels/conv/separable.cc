@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "engine/kernels/cache.h"
+#include "engine/kernels/conv/band.h"
 #include "engine/kernels/gemm.h"
 #include "engine/kernels/scratch.h"
 #include "engine/kernels/tasks.h"
@@ -78,8 +79,7 @@ void RunBand(const SeparableConv& conv, const ConvShape& shape, const ConvOperan
   int64_t held_bottom = 0;
   for (int64_t line = y.output * band / plan.bands; line < end; line += plan.step) {
     const int64_t lines = std::min(plan.step, end - line);
-    const int64_t top = std::clamp<int64_t>(y.start(line), 0, y.input);
-    const int64_t bottom = std::clamp(y.start(line + lines - 1) + y.span(), top, y.input);
+    const auto [top, bottom, part] = Band(y, line, lines);
     const float* wide = in + top * in_line;
     if (conv.expand.filter) {
       const int64_t kept = std::max<int64_t>(held_bottom - top, 0);
@@ -94,8 +94,6 @@ void RunBand(const SeparableConv& conv, const ConvShape& shape, const ConvOperan
       wide = scratch.expanded;
     }
 
-    const WindowAxis part = {bottom - top, lines,      y.kernel,
-                             y.stride,     y.dilation, top - y.start(line)};
     const int64_t at = (image * y.output + line) * x.output * conv.out_channels;
     float* filtered = conv.project.filter ? scratch.filtered : operands.out + at;
     conv.depthwise.filter->Run(

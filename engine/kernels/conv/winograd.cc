@@ -16,7 +16,8 @@ namespace {
 // Each slice transforms the whole input, which is cheap only while they are few.
 constexpr int kMostSlices = 4;
 
-constexpr int64_t Positions(int64_t tile) { return (tile + 2) * (tile + 2); }
+constexpr int SizeOf(int tile, int64_t stride) { return (tile - 1) * static_cast<int>(stride) + 3; }
+constexpr int64_t Positions(int64_t size) { return size * size; }
 
 // The sizes with narrow groups joined until they fill a panel. Zeros keep them apart.
 ConvWeights WithWideGroups(ConvWeights weights) {
@@ -39,8 +40,8 @@ int64_t PositionFloats(const ConvWeights& weights) {
 
 class WinogradFilter final : public Filter {
  public:
-  WinogradFilter(const ConvWeights& weights, int tile, Buffer packed)
-      : weights_(weights), tile_(tile), packed_(std::move(packed)) {}
+  WinogradFilter(const ConvWeights& weights, int tile, int size, Buffer packed)
+      : weights_(weights), tile_(tile), size_(size), packed_(std::move(packed)) {}
 
   int64_t ScratchBytes(const ConvShape& shape, int workers) const override {
     const Blocks blocks = BlocksOf(shape, workers);
@@ -76,10 +77,10 @@ class WinogradFilter final : public Filter {
     blocks.tiles = shape.batch * blocks.down * blocks.across;
     // Small blocks stay in cache, but large weights need many tiles to be worth fetching.
     const int64_t tile_floats =
-        Positions(tile_) * (weights_.in_channels() + weights_.out_channels());
+        Positions(size_) * std::max(weights_.in_channels(), weights_.out_channels());
     const int64_t weight_floats = packed_.size() / static_cast<int64_t>(sizeof(float));
-    const int64_t least = std::clamp<int64_t>(weight_floats / tile_floats / 2, 18, 72);
-    const int64_t most = std::max(least, CacheFloats() * 3 / 4 / tile_floats);
+    const int64_t least = std::clamp<int64_t>(weight_floats / tile_floats / 4, 18, 72);
+    const int64_t most = std::max(least, CacheFloats() / 2 / tile_floats);
     blocks.count = std::max<int64_t>(blocks.tiles / most, 1);
     blocks.slices = 1;
     blocks.one_per_worker = true;
@@ -114,16 +115,18 @@ class WinogradFilter final : public Filter {
     Scratch(const WinogradFilter& filter, const Blocks& blocks, std::byte* memory)
         : layout(memory) {
       const int64_t tiles = CeilDiv(blocks.tiles, blocks.count);
-      input_stride = SpreadStride(tiles * filter.weights_.in_channels());
-      product_stride = SpreadStride(tiles * filter.weights_.out_channels());
-      zeros = layout.Take<float>(filter.weights_.in_channels());
-      inputs = layout.Take<float>(Positions(filter.tile_) * input_stride);
-      products = layout.Take<float>(Positions(filter.tile_) * product_stride);
+      const ConvWeights& weights = filter.weights_;
+      const int64_t positions = Positions(filter.size_);
+      stride = SpreadStride(tiles * std::max(weights.in_channels(), weights.out_channels()));
+      zeros = layout.Take<float>(weights.in_channels());
+      // Where positions are taken in order, each product can replace the inputs of the one before.
+      const int64_t lead = blocks.one_per_worker ? 1 : positions;
+      products = layout.Take<float>((lead + positions) * stride);
+      inputs = products == nullptr ? nullptr : products + lead * stride;
     }
 
     ScratchLayout layout;
-    int64_t input_stride;
-    int64_t product_stride;
+    int64_t stride;
     // A pixel of padding.
     float* zeros;
     // Both [positions, tiles, channels].
@@ -155,7 +158,7 @@ class WinogradFilter final : public Filter {
         ReadTile(shape, operands.in, PlaceOf(blocks, first + i), scratch, i);
       }
     });
-    ForShares(parallel, Positions(tile_), 1, [&](int64_t begin, int64_t end, int) {
+    ForShares(parallel, Positions(size_), 1, [&](int64_t begin, int64_t end, int) {
       for (int64_t position = begin; position < end; ++position)
         Multiply(scratch, position, tiles, slice);
     });
@@ -171,27 +174,26 @@ class WinogradFilter final : public Filter {
     const WindowAxis& down = shape.axes[0];
     const WindowAxis& across = shape.axes[1];
     const int64_t channels = weights_.in_channels();
-    const float* pixels[Positions(4)];
+    const float* pixels[Positions(6)];
     const float** pixel = pixels;
-    for (int64_t y = down.start(place.y), y_end = y + tile_ + 2; y < y_end; ++y) {
+    for (int64_t y = down.start(place.y), y_end = y + size_; y < y_end; ++y) {
       const int64_t line = (place.image * down.input + y) * across.input;
-      for (int64_t x = across.start(place.x), x_end = x + tile_ + 2; x < x_end; ++x) {
+      for (int64_t x = across.start(place.x), x_end = x + size_; x < x_end; ++x) {
         const bool inside = y >= 0 && y < down.input && x >= 0 && x < across.input;
         *pixel++ = inside ? in + (line + x) * channels : scratch.zeros;
       }
     }
-    TransformInput(tile_, pixels, channels, scratch.inputs + index * channels,
-                   scratch.input_stride);
+    TransformInput(size_, pixels, channels, scratch.inputs + index * channels, scratch.stride);
   }
 
   void Multiply(const Scratch& scratch, int64_t position, int64_t tiles, Slice slice) const {
     const int64_t group_floats = PackedSize(weights_.inputs, weights_.outputs);
     GemmArgs args = {tiles,
-                     scratch.inputs + position * scratch.input_stride,
+                     scratch.inputs + position * scratch.stride,
                      weights_.in_channels(),
                      {packed_.data<float>() + position * PositionFloats(weights_), weights_.inputs,
                       weights_.outputs, weights_.inputs * PanelWidth()},
-                     scratch.products + position * scratch.product_stride,
+                     scratch.products + position * scratch.stride,
                      slice.count};
     if (weights_.groups == 1) {
       args.b = args.b.Columns(slice.first, slice.count);
@@ -212,7 +214,7 @@ class WinogradFilter final : public Filter {
     const int64_t channels = weights_.out_channels();
     const int64_t at =
         ((place.image * height + place.y) * width + place.x) * channels + slice.first;
-    TransformOutput(tile_, scratch.products + index * slice.count, scratch.product_stride,
+    TransformOutput(size_, scratch.products + index * slice.count, scratch.stride,
                     {.channels = slice.count,
                      .height = std::min<int64_t>(tile_, height - place.y),
                      .width = std::min<int64_t>(tile_, width - place.x),
@@ -227,6 +229,7 @@ class WinogradFilter final : public Filter {
   // Only its sizes are used.
   ConvWeights weights_;
   int tile_;
+  int size_;
   // [positions, groups, panels, inputs, PanelWidth()]
   Buffer packed_;
 };
@@ -238,7 +241,8 @@ bool FitsWinograd(const ConvWeights& weights) {
          weights.out_channels() >= kWinogradChannels;
 }
 
-FilterOr PackWinograd(const ConvWeights& weights, int tile) {
+FilterOr PackWinograd(const ConvWeights& weights, int tile, int64_t stride) {
+  const int size = SizeOf(tile, stride);
   ConvWeights wide = WithWideGroups(weights);
   const int64_t depth = wide.inputs * 9;
   Buffer joined;
@@ -254,8 +258,8 @@ FilterOr PackWinograd(const ConvWeights& weights, int tile) {
   }
 
   const int64_t width = PanelWidth();
-  const int64_t stride = PositionFloats(wide);
-  ASSIGN_OR_RETURN(Buffer packed, Buffer::Allocate(Positions(tile) * stride * sizeof(float)));
+  const int64_t pitch = PositionFloats(wide);
+  ASSIGN_OR_RETURN(Buffer packed, Buffer::Allocate(Positions(size) * pitch * sizeof(float)));
   ASSIGN_OR_RETURN(const Buffer panel, Buffer::Allocate(PackedSize(depth, width) * sizeof(float)));
   for (int64_t group = 0; group < wide.groups; ++group) {
     float* to = packed.data<float>() + group * PackedSize(wide.inputs, wide.outputs);
@@ -263,18 +267,18 @@ FilterOr PackWinograd(const ConvWeights& weights, int tile) {
       PackB({wide.data + (group * wide.outputs + first) * depth, depth,
              std::min(width, wide.outputs - first), 1, depth},
             panel.data<float>());
-      TransformWeights(tile, panel.data<float>(), wide.inputs, to + first * wide.inputs, stride);
+      TransformWeights(size, panel.data<float>(), wide.inputs, to + first * wide.inputs, pitch);
     }
   }
-  return std::make_shared<WinogradFilter>(wide, tile, std::move(packed));
+  return std::make_shared<WinogradFilter>(wide, tile, size, std::move(packed));
 }
 
 ConvCost CostOf3x3(const ConvWeights& weights, int64_t images, int64_t height, int64_t width,
-                   int tile) {
+                   int tile, int64_t stride) {
   // A core multiplies a panel's width each cycle, and draws a weight a cycle from memory. A
   // transform takes about three cycles for each vector that it stores.
   const ConvWeights used = tile == 0 ? weights : WithWideGroups(weights);
-  const int64_t per_weight = tile == 0 ? 9 : Positions(tile);
+  const int64_t per_weight = tile == 0 ? 9 : Positions(SizeOf(tile, stride));
   const int64_t floats = per_weight * used.groups * PackedSize(used.inputs, used.outputs);
   const int64_t step = std::max(tile, 1);
   const double rows = static_cast<double>(images) * CeilDiv(height, step) * CeilDiv(width, step);

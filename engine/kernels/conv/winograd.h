@@ -1,6 +1,9 @@
-// Winograd's minimal filtering, for 3x3 windows with stride and dilation 1. A tile of 4x4 outputs
-// takes 36 multiplications in place of 144, and one of 2x2 takes 16 in place of 36. The packed
-// weights are larger by 36/9 and 16/9.
+// Winograd's minimal filtering, for 3x3 windows without dilation. It takes fewer multiplications
+// for a tile of outputs, and more memory for the weights:
+//   stride  tile  multiplications  weights
+//   1       4x4   36 for 144       36 for 9
+//   1       2x2   16 for 36        16 for 9
+//   2       2x2   25 for 36        25 for 9
 #pragma once
 
 #include <cstdint>
@@ -12,8 +15,7 @@ namespace onnxd::simd {
 // Whether there are enough channels.
 bool FitsWinograd(const ConvWeights& weights);
 
-// `tile` is 2 or 4.
-FilterOr PackWinograd(const ConvWeights& weights, int tile);
+FilterOr PackWinograd(const ConvWeights& weights, int tile, int64_t stride);
 
 struct ConvCost {
   // An estimate, only good for comparing algorithms.
@@ -23,6 +25,6 @@ struct ConvCost {
 
 // With `tile` 0, the cost of the direct algorithm. The weights' data is not read.
 ConvCost CostOf3x3(const ConvWeights& weights, int64_t images, int64_t height, int64_t width,
-                   int tile);
+                   int tile, int64_t stride);
 
 }  // namespace onnxd::simd

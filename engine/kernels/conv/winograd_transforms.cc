@@ -23,6 +23,9 @@ using V = hn::Vec<D>;
 constexpr int64_t kLanes = hn::MaxLanes(D());
 constexpr int kVectors = kWinogradChannels / kLanes;
 
+// The positions are too many streams for the hardware to follow.
+constexpr int64_t kFetchAhead = 2 * kWinogradChannels;
+
 constexpr float kA = 0.625f;
 constexpr float kB = 1.5f;
 constexpr float kA2 = kA * kA;
@@ -33,7 +36,7 @@ HWY_INLINE V Fma(float factor, V x, V y) { return hn::MulAdd(hn::Set(D(), factor
 HWY_INLINE V Fnma(float factor, V x, V y) { return hn::NegMulAdd(hn::Set(D(), factor), x, y); }
 HWY_INLINE V Times(float factor, V x) { return hn::Mul(hn::Set(D(), factor), x); }
 
-// Each transform along one axis, in place, for either size of tile.
+// Each transform along one axis, in place, for each size of tile.
 
 HWY_INLINE void InputLine(V (&x)[6]) {
   const V even_a = Fnma(kB2, x[2], x[4]), odd_a = Fnma(kB2, x[1], x[3]);
@@ -52,6 +55,23 @@ HWY_INLINE void InputLine(V (&x)[4]) {
   x[1] = hn::Add(x2, x1);
   x[2] = hn::Sub(x2, x1);
   x[3] = hn::Sub(x[3], x1);
+}
+
+// With stride 2, the two windows share one pixel, which is multiplied once.
+HWY_INLINE void InputLine(V (&x)[5]) {
+  x[0] = hn::Sub(x[0], x[2]);
+  x[4] = hn::Sub(x[4], x[2]);
+}
+
+HWY_INLINE void OutputLine(V (&x)[5]) {
+  x[0] = hn::Add(hn::Add(x[0], x[1]), x[2]);
+  x[1] = hn::Add(hn::Add(x[4], x[3]), x[2]);
+}
+
+HWY_INLINE void WeightLine(V (&x)[5]) {
+  x[4] = x[2];
+  x[3] = x[1];
+  x[2] = hn::Add(x[0], x[2]);
 }
 
 HWY_INLINE void OutputLine(V (&x)[6]) {
@@ -99,6 +119,9 @@ void InputTile(const float* const* pixels, int64_t channels, float* transformed,
         V line[kSize];
         ONNXD_UNROLLED for (int y = 0; y < kSize; ++y) {
           line[y] = hn::LoadU(d, pixels[y * kSize + x] + c + v * kLanes);
+          // For the next tile.
+          if (v == 0)
+            __builtin_prefetch(pixels[y * kSize + x] + c + (kSize == 4 ? 2 : 4) * channels);
         }
         InputLine(line);
         ONNXD_UNROLLED for (int y = 0; y < kSize; ++y) half_done[y][x][v] = line[y];
@@ -110,7 +133,9 @@ void InputTile(const float* const* pixels, int64_t channels, float* transformed,
         ONNXD_UNROLLED for (int x = 0; x < kSize; ++x) line[x] = half_done[y][x][v];
         InputLine(line);
         ONNXD_UNROLLED for (int x = 0; x < kSize; ++x) {
-          hn::StoreU(line[x], d, transformed + (y * kSize + x) * stride + c + v * kLanes);
+          float* to = transformed + (y * kSize + x) * stride + c + v * kLanes;
+          if (v == 0) __builtin_prefetch(to + kFetchAhead);
+          hn::StoreU(line[x], d, to);
         }
       }
     }
@@ -119,7 +144,7 @@ void InputTile(const float* const* pixels, int64_t channels, float* transformed,
 
 template <int kSize>
 void OutputTileOf(const float* transformed, int64_t stride, const OutputTile& shared) {
-  constexpr int kTile = kSize - 2;
+  constexpr int kTile = kSize == 6 ? 4 : 2;
   const OutputTile tile = shared;  // A copy that no store can alias.
   const D d;
   const V low = hn::Set(d, tile.activation.low());
@@ -131,7 +156,9 @@ void OutputTileOf(const float* transformed, int64_t stride, const OutputTile& sh
       ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
         V line[kSize];
         ONNXD_UNROLLED for (int y = 0; y < kSize; ++y) {
-          line[y] = hn::LoadU(d, transformed + (y * kSize + x) * stride + c + v * kLanes);
+          const float* from = transformed + (y * kSize + x) * stride + c + v * kLanes;
+          if (v == 0) __builtin_prefetch(from + kFetchAhead);
+          line[y] = hn::LoadU(d, from);
         }
         OutputLine(line);
         ONNXD_UNROLLED for (int y = 0; y < kTile; ++y) half_done[y][x][v] = line[y];
@@ -147,7 +174,12 @@ void OutputTileOf(const float* transformed, int64_t stride, const OutputTile& sh
           if (x >= tile.width) break;
           const int64_t at = y * tile.line_stride + x * tile.pixel_stride + c + v * kLanes;
           V value = hn::Add(line[x], bias);
-          if (tile.residual != nullptr) value = hn::Add(value, hn::LoadU(d, tile.residual + at));
+          const int64_t in_next_tile = at + kTile * tile.pixel_stride;
+          if (tile.residual != nullptr) {
+            if (v == 0) __builtin_prefetch(tile.residual + in_next_tile);
+            value = hn::Add(value, hn::LoadU(d, tile.residual + at));
+          }
+          if (v == 0) __builtin_prefetch(tile.out + in_next_tile);
           hn::StoreU(Between(value, low, high), d, tile.out + at);
         }
       }
@@ -181,18 +213,24 @@ void WeightPanel(const float* panel, int64_t inputs, float* transformed, int64_t
   }
 }
 
-void InputOnTarget(int tile, const float* const* pixels, int64_t channels, float* transformed,
+void InputOnTarget(int size, const float* const* pixels, int64_t channels, float* transformed,
                    int64_t stride) {
-  (tile == 4 ? InputTile<6> : InputTile<4>)(pixels, channels, transformed, stride);
+  (size == 6   ? InputTile<6>
+   : size == 5 ? InputTile<5>
+               : InputTile<4>)(pixels, channels, transformed, stride);
 }
 
-void OutputOnTarget(int tile, const float* transformed, int64_t stride, const OutputTile& output) {
-  (tile == 4 ? OutputTileOf<6> : OutputTileOf<4>)(transformed, stride, output);
+void OutputOnTarget(int size, const float* transformed, int64_t stride, const OutputTile& output) {
+  (size == 6   ? OutputTileOf<6>
+   : size == 5 ? OutputTileOf<5>
+               : OutputTileOf<4>)(transformed, stride, output);
 }
 
-void WeightsOnTarget(int tile, const float* panel, int64_t inputs, float* transformed,
+void WeightsOnTarget(int size, const float* panel, int64_t inputs, float* transformed,
                      int64_t stride) {
-  (tile == 4 ? WeightPanel<6> : WeightPanel<4>)(panel, inputs, transformed, stride);
+  (size == 6   ? WeightPanel<6>
+   : size == 5 ? WeightPanel<5>
+               : WeightPanel<4>)(panel, inputs, transformed, stride);
 }
 
 }  // namespace
@@ -206,19 +244,19 @@ HWY_EXPORT(InputOnTarget);
 HWY_EXPORT(OutputOnTarget);
 HWY_EXPORT(WeightsOnTarget);
 
-void TransformInput(int tile, const float* const* pixels, int64_t channels, float* transformed,
+void TransformInput(int size, const float* const* pixels, int64_t channels, float* transformed,
                     int64_t position_stride) {
-  HWY_DYNAMIC_DISPATCH(InputOnTarget)(tile, pixels, channels, transformed, position_stride);
+  HWY_DYNAMIC_DISPATCH(InputOnTarget)(size, pixels, channels, transformed, position_stride);
 }
 
-void TransformOutput(int tile, const float* transformed, int64_t position_stride,
+void TransformOutput(int size, const float* transformed, int64_t position_stride,
                      const OutputTile& output) {
-  HWY_DYNAMIC_DISPATCH(OutputOnTarget)(tile, transformed, position_stride, output);
+  HWY_DYNAMIC_DISPATCH(OutputOnTarget)(size, transformed, position_stride, output);
 }
 
-void TransformWeights(int tile, const float* panel, int64_t inputs, float* transformed,
+void TransformWeights(int size, const float* panel, int64_t inputs, float* transformed,
                       int64_t position_stride) {
-  HWY_DYNAMIC_DISPATCH(WeightsOnTarget)(tile, panel, inputs, transformed, position_stride);
+  HWY_DYNAMIC_DISPATCH(WeightsOnTarget)(size, panel, inputs, transformed, position_stride);
 }
 
 }  // namespace onnxd::simd

@@ -1,5 +1,6 @@
-// The three transforms of Winograd's algorithm. A transformed tile has (tile + 2)^2 positions, each
-// a vector of channels, `position_stride` floats apart. For winograd.cc alone.
+// The three transforms of Winograd's algorithm, for winograd.cc alone. A tile's windows cover
+// `size` by `size` pixels, and its transform has as many positions, each a vector of channels,
+// `position_stride` floats apart. Sizes 4 and 6 are for stride 1, and 5 is for stride 2.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +13,7 @@ namespace onnxd::simd {
 inline constexpr int64_t kWinogradChannels = 16;
 
 // `pixels` are those under the tile's windows, line by line.
-void TransformInput(int tile, const float* const* pixels, int64_t channels, float* transformed,
+void TransformInput(int size, const float* const* pixels, int64_t channels, float* transformed,
                     int64_t position_stride);
 
 struct OutputTile {
@@ -28,11 +29,11 @@ struct OutputTile {
   float* out;
 };
 
-void TransformOutput(int tile, const float* transformed, int64_t position_stride,
+void TransformOutput(int size, const float* transformed, int64_t position_stride,
                      const OutputTile& output);
 
 // From a panel of [inputs, 9, PanelWidth()] to one of [inputs, PanelWidth()] for each position.
-void TransformWeights(int tile, const float* panel, int64_t inputs, float* transformed,
+void TransformWeights(int size, const float* panel, int64_t inputs, float* transformed,
                       int64_t position_stride);
 
 }  // namespace onnxd::simd

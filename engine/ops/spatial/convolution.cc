@@ -94,7 +94,10 @@ simd::FilterOr Convolution::Pack(const Tensor& weights) const {
   sizes.data = weights.data<float>();
   if (options_.transposed) return simd::PackTransposed(sizes);
   if (IsDepthwise(weights.shape())) return simd::PackDepthwise(sizes);
-  if (options_.winograd_tile != 0) return simd::PackWinograd(sizes, options_.winograd_tile);
+  if (options_.winograd_tile != 0) {
+    const Shape& strides = options_.window.strides;
+    return simd::PackWinograd(sizes, options_.winograd_tile, strides.empty() ? 1 : strides[0]);
+  }
   return simd::PackDirect(sizes);
 }
 

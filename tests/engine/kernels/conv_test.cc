@@ -103,6 +103,7 @@ TEST(ConvTest, DirectMatchesAScalarLoop) {
            {.inputs = 24, .outputs = 40, .kernel = 1, .pad = 0, .residual = true},
            {.inputs = 8, .outputs = 33, .kernel = 1, .stride = 2, .pad = 0},
            {.inputs = 5, .outputs = 7, .dilation = 2, .pad = 6},
+           {.inputs = 40, .outputs = 2, .height = 70, .width = 120, .pad = 12, .residual = true},
            {.inputs = 500, .outputs = 17, .height = 5, .width = 5, .stride = 2, .residual = true},
            {.groups = 3, .inputs = 4, .outputs = 6, .residual = true},
        }) {
@@ -121,8 +122,8 @@ TEST(ConvTest, DepthwiseMatchesAScalarLoop) {
 }
 
 TEST(ConvTest, WinogradMatchesAScalarLoop) {
-  for (const int tile : {2, 4}) {
-    for (const Case& c : std::initializer_list<Case>{
+  for (const auto& [tile, stride] : {std::pair(2, 1), std::pair(4, 1), std::pair(2, 2)}) {
+    for (Case c : std::initializer_list<Case>{
              {.inputs = 16, .outputs = 16, .height = 70, .width = 61},
              {.inputs = 21, .outputs = 37, .pad = 0, .residual = true},
              {.inputs = 32, .outputs = 24, .height = 1, .width = 2, .pad = 2},
@@ -130,7 +131,8 @@ TEST(ConvTest, WinogradMatchesAScalarLoop) {
              {.groups = 8, .inputs = 4, .outputs = 4},
              {.groups = 3, .inputs = 6, .outputs = 18},
          }) {
-      Check(c, [tile](const ConvWeights& weights) { return PackWinograd(weights, tile); });
+      c.stride = stride;
+      Check(c, [&](const ConvWeights& weights) { return PackWinograd(weights, tile, stride); });
     }
   }
 }

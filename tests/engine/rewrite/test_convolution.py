@@ -24,6 +24,8 @@ CONSTANTS = {
     "expand": floats(48, 16, 1, 1),
     "expanded": floats(48, 1, 3, 3),
     "project": floats(16, 48, 1, 1) / 8,
+    "widen": floats(128, 16, 1, 1),
+    "w128": floats(128, 128, 3, 3) / 30,
     "bias": floats(16),
     "mean": floats(16),
     "var": floats(16, low=0.5),
@@ -160,3 +162,11 @@ def test_an_inverted_residual_is_one_step():
               c = Conv(b, project)
               y = Add(c, x)"""
     assert steps(body) == between_transposes("SeparableConv")
+
+
+@pytest.mark.parametrize(
+    "window", ["strides=[2,2], pads=[1,1,1,1]", 'strides=[2,2], auto_pad="SAME_UPPER"']
+)
+def test_winograd_with_stride_two(window):
+    body = f"a = Conv(x, widen)  y = Conv<{window}>(a, w128)"
+    assert steps(body, (1, 16, 30, 27), "N,16,30,27") == between_transposes("Conv WinogradConv")
