@@ -15,6 +15,7 @@ constexpr int64_t kProductsPerTask = 400'000;
 constexpr int64_t kProductsBetweenChecks = 100'000'000;
 
 absl::StatusOr<Buffer> Shrunk(const Buffer& buffer, int64_t bytes) {
+  if (bytes == buffer.size()) return buffer;
   ASSIGN_OR_RETURN(Buffer copy, Buffer::Allocate(bytes));
   std::copy_n(buffer.data(), bytes, copy.data());
   return copy;
@@ -31,7 +32,9 @@ int64_t MostBlockRows(int64_t a_width) {
   return std::clamp(fitting / kInt8TileRows * kInt8TileRows, kInt8TileRows, kInt8MaxBlockRows);
 }
 
-int64_t StagingBytes(int64_t a_width) { return MostBlockRows(a_width) * StagedStride(a_width); }
+// One worker's copy of a block's rows, and then room for their high bits.
+int64_t StagedBytes(int64_t a_width) { return MostBlockRows(a_width) * StagedStride(a_width); }
+int64_t WorkerBytes(int64_t a_width) { return StagedBytes(a_width) * (1 + sizeof(HighBits) / 4); }
 int64_t TermBytes(int64_t columns) { return 4 * RoundUp(columns, kInt8StripColumns) * 4; }
 
 template <typename T, typename To, typename Function>
@@ -82,45 +85,66 @@ ColumnTerms ComputeTerms(const Int8GemmArgs& args, std::byte* memory) {
 void StageRows(Int8Block& block, uint8_t* staging) {
   const Int8GemmArgs& args = block.args;
   const int64_t width = args.b->a_width();
-  const bool is_signed = args.a_quantization.is_signed;
-  if (!args.gather && !is_signed && width % 4 == 0 && !args.b->depthwise) {
-    block.a = args.a + block.first_row * args.a_stride;
-    block.a_stride = args.a_stride;
+  const int64_t stride = StagedStride(width);
+  const uint8_t flip = args.a_quantization.flip();
+  if (args.gather) args.gather(block.first_row, block.rows, staging, stride);
+  block.a = args.gather ? staging : args.a + block.first_row * args.a_stride;
+  block.a_stride = args.gather ? stride : args.a_stride;
+  const bool has_slack = args.gather || (width % 4 == 0 && !args.b->depthwise);
+  if (args.b->splits_a) {
+    auto* found = reinterpret_cast<HighBits*>(staging + StagedBytes(width));
+    block.high_bits = {found, found + SplitHighBits(block, width, flip, staging, stride, found)};
+  } else if (flip == 0 && has_slack) {
     return;
+  } else {
+    for (int64_t r = 0; r < block.rows; ++r) {
+      const uint8_t* row = block.a + r * block.a_stride;
+      std::transform(row, row + width, staging + r * stride, [=](uint8_t x) { return x ^ flip; });
+    }
   }
   block.a = staging;
-  block.a_stride = StagedStride(width);
-  if (args.gather) args.gather(block.first_row, block.rows, staging, block.a_stride);
-  for (int64_t r = 0; r < block.rows && (is_signed || !args.gather); ++r) {
-    uint8_t* to = staging + r * block.a_stride;
-    if (!args.gather) std::copy_n(args.a + (block.first_row + r) * args.a_stride, width, to);
-    if (is_signed) std::transform(to, to + width, to, [](uint8_t x) { return x ^ 0x80; });
+  block.a_stride = stride;
+}
+
+absl::StatusOr<Buffer> PlacesOfQuads(const PackedBytes& b) {
+  ASSIGN_OR_RETURN(Buffer places, Buffer::Allocate(b.quad_rows.size()));
+  for (const PackedBytes::Panel& panel : b.panels) {
+    const uint32_t* rows = b.quad_rows.data<uint32_t>() + panel.first;
+    for (uint32_t i = 0; i < CeilDiv(b.depth, 4); ++i) {
+      places.data<uint32_t>()[panel.first + rows[i] / 4] = i;
+    }
   }
+  return places;
 }
 
 }  // namespace
 
-absl::StatusOr<PackedBytes> PackedBytes::Pack(const ByteMatrix& b) {
+absl::StatusOr<PackedBytes> PackedBytes::Pack(const ByteMatrix& b, ByteSpread a) {
   if (b.depth > std::numeric_limits<int32_t>::max()) {
     return Unsupported("an 8-bit product may sum up to 2^31 terms, but this one sums %d", b.depth);
   }
   const int64_t width = Int8PanelWidth();
   const int64_t quad_bytes = 4 * width;
-  const int64_t most_quads = 2 * CeilDiv(b.depth, 4) * CeilDiv(b.columns, width);
+  const bool splits_a = a == ByteSpread::kMostlySmall;
+  const int64_t most_quads = (splits_a ? 1 : 2) * CeilDiv(b.depth, 4) * CeilDiv(b.columns, width);
   ASSIGN_OR_RETURN(const Buffer weights, Buffer::Allocate(most_quads * quad_bytes));
   ASSIGN_OR_RETURN(const Buffer quad_rows, Buffer::Allocate(most_quads * sizeof(uint32_t)));
   ASSIGN_OR_RETURN(const Reservation tables, Reservation::Make(b.columns * 8));
-  PackedBytes packed = {.depth = b.depth, .columns = b.columns, .was_signed = b.is_signed};
+  PackedBytes packed = {
+      .depth = b.depth, .columns = b.columns, .was_signed = b.is_signed, .splits_a = splits_a};
   packed.column_sums.resize(RoundUp(b.columns, width));
   int64_t quads = 0;
   for (int64_t column = 0; column < b.columns; column += width) {
-    const Panel panel = PackInt8Panel(b, column, quads, weights.data<int8_t>(),
+    const Panel panel = PackInt8Panel(b, a, column, quads, weights.data<int8_t>(),
                                       quad_rows.data<uint32_t>(), &packed.column_sums[column]);
     packed.panels.push_back(panel);
     quads += 2 * panel.pairs + panel.singles;
   }
   ASSIGN_OR_RETURN(packed.weights, Shrunk(weights, quads * quad_bytes));
   ASSIGN_OR_RETURN(packed.quad_rows, Shrunk(quad_rows, quads * sizeof(uint32_t)));
+  if (splits_a) {
+    ASSIGN_OR_RETURN(packed.quad_places, PlacesOfQuads(packed));
+  }
   return packed;
 }
 
@@ -143,7 +167,7 @@ absl::StatusOr<PackedBytes> PackedBytes::PackDepthwise(const ByteMatrix& b) {
 }
 
 int64_t Int8GemmScratchBytes(int64_t a_width, int64_t columns, int workers) {
-  return TermBytes(columns) + workers * StagingBytes(a_width);
+  return TermBytes(columns) + workers * WorkerBytes(a_width);
 }
 
 void Int8Gemm(const Int8GemmArgs& args, std::byte* scratch, Parallel& parallel) {
@@ -184,7 +208,7 @@ void Int8Gemm(const Int8GemmArgs& args, std::byte* scratch, Parallel& parallel) 
                        .rows = row(row_part + 1) - row(row_part),
                        .first_column = column(column_part),
                        .columns = column(column_part + 1) - column(column_part)};
-    StageRows(block, staging + worker * StagingBytes(b.a_width()));
+    StageRows(block, staging + worker * WorkerBytes(b.a_width()));
     MultiplyInt8Block(block);
   };
   if (workers == 1) {

@@ -7,7 +7,10 @@
 //  - In each 16-bit lane, the positive weights may add up to 128 and the negative ones to -128,
 //    since 255 * 128 fits. A quad that breaks the bound is stored as two quads of half the size.
 //  - Two quads that keep the bound together are added in 16 bits and widened once, which saves a
-//    third of the work. Packing looks for such pairs, and drops quads of zeros.
+//    third of the work. Packing looks for such pairs.
+//
+// After a ReLU few activations reach 128. It then pays to split A instead of B: without their high
+// bits the bound is twice as wide, so nearly all quads pair, and the few high bits are added apart.
 #pragma once
 
 #include <cstdint>
@@ -33,9 +36,12 @@ struct ByteMatrix {
   int64_t column_stride;
 };
 
+// What A is likely to hold, as unsigned bytes. It bears on speed alone.
+enum class ByteSpread : uint8_t { kAny, kMostlySmall };
+
 // B as signed bytes, laid out for the SIMD target that packed it.
 struct PackedBytes {
-  static absl::StatusOr<PackedBytes> Pack(const ByteMatrix& b);
+  static absl::StatusOr<PackedBytes> Pack(const ByteMatrix& b, ByteSpread a = ByteSpread::kAny);
   // For depthwise convolution: A's rows are then [depth, columns], and each column of B meets only
   // the same column of those.
   static absl::StatusOr<PackedBytes> PackDepthwise(const ByteMatrix& b);
@@ -54,10 +60,14 @@ struct PackedBytes {
   int64_t columns = 0;
   bool was_signed = true;
   bool depthwise = false;
+  // Whether the quads need A's high bits taken out.
+  bool splits_a = false;
   std::vector<Panel> panels;
   Buffer weights;
   // For each quad, as uint32: the row of B at which it starts.
   Buffer quad_rows;
+  // If `splits_a`, each panel has one quad for every four rows. This is where, as uint32.
+  Buffer quad_places;
   std::vector<int32_t> column_sums;
 };
 

@@ -1,175 +1,24 @@
 #include "engine/kernels/int8_tile.h"
 
 #include <algorithm>
-#include <cmath>
+#include <bit>
 #include <cstring>
 #include <numeric>
 #include <utility>
-#include <vector>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "engine/kernels/int8_tile.cc"
 #include "hwy/cache_control.h"
 #include "hwy/foreach_target.h"
 // After foreach_target.h.
+#include "engine/kernels/int8_panel-inl.h"
 #include "engine/kernels/quantize-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onnxd::simd::HWY_NAMESPACE {
 namespace {
 
-constexpr hn::ScalableTag<float> kFloats;
-constexpr hn::ScalableTag<int32_t> kInts;
-constexpr hn::ScalableTag<int16_t> kShorts;
-constexpr hn::ScalableTag<int8_t> kWeights;
-constexpr hn::ScalableTag<uint8_t> kBytes;
-using Floats = hn::Vec<decltype(kFloats)>;
-using Ints = hn::Vec<decltype(kInts)>;
-using Shorts = hn::Vec<decltype(kShorts)>;
-using Weights = hn::Vec<decltype(kWeights)>;
-using Bytes = hn::Vec<decltype(kBytes)>;
-
-constexpr int64_t kLanes = hn::MaxLanes(kInts);
-constexpr int64_t kVectorBytes = 4 * kLanes;
-constexpr int64_t kPanelWidth = 2 * kLanes;
-constexpr int64_t kQuadBytes = 4 * kPanelWidth;
-constexpr int64_t kStrip = kInt8StripColumns;
-
-int64_t BytePanelWidth() { return kPanelWidth; }
-
-HWY_INLINE Ints AddPairs(Shorts x) {
-  return hn::WidenMulPairwiseAdd(kInts, x, hn::Set(kShorts, 1));
-}
-
-// Four rows of a panel, each column's four weights side by side.
-struct Quad {
-  static Quad Read(const ByteMatrix& b, int64_t row, int64_t column) {
-    const int64_t rows = std::min<int64_t>(4, b.depth - row);
-    const int64_t columns = std::min(kPanelWidth, b.columns - column);
-    const uint8_t* from = b.data + row * b.depth_stride + column * b.column_stride;
-    const uint8_t flip = b.is_signed ? 0 : 0x80;
-    HWY_ALIGN uint8_t bytes[kQuadBytes];
-    std::memset(bytes, flip, kQuadBytes);
-    if (rows == 4 && b.depth_stride == 1) {
-      for (int64_t n = 0; n < columns; ++n)
-        std::memcpy(bytes + 4 * n, from + n * b.column_stride, 4);
-    } else if (rows == 4 && columns == kPanelWidth && b.column_stride == 1) {
-      const hn::CappedTag<uint8_t, kPanelWidth> d;
-      const auto line = [&](int k) HWY_ATTR { return hn::LoadU(d, from + k * b.depth_stride); };
-      hn::StoreInterleaved4(line(0), line(1), line(2), line(3), d, bytes);
-    } else {
-      for (int64_t k = 0; k < rows; ++k) {
-        for (int64_t n = 0; n < columns; ++n) {
-          bytes[4 * n + k] = from[k * b.depth_stride + n * b.column_stride];
-        }
-      }
-    }
-    const auto half = [&](int v) HWY_ATTR {
-      return hn::BitCast(
-          kWeights, hn::Xor(hn::Load(kBytes, bytes + v * kVectorBytes), hn::Set(kBytes, flip)));
-    };
-    return {{half(0), half(1)}, static_cast<uint32_t>(row)};
-  }
-
-  // For each 16-bit lane, the sum of its positive weights in one byte and that of its negative ones
-  // in the other, without sign and saturated.
-  Bytes Load(int v) const {
-    const Weights zero = hn::Zero(kWeights);
-    const Bytes positive = hn::BitCast(kBytes, hn::Max(weights[v], zero));
-    const Bytes negative = hn::BitCast(kBytes, hn::Neg(hn::Min(weights[v], zero)));
-    return hn::SaturatedAdd(hn::OddEven(negative, positive),
-                            hn::Reverse2(kBytes, hn::OddEven(positive, negative)));
-  }
-
-  Weights weights[2];
-  uint32_t row;
-};
-
-HWY_INLINE bool CannotSaturate(Bytes first_load, Bytes second_load) {
-  return hn::AllFalse(kBytes, hn::Gt(hn::Max(first_load, second_load), hn::Set(kBytes, 128)));
-}
-
-// Writes quads in pairs where it can, and keeps the others until the end.
-class PanelWriter {
- public:
-  PanelWriter(int8_t* weights, uint32_t* quad_rows) : weights_(weights), quad_rows_(quad_rows) {}
-
-  void Add(const Quad& quad) {
-    // Looking further back finds few more pairs, and scatters the reads of A.
-    constexpr int64_t kWindow = 32;
-    const Bytes loads[2] = {quad.Load(0), quad.Load(1)};
-    if (hn::AllTrue(kBytes, hn::Eq(hn::Or(loads[0], loads[1]), hn::Zero(kBytes)))) return;
-    const auto oldest = waiting_.end() - std::min(kWindow, std::ssize(waiting_));
-    for (auto other = oldest; other != waiting_.end(); ++other) {
-      const auto together = [&](int v) HWY_ATTR {
-        return hn::SaturatedAdd(loads[v], hn::LoadU(kBytes, other->loads + v * kVectorBytes));
-      };
-      if (!CannotSaturate(together(0), together(1))) continue;
-      Write(*other);
-      waiting_.erase(other);
-      Write(Keep(quad, loads));
-      return;
-    }
-    waiting_.push_back(Keep(quad, loads));
-  }
-
-  PackedBytes::Panel Finish(int64_t first) {
-    const int64_t pairs = written_ / 2;
-    for (const Kept& quad : waiting_) Write(quad);
-    return {first, pairs, std::ssize(waiting_)};
-  }
-
- private:
-  struct Kept {
-    int8_t weights[kQuadBytes];
-    uint8_t loads[kQuadBytes];
-    uint32_t row;
-  };
-
-  static Kept Keep(const Quad& quad, const Bytes* loads) {
-    Kept kept;
-    for (int v = 0; v < 2; ++v) {
-      hn::StoreU(quad.weights[v], kWeights, kept.weights + v * kVectorBytes);
-      hn::StoreU(loads[v], kBytes, kept.loads + v * kVectorBytes);
-    }
-    kept.row = quad.row;
-    return kept;
-  }
-
-  void Write(const Kept& quad) {
-    std::memcpy(weights_ + written_ * kQuadBytes, quad.weights, kQuadBytes);
-    quad_rows_[written_++] = quad.row;
-  }
-
-  int8_t* weights_;
-  uint32_t* quad_rows_;
-  int64_t written_ = 0;
-  std::vector<Kept> waiting_;
-};
-
-PackedBytes::Panel PackBytePanel(const ByteMatrix& b, int64_t column, int64_t first,
-                                 int8_t* weights, uint32_t* quad_rows, int32_t* column_sums) {
-  PanelWriter writer(weights + first * kQuadBytes, quad_rows + first);
-  Ints sums[2] = {hn::Zero(kInts), hn::Zero(kInts)};
-  for (int64_t row = 0; row < b.depth; row += 4) {
-    Quad quad = Quad::Read(b, row, column);
-    for (int v = 0; v < 2; ++v) {
-      const Shorts pairs = hn::SatWidenMulPairwiseAdd(kShorts, hn::Set(kBytes, 1), quad.weights[v]);
-      sums[v] = hn::Add(sums[v], AddPairs(pairs));
-    }
-    if (!CannotSaturate(quad.Load(0), quad.Load(1))) {
-      Quad half = quad;
-      for (int v = 0; v < 2; ++v) {
-        half.weights[v] = hn::ShiftRight<1>(quad.weights[v]);
-        quad.weights[v] = hn::Sub(quad.weights[v], half.weights[v]);
-      }
-      writer.Add(half);
-    }
-    writer.Add(quad);
-  }
-  for (int v = 0; v < 2; ++v) hn::StoreU(sums[v], kInts, column_sums + v * kLanes);
-  return writer.Finish(first);
-}
+using namespace int8;
 
 struct PanelData {
   const int8_t* weights;
@@ -207,18 +56,18 @@ struct TileRow {
       left_part = hn::Add(left_part, product(second, 2));
       right_part = hn::Add(right_part, product(second, 3));
     }
-    left = Settled(hn::Add(left, AddPairs(left_part)));
-    right = Settled(hn::Add(right, AddPairs(right_part)));
+    left = Accumulate(left, AddPairs(left_part));
+    right = Accumulate(right, AddPairs(right_part));
   }
 
-  // Without this GCC gathers all rows' products first, and runs out of registers.
-  static HWY_INLINE Ints Settled(Ints sums) {
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE2
+  // Left to itself, GCC gathers all rows' products first and runs out of registers.
+  static HWY_INLINE Ints Accumulate(Ints sums, Ints part) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
     auto raw = sums.raw;
-    asm("" : "+v"(raw));
+    asm("vpaddd %1, %0, %0" : "+v"(raw) : "v"(part.raw));
     return Ints{raw};
 #else
-    return sums;
+    return hn::Add(sums, part);
 #endif
   }
 
@@ -277,6 +126,49 @@ HWY_NOINLINE void MultiplyPanel(const Int8Block& block, int64_t column, int32_t*
   if (left >= 2) panel.ahead = MultiplyTile(panel, sums, TileRow(a), TileRow(a + stride));
   if (left % 2 == 1)
     MultiplyTile(panel, sums + (left - 1) * kStrip, TileRow(a + (left - 1) * stride));
+}
+
+void MultiplyHighBits(const Int8Block& block, int64_t column, int32_t* sums) {
+  const PackedBytes& b = *block.args.b;
+  const int64_t first = b.panels[column / kPanelWidth].first;
+  const int8_t* panel = b.weights.data<int8_t>() + first * kQuadBytes;
+  const uint32_t* places = b.quad_places.data<uint32_t>() + first;
+  for (const HighBits& bits : block.high_bits) {
+    int32_t* out = sums + bits.row * kStrip;
+    TileRow row(bits.bytes);
+    row.left = hn::Load(kInts, out);
+    row.right = hn::Load(kInts, out + kLanes);
+    row.Add<1>(panel + places[bits.quad] * kQuadBytes, 0, 0);
+    row.Store(out);
+  }
+}
+
+int64_t SplitRows(const Int8Block& block, int64_t width, uint8_t flip, uint8_t* to,
+                  int64_t to_stride, HighBits* found) {
+  const Bytes flips = hn::Set(kBytes, flip);
+  const Bytes top = hn::Set(kBytes, 0x80);
+  HighBits* next = found;
+  for (int64_t r = 0, rows = block.rows; r < rows; ++r, to += to_stride) {
+    const uint8_t* from = block.a + r * block.a_stride;
+    for (int64_t k = 0; k < width; k += kVectorBytes) {
+      const Bytes x = hn::Xor(flips, k + kVectorBytes <= width
+                                         ? hn::LoadU(kBytes, from + k)
+                                         : hn::LoadNOr(flips, kBytes, from + k, width - k));
+      hn::StoreU(hn::AndNot(top, x), kBytes, to + k);
+      const Bytes high = hn::And(top, x);
+      uint64_t quads = hn::BitsFromMask(kInts, hn::Ne(hn::BitCast(kInts, high), hn::Zero(kInts)));
+      if (HWY_LIKELY(quads == 0)) continue;
+      HWY_ALIGN uint8_t bytes[kVectorBytes];
+      hn::Store(high, kBytes, bytes);
+      for (; quads != 0; quads &= quads - 1, ++next) {
+        const int lane = std::countr_zero(quads);
+        std::memcpy(next->bytes, bytes + 4 * lane, 4);
+        next->row = r;
+        next->quad = k / 4 + lane;
+      }
+    }
+  }
+  return next - found;
 }
 
 // The weights are int32, [depth, columns filled up to whole strips].
@@ -434,12 +326,16 @@ void MultiplyByteBlock(const Int8Block& block) {
     const uint8_t* row = block.a + r * block.a_stride;
     row_sums[r] = static_cast<int32_t>(std::accumulate(row, row + args.b->depth, uint32_t{0}));
   }
+  for (const HighBits& bits : needs_row_sums ? block.high_bits : block.high_bits.first(0)) {
+    row_sums[bits.row] += std::accumulate(bits.bytes, bits.bytes + 4, uint32_t{0});
+  }
   const int64_t end = block.first_column + block.columns;
   for (int64_t column = block.first_column; column < end; column += kStrip) {
     const int64_t count = std::min(kStrip, end - column);
     if (count < kStrip) std::fill_n(sums, block.rows * kStrip, 0);
     for (int64_t n = 0; n < count; n += kPanelWidth) {
       (args.b->depthwise ? MultiplyDepthwise : MultiplyPanel)(block, column + n, sums + n);
+      if (!block.high_bits.empty()) MultiplyHighBits(block, column + n, sums + n);
     }
     for (int64_t r = 0; needs_row_sums && r < block.rows; ++r) {
       for (int64_t n = 0; n < count; n += kLanes) {
@@ -469,15 +365,12 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace onnxd::simd {
 
-HWY_EXPORT(BytePanelWidth);
-HWY_EXPORT(PackBytePanel);
+HWY_EXPORT(SplitRows);
 HWY_EXPORT(MultiplyByteBlock);
 
-int64_t Int8PanelWidth() { return HWY_DYNAMIC_DISPATCH(BytePanelWidth)(); }
-
-PackedBytes::Panel PackInt8Panel(const ByteMatrix& b, int64_t column, int64_t first,
-                                 int8_t* weights, uint32_t* quad_rows, int32_t* column_sums) {
-  return HWY_DYNAMIC_DISPATCH(PackBytePanel)(b, column, first, weights, quad_rows, column_sums);
+int64_t SplitHighBits(const Int8Block& block, int64_t width, uint8_t flip, uint8_t* to,
+                      int64_t to_stride, HighBits* found) {
+  return HWY_DYNAMIC_DISPATCH(SplitRows)(block, width, flip, to, to_stride, found);
 }
 
 void MultiplyInt8Block(const Int8Block& block) { HWY_DYNAMIC_DISPATCH(MultiplyByteBlock)(block); }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "engine/kernels/int8_gemm.h"
 
@@ -21,6 +22,14 @@ struct ColumnTerms {
   float* biases;
 };
 
+// The high bits of four neighbouring bytes of A.
+struct HighBits {
+  uint8_t bytes[4];
+  uint32_t row;
+  // The bytes' position in the row, over 4.
+  uint32_t quad;
+};
+
 struct Int8Block {
   const Int8GemmArgs& args;
   const ColumnTerms& terms;
@@ -33,7 +42,14 @@ struct Int8Block {
   // Starts a strip.
   int64_t first_column;
   int64_t columns;
+  // What has been taken out of `a`.
+  std::span<const HighBits> high_bits;
 };
+
+// Copies `width` bytes of each of the block's rows, XORed with `flip` and without their high bits.
+// `to` may be the block's own `a`, and has room for whole vectors. Returns how many it has `found`.
+int64_t SplitHighBits(const Int8Block& block, int64_t width, uint8_t flip, uint8_t* to,
+                      int64_t to_stride, HighBits* found);
 
 void MultiplyInt8Block(const Int8Block& block);
 
@@ -41,7 +57,7 @@ int64_t Int8PanelWidth();
 
 // Appends the quads of the panel that starts at `column`, from quad `first` on: at most two for
 // every four rows. Also gives the panel's column sums.
-PackedBytes::Panel PackInt8Panel(const ByteMatrix& b, int64_t column, int64_t first,
+PackedBytes::Panel PackInt8Panel(const ByteMatrix& b, ByteSpread a, int64_t column, int64_t first,
                                  int8_t* weights, uint32_t* quad_rows, int32_t* column_sums);
 
 }  // namespace onnxd::simd

@@ -56,7 +56,8 @@ absl::Status ByteConvolution::Infer(InferContext& ctx) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<ByteConvolution::Filters> ByteConvolution::Pack(const Tensor& weights) const {
+absl::StatusOr<ByteConvolution::Filters> ByteConvolution::Pack(const Tensor& weights,
+                                                               simd::ByteSpread a) const {
   const simd::ConvWeights sizes = geometry_.SizesOf(weights.shape());
   const bool is_signed = weights.dtype() == DType::kInt8;
   Filters filters;
@@ -73,7 +74,7 @@ absl::StatusOr<ByteConvolution::Filters> ByteConvolution::Pack(const Tensor& wei
   for (int64_t group = 0; group < sizes.groups; ++group) {
     const uint8_t* data = moved.data<uint8_t>() + group * sizes.outputs * depth;
     ASSIGN_OR_RETURN(filters.emplace_back(),
-                     simd::PackedBytes::Pack({data, is_signed, depth, sizes.outputs, 1, depth}));
+                     simd::PackedBytes::Pack({data, is_signed, depth, sizes.outputs, 1, depth}, a));
   }
   return filters;
 }
@@ -81,7 +82,7 @@ absl::StatusOr<ByteConvolution::Filters> ByteConvolution::Pack(const Tensor& wei
 absl::Status ByteConvolution::Run(const simd::ConvShape& shape, RunContext& run) const {
   Filters unbound;
   if (filters_ == nullptr) {
-    ASSIGN_OR_RETURN(unbound, Pack(run.input_tensor(form_[kB])));
+    ASSIGN_OR_RETURN(unbound, Pack(run.input_tensor(form_[kB]), simd::ByteSpread::kAny));
   }
   const Filters& filters = filters_ != nullptr ? *filters_ : unbound;
   const Tensor& x = run.input_tensor(form_[kA]);
@@ -150,7 +151,10 @@ absl::StatusOr<Binding> ByteConvolution::BindConstants(const NodeInfo& node) con
       !kByteTypes.contains(weights->dtype()) || weights->dim(0) % geometry_.options().groups != 0) {
     return Binding{};
   }
-  ASSIGN_OR_RETURN(Filters filters, Pack(*weights));
+  // A picture starts from 0 too, but fills its range.
+  const bool reads_picture = weights->dim(1) <= 4;
+  ASSIGN_OR_RETURN(Filters filters,
+                   Pack(*weights, reads_picture ? simd::ByteSpread::kAny : form_.SpreadOfA(node)));
   auto bound = std::make_shared<ByteConvolution>(*this);
   bound->filters_ = std::make_shared<Filters>(std::move(filters));
   return Binding{bound, {form_[kB]}};

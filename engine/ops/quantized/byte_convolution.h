@@ -34,7 +34,7 @@ class ByteConvolution final : public ImageOperator, public QuantizedProduct {
   // One for each group, or one for all the channels of a depthwise convolution.
   using Filters = std::vector<simd::PackedBytes>;
 
-  absl::StatusOr<Filters> Pack(const Tensor& weights) const;
+  absl::StatusOr<Filters> Pack(const Tensor& weights, simd::ByteSpread a) const;
   absl::Status Run(const simd::ConvShape& shape, RunContext& run) const;
 
   ProductForm form_;

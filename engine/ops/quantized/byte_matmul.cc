@@ -103,11 +103,13 @@ ByteMatMul::Sizes ByteMatMul::Measure(const NodeInfo& node) const {
           copies ? RoundUp(a_info.size(), kAlignment) : 0};
 }
 
-absl::StatusOr<simd::PackedBytes> ByteMatMul::Pack(const Tensor& b, int64_t matrix) const {
+absl::StatusOr<simd::PackedBytes> ByteMatMul::Pack(const Tensor& b, int64_t matrix,
+                                                   simd::ByteSpread a) const {
   const Stack stack(b.shape(), transpose_b_, false);
-  return simd::PackedBytes::Pack({b.data<uint8_t>() + matrix * stack.rows * stack.columns,
-                                  b.dtype() == DType::kInt8, stack.rows, stack.columns,
-                                  transpose_b_ ? 1 : stack.columns, transpose_b_ ? stack.rows : 1});
+  return simd::PackedBytes::Pack(
+      {b.data<uint8_t>() + matrix * stack.rows * stack.columns, b.dtype() == DType::kInt8,
+       stack.rows, stack.columns, transpose_b_ ? 1 : stack.columns, transpose_b_ ? stack.rows : 1},
+      a);
 }
 
 absl::Status ByteMatMul::Run(const Sizes& sizes, RunContext& run) const {
@@ -127,7 +129,7 @@ absl::Status ByteMatMul::Run(const Sizes& sizes, RunContext& run) const {
     const int64_t row = sizes.IndexIn(sizes.a_strides, call) * sizes.rows;
     const int64_t matrix = sizes.IndexIn(sizes.b_strides, call);
     if (weights_ == nullptr && std::exchange(packed_matrix, matrix) != matrix) {
-      ASSIGN_OR_RETURN(packed, Pack(run.input_tensor(form_[kB]), matrix));
+      ASSIGN_OR_RETURN(packed, Pack(run.input_tensor(form_[kB]), matrix, simd::ByteSpread::kAny));
     }
     simd::Int8GemmArgs args =
         form_.Arguments(run, {row, matrix * sizes.columns, call * sizes.rows * sizes.columns});
@@ -155,7 +157,7 @@ absl::StatusOr<Binding> ByteMatMul::BindConstants(const NodeInfo& node) const {
   if (b == nullptr || !kByteTypes.contains(b->dtype()) || b->rank() != 2 || b->size() == 0) {
     return Binding{};
   }
-  ASSIGN_OR_RETURN(simd::PackedBytes packed, Pack(*b, 0));
+  ASSIGN_OR_RETURN(simd::PackedBytes packed, Pack(*b, 0, form_.SpreadOfA(node)));
   auto bound = std::make_shared<ByteMatMul>(*this);
   bound->weights_ = std::make_shared<simd::PackedBytes>(std::move(packed));
   return Binding{bound, {form_[kB]}};

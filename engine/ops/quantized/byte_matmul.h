@@ -27,7 +27,7 @@ class ByteMatMul final : public Operator, public QuantizedProduct {
   struct Sizes;
 
   Sizes Measure(const NodeInfo& node) const;
-  absl::StatusOr<simd::PackedBytes> Pack(const Tensor& b, int64_t matrix) const;
+  absl::StatusOr<simd::PackedBytes> Pack(const Tensor& b, int64_t matrix, simd::ByteSpread a) const;
   absl::Status Run(const Sizes& sizes, RunContext& run) const;
 
   ProductForm form_;

@@ -108,6 +108,14 @@ bool ProductForm::KeepsRows(const RowContext& ctx, int axis) const {
   return true;
 }
 
+simd::ByteSpread ProductForm::SpreadOfA(const NodeInfo& node) const {
+  constexpr int kNearBottom = 24;
+  const Tensor* zero = node.constant((*this)[kAZero]);
+  const bool small = zero != nullptr && zero->size() == 1 && kByteTypes.contains(zero->dtype()) &&
+                     zero->IntAt(0) + (zero->dtype() == DType::kInt8 ? 128 : 0) <= kNearBottom;
+  return small ? simd::ByteSpread::kMostlySmall : simd::ByteSpread::kAny;
+}
+
 simd::Int8GemmArgs ProductForm::Arguments(RunContext& run, const Part& part) const {
   const ProductForm& at = *this;
   const auto operand = [&](Role role) {

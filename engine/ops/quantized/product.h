@@ -56,6 +56,9 @@ class ProductForm {
   // them.
   bool KeepsRows(const RowContext& ctx, int axis) const;
 
+  // A constant zero point near the bottom of the range tells of a ReLU or its like.
+  simd::ByteSpread SpreadOfA(const NodeInfo& node) const;
+
   // Where in the operands one call of the kernel works.
   struct Part {
     // Among those of A's and of B's matrices, one after the other.

@@ -18,10 +18,10 @@ std::vector<uint8_t> RandomBytes(int64_t count, int spread, int seed) {
 
 struct Product {
   template <typename T>
-  std::vector<T> Run(const Int8Epilogue& epilogue) const {
+  std::vector<T> Run(const Int8Epilogue& epilogue, ByteSpread hint = ByteSpread::kAny) const {
     const ByteMatrix matrix = {b.data(), true, depth, columns, columns, 1};
     const PackedBytes packed =
-        *(depthwise ? PackedBytes::PackDepthwise(matrix) : PackedBytes::Pack(matrix));
+        *(depthwise ? PackedBytes::PackDepthwise(matrix) : PackedBytes::Pack(matrix, hint));
     ThreeWorkers parallel;
     const Buffer scratch = *Buffer::Allocate(Int8GemmScratchBytes(packed.a_width(), columns, 3));
     std::vector<T> c(rows * columns);
@@ -64,13 +64,17 @@ struct Product {
 };
 
 TEST(Int8GemmTest, SumsAreExactWhateverTheWeights) {
-  for (const int spread : {0, 32, 33, 45, 64, 65, 127, -1}) {
+  for (const int spread : {0, 32, 33, 45, 64, 65, 90, 127, -1}) {
     for (Product product : {Product{7, 203, 70, spread}, Product{70, 64, 130, spread},
                             Product{1, 1, 1, spread}, Product{5, 9, 70, spread, true}}) {
       // The first row is the one most likely to saturate.
       std::fill_n(product.a.begin(), product.depth, 255);
       const std::vector<int32_t> sums = product.Sums();
-      OnEveryTarget([&] { EXPECT_EQ(product.Run<int32_t>({}), sums) << "spread " << spread; });
+      OnEveryTarget([&] {
+        for (const ByteSpread hint : {ByteSpread::kAny, ByteSpread::kMostlySmall}) {
+          EXPECT_EQ(product.Run<int32_t>({}, hint), sums) << "spread " << spread;
+        }
+      });
     }
   }
 }

@@ -142,10 +142,12 @@ CONVOLUTIONS = [
 
 @pytest.mark.parametrize(("x_shape", "w_shape", "attributes"), CONVOLUTIONS)
 @pytest.mark.parametrize(("x_type", "w_type"), [BYTES, BYTES[::-1]])
-@pytest.mark.parametrize("fed", [1, 2])
-def test_convolutions(x_shape, w_shape, attributes, x_type, w_type, fed):
+@pytest.mark.parametrize(("fed", "after_relu"), [(1, False), (1, True), (2, False)])
+def test_convolutions(x_shape, w_shape, attributes, x_type, w_type, fed, after_relu):
     x, w = whole(x_type, *x_shape), whole(w_type, *w_shape, seed=1)
     x_zero, w_zero = whole(x_type, seed=2), whole(w_type, len(w), seed=3, limit=5)
+    if after_relu:
+        x_zero = x_type(np.iinfo(x_type).min + 2)
     along_channels = (-1,) + (1,) * (w.ndim - 2)
     centred = [x.astype("f") - x_zero, w.astype("f") - w_zero.reshape(*along_channels, 1)]
     sums = oracle.expected(*node("Conv", centred, **attributes))[0].astype(np.int32)
