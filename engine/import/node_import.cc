@@ -57,6 +57,12 @@ class NodeImport {
     if (!attributes_sound) return {};
     if (Is(kOnnxDomain, "Constant")) return ImportConstant();
     if (Is(kOnnxDomain, "Identity")) return sound_ ? node_.inputs : std::vector<ValueId>();
+    if (Is(kOnnxDomain, "CastLike") && sound_) {
+      // Only the type of its second input matters. Cut off from that value, the node can be folded.
+      const DType type = graph().values[node_.inputs[1]].dtype;
+      const absl::StatusOr<Tensor> empty = Tensor::Allocate(type, Shape{0});
+      if (empty.ok()) node_.inputs[1] = graph().AddConstant(*empty);
+    }
     return ImportOperator();
   }
 

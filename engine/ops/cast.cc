@@ -101,7 +101,7 @@ class Cast final : public Operator {
   }
 
   std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    return ctx.row_axis(0) == RowContext::kNoRows ? std::nullopt : std::optional(ctx.row_axis(0));
+    return ctx.OnlyRowsOf(0);
   }
 
  private:

@@ -75,8 +75,9 @@ class Concat final : public Operator {
     for (int i = 0; i < ctx.num_inputs(); ++i) sizes.push_back(ctx.input(i).dim(axis));
     return [parts = PlanParts(output, axis, sizes, true)](RunContext& run) {
       for (const Part& part : parts) {
-        part.copy.Run(run.input<std::byte>(part.index), run.output<std::byte>(0) + part.byte_offset,
-                      run.parallel());
+        const Tensor& input = run.input_tensor(part.index);
+        RETURN_IF_ERROR(CheckCopiesFit(input, input.size()));
+        part.copy.Run(input.data(), run.output<std::byte>(0) + part.byte_offset, run.parallel());
       }
       return absl::OkStatus();
     };

@@ -186,8 +186,7 @@ absl::Status Prove(const Graph& graph, std::span<const ValueSpec> input_specs,
     const NodeOperands operands(node, infos);
     const NodeInfo info = operands.info();
     const RowStep step{node, info, operand_states, kBatch};
-    // CastLike reads only the type of its second input.
-    if (step.Is("CastLike")) operand_states[1] = {};
+
     for (int i = 0; i < info.num_outputs(); ++i) {
       if (!info.has_output(i) || !needed[node.outputs[i]]) continue;
       ASSIGN_OR_RETURN(states[node.outputs[i]], Follow(step, i));

@@ -93,6 +93,14 @@ def test_cast_like_reads_only_a_type():
     gives([1, 2], "CastLike", [1.5, 2.5], np.zeros((0, 3), np.int64))
 
 
+def test_a_constant_is_cast_like_an_input_at_load():
+    graph = "g (float[N] x) => (float[N] y) { two = CastLike(number, x)  y = Div(x, two) }"
+    model = engine.load(engine.text_model(graph, 17, {"number": 2}))
+    assert "CastLike" not in [step.op_type for step in model.profile({"x": np.float32([3])})]
+    assert model.run({"x": np.float32([3])})[0] == [1.5]
+    assert model.report.rows_independent
+
+
 def test_bit_cast():
     gives(np.int32([0x3F800000]), "BitCast", [1.0], opset=26, to=T.INT32)
     gives(np.array([-1, 7], "int4"), "BitCast", np.array([15, 7], "uint4"), opset=26, to=T.INT4)
