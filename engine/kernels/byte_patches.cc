@@ -25,15 +25,14 @@ int64_t InputLine(const WindowAxes& axes, int64_t line, int64_t tap) {
   return input + line * weight;
 }
 
-// Copies whole steps where the source has room, since short runs are too many for a call each.
-inline void CopyRun(const uint8_t* from, int64_t bytes, const uint8_t* source_end, uint8_t* to) {
-  if (bytes > 8 * kGatherSlack || source_end - from < bytes + kGatherSlack) {
-    std::memcpy(to, from, bytes);
-    return;
-  }
-  for (int64_t done = 0; done < bytes; done += kGatherSlack) {
-    std::memcpy(to + done, from + done, kGatherSlack);
-    asm("");  // Keeps the loop from becoming a call.
+// Copies `count` runs in whole steps, since short runs are too many for a call each.
+void CopyRuns(const uint8_t* from, int64_t from_stride, int64_t bytes, int64_t count, uint8_t* to,
+              int64_t to_stride) {
+  for (int64_t i = 0; i < count; ++i, from += from_stride, to += to_stride) {
+    for (int64_t done = 0; done < bytes; done += kGatherSlack) {
+      std::memcpy(to + done, from + done, kGatherSlack);
+      asm("");  // Keeps the loop from becoming a call.
+    }
   }
 }
 
@@ -41,23 +40,35 @@ inline void CopyRun(const uint8_t* from, int64_t bytes, const uint8_t* source_en
 void GatherAlongLine(const ByteImages images, const WindowAxis axis, const uint8_t* line,
                      int64_t first, int64_t count, uint8_t* to, int64_t stride) {
   const int64_t channels = images.channels;
-  const int64_t tap_stride = axis.dilation * images.pixel_stride;
-  for (int64_t x = first; x < first + count; ++x, to += stride) {
+  // A stride beyond the image is never taken within it, and could overflow.
+  const int64_t tap_stride = std::min(axis.dilation, axis.input + 1) * images.pixel_stride;
+  const int64_t step = std::min(axis.stride, axis.input + 1) * images.pixel_stride;
+  const bool dense = tap_stride == channels;
+  for (int64_t x = first, end = first + count; x < end;) {
     const auto taps = line == nullptr ? WindowAxis::Taps{0, 0} : axis.TapsInside(x);
-    const bool padded = taps.count < axis.kernel;
-    if (padded) std::memset(to, images.zero, axis.kernel * channels);
-    if (taps.count == 0) continue;
-    const uint8_t* from = line + (axis.start(x) + taps.first * axis.dilation) * images.pixel_stride;
-    const bool dense = tap_stride == channels;
+    const int64_t at = axis.start(x) + taps.first * axis.dilation;
+    const uint8_t* from = taps.count == 0 ? nullptr : line + at * images.pixel_stride;
+    const int64_t runs = dense ? std::min<int64_t>(taps.count, 1) : taps.count;
     const int64_t bytes = dense ? taps.count * channels : channels;
-    for (int64_t tap = 0; tap < (dense ? 1 : taps.count); ++tap) {
-      uint8_t* place = to + (taps.first + tap) * channels;
-      if (padded) {
-        std::memcpy(place, from + tap * tap_stride, bytes);
+    // How many pixels from this one on meet no padding, and have room to be read in whole steps.
+    int64_t inner = 0;
+    if (taps.count == axis.kernel) {
+      const int64_t room = images.end - from - axis.span() * images.pixel_stride - kGatherSlack;
+      const int64_t inside = (axis.input - axis.span() - at) / axis.stride + 1;
+      inner = room < 0 ? 0 : std::min({end - x, inside, room / step + 1});
+    } else {
+      std::memset(to, images.zero, axis.kernel * channels);
+    }
+    for (int64_t run = 0; run < runs; ++run) {
+      uint8_t* place = to + (taps.first + run) * channels;
+      if (inner > 0) {
+        CopyRuns(from + run * tap_stride, step, bytes, inner, place, stride);
       } else {
-        CopyRun(from + tap * tap_stride, bytes, images.end, place);
+        std::memcpy(place, from + run * tap_stride, bytes);
       }
     }
+    x += std::max<int64_t>(inner, 1);
+    to += std::max<int64_t>(inner, 1) * stride;
   }
 }
 
