@@ -70,7 +70,7 @@ class ServingApi final : public Api {
   }
 
   absl::Status Start() override {
-    const absl::Status status = registry_->Start();
+    absl::Status status = registry_->Start();
     started_ = true;
     return status;
   }
@@ -78,7 +78,7 @@ class ServingApi final : public Api {
   void Abort() override { scheduler_.Abort(); }
 
   absl::Status Authorize(const Caller& caller, Privilege needed) const override {
-    const absl::Status status = onnxd::Authorize(options_.access, caller, needed);
+    absl::Status status = onnxd::Authorize(options_.access, caller, needed);
     if (status.ok()) return status;
     if (needed == Privilege::kAdmin) Audit(caller, "authorize", status);
     const std::lock_guard lock(counts_mutex_);
@@ -133,7 +133,7 @@ class ServingApi final : public Api {
   }
 
   absl::StatusOr<bool> ModelReady(std::string_view name, std::string_view version) override {
-    const absl::Status status = Find(name, version).status();
+    absl::Status status = Find(name, version).status();
     if (status.ok() || absl::IsUnavailable(status)) return status.ok();
     // Clients poll this after an unload, and expect false rather than an error.
     if (absl::IsNotFound(status) && version.empty() && !name.empty() && ListModels(name).ok()) {
@@ -243,27 +243,27 @@ class ServingApi final : public Api {
 
   absl::StatusOr<int64_t> Pin(const Caller& caller, std::string_view name,
                               int64_t version) override {
-    const absl::StatusOr<int64_t> active = registry_->Pin(name, version);
+    absl::StatusOr<int64_t> active = registry_->Pin(name, version);
     AuditChange(caller, "rollback", name, active.status());
     return active;
   }
 
   absl::StatusOr<int64_t> Unpin(const Caller& caller, std::string_view name) override {
-    const absl::StatusOr<int64_t> active = registry_->Unpin(name);
+    absl::StatusOr<int64_t> active = registry_->Unpin(name);
     AuditChange(caller, "unpin", name, active.status());
     return active;
   }
 
   absl::Status Load(const Caller& caller, std::string_view name,
                     const LoadOverrides& overrides) override {
-    const absl::Status status = registry_->Load(name, overrides);
+    absl::Status status = registry_->Load(name, overrides);
     AuditChange(caller, "load", name, status);
     return status;
   }
 
   absl::Status Unload(const Caller& caller, std::string_view name) override {
     const std::string content = Content(name, &IndexEntry::active);
-    const absl::Status status = registry_->Unload(name);
+    absl::Status status = registry_->Unload(name);
     Audit(caller, Action("unload", name), status, content);
     return status;
   }

@@ -96,6 +96,7 @@ int Run(const Command& command, std::vector<std::string> arguments) {
   app.footer(command.details);
   app.get_formatter()->enable_footer_formatting(false);
   app.get_formatter()->column_width(36);
+  app.get_formatter()->long_option_alignment_ratio(0.15F);
   app.get_help_ptr()->group("Options");
   std::string config_path;
   if (command.configurable) {

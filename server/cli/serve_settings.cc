@@ -18,7 +18,7 @@ Flag Number(std::string names, decltype(Flag::target) target, std::string help, 
 
 Flag Choice(std::string names, std::string& target, std::string help,
             std::vector<std::string> choices) {
-  return {std::move(names), &target, std::move(help), "", false, {}, std::move(choices)};
+  return {std::move(names), &target, std::move(help), "TEXT", false, {}, std::move(choices)};
 }
 
 // Second spellings are those that KServe passes to Triton and to OpenVINO Model Server.

@@ -44,17 +44,23 @@ void Configure(grpc::ServerBuilder& builder, const GrpcOptions& options) {
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   // With this on, a second server would silently take half of the first one's connections.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  builder.SetMaxReceiveMessageSize(std::min<int64_t>(options.max_request_bytes, kIntMax));
+  // gRPC's own refusal cannot name the setting, so it comes only well past it. The floor leaves
+  // room for an upload's chunks.
+  constexpr int64_t kFloorBytes = 8 << 20;
+  const int64_t largest = std::clamp<int64_t>(
+      std::min<int64_t>(options.max_request_bytes, kIntMax) / 4 * 5, kFloorBytes, kIntMax);
+  builder.SetMaxReceiveMessageSize(largest);
 
   // Messages that are still arriving are in gRPC's buffers, outside the budget.
   grpc::ResourceQuota quota;
-  quota.Resize(std::max(2 * options.max_request_bytes, MemoryBudget() / 4));
+  quota.Resize(std::max(largest / 2 * 3, MemoryBudget() / 4));
   builder.SetResourceQuota(quota);
 }
 
 class Listener final : public GrpcServer {
  public:
-  Listener(Api& api, const GrpcOptions& options) : api_(api), options_(options), router_(api) {
+  Listener(Api& api, const GrpcOptions& options)
+      : api_(api), options_(options), router_(api, options.max_request_bytes) {
     AddInferenceService(api, router_);
     AddAdminService(api, options.http_port, router_);
     AddReflectionService(router_);

@@ -2,6 +2,7 @@
 #include <atomic>
 #include <deque>
 #include <optional>
+#include <thread>
 
 #include "absl/strings/match.h"
 #include "inference.pb.h"
@@ -47,25 +48,46 @@ struct ParsedRequest {
 
 class InferCall final : public grpc::ServerUnaryReactor {
  public:
-  InferCall(Api& api, Call& call, ByteBuffer& in, ByteBuffer& out) {
-    absl::StatusOr<InferRequest> request = parsed_.Decode(in, ControlOf(call.context, cancelled_));
-    if (!request.ok()) {
-      Finish(ToGrpc(request.status()));
-      return;
+  // A call that is answered at once gets gRPC's default reactor, which ends without a trip through
+  // the thread pool. Only a call that waits needs this one, to hear of its cancellation.
+  static grpc::ServerUnaryReactor* Start(Api& api, Call& call, ByteBuffer& in, ByteBuffer& out) {
+    auto self = std::make_unique<InferCall>();
+    auto answer = [pending = self.get(), &out](const absl::StatusOr<InferResponse>& response) {
+      pending->Answer(response, out);
+    };
+    auto request = self->parsed_.Decode(in, ControlOf(call.context, self->cancelled_));
+    if (request.ok()) {
+      api.Infer(*std::move(request), answer);
+    } else {
+      answer(request.status());
     }
-    api.Infer(*std::move(request), [this, &out](const absl::StatusOr<InferResponse>& response) {
-      absl::StatusOr<ByteBuffer> bytes = parsed_.Encode(response, /*in_stream=*/false);
-      if (bytes.ok()) out.Swap(&*bytes);
-      Finish(ToGrpc(bytes.status()));
-    });
+    self->starting_ = false;
+    if (!self->answered_at_once_) return self.release();
+    grpc::ServerUnaryReactor* reactor = call.context.DefaultReactor();
+    reactor->Finish(*self->answered_at_once_);
+    return reactor;
   }
 
  private:
+  void Answer(const absl::StatusOr<InferResponse>& response, ByteBuffer& out) {
+    absl::StatusOr<ByteBuffer> bytes = parsed_.Encode(response, /*in_stream=*/false);
+    if (bytes.ok()) out.Swap(&*bytes);
+    if (std::this_thread::get_id() == starter_ && starting_) {
+      answered_at_once_ = ToGrpc(bytes.status());
+    } else {
+      Finish(ToGrpc(bytes.status()));
+    }
+  }
+
   void OnCancel() override { cancelled_ = true; }
   void OnDone() override { delete this; }
 
   ParsedRequest parsed_;
   std::atomic<bool> cancelled_ = false;
+  // Only this thread touches the two after it.
+  const std::thread::id starter_ = std::this_thread::get_id();
+  bool starting_ = true;
+  std::optional<grpc::Status> answered_at_once_;
 };
 
 // Requests run side by side, and are answered in their order.
@@ -74,6 +96,7 @@ class InferStream final : public Stream {
   InferStream(Api& api, const Call& call)
       : api_(api),
         control_(ControlOf(call.context, cancelled_)),
+        max_request_bytes_(call.max_request_bytes),
         ends_on_error_(absl::EqualsIgnoreCase(call.Header("triton_grpc_error"), "true")) {}
 
   void Begin() override {
@@ -118,8 +141,10 @@ class InferStream final : public Stream {
       pending->answer = std::move(bytes);
       Advance();
     };
+    const absl::Status size = CheckSize(incoming_, max_request_bytes_);
     absl::StatusOr<InferRequest> request = pending->parsed.Decode(incoming_, control_);
     if (request.ok()) {
+      request->malformed.Update(size);
       api_.Infer(*std::move(request), answer);
     } else {
       answer(request.status());
@@ -164,6 +189,7 @@ class InferStream final : public Stream {
   Api& api_;
   std::atomic<bool> cancelled_ = false;
   const RunControl control_;
+  const int64_t max_request_bytes_;
   const bool ends_on_error_;
   ByteBuffer incoming_;
 
@@ -256,7 +282,7 @@ void AddInferenceService(Api& api, Router& router) {
   AddRepository(api, router);
   router.AddRaw(MethodPath("ModelInfer"), Privilege::kInference,
                 [&api](Call& call, ByteBuffer& in, ByteBuffer& out) {
-                  return new InferCall(api, call, in, out);
+                  return InferCall::Start(api, call, in, out);
                 });
   router.AddStream(MethodPath("ModelStreamInfer"), Privilege::kInference,
                    [&api](Call& call) { return std::make_shared<InferStream>(api, call); });

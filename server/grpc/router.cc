@@ -2,6 +2,8 @@
 
 #include <grpcpp/impl/server_callback_handlers.h>
 
+#include <utility>
+
 #include "absl/strings/str_replace.h"
 
 namespace onnxd {
@@ -39,6 +41,13 @@ std::string_view Call::Header(std::string_view key) const {
   return {found->second.data(), found->second.size()};
 }
 
+absl::Status CheckSize(const ByteBuffer& request, int64_t max_request_bytes) {
+  if (std::cmp_less_equal(request.Length(), max_request_bytes)) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("expected a request of at most %d bytes (--max-request-bytes), but got %d",
+                      max_request_bytes, request.Length()));
+}
+
 void Stream::OnDone() {
   const std::shared_ptr<Stream> self = shared_from_this();
   const std::lock_guard lock(router_->mutex_);
@@ -66,10 +75,10 @@ void Router::Register(std::string path, grpc::internal::RpcMethod::RpcType type,
 void Router::AddRaw(std::string path, Privilege needed, UnaryHandler handler) {
   auto start = [this, needed, handler = std::move(handler)](grpc::CallbackServerContext* context,
                                                             const ByteBuffer* in, ByteBuffer* out) {
-    Call call{*context};
-    if (const absl::Status status = Admit(call, needed); !status.ok()) {
-      return Finished(*context, status);
-    }
+    Call call{*context, {}, max_request_bytes_};
+    absl::Status status = Admit(call, needed);
+    if (status.ok()) status = CheckSize(*in, max_request_bytes_);
+    if (!status.ok()) return Finished(*context, status);
     // The buffer is this call's own, and emptying it frees a large request early.
     return handler(call, *const_cast<ByteBuffer*>(in), *out);
   };
@@ -94,7 +103,7 @@ void Router::AddSimple(std::string path, Privilege needed, SimpleHandler handler
 
 void Router::AddStream(std::string path, Privilege needed, StreamHandler handler) {
   auto start = [this, needed, handler = std::move(handler)](grpc::CallbackServerContext* context) {
-    Call call{*context};
+    Call call{*context, {}, max_request_bytes_};
     const absl::Status status = Admit(call, needed);
     const std::shared_ptr<Stream> stream =
         status.ok() ? handler(call) : std::make_shared<RefusedStream>(status);

@@ -22,10 +22,13 @@ struct Call {
   grpc::CallbackServerContext& context;
   // Its peer is filled in for admin calls only.
   Caller caller;
+  int64_t max_request_bytes = 0;
 
   // The value of a metadata key; empty if it is absent.
   std::string_view Header(std::string_view key) const;
 };
+
+absl::Status CheckSize(const grpc::ByteBuffer& request, int64_t max_request_bytes);
 
 class Router;
 
@@ -52,7 +55,7 @@ class Router final : public grpc::Service {
                                                                grpc::ByteBuffer& response)>;
   using StreamHandler = std::function<std::shared_ptr<Stream>(Call&)>;
 
-  explicit Router(Api& api) : api_(api) {}
+  Router(Api& api, int64_t max_request_bytes) : api_(api), max_request_bytes_(max_request_bytes) {}
 
   // `path` is "/package.Service/Method".
   void AddRaw(std::string path, Privilege needed, UnaryHandler handler);
@@ -86,6 +89,7 @@ class Router final : public grpc::Service {
   absl::Status Admit(Call& call, Privilege needed) const;
 
   Api& api_;
+  const int64_t max_request_bytes_;
   // gRPC keeps pointers to these.
   std::deque<std::string> paths_;
   mutable std::mutex mutex_;

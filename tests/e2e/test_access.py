@@ -1,6 +1,7 @@
 """Tokens, origins, TLS, the audit log and request limits, over gRPC."""
 
 import hashlib
+import random
 import re
 import subprocess
 import threading
@@ -154,12 +155,12 @@ def test_requests_past_the_size_limit_are_refused_before_they_are_inflated(start
         return raw_request("m", "x", np.zeros((size // 12, 3), np.float32), "FP32")
 
     assert send(server, zeros(999_000)).code() == grpc.StatusCode.OK
-    with refused("RESOURCE_EXHAUSTED", "1000000"):
+    with refused("RESOURCE_EXHAUSTED", "1000000", "--max-request-bytes"):
         send(server, zeros(1_000_100)).result()
     before = peak_memory(server)
     with refused("RESOURCE_EXHAUSTED"):
-        send(server, zeros(200_000_000), compression=grpc.Compression.Gzip).result()
-    assert peak_memory(server) - before < 100e6
+        send(server, zeros(60_000_000), compression=grpc.Compression.Gzip).result()
+    assert peak_memory(server) - before < 40e6
 
 
 def test_a_small_message_that_parses_into_a_large_one_is_refused(start):
@@ -167,6 +168,35 @@ def test_a_small_message_that_parses_into_a_large_one_is_refused(start):
     empty_inputs = b"\x2a\x00" * 2_000_000
     with refused("RESOURCE_EXHAUSTED", "--memory-budget"):
         server.channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(empty_inputs)
+
+
+def test_damaged_requests_get_a_status_and_the_server_lives_on(server):
+    server.add("target", scale())
+    typed = {"name": "x", "datatype": "FP32", "shape": [1, 3]}
+    typed["contents"] = {"fp32_contents": [1, 2, 3]}
+    top = {"name": "y", "parameters": {"classification": {"int64_param": 2}}}
+    seeds = [
+        request("ModelInfer", model_name="target", inputs=[typed], outputs=[top]),
+        raw_request("target", "x", X["x"], "FP32", priority=1, timeout=10**9),
+        raw_request("target", "x", np.array([[0] * 3], np.uint32), "BYTES"),
+        raw_request("target", "x", np.ones((400, 3), np.float32), "FP32"),
+    ]
+    infer = server.channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+    chance = random.Random(0)
+    seen = set()
+    for _ in range(1000):
+        message = bytearray(chance.choice(seeds).SerializeToString(deterministic=True))
+        for _ in range(chance.randint(1, 3)):
+            at = chance.randrange(min(len(message), 100))
+            message[at : at + chance.choice([0, 1, 1, 1])] = chance.randbytes(
+                chance.choice([0, 1, 1])
+            )
+        try:
+            infer(bytes(message))
+        except grpc.RpcError as error:
+            seen.add(error.code().name)
+    assert "INVALID_ARGUMENT" in seen and not seen & {"INTERNAL", "UNKNOWN"}
+    assert server.infer("target", X)["y"].sum() == 6
 
 
 def test_a_stalled_upload_is_ended_and_gives_up_its_place(start):

@@ -176,7 +176,7 @@ def test_the_commented_config_has_every_setting_with_its_default(start):
     config = ROOT / "config" / "onnxd.toml"
     usage = subprocess.check_output([ONNXD, "serve", "--help"], text=True)
     defaults = dict(
-        re.findall(r"^ {1,10}--([a-z-]+)[^\n\[]*?(?:\[(\S+)\]|  |$)", usage, re.MULTILINE)
+        re.findall(r"^ {1,14}--([a-z-]+)[^\n\[]*?(?:\[(\S+)\]|  |$)", usage, re.MULTILINE)
     )
     described = re.findall(r"^(?:# )?([a-z-]+) = ", config.read_text(), re.MULTILINE)
     assert set(described) == set(defaults) - {"config", "log-verbose", "strict-model-config"}

@@ -40,7 +40,7 @@ def services() -> dict[str, Any]:
         (BUILD / "generated" / "descriptors.binpb").read_bytes()
     )
     pool = descriptor_pool.DescriptorPool()
-    found = {}
+    found: dict[str, Any] = {}
     for file in files.file:
         described = pool.AddSerializedFile(file.SerializeToString())
         found |= {service.full_name: service for service in described.services_by_name.values()}
