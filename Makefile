@@ -45,6 +45,17 @@ bench: configure models-deps  ## Time the engine beside ONNX Runtime and OpenVIN
 	$(BUILD) --target onnxd_test_engine
 	$(MODELS_PYTHON) -m tests.benchmarks.engine $(ARGS)
 
+.PHONY: bench-serving test-clients
+bench-serving: build test-deps models-deps  ## Time the server under load, beside KServe's
+	@scripts/install-deps.sh clients
+	$(BUILD) --target onnxd_test_engine load_generator
+	$(MODELS_PYTHON) -m tests.models.zoo resnet50 minilm
+	$(PYTHON) -m tests.benchmarks.serving $(ARGS)
+
+test-clients: build test-deps  ## Call the server with KServe, perf_analyzer, grpcurl and promtool
+	@scripts/install-deps.sh clients deploy
+	$(PYTHON) -m pytest -m slow tests/clients/test_clients.py $(ARGS)
+
 operators-doc: configure test-deps  ## Write docs/operators.md from the operator registry
 	$(BUILD) --target onnxd_test_engine
 	$(PYTHON) -m tests.conformance.operators_doc

@@ -6,6 +6,7 @@
 #   test     venv-test/    Python test tools; needs `build`
 #   models   venv-models/  exporters and rival runtimes
 #   deploy   env-deploy/   Helm, Kubernetes, Prometheus and a load balancer
+#   clients  venv-clients/, env-clients/, perf-analyzer/  other projects' clients; needs `build`
 set -euo pipefail
 cd "$(dirname "$0")/.."
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/onnxd
@@ -52,6 +53,13 @@ install_lists() {
   cat "$@" >"$prefix/.installed"
 }
 
+# NVIDIA builds it for a newer C library than many systems have, so it runs on env-clients' own.
+perf_analyzer() {
+  [ -d "$cache/perf-analyzer" ] || "$cache/env/bin/python" -m pip install --quiet --no-deps \
+    --root-user-action=ignore --platform manylinux_2_38_x86_64 --only-binary :all: \
+    --target "$cache/perf-analyzer" perf-analyzer==2.60.0
+}
+
 # Checkouts share the cache, so only one installs at a time.
 exec 9>"$cache/install.lock"
 flock 9
@@ -59,9 +67,14 @@ flock 9
 for set in "$@"; do
   case $set in
     build) install_lists env environment.yml ;;
+    clients)
+      install_lists venv-clients tests/clients/requirements.txt
+      install_lists env-clients tests/clients/environment.yml
+      perf_analyzer
+      ;;
     test) install_lists venv-test tests/requirements.txt ;;
     models) install_lists venv-models tests/models/environment.yml tests/models/requirements.txt ;;
     deploy) install_lists env-deploy tests/deploy/environment.yml; promtool ;;
-    *) echo "Usage: $0 [build|test|models|deploy]..." >&2; exit 2 ;;
+    *) echo "Usage: $0 [build|test|models|deploy|clients]..." >&2; exit 2 ;;
   esac
 done

@@ -25,6 +25,13 @@ onnxd_tests(engine/base onnxd_base)
 onnxd_tests(engine/tensor onnxd_tensor)
 onnxd_tests(engine/kernels onnxd_kernels)
 onnxd_tests(engine/runtime onnxd_engine)
+if(ONNXD_BUILD_SERVER)
+  onnxd_tests(server/api onnxd_api)
+  onnxd_tests(server/scheduler onnxd_scheduler)
+
+  add_executable(load_generator EXCLUDE_FROM_ALL benchmarks/serving/load_generator.cc)
+  target_link_libraries(load_generator PRIVATE gRPC::grpc++)
+endif()
 
 # The engine for the tests that are written in Python.
 add_library(onnxd_test_engine MODULE support/engine_binding.cc)
