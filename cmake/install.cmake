@@ -12,9 +12,7 @@ foreach(layer base tensor graph kernels ops rewrite runtime import engine)
   set_target_properties(onnxd_${layer} PROPERTIES EXPORT_NAME ${layer})
   install(TARGETS onnxd_${layer} EXPORT onnxd INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/onnxd)
 endforeach()
-install(DIRECTORY engine DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/onnxd
-        FILES_MATCHING PATTERN "*.h" PATTERN kernels EXCLUDE PATTERN ops EXCLUDE
-        PATTERN rewrite EXCLUDE PATTERN import EXCLUDE)
+install(DIRECTORY engine DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/onnxd FILES_MATCHING PATTERN "*.h")
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/onnxd)
 install(EXPORT onnxd NAMESPACE onnxd:: FILE onnxd-targets.cmake DESTINATION ${package_folder})
