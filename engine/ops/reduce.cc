@@ -210,10 +210,10 @@ class Cumulative final : public Operator {
 void RegisterReduceFamily(OperatorRegistry& ops) {
   using enum Reducer;
   const auto add = [&ops]<typename Op>(std::in_place_type_t<Op>, std::string_view name,
-                                       std::vector<int> versions, auto variant,
+                                       const std::vector<int>& versions, auto variant,
                                        DTypeSet types = NumberTypes::kSet) {
     ops.Add({.name = name,
-             .versions = std::move(versions),
+             .versions = versions,
              .types = types,
              .make = [variant](NodeReader& node) -> OperatorOr {
                return std::make_shared<Op>(variant, node);

@@ -12,7 +12,7 @@ from tests.support import engine, oracle
 def normal(*shape: int, dtype: npt.DTypeLike = np.float32, seed: int = 0) -> np.ndarray:
     """Normal numbers. For an integer type they are whole, and from 1 to 9 in size."""
     random = np.random.default_rng([zlib.crc32(repr(shape).encode()), seed])
-    values = random.standard_normal(shape)
+    values: np.ndarray = random.standard_normal(shape)
     if np.dtype(dtype).kind in "iu":
         sizes = random.integers(1, 10, shape)
         values = sizes * (np.sign(values) if np.dtype(dtype).kind == "i" else 1.0)

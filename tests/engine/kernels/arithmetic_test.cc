@@ -47,7 +47,8 @@ TEST(ElementwiseTest, PairsAreCombinedComparedAndChosen) {
           for (int64_t i = 0; i < 2 * size; ++i) {
             const double x = a[i];
             const double y = b[i % size * step];
-            const double results[] = {x + y, x - y, x * y, x / y, std::min(x, y), std::max(x, y), x < 0 ? x * y : x};
+            const double results[] = {
+                x + y, x - y, x * y, x / y, std::min(x, y), std::max(x, y), x < 0 ? x * y : x};
             ExpectClose(out[i], results[kind]);
           }
         }
@@ -79,9 +80,21 @@ TEST(ElementwiseTest, FunctionsMatchTheirDefinitions) {
       for (size_t i = 0; i < in.size(); ++i) {
         const double x = in[i];
         const double softplus = std::log1p(std::exp(x));
-        const double results[] = {std::abs(x), -x, std::floor(x), std::ceil(x), std::nearbyint(x), std::sqrt(x),
-                                  1 / in[i], x * x, x * x * x, std::exp(x), std::log(x), std::erf(x),
-                                  x / (1 + std::abs(x)), softplus, x * std::tanh(softplus),
+        const double results[] = {std::abs(x),
+                                  -x,
+                                  std::floor(x),
+                                  std::ceil(x),
+                                  std::nearbyint(x),
+                                  std::sqrt(x),
+                                  1 / in[i],
+                                  x * x,
+                                  x * x * x,
+                                  std::exp(x),
+                                  std::log(x),
+                                  std::erf(x),
+                                  x / (1 + std::abs(x)),
+                                  softplus,
+                                  x * std::tanh(softplus),
                                   2 * (x > 0 ? x : 1.5 * std::expm1(x))};
         ExpectClose(out[i], results[kind]);
       }
@@ -107,11 +120,13 @@ TEST(ReduceTest, RowsAndColumnsAreReduced) {
       std::vector<float> by_columns(size);
       for (int kind = 0; kind <= static_cast<int>(ReduceKind::kMax); ++kind) {
         ReduceRows(static_cast<ReduceKind>(kind), x.rows.data(), size, size, by_rows.data());
-        ReduceColumns(static_cast<ReduceKind>(kind), x.columns.data(), size, size, size, by_columns.data());
+        ReduceColumns(static_cast<ReduceKind>(kind), x.columns.data(), size, size, size,
+                      by_columns.data());
         for (int64_t row = 0; row < size; ++row) {
           std::array<double, 5> totals = {0, 0, 0, INFINITY, -INFINITY};
           for (const double v : std::span(x.rows).subspan(row * size, size)) {
-            totals = {totals[0] + v, totals[1] + v * v, totals[2] + std::abs(v), std::min(totals[3], v), std::max(totals[4], v)};
+            totals = {totals[0] + v, totals[1] + v * v, totals[2] + std::abs(v),
+                      std::min(totals[3], v), std::max(totals[4], v)};
           }
           ExpectClose(by_rows[row], totals[kind], 1e-5);
           ExpectClose(by_columns[row], totals[kind], 1e-5);
@@ -173,7 +188,8 @@ void ExpectAttended(const AttentionArgs& args, int64_t head, int64_t query) {
   const std::vector<double> weights = ExpectedSoftmax(scores);
   for (int64_t i = 0; i < sizes.value_depth; ++i) {
     double sum = 0;
-    for (int64_t k = 0; k < std::ssize(weights); ++k) sum += weights[k] * args.value.At(0, head, k)[i];
+    for (int64_t k = 0; k < std::ssize(weights); ++k)
+      sum += weights[k] * args.value.At(0, head, k)[i];
     ExpectClose(args.output.At(0, head, query)[i], sum);
   }
 }
@@ -196,7 +212,8 @@ TEST(AttentionTest, MatchesItsDefinition) {
             .causal_offset = causal ? std::optional<int64_t>(4) : std::nullopt,
         };
         ThreeWorkers parallel;
-        std::vector<float> scratch(AttentionScratchBytes(sizes, parallel.workers()) / sizeof(float));
+        std::vector<float> scratch(AttentionScratchBytes(sizes, parallel.workers()) /
+                                   sizeof(float));
         Attend(args, scratch.data(), parallel);
         for (int64_t i = 0; i < 2 * queries; ++i) ExpectAttended(args, i % 2, i / 2);
       }
