@@ -87,7 +87,7 @@ class Attention final : public Operator {
 
   // The mask and the lengths as one float32 term of the scores; null if there are neither.
   absl::StatusOr<Tensor> Bias(const MultiHead& heads, const RunContext& run) const {
-    const Tensor mask = run.has_input(kMask) ? run.input_tensor(kMask) : Tensor();
+    Tensor mask = run.has_input(kMask) ? run.input_tensor(kMask) : Tensor();
     const int64_t* lengths = run.input<int64_t>(kLengths);
     const int64_t keys = mask && !pads_mask_ ? mask.dim(-1) : heads.keys();
     if (lengths == nullptr &&

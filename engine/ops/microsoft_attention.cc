@@ -94,9 +94,9 @@ class MaskedAttention : public Operator {
   }
 
   absl::StatusOr<Tensor> Bias(const MultiHead& heads, const RunContext& run) const {
-    const Tensor bias = run.has_input(bias_input_) ? run.input_tensor(bias_input_) : Tensor();
+    Tensor bias = run.has_input(bias_input_) ? run.input_tensor(bias_input_) : Tensor();
     if (!run.has_input(mask_input_)) return bias;
-    ASSIGN_OR_RETURN(const Tensor mask, MaskTerm(heads, run.input_tensor(mask_input_)));
+    ASSIGN_OR_RETURN(Tensor mask, MaskTerm(heads, run.input_tensor(mask_input_)));
     if (!bias) return mask;
     ASSIGN_OR_RETURN(const Shape shape, Broadcast(mask.shape(), bias.shape()));
     ASSIGN_OR_RETURN(Tensor sum, Tensor::Allocate(kFloat32, shape));
