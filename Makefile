@@ -25,9 +25,6 @@ build: configure  ## Build build/bin/onnxd
 	$(BUILD) --target onnxd
 
 run: build  ## Serve the demo model, and any that were uploaded
-	@mkdir -p model-repository
-	@printf '\nGet a prediction from another terminal:\n\n  %s\n\n' \
-		"'$(CURDIR)/build/bin/onnxd' infer digits '$(CURDIR)/config/demo/seven.npy'"
 	@build/bin/onnxd serve --demo --model-repository model-repository $(ARGS)
 
 test: build-all test-deps  ## Run the unit, conformance and end-to-end tests

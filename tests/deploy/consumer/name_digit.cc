@@ -11,7 +11,7 @@ int main(int argc, char** argv) {
   float pixels[8][8] = {};
   for (auto& row : pixels) row[3] = row[4] = 16;
   const std::vector<onnxd::NamedValue> inputs = {
-      {"image", onnxd::Tensor::Borrow(onnxd::DType::kFloat32, {1, 8, 8}, pixels)}};
+      {"image", onnxd::Tensor::Borrow(onnxd::DType::kFloat32, onnxd::Shape{1, 8, 8}, pixels)}};
   const auto outputs = loaded.model->Run(inputs, {.outputs = {"label"}});
   if (!outputs.ok()) {
     std::cerr << outputs.status() << "\n";
