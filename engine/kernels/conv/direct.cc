@@ -115,7 +115,7 @@ class DirectFilter final : public Filter {
     const WindowAxis& cut = shape.axes[0];
     auto line_floats = static_cast<double>(weights_.in_channels() + 1);
     for (size_t i = 1; i < shape.axes.size(); ++i) line_floats *= Extent(shape.axes[i]);
-    const auto cached = static_cast<int64_t>(CacheFloats() / 3 / line_floats / cut.stride);
+    const auto cached = static_cast<int64_t>(CacheFloats() / (3 * line_floats * cut.stride));
     const int64_t line_pixels = shape.out_pixels() / shape.batch / cut.output;
     // Each band reads all the weights, and copies again the lines that it shares with the next.
     const int64_t lines =

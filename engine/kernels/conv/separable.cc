@@ -20,7 +20,7 @@ struct Plan {
     const double line_floats =
         static_cast<double>(conv.channels) * (static_cast<double>(y.stride) * x.input + x.output);
     // A step must have enough pixels to be worth reading the 1x1 weights for.
-    const auto cached = static_cast<int64_t>(CacheFloats() / 2 / line_floats);
+    const auto cached = static_cast<int64_t>(CacheFloats() / (2 * line_floats));
     const int64_t most = std::max(cached, CeilDiv(16 * TileRows(), x.output));
     // The first stage is done twice for the lines that two bands share.
     const int64_t least =
