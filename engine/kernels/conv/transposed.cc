@@ -92,7 +92,7 @@ class TransposedFilter final : public Filter {
                                    std::min(shared, axis.input) * 16);
     Bands bands = {1, axis.output, axis.input, 1};
     if (lines * 2 <= axis.input) {
-      bands.outputs = lines * axis.stride;
+      bands.outputs = std::min(lines * axis.stride, axis.output);
       bands.inputs = lines + shared + 1;
       bands.per_image = CeilDiv(axis.output, bands.outputs);
     } else {
@@ -127,11 +127,11 @@ class TransposedFilter final : public Filter {
     const int64_t images = std::min(bands.images, shape.batch - image);
     const int64_t first = band % bands.per_image * bands.outputs;
     const int64_t count = std::min(bands.outputs, cut.output - first);
+    const bool reads_all = bands.inputs >= cut.input;
     const int64_t before = std::max<int64_t>(first + cut.pad_begin - cut.span() + 1, 0);
-    const int64_t origin =
-        bands.per_image == 1 ? 0 : std::min(CeilDiv(before, cut.stride), cut.input);
+    const int64_t origin = reads_all ? 0 : std::min(CeilDiv(before, cut.stride), cut.input);
     const int64_t needed = (first + count - 1 + cut.pad_begin) / cut.stride + 1 - origin;
-    const int64_t inputs = bands.per_image == 1 ? cut.input : std::min(needed, cut.input - origin);
+    const int64_t inputs = reads_all ? cut.input : std::min(needed, cut.input - origin);
 
     const Scratch scratch(*this, shape, bands, memory);
     const int64_t line = LinePixels(shape);
