@@ -46,7 +46,8 @@ class TfIdfVectorizer final : public Operator {
         shortest_(node.Int("min_gram_length")),
         longest_(node.Int("max_gram_length")),
         most_skips_(node.Int("max_skip_count")),
-        weights_(node.Floats("weights")), gram_columns_(node.Ints("ngram_indexes")) {
+        weights_(node.Floats("weights")),
+        gram_columns_(node.Ints("ngram_indexes")) {
     if (shortest_ < 1 || longest_ < shortest_) {
       node.Refuse(Invalid("min_gram_length and max_gram_length must rise from 1, but are %d and %d",
                           shortest_, longest_));
@@ -63,8 +64,11 @@ class TfIdfVectorizer final : public Operator {
       pool.push_back(tokens_.try_emplace(text, std::ssize(tokens_)).first->second);
     }
     node.Refuse(AddGrams(pool, node.Ints("ngram_counts")));
- if (weights_.empty() || mode_ == Mode::kCount) weights_.assign(gram_columns_.size(), 1);
- if (weights_.size() != gram_columns_.size()) { node.Refuse(Invalid("weights must be as many as the %d ngram_indexes, but are %d", gram_columns_.size(), weights_.size())); }
+    if (weights_.empty() || mode_ == Mode::kCount) weights_.assign(gram_columns_.size(), 1);
+    if (weights_.size() != gram_columns_.size()) {
+      node.Refuse(Invalid("weights must be as many as the %d ngram_indexes, but are %d",
+                          gram_columns_.size(), weights_.size()));
+    }
   }
 
   DType OutputType(const NodeInfo& /*node*/, int /*output*/) const override {
@@ -126,10 +130,11 @@ class TfIdfVectorizer final : public Operator {
         }
       }
     }
-    
+
     for (const int64_t column : gram_columns_) {
       if (column < 0 || column >= kMaxElements) {
-        return Invalid("ngram_indexes must be from 0 to %d, but holds %d", kMaxElements - 1, column);
+        return Invalid("ngram_indexes must be from 0 to %d, but holds %d", kMaxElements - 1,
+                       column);
       }
       columns_ = std::max(columns_, column + 1);
     }
@@ -156,9 +161,9 @@ class TfIdfVectorizer final : public Operator {
           node = tree_.Follow(node, tokens[at]);
           if (node == GramTree::kNone) break;
           const int64_t gram = tree_.gram(node);
- if (length < shortest || gram == GramTree::kNone) continue;
- float& count = counts[gram_columns_[gram]];
- count = weights_[gram] + (mode_ == Mode::kWeight ? 0 : count);
+          if (length < shortest || gram == GramTree::kNone) continue;
+          float& count = counts[gram_columns_[gram]];
+          count = weights_[gram] + (mode_ == Mode::kWeight ? 0 : count);
         }
       }
     }
@@ -170,7 +175,7 @@ class TfIdfVectorizer final : public Operator {
   int64_t longest_;
   int64_t most_skips_;
   std::vector<float> weights_;
- std::vector<int64_t> gram_columns_;
+  std::vector<int64_t> gram_columns_;
   absl::flat_hash_map<std::string, int64_t> tokens_;
   GramTree tree_;
   int64_t columns_ = 0;
