@@ -53,6 +53,14 @@ test-clients: build test-deps  ## Call the server with KServe, perf_analyzer, gr
 	@scripts/install-deps.sh clients deploy
 	$(PYTHON) -m pytest -m slow tests/clients/test_clients.py $(ARGS)
 
+.PHONY: soak test-page
+soak: build test-deps  ## Kill a server 200 times, and watch its memory over long runs
+	$(PYTHON) -m pytest -m slow -v -s tests/e2e/test_durability.py $(ARGS)
+
+test-page: build  ## Drive the web page in the Chromium on PATH
+	@scripts/install-deps.sh clients
+	"$(CACHE)/venv-clients/bin/python" -m pytest -m slow -v tests/clients/test_page.py $(ARGS)
+
 operators-doc: configure test-deps  ## Write docs/operators.md from the operator registry
 	$(BUILD) --target onnxd_test_engine
 	$(PYTHON) -m tests.conformance.operators_doc

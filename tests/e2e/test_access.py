@@ -3,14 +3,13 @@
 import hashlib
 import random
 import re
-import subprocess
 import threading
 
 import grpc
 import numpy as np
 import pytest
 
-from tests.e2e.serving_models import raw_request, refused, scale, send
+from tests.e2e.serving_models import make_identity, raw_request, refused, scale, send
 from tests.support.server import Server, request, services, wait_until
 
 ADMIN, INFERENCE = "admin-token-for-tests", "inference-token-for-tests"
@@ -89,16 +88,6 @@ def test_an_inference_token_alone_guards_admin_calls_too(start):
     server = start(env={"ONNXD_INFERENCE_TOKEN": INFERENCE})
     assert outcome(server, "/onnxd.v1.Admin/ListModels") == grpc.StatusCode.UNAUTHENTICATED
     assert outcome(server, "/onnxd.v1.Admin/ListModels", INFERENCE) == grpc.StatusCode.OK
-
-
-def make_identity(folder, name):
-    """A self-signed certificate for 127.0.0.1 and its key, as paths."""
-    certificate, key = folder / f"{name}.crt", folder / f"{name}.key"
-    command = ["openssl", "req", "-x509", "-nodes", "-days", "1"]
-    command += ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
-    command += ["-subj", f"/CN={name}", "-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run([*command, "-out", certificate, "-keyout", key], check=True, capture_output=True)
-    return certificate, key
 
 
 def trusting(server_identity, own=None):
