@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,6 +43,7 @@ def _library() -> ctypes.CDLL:
         "SessionReport": [pointer, pointer],
         "SessionClearInputs": [None, pointer],
         "SessionAddArray": [None, pointer, text, number, number, pointer, pointer],
+        "SessionAddStrings": [pointer, pointer, text, number, pointer, text],
         "SessionAddProto": [pointer, pointer, text, number, text, number],
         "SessionRun": [pointer, pointer, ctypes.c_double],
         "SessionOutputs": [pointer, pointer],
@@ -152,6 +154,9 @@ def _raise_failure(reply: int | None) -> None:
         raise RunError(*map(_text, _read(reply)))
 
 
+_onnx_type = functools.cache(helper.np_dtype_to_tensor_dtype)
+
+
 def _to_proto(array: Any) -> onnx.TensorProto:
     array = np.asarray(array)
     return numpy_helper.from_array(array.astype(object) if array.dtype.kind in "SU" else array)
@@ -213,9 +218,29 @@ class Model:
         self._library.SessionClearInputs(self._session)
         self._borrowed = []
         for name, value in inputs.items():
-            self._bind_one(name, value)
+            if not (isinstance(value, np.ndarray) and self._bind_plain(name.encode(), value)):
+                self._bind_proto(name, value)
 
-    def _bind_one(self, name: str, value: Any) -> None:
+    def _bind_plain(self, name: bytes, array: np.ndarray) -> bool:
+        """Numbers and plain text skip protobuf, which costs more than a small model's run."""
+        shape = struct.pack(f"{array.ndim}q", *array.shape)
+        if array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1:
+            array = np.asarray(array, order="C")
+            self._borrowed.append(array)
+            dtype = _onnx_type(array.dtype)
+            self._library.SessionAddArray(
+                self._session, name, dtype, array.ndim, shape, array.ctypes.data
+            )
+            return True
+        words = array.ravel().tolist() if array.dtype.kind in "OU" else []
+        if set(map(type, words)) != {str} or (text := "\0".join(words)).count("\0") >= len(words):
+            return False
+        _raise_failure(
+            self._library.SessionAddStrings(self._session, name, array.ndim, shape, text.encode())
+        )
+        return True
+
+    def _bind_proto(self, name: str, value: Any) -> None:
         if isinstance(value, onnx.OptionalProto):
             present = [item for key, item in value.ListFields() if key.name.endswith("_value")]
             value = present[0] if present else None
@@ -224,16 +249,7 @@ class Model:
         if isinstance(value, list):
             value = onnx.SequenceProto(tensor_values=[_to_proto(item) for item in value])
         if not isinstance(value, onnx.TensorProto | onnx.SequenceProto):
-            array = np.asarray(value, order="C")
-            if array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1:
-                self._borrowed.append(array)
-                dtype = helper.np_dtype_to_tensor_dtype(array.dtype)
-                shape = (ctypes.c_int64 * array.ndim)(*array.shape)
-                self._library.SessionAddArray(
-                    self._session, name.encode(), dtype, array.ndim, shape, array.ctypes.data
-                )
-                return
-            value = _to_proto(array)
+            value = _to_proto(value)
         items = 0
         if isinstance(value, onnx.SequenceProto):
             items = (

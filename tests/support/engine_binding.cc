@@ -104,7 +104,20 @@ void SessionAddArray(Session* session, const char* name, int64_t dtype, int64_t 
       {name, Tensor::Borrow(static_cast<DType>(dtype), Dims(shape, rank), data)});
 }
 
-// Null on success, as for the calls below; otherwise the status code and message.
+// Null on success, as for the calls below; otherwise the status code and message. `text` is the
+// strings, each ended by a zero byte.
+Reply* SessionAddStrings(Session* session, const char* name, int64_t rank, const int64_t* shape,
+                         const char* text) {
+  absl::StatusOr<Tensor> tensor = Tensor::Allocate(DType::kString, Dims(shape, rank));
+  if (!tensor.ok()) return Failure(tensor.status());
+  for (std::string& element : tensor->mutable_values<std::string>()) {
+    element = text;
+    text += element.size() + 1;
+  }
+  session->inputs.push_back({name, *tensor});
+  return nullptr;
+}
+
 Reply* SessionAddProto(Session* session, const char* name, int64_t sequence_of, const char* bytes,
                        int64_t size) {
   const ValueSpec spec = {.kind = sequence_of != 0 ? ValueKind::kSequence : ValueKind::kTensor,
