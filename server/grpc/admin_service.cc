@@ -1,4 +1,6 @@
 // onnxd.v1.Admin.
+#include <utf8_validity.h>
+
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -25,7 +27,8 @@ void Describe(const Finding& finding, v1::Finding& out) {
 
 // A string field must be UTF-8, which the names in a file need not be.
 void Describe(const ValueSpec& spec, v1::ValueSpec& out) {
-  out.set_name(Printable(spec.name));
+  // A client has to send this very name back.
+  out.set_name(utf8_range::IsStructurallyValid(spec.name) ? spec.name : Printable(spec.name));
   out.set_kind(spec.kind == ValueKind::kSequence ? "sequence" : "tensor");
   out.set_optional(spec.optional);
   out.set_has_default(spec.has_default);

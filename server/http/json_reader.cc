@@ -138,6 +138,20 @@ class Document {
 
 absl::Status TooDeep() { return Invalid("the JSON is nested more than %d deep", kMaxJsonDepth); }
 
+// This and the other Store functions give false for a value that the type cannot hold.
+template <typename T>
+bool StoreInteger(const Scalar& scalar, T& out) {
+  const auto store = [&](auto value) {
+    out = static_cast<T>(value);
+    return std::in_range<T>(value);
+  };
+  if (const auto* value = std::get_if<int64_t>(&scalar)) return store(*value);
+  if (const auto* value = std::get_if<uint64_t>(&scalar)) return store(*value);
+  const auto* value = std::get_if<double>(&scalar);
+  return value != nullptr && std::abs(*value) <= 0x1p53 && std::trunc(*value) == *value &&
+         store(static_cast<int64_t>(*value));
+}
+
 class TreeReader {
  public:
   explicit TreeReader(Document& document) : document_(document) {}
@@ -159,6 +173,8 @@ class TreeReader {
     }
     Scalar scalar;
     RETURN_IF_ERROR(document_.ReadScalar(value, token, scalar));
+    // JSON has one kind of number, and some writers give every one a decimal point.
+    if (int64_t whole = 0; StoreInteger(scalar, whole)) scalar = whole;
     std::visit(
         [&]<typename T>(T content) {
           out.content.emplace<std::conditional_t<std::is_class_v<T>, std::string, T>>(content);
@@ -214,20 +230,6 @@ std::optional<double> AsDouble(const Scalar& scalar) {
   if (const auto* value = std::get_if<int64_t>(&scalar)) return static_cast<double>(*value);
   if (const auto* value = std::get_if<uint64_t>(&scalar)) return static_cast<double>(*value);
   return std::nullopt;
-}
-
-// Each gives false for a value that the type cannot hold.
-template <typename T>
-bool StoreInteger(const Scalar& scalar, T& out) {
-  const auto store = [&](auto value) {
-    out = static_cast<T>(value);
-    return std::in_range<T>(value);
-  };
-  if (const auto* value = std::get_if<int64_t>(&scalar)) return store(*value);
-  if (const auto* value = std::get_if<uint64_t>(&scalar)) return store(*value);
-  const auto* value = std::get_if<double>(&scalar);
-  return value != nullptr && std::abs(*value) <= 0x1p53 && std::trunc(*value) == *value &&
-         store(static_cast<int64_t>(*value));
 }
 
 bool StoreFloat(const Scalar& scalar, Tensor& tensor, int64_t index) {

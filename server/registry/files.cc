@@ -134,7 +134,8 @@ absl::StatusOr<std::string> ReadTextFile(const Path& path) {
 }
 
 absl::Status SyncPath(const Path& path) {
-  ASSIGN_OR_RETURN(File file, File::Open(path, O_RDONLY));
+  // A bare file name has the empty path for its parent.
+  ASSIGN_OR_RETURN(File file, File::Open(path.empty() ? "." : path, O_RDONLY));
   return file.Sync();
 }
 

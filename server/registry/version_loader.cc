@@ -58,7 +58,10 @@ void ReadLabels(const VersionRequest& request, TensorConfig& output, std::vector
     findings.Error("labels-unreadable", absl::StrCat("it has more than ", kMaxLabels, " lines"));
     return;
   }
-  if (lines.empty()) return;
+  if (lines.empty()) {
+    findings.Warning("config-ignored", "the label file is empty", "Classes get no labels");
+    return;
+  }
   for (const std::string_view line : absl::StrSplit(lines, '\n')) {
     const std::string_view label = output.labels.emplace_back(absl::StripAsciiWhitespace(line));
     if (utf8_range::IsStructurallyValid(label)) continue;

@@ -84,7 +84,7 @@ def test_the_snippets_work_as_pasted_whatever_the_names(server, tmp_path):
           y = GlobalMaxPool(image)
           same = Identity(text)
         }""")
-    model.graph.input[2].name = 'it\'s "$(odd)" \\ <b> é'
+    model.graph.input[2].name = 'it\'s "$(odd)" \\ <b> \x1b[31m é'
     model.producer_name = "\x1b]0;title\x07"
     text = onnxd("upload", saved(tmp_path, model), "--name", "a b's ü?", server=server).stdout
     assert not re.search("[\x00-\x09\x0b-\x1f]", text)

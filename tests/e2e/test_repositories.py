@@ -137,7 +137,9 @@ def test_what_cannot_be_honoured_is_named(tmp_path, config, code, words):
     assert finding["severity"] == ("warning" if code == "config-ignored" else "error")
 
 
-def test_labels_in_another_encoding_are_named(tmp_path):
+def test_labels_that_are_empty_or_in_another_encoding_are_named(tmp_path):
+    (finding,) = findings_of(tmp_path, CONFIG, **{"m/labels.txt": "\r\n"})
+    assert finding["severity"] == "warning" and "empty" in finding["message"]
     (finding,) = findings_of(tmp_path, CONFIG, **{"m/labels.txt": LABELS.encode("cp1252")})
     assert "line 3" in finding["message"] and "UTF-8" in finding["advice"]
 

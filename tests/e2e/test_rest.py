@@ -137,7 +137,7 @@ def test_a_body_may_be_one_raw_input(server, client):
         lambda text: "\ufeff" + text.replace("\n", "\r\n") + "\r\n\r\n",
         lambda text: json.dumps(json.loads(text), sort_keys=True),
         lambda text: json.dumps(
-            {"inputs": [{**ROW, "data": [[1.0, 2e0, 30e-1]]}], "outputs": None}
+            {"inputs": [{**ROW, "shape": [1.0, 3.0], "data": [[1.0, 2e0, 30e-1]]}], "outputs": None}
         ),
     ],
 )
