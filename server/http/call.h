@@ -27,7 +27,7 @@ struct Call {
 };
 
 // `call` lives as long as `respond`, or a copy of it, does.
-using CallHandler = void (*)(Call& call, Respond respond);
+using CallHandler = void (*)(Call& call, const Respond& respond);
 
 // Gathers the body in memory, within the limit and the memory budget, and then calls `handler`.
 Admission WholeBody(Call call, int64_t max_bytes, CallHandler handler);

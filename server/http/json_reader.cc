@@ -124,6 +124,7 @@ class Document {
     } else if (word == "Infinity" || word == "-Infinity") {
       out = (word.front() == '-' ? -1 : 1) * std::numeric_limits<double>::infinity();
     } else {
+      // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): a position, not a string.
       return Malformed(word.data(),
                        absl::StrCat("expected a value, but got ", Quoted(word.substr(0, 40))));
     }
@@ -302,7 +303,7 @@ class DataReader {
     size_t axis = 0;
     return count_ == 0 || std::ranges::all_of(nesting_, [&](int64_t size) {
              outer *= size;
-             while (wanted < outer && axis < shape.size()) wanted *= shape[axis++];
+             for (; wanted < outer && axis < shape.size(); ++axis) wanted *= shape[axis];
              return wanted == outer;
            });
   }

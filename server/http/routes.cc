@@ -22,12 +22,12 @@ using enum Privilege;
 using Answer = absl::StatusOr<HttpResponse> (*)(Call&);
 
 template <Answer answer>
-void Now(Call& call, Respond respond) {
+void Now(Call& call, const Respond& respond) {
   respond(ResponseOrError(answer(call)));
 }
 
 template <Answer answer>
-void Later(Call& call, Respond respond) {
+void Later(Call& call, const Respond& respond) {
   RespondFromBackground(call.api, respond, [&call] { return answer(call); });
 }
 

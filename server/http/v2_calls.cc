@@ -121,12 +121,12 @@ absl::StatusOr<LoadOverrides> ReadOverrides(std::string_view body) {
   if (parameters == nullptr) return overrides;
   for (const auto& [key, value] : *parameters) {
     ASSIGN_OR_RETURN(const std::string* text, root.Find("parameters")->Required<std::string>(key));
-    std::string decoded;
     const bool is_file = key.starts_with("file:");
-    if (is_file && !absl::Base64Unescape(*text, &decoded)) {
+    std::string content = is_file ? "" : *text;
+    if (is_file && !absl::Base64Unescape(*text, &content)) {
       return Invalid("the parameter %s is not base64", Quoted(key));
     }
-    RETURN_IF_ERROR(SetLoadParameter(key, is_file ? std::move(decoded) : *text, overrides));
+    RETURN_IF_ERROR(SetLoadParameter(key, std::move(content), overrides));
   }
   return overrides;
 }
@@ -181,13 +181,13 @@ absl::StatusOr<HttpResponse> RepositoryIndex(Call& call) {
   return HttpResponse{.body = json.EndArray().Take()};
 }
 
-void Infer(Call& call, Respond respond) {
+void Infer(Call& call, const Respond& respond) {
   InferRequest request{.model_name = call.name,
                        .model_version = call.version,
                        .control = {.cancelled = call.cancelled}};
   ReplyForm form;
   request.malformed = DecodeInfer(call, request, form);
-  call.api.Infer(std::move(request), [respond = std::move(respond), form = std::move(form)](
+  call.api.Infer(std::move(request), [respond, form = std::move(form)](
                                          const absl::StatusOr<InferResponse>& result) {
     respond(ResponseOrError(EncodeInfer(result, form)));
   });

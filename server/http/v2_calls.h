@@ -14,7 +14,7 @@ absl::StatusOr<HttpResponse> ModelMetadata(Call& call);
 absl::StatusOr<HttpResponse> ModelConfig(Call& call);
 absl::StatusOr<HttpResponse> ModelStatistics(Call& call);
 absl::StatusOr<HttpResponse> RepositoryIndex(Call& call);
-void Infer(Call& call, Respond respond);
+void Infer(Call& call, const Respond& respond);
 
 // These block.
 absl::StatusOr<HttpResponse> Load(Call& call);

@@ -135,7 +135,7 @@ class ListFitter {
       tensor.reshape.emplace();
     }
     Shape& inner = tensor.reshape ? *tensor.reshape : tensor.dims;
-    const std::string said =
+    std::string said =
         absl::StrCat("dims is ", ListText(tensor.dims),
                      tensor.reshape ? absl::StrCat(" with reshape ", ListText(inner)) : "",
                      batched_ ? " after the batch axis" : "");

@@ -162,7 +162,7 @@ absl::StatusOr<Path> FindModelFile(const VersionSource& source, std::string_view
   if (!source.loose_file.empty()) return source.loose_file;
   // An upload's main file was renamed, whatever its config calls it.
   const bool named = !preferred.empty() && !IsFile(source.folder / kManifestFile);
-  const Path usual = source.folder / (named ? preferred : kModelFile);
+  Path usual = source.folder / (named ? preferred : kModelFile);
   if (IsFile(usual)) return usual;
   if (IsFile(usual / kModelFile)) return usual / kModelFile;
   if (named) return Invalid("default_model_filename is %s, which is missing", Quoted(preferred));

@@ -129,7 +129,7 @@ ModelVersion VersionLoader::Load(const VersionRequest& request) const {
   LoadResult result = (request.serve || samples) && !HasErrors(findings)
                           ? onnxd::Load(*file, options_)
                           : LoadResult{.report = Check(*file, options_)};
-  const std::vector<Finding> about_config = std::move(findings);
+  const std::vector<Finding> about_config = std::exchange(findings, {});
   loaded.report = std::move(result.report);
   const bool graph_is_known = !HasErrors(findings);
   Append(findings, about_config);
