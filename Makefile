@@ -42,7 +42,11 @@ bench: configure models-deps  ## Time the engine beside ONNX Runtime and OpenVIN
 	$(BUILD) --target onnxd_test_engine
 	$(MODELS_PYTHON) -m tests.benchmarks.engine $(ARGS)
 
-.PHONY: bench-serving test-clients
+.PHONY: bench-check bench-serving test-clients
+bench-check: build test-deps models-deps  ## Time onnxd check on a small model and a large one
+	$(MODELS_PYTHON) -m tests.models.zoo vgg16
+	$(PYTHON) -m tests.benchmarks.check
+
 bench-serving: build test-deps models-deps  ## Time the server under load, beside KServe's
 	@scripts/install-deps.sh clients
 	$(BUILD) --target onnxd_test_engine load_generator

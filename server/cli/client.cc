@@ -238,8 +238,7 @@ class GrpcClient final : public Client {
   }
 
   absl::Status FromGrpc(const grpc::Status& status) const {
-    absl::Status same(static_cast<absl::StatusCode>(status.error_code()),
-                            status.error_message());
+    absl::Status same(static_cast<absl::StatusCode>(status.error_code()), status.error_message());
     if (absl::IsUnauthenticated(same) && token_.empty()) {
       return {same.code(), absl::StrCat(same.message(),
                                         ". Give --token-file, or set "

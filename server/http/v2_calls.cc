@@ -187,10 +187,10 @@ void Infer(Call& call, const Respond& respond) {
                        .control = {.cancelled = call.cancelled}};
   ReplyForm form;
   request.malformed = DecodeInfer(call, request, form);
-  call.api.Infer(std::move(request), [respond, form = std::move(form)](
-                                         const absl::StatusOr<InferResponse>& result) {
-    respond(ResponseOrError(EncodeInfer(result, form)));
-  });
+  call.api.Infer(std::move(request),
+                 [respond, form = std::move(form)](const absl::StatusOr<InferResponse>& result) {
+                   respond(ResponseOrError(EncodeInfer(result, form)));
+                 });
 }
 
 absl::StatusOr<HttpResponse> Load(Call& call) {

@@ -52,8 +52,8 @@ def test_the_examples_run(page, type_in):
     for language, text in examples:
         result = type_in(language, text)
         assert result.returncode == 0, f"{text}\n{result.stdout}{result.stderr}"
-        if "seven.npy" in text:
-            assert "seven" in result.stdout
+        for question, answer in [("seven.npy", "seven"), ("5.1, 3.5", "setosa")]:
+            assert question not in text or answer in result.stdout
 
 
 def test_the_readme_shows_what_is_really_printed(type_in):

@@ -1,11 +1,14 @@
 """Real models, uploaded to a running server and called with the stock tritonclient."""
 
+import subprocess
+
 import numpy as np
+import onnx
 import pytest
 
 from tests.models import zoo
 from tests.models.catalog import CATALOG
-from tests.support.server import Server
+from tests.support.server import ONNXD, Server
 
 pytestmark = pytest.mark.slow
 
@@ -56,3 +59,14 @@ def test_distilgpt2_generates_the_same_20_tokens(server):
     assert len(set(expected.argmax(1))) > 5
     assert actual.argmax(1).tolist() == expected.argmax(1).tolist()
     assert zoo.relative_error(actual, expected) <= CATALOG["distilgpt2"].tolerance
+
+
+def test_the_tensors_of_vgg16_are_exported_with_onnxs_own_values(tmp_path):
+    path, archive = zoo.model_path("vgg16"), tmp_path / "weights.npz"
+    subprocess.run([ONNXD, "tensors", path, "--output", archive], check=True, capture_output=True)
+    exported = np.load(archive)
+    archive.unlink()
+    initializers = onnx.load(path).graph.initializer
+    assert initializers
+    for tensor in initializers:
+        assert np.array_equal(exported[tensor.name], onnx.numpy_helper.to_array(tensor))

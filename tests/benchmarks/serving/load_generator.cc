@@ -46,9 +46,11 @@ class Generator {
   void Run(double seconds, int clients, double rate) {
     for (int i = 0; i < clients; ++i) Send(Now());
     double next = rate > 0 ? 0 : seconds;
-    for (double now = 0; now < seconds; now = Now()) {
+    while (true) {
+      const double now = Now();
+      if (now >= seconds) break;
       // Latency counts from when a request was due, so falling behind cannot flatter the server.
-      for (; next <= now; next += 1 / rate) Send(next);
+      while (next <= now) Send(std::exchange(next, next + 1 / rate));
       void* tag = nullptr;
       bool ok = false;
       const auto wait = std::chrono::ceil<std::chrono::microseconds>(Seconds(next - now));
