@@ -4,6 +4,7 @@
 #include "engine/graph/operator_registry.h"
 #include "engine/kernels/gemm.h"
 #include "engine/kernels/scratch.h"
+#include "engine/ops/common/input_shapes.h"
 #include "engine/ops/spatial/convolution.h"
 #include "engine/ops/spatial/stencil.h"
 
@@ -42,10 +43,10 @@ class DeformConv final : public Operator {
     }
     ImageShape points = y;
     points.channels = MultiplySizes(offset_groups_, ElementCount(Dims(weights).subspan(2)));
-    RETURN_IF_ERROR(CheckShapeOfInput(ctx, kMask, "mask", points.In(Layout::kChannelsFirst)));
+    RETURN_IF_ERROR(CheckInputShape(ctx, kMask, "mask", points.In(Layout::kChannelsFirst)));
     points.channels = MultiplySizes(points.channels, x.rank() - 2);
-    RETURN_IF_ERROR(CheckShapeOfInput(ctx, kOffset, "offset", points.In(Layout::kChannelsFirst)));
-    RETURN_IF_ERROR(CheckShapeOfInput(ctx, kBias, "the bias", Shape{y.channels}));
+    RETURN_IF_ERROR(CheckInputShape(ctx, kOffset, "offset", points.In(Layout::kChannelsFirst)));
+    RETURN_IF_ERROR(CheckInputShape(ctx, kBias, "the bias", Shape{y.channels}));
     ctx.set_output_shape(0, y.In(Layout::kChannelsFirst));
     return absl::OkStatus();
   }

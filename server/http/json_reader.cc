@@ -301,11 +301,13 @@ class DataReader {
     int64_t outer = 1;
     int64_t wanted = 1;
     size_t axis = 0;
-    return count_ == 0 || std::ranges::all_of(nesting_, [&](int64_t size) {
-             outer *= size;
-             for (; wanted < outer && axis < shape.size(); ++axis) wanted *= shape[axis];
-             return wanted == outer;
-           });
+    if (count_ == 0) return true;
+    for (const int64_t size : nesting_) {
+      outer *= size;
+      for (; wanted < outer && axis < shape.size(); ++axis) wanted *= shape[axis];
+      if (wanted != outer) return false;
+    }
+    return true;
   }
 
   absl::Status WalkRoot() {

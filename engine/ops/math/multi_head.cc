@@ -9,12 +9,6 @@
 namespace onnxd {
 namespace {
 
-absl::Status CheckShape(std::string_view name, Dims shape, Dims expected) {
-  if (std::ranges::equal(shape, expected, std::not_fn(SurelyDiffer))) return absl::OkStatus();
-  return Invalid("%s must have shape %s, but has %s", name, ShapeString(expected),
-                 ShapeString(shape));
-}
-
 template <typename T>
 Shape StridesOf(const simd::HeadArray<T>& array) {
   return {array.batch_stride, array.head_stride, array.row_stride, array.column_stride};
@@ -127,12 +121,6 @@ absl::Status CheckInputTypes(const NodeInfo& node, DType dtype, std::initializer
     }
   }
   return absl::OkStatus();
-}
-
-absl::Status CheckInputShape(const NodeInfo& node, int input, std::string_view name,
-                             Dims expected) {
-  return node.has_input(input) ? CheckShape(name, node.input(input).shape, expected)
-                               : absl::OkStatus();
 }
 
 bool RowsLead(const RowContext& ctx, std::initializer_list<int> inputs) {

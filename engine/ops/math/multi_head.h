@@ -7,6 +7,7 @@
 
 #include "engine/graph/operator.h"
 #include "engine/kernels/attention.h"
+#include "engine/ops/common/input_shapes.h"
 
 namespace onnxd {
 
@@ -84,8 +85,6 @@ std::optional<Dims> OptionalShape(const NodeInfo& node, int input);
 
 // Refuses an input that is there and has another type.
 absl::Status CheckInputTypes(const NodeInfo& node, DType dtype, std::initializer_list<int> inputs);
-// The same for a shape. kUnknown in `expected` stands for any size.
-absl::Status CheckInputShape(const NodeInfo& node, int input, std::string_view name, Dims expected);
 
 // True if each of these inputs that is there has rows on its first axis, and no other has any.
 bool RowsLead(const RowContext& ctx, std::initializer_list<int> inputs);

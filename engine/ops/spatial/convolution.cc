@@ -5,6 +5,7 @@
 #include "engine/kernels/conv/winograd.h"
 #include "engine/kernels/scratch.h"
 #include "engine/kernels/transpose.h"
+#include "engine/ops/common/input_shapes.h"
 
 namespace onnxd {
 namespace {
@@ -65,16 +66,6 @@ absl::Status RunFilter(const simd::Filter& filter, const simd::ConvShape& shape,
 }
 
 }  // namespace
-
-absl::Status CheckShapeOfInput(const NodeInfo& node, int input, std::string_view name,
-                               Dims wanted) {
-  if (!node.has_input(input) ||
-      std::ranges::equal(node.input(input).shape, wanted, std::not_fn(SurelyDiffer))) {
-    return absl::OkStatus();
-  }
-  return Invalid("%s must be %s, but is %s", name, ShapeString(wanted),
-                 ShapeString(node.input(input).shape));
-}
 
 simd::ConvWeights Convolution::SizesOf(Dims weights) const {
   const int64_t shared = weights[0] / options_.groups;
@@ -142,8 +133,8 @@ absl::Status Convolution::Infer(InferContext& ctx) const {
   ASSIGN_OR_RETURN(const ImageShape y,
                    OutputShape(ctx.input(kImage).shape, ctx.input(kWeights).shape));
   const Shape shape = y.In(options_.layout);
-  RETURN_IF_ERROR(CheckShapeOfInput(ctx, kBias, "the bias", Shape{y.channels}));
-  RETURN_IF_ERROR(CheckShapeOfInput(ctx, kResidual, "the addend", shape));
+  RETURN_IF_ERROR(CheckInputShape(ctx, kBias, "the bias", Shape{y.channels}));
+  RETURN_IF_ERROR(CheckInputShape(ctx, kResidual, "the addend", shape));
   ctx.set_output_shape(0, shape);
   return absl::OkStatus();
 }

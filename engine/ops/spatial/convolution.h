@@ -60,7 +60,4 @@ class Convolution final : public ImageOperator {
   std::shared_ptr<const simd::Filter> filter_;
 };
 
-// Passes an input that is absent, or whose shape may be the wanted one.
-absl::Status CheckShapeOfInput(const NodeInfo& node, int input, std::string_view name, Dims wanted);
-
 }  // namespace onnxd

@@ -1,4 +1,5 @@
 #include "engine/ops/spatial/separable.h"
+#include "engine/ops/common/input_shapes.h"
 
 #include <algorithm>
 
@@ -37,7 +38,7 @@ absl::Status SeparableConvolution::Infer(InferContext& ctx) const {
   ASSIGN_OR_RETURN(ImageShape y, depthwise_.OutputShape(wide, weights_shape_));
   y.channels = kernel_.out_channels;
   const Shape shape = y.In(Layout::kChannelsLast);
-  RETURN_IF_ERROR(CheckShapeOfInput(ctx, 1, "the addend", shape));
+  RETURN_IF_ERROR(CheckInputShape(ctx, 1, "the addend", shape));
   ctx.set_output_shape(0, shape);
   return absl::OkStatus();
 }

@@ -48,7 +48,7 @@ HEADLINE = [
     Row("gbdt-1", "500 trees, one row", "gbdt-500", 1),
 ]
 
-# Every other model of the catalog. None of these has had tuning of its own.
+# Every other model of the catalog.
 OTHERS = [Row(name, name, name) for name in CATALOG if name not in {row.model for row in HEADLINE}]
 
 SUITES = {"headline": HEADLINE, "others": OTHERS}
