@@ -58,7 +58,7 @@ class NodeRepair {
   // The attributes before `kept` are the ones that stay.
   bool KeepAttribute(int index, int kept) {
     AttributeProto& attribute = *node_.mutable_attribute(index);
-    const std::string& name = attribute.name();
+    const std::string name = attribute.name();  // Normalizing may replace the attribute.
     const Place place = AttributePlace(place_, node_, index);
     // More than any operator has: the rest are refused anyway, so they need not be compared.
     for (int earlier = 0; earlier < std::min(kept, 64); ++earlier) {

@@ -17,6 +17,12 @@ def test_a_fault_with_one_reading_runs_with_a_warning(name):
     np.testing.assert_allclose(loaded.run({"x": X})[0], misfit.expected, rtol=1e-6)
 
 
+def test_an_attribute_may_be_in_both_another_form_and_another_opset():
+    loaded = engine.load(model_of("y = Clip <min = 0> (x)"))
+    assert loaded.report.codes == ["attribute-other-form", "attribute-became-input"]
+    assert loaded.run({"x": X})[0].tolist() == X.clip(0).tolist()
+
+
 REFUSALS = {
     "attribute-wrong-type": [
         "y = Softmax <axis = 0.5> (x)",
