@@ -65,6 +65,17 @@ test-page: build  ## Drive the web page in the Chromium on PATH
 	@scripts/install-deps.sh clients
 	"$(CACHE)/venv-clients/bin/python" -m pytest -m slow -v tests/clients/test_page.py $(ARGS)
 
+.PHONY: test-arm
+KERNEL_TESTS := $(basename $(notdir $(wildcard tests/engine/kernels/*_test.cc)))
+test-arm:  ## Cross-compile the kernels' tests for Arm, and run them under qemu-user
+	@scripts/install-deps.sh build arm
+	@test -f build-arm/build.ninja || $(CMAKE) -S . -B build-arm -G Ninja \
+		--toolchain tests/arm/toolchain.cmake -DONNXD_CACHE="$(CACHE)" -DONNXD_BUILD_SERVER=OFF
+	$(CMAKE) --build build-arm --parallel $(JOBS) --target $(KERNEL_TESTS)
+	printf '%s\n' $(KERNEL_TESTS) >build-arm/kernel-tests
+	"$(ENV)/bin/ctest" --test-dir build-arm --tests-from-file "$(CURDIR)/build-arm/kernel-tests" \
+		--parallel $(JOBS) --no-tests=error --output-on-failure $(ARGS)
+
 operators-doc: configure test-deps  ## Write docs/operators.md from the operator registry
 	$(BUILD) --target onnxd_test_engine
 	$(PYTHON) -m tests.conformance.operators_doc
@@ -94,7 +105,7 @@ test-deploy: package test-deps deploy-deps  ## Try the package and the deploymen
 	PATH="$(DEPLOY_TOOLS):$$PATH" $(PYTHON) -m pytest -m slow tests/deploy $(ARGS)
 
 clean:  ## Remove the build. Uploaded models and installed dependencies stay.
-	rm -rf build
+	rm -rf build build-arm
 
 help:  ## List these targets. Most take ARGS="..." for the program that they run.
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)

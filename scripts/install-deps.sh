@@ -7,6 +7,7 @@
 #   models   venv-models/  exporters and rival runtimes
 #   deploy   env-deploy/   Helm, Kubernetes, Prometheus and a load balancer
 #   clients  venv-clients/, env-clients/, perf-analyzer/  other projects' clients; needs `build`
+#   arm      env-arm/, env-arm-libraries/, googletest/  a cross-compiler, qemu and aarch64 libraries
 set -euo pipefail
 cd "$(dirname "$0")/.."
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/onnxd
@@ -28,14 +29,14 @@ python_packages() {
     >"$prefix/lib/python3.12/site-packages/no_telemetry.pth"
 }
 
-# conda-forge's Prometheus comes without promtool. Unpacking Debian's needs no root.
-promtool() {
-  local target=$cache/env-deploy/bin/promtool scratch
-  [ -x "$target" ] && return
+# Takes one file or folder out of a Debian package, which needs no root.
+debian_path() {
+  local package=$1 path=$2 target=$cache/$3 scratch
+  [ -e "$target" ] && return
   scratch=$(mktemp -d)
-  (cd "$scratch" && { apt-get download prometheus || { apt-get update && apt-get download prometheus; }; })
-  dpkg-deb --extract "$scratch"/prometheus_*.deb "$scratch"
-  mv "$scratch/usr/bin/promtool" "$target"
+  (cd "$scratch" && { apt-get download "$package" || { apt-get update && apt-get download "$package"; }; })
+  dpkg-deb --extract "$scratch/$package"_*.deb "$scratch"
+  mv "$scratch/$path" "$target"
   rm -r "$scratch"
 }
 
@@ -74,7 +75,16 @@ for set in "$@"; do
       ;;
     test) install_lists venv-test tests/requirements.txt ;;
     models) install_lists venv-models tests/models/environment.yml tests/models/requirements.txt ;;
-    deploy) install_lists env-deploy tests/deploy/environment.yml; promtool ;;
-    *) echo "Usage: $0 [build|test|models|deploy|clients]..." >&2; exit 2 ;;
+    deploy)
+      install_lists env-deploy tests/deploy/environment.yml
+      # conda-forge's Prometheus comes without it.
+      debian_path prometheus usr/bin/promtool env-deploy/bin/promtool
+      ;;
+    arm)
+      install_lists env-arm tests/arm/environment.yml
+      CONDA_SUBDIR=linux-aarch64 install_lists env-arm-libraries tests/arm/libraries.yml
+      debian_path googletest usr/src/googletest googletest
+      ;;
+    *) echo "Usage: $0 [build|test|models|deploy|clients|arm]..." >&2; exit 2 ;;
   esac
 done
