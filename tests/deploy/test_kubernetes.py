@@ -18,6 +18,7 @@ from tests.deploy.tools import (
     run,
     running,
 )
+from tests.docs.manual import PAGES, blocks
 
 pytestmark = pytest.mark.slow
 
@@ -148,6 +149,13 @@ def test_plain_manifest_is_accepted_and_is_the_charts(cluster, namespace):
     assert "deployment.apps/onnxd created" in cluster.create(namespace, text)
     rendered = render("--set", "auth.adminTokenSecret=onnxd-admin")
     assert list(filter(None, yaml.safe_load_all(text))) == rendered, "run `make manifests`"
+
+
+@pytest.mark.parametrize("example", [b.text for page in PAGES for b in blocks(page, "sh deploy")])
+def test_the_manuals_commands_deploy_it(cluster, namespace, example):
+    cluster.run("kubectl", "config", "set-context", "--current", "--namespace", namespace)
+    cluster.run("bash", "-euo", "pipefail", "-c", example, cwd=ROOT)
+    cluster.run("kubectl", "get", "-n", namespace, "deployment/onnxd", "secret/onnxd-admin")
 
 
 @pytest.mark.skipif("KSERVE_CRDS" not in os.environ, reason="KSERVE_CRDS names no folder of CRDs")

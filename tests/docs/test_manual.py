@@ -1,71 +1,17 @@
-"""The manual's examples run as typed, and its links and lists are whole."""
+"""The manual's links, lists, flags and make targets are whole."""
 
-import os
 import re
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-from tests.support.server import ONNXD, Server
-
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, *languages):
-    found = re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-    return [(language, text) for language, text in found if language in languages]
-
-
-@pytest.fixture
-def type_in(tmp_path):
-    """Runs an example beside a demo server, which has free ports in the place of 8000 and 8001."""
-    for name in ("config", "tests"):
-        (tmp_path / name).symlink_to(ROOT / name)
-    with Server(tmp_path / "model-repository", "--demo") as server:
-        settings = {
-            "PATH": f"{ONNXD.parent}:{os.environ['PATH']}",
-            "ONNXD_SERVER": server.grpc_address,
-        }
-
-        def run(language, text):
-            text = text.replace("localhost:8000", server.http_address)
-            text = text.replace("localhost:8001", server.grpc_address)
-            shell = [sys.executable, "-c"] if language == "python" else ["bash", "-euc"]
-            return subprocess.run(
-                [*shell, text],
-                cwd=tmp_path,
-                env=os.environ | settings,
-                capture_output=True,
-                text=True,
-            )
-
-        yield run
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/command-line.md"])
-def test_the_examples_run(page, type_in):
-    examples = blocks(ROOT / page, "sh", "python")
-    assert examples
-    for language, text in examples:
-        result = type_in(language, text)
-        assert result.returncode == 0, f"{text}\n{result.stdout}{result.stderr}"
-        for question, answer in [("seven.npy", "seven"), ("5.1, 3.5", "setosa")]:
-            assert question not in text or answer in result.stdout
-
-
-def test_the_readme_shows_what_is_really_printed(type_in):
-    ((_, text),) = blocks(ROOT / "README.md", "console")
-    command, _, shown = text.removeprefix("$ ").partition("\n")
-    assert type_in("sh", command).stdout.startswith(shown)
+from tests.docs.manual import PAGES, ROOT, blocks, prose
+from tests.support.server import ONNXD
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
-    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
@@ -77,6 +23,36 @@ def test_the_readme_lists_every_page():
     assert [
         page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()
     ] == []
+
+
+def code_in(page):
+    """The lines of its blocks, and the spans of code in its prose."""
+    lines = [line for block in blocks(page) for line in block.text.splitlines()]
+    return lines + [" ".join(span.split()) for span in re.findall(r"`([^`]+)`", prose(page))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_make_target_exists(page):
+    targets = re.findall(r"^([a-z-]+):.*## ", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    for code in code_in(page):
+        if named := re.match(r"make((?: [a-z-]+)+)", code):
+            assert set(named[1].split()) <= set(targets), code
+
+
+def test_every_flag_is_one_that_the_program_has():
+    def help_of(*subcommand):
+        return subprocess.check_output([ONNXD, *subcommand, "--help"], text=True)
+
+    flag = re.compile(r"(?<![\w-])--[\w-]+")
+    subcommands = re.findall(r"^  ([a-z]+)  ", help_of(), re.MULTILINE)
+    known = {name: set(flag.findall(help_of(name))) for name in subcommands}
+    # `--write` is the benchmark's.
+    any_known = {"--help", "--write"}.union(*known.values())
+    for page in PAGES:
+        for code in code_in(page):
+            first = code.removeprefix("$ ").removeprefix("onnxd ").partition(" ")[0]
+            if first in known or first.startswith("--"):
+                assert set(flag.findall(code)) <= known.get(first, any_known), (page.name, code)
 
 
 def test_every_findings_code_has_an_entry_and_no_other_does():
