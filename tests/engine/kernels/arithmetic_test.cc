@@ -8,6 +8,7 @@
 #include "engine/kernels/attention.h"
 #include "engine/kernels/elementwise.h"
 #include "engine/kernels/reduce.h"
+#include "engine/kernels/row_products.h"
 #include "tests/engine/kernels/kernel_testing.h"
 
 namespace onnxd::simd {
@@ -150,6 +151,31 @@ TEST(ReduceTest, SoftmaxWorksInPlace) {
           ExpectClose(y.rows[(size - 1) * size + i], expected);
           ExpectClose(y.columns[i * size + size - 1], expected);
         }
+      }
+    }
+  });
+}
+
+TEST(ReduceTest, AVectorMeetsEachRowOfAMatrix) {
+  OnEveryTarget([] {
+    constexpr int64_t kRows = 7;
+    for (const int64_t width : kSizes) {
+      const std::vector<float> x = RandomFloats(width, 1);
+      const std::vector<float> matrix = RandomFloats(kRows * width, 2);
+      std::array<float, kRows> dots{};
+      std::array<float, kRows> distances{};
+      DotWithRows(x.data(), matrix.data(), kRows, width, dots.data());
+      SquaredDistanceToRows(x.data(), matrix.data(), kRows, width, distances.data());
+      for (int64_t row = 0; row < kRows; ++row) {
+        double dot = 0;
+        double distance = 0;
+        for (int64_t i = 0; i < width; ++i) {
+          const double y = matrix[row * width + i];
+          dot += x[i] * y;
+          distance += (x[i] - y) * (x[i] - y);
+        }
+        ExpectClose(dots[row], dot);
+        ExpectClose(distances[row], distance);
       }
     }
   });
