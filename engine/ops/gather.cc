@@ -1,7 +1,10 @@
 // Gather, GatherElements, GatherND and Compress.
 #include <algorithm>
+#include <array>
+#include <atomic>
 
 #include "engine/ops/movement/indexing.h"
+#include "engine/tensor/element_width.h"
 
 namespace onnxd {
 namespace {
@@ -73,16 +76,19 @@ class GatherElements final : public Operator {
     return absl::OkStatus();
   }
 
-  Kernel Prepare(const PrepareContext& ctx) const override {
-    return Kernel([this](RunContext& run) {
-             const Tensor& data = run.input_tensor(0);
-             const Tensor& indices = run.input_tensor(1);
-             auto* offsets = run.scratch<int64_t>();
-             RETURN_IF_ERROR(ElementOffsets(data.shape(), indices, axis_, offsets));
-             return TakeAlongAxis(data, {1, data.size(), 1}, Dims(offsets, indices.size()),
-                                  run.output_tensor(0), run.parallel());
-           })
-        .WithScratch(OffsetsBytes(ctx.input(1)));
+  Kernel Prepare(const PrepareContext& /*ctx*/) const override {
+    return [this](RunContext& run) {
+      const Tensor& data = run.input_tensor(0);
+      Tensor& output = run.output_tensor(0);
+      RETURN_IF_ERROR(CheckCopiesFit(data, output.size()));
+      const ElementOffsets offsets(data.shape(), run.input_tensor(1), axis_);
+      std::atomic<bool> failed = false;
+      run.parallel().ForRanges(output.size(), 16 * kPiece, [&](int64_t begin, int64_t end, int) {
+        if (!Take(data, offsets, begin, end, output).ok()) failed = true;
+      });
+      // One thread finds the first bad index, so that the message is always the same.
+      return failed ? Take(data, offsets, 0, output.size(), output) : absl::OkStatus();
+    };
   }
 
   std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
@@ -95,6 +101,23 @@ class GatherElements final : public Operator {
   }
 
  private:
+  // As many offsets as stay in the first-level cache until they are used.
+  static constexpr int64_t kPiece = 1024;
+
+  static absl::Status Take(const Tensor& data, const ElementOffsets& offsets, int64_t begin,
+                           int64_t end, Tensor& output) {
+    std::array<int64_t, kPiece> piece;
+    for (; begin < end; begin += kPiece) {
+      const int64_t count = std::min(kPiece, end - begin);
+      RETURN_IF_ERROR(offsets.Write(begin, begin + count, piece.data()));
+      VisitWidth(data.dtype(), [&]<typename T>() {
+        std::transform(piece.begin(), piece.begin() + count, output.mutable_data<T>() + begin,
+                       [from = data.data<T>()](int64_t offset) { return from[offset]; });
+      });
+    }
+    return absl::OkStatus();
+  }
+
   int64_t axis_;
 };
 

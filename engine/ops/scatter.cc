@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "engine/kernels/convert.h"
+#include "engine/ops/common/input_shapes.h"
+#include "engine/ops/math/numbers.h"
 #include "engine/ops/movement/indexing.h"
 #include "engine/tensor/element_width.h"
 
@@ -21,17 +23,15 @@ struct Runs {
 
 template <typename T>
 T Reduce(Reduction reduction, T old, T update) {
-  // Integers wrap.
-  using Number = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
   switch (reduction) {
     case Reduction::kAdd:
-      return static_cast<T>(static_cast<Number>(old) + static_cast<Number>(update));
+      return WrappingAdd(old, update);
     case Reduction::kMul:
-      return static_cast<T>(static_cast<Number>(old) * static_cast<Number>(update));
+      return WrappingMul(old, update);
     case Reduction::kMax:
-      return update > old || std::isnan(update) ? update : old;
+      return Larger(update, old);
     default:
-      return update < old || std::isnan(update) ? update : old;
+      return Smaller(update, old);
   }
 }
 
@@ -56,13 +56,11 @@ absl::Status ReduceRuns(Reduction reduction, Runs runs, const Tensor& updates, T
 }
 
 // Output 0 becomes input 0, whose memory it may have, with the updates applied.
-absl::Status Update(RunContext& run, Reduction reduction, Runs runs, Tensor updates) {
+absl::Status Update(RunContext& run, Reduction reduction, Runs runs, const Tensor& updates) {
   const Tensor& data = run.input_tensor(0);
   Tensor& output = run.output_tensor(0);
   if (data.data() != output.data()) {
     CopyElements(data.dtype(), data.data(), data.size(), output.mutable_data());
-  } else if (updates.data() >= data.data() && updates.data() < data.data() + data.byte_size()) {
-    ASSIGN_OR_RETURN(updates, updates.Copy());
   }
   if (reduction != Reduction::kNone) return ReduceRuns(reduction, runs, updates, output);
   VisitWidth(data.dtype(), [&]<typename T>() {
@@ -78,13 +76,6 @@ absl::Status Update(RunContext& run, Reduction reduction, Runs runs, Tensor upda
     }
   });
   return absl::OkStatus();
-}
-
-absl::Status CheckUpdates(const ValueInfo& updates, Dims expected) {
-  const auto may_agree = [](int64_t a, int64_t b) { return !SurelyDiffer(a, b); };
-  if (std::ranges::equal(updates.shape, expected, may_agree)) return absl::OkStatus();
-  return Invalid("the updates must have shape %s, but are %s", ShapeString(expected),
-                 updates.ToString());
 }
 
 class Scattering : public Operator {
@@ -139,11 +130,11 @@ class ScatterElements final : public Scattering {
  private:
   absl::Status CheckShapes(const NodeInfo& node) const override {
     RETURN_IF_ERROR(CheckElementIndices(node.input(0), node.input(1), axis_));
-    return CheckUpdates(node.input(2), node.input(1).shape);
+    return CheckShape("the updates", node.input(2).shape, node.input(1).shape);
   }
 
   absl::StatusOr<int64_t> Locate(Dims data, const Tensor& indices, int64_t* places) const override {
-    RETURN_IF_ERROR(ElementOffsets(data, indices, axis_, places));
+    RETURN_IF_ERROR(ElementOffsets(data, indices, axis_).Write(0, indices.size(), places));
     return 1;
   }
 
@@ -158,7 +149,7 @@ class ScatterND final : public Scattering {
   absl::Status CheckShapes(const NodeInfo& node) const override {
     ASSIGN_OR_RETURN(const std::optional<Shape> shape,
                      SlicesShape(node.input(0), node.input(1), 0));
-    return shape ? CheckUpdates(node.input(2), *shape) : absl::OkStatus();
+    return shape ? CheckShape("the updates", node.input(2).shape, *shape) : absl::OkStatus();
   }
 
   absl::StatusOr<int64_t> Locate(Dims data, const Tensor& indices, int64_t* places) const override {
@@ -180,7 +171,7 @@ class TensorScatter final : public Operator {
     if (axis == 0) return Invalid("axis %d must not be the batch axis", axis_);
     Shape expected = cache.shape;
     expected[axis] = kUnknown;
-    RETURN_IF_ERROR(CheckUpdates(update, expected));
+    RETURN_IF_ERROR(CheckShape("the updates", update.shape, expected));
     if (IsKnown(cache.dim(axis)) && update.dim(axis) > cache.dim(axis)) {
       return Invalid("the cache holds %d positions, but the update has %d", cache.dim(axis),
                      update.dim(axis));

@@ -1,6 +1,7 @@
 #include "engine/ops/movement/indexing.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "engine/base/memory.h"
 #include "engine/tensor/element_width.h"
@@ -43,23 +44,45 @@ absl::Status CheckElementIndices(const ValueInfo& data, const ValueInfo& indices
   return absl::OkStatus();
 }
 
-absl::Status ElementOffsets(Dims data, const Tensor& indices, int64_t axis, int64_t* offsets) {
-  const int last = indices.rank() - 1;
-  const int indexed = *ResolveAxis(axis, indices.rank());
-  RETURN_IF_ERROR(ResolveIndices(indices, data.subspan(indexed, 1), indexed, offsets));
-  Shape strides = Strides(data);
-  const int64_t index_stride = std::exchange(strides[indexed], 0);
-  const int64_t length = indices.dim(last);
-  for (int64_t line = 0; line * length < indices.size(); ++line) {
-    int64_t start = 0;
-    for (int64_t i = last - 1, rest = line; i >= 0; rest /= indices.shape()[i--]) {
-      start += rest % indices.shape()[i] * strides[i];
+ElementOffsets::ElementOffsets(Dims data, const Tensor& indices, int64_t axis)
+    : indices_(indices),
+      axis_(*ResolveAxis(axis, indices.rank())),
+      size_(data[axis_]),
+      strides_(Strides(data)),
+      index_stride_(std::exchange(strides_[axis_], 0)) {}
+
+template <typename Index>
+absl::Status ElementOffsets::WriteFor(int64_t begin, int64_t end, int64_t* offsets) const {
+  const Dims shape = indices_.shape();
+  const int64_t last = indices_.rank() - 1;
+  Shape place(shape.size());
+  for (int64_t i = last, rest = begin; rest > 0; rest /= shape[i--]) place[i] = rest % shape[i];
+
+  // Copies, since for all the compiler knows a write to `offsets` changes the members.
+  const int64_t size = size_;
+  const int64_t step = strides_[last];
+  const int64_t index_stride = index_stride_;
+  const auto* indices = indices_.data<Index>();
+  while (begin < end) {
+    int64_t start = std::inner_product(place.begin(), place.end(), strides_.begin(), int64_t{0});
+    for (const int64_t stop = std::min(end, begin + shape[last] - place[last]); begin < stop;
+         ++begin, start += step) {
+      const int64_t index = indices[begin];
+      const int64_t position = index < 0 ? index + size : index;
+      if (static_cast<uint64_t>(position) >= static_cast<uint64_t>(size)) {
+        return IndexOutOfRange(index, begin, axis_, size);
+      }
+      *offsets++ = start + position * index_stride;
     }
-    int64_t* offset = offsets + line * length;
-    const int64_t step = strides[last];
-    for (int64_t i = 0; i < length; ++i) offset[i] = start + i * step + offset[i] * index_stride;
+    place[last] = 0;
+    for (int64_t i = last - 1; i >= 0 && ++place[i] == shape[i]; --i) place[i] = 0;
   }
   return absl::OkStatus();
+}
+
+absl::Status ElementOffsets::Write(int64_t begin, int64_t end, int64_t* offsets) const {
+  return indices_.dtype() == DType::kInt32 ? WriteFor<int32_t>(begin, end, offsets)
+                                           : WriteFor<int64_t>(begin, end, offsets);
 }
 
 absl::StatusOr<std::optional<Shape>> SlicesShape(const ValueInfo& data, const ValueInfo& indices,

@@ -8,8 +8,27 @@ namespace onnxd {
 
 // GatherElements and ScatterElements: an index replaces one coordinate of its own position.
 absl::Status CheckElementIndices(const ValueInfo& data, const ValueInfo& indices, int64_t axis);
-// Writes one offset for each index. The shapes have passed CheckElementIndices.
-absl::Status ElementOffsets(Dims data, const Tensor& indices, int64_t axis, int64_t* offsets);
+
+// The shapes have passed CheckElementIndices, and the indices outlive this.
+class ElementOffsets {
+ public:
+  ElementOffsets(Dims data, const Tensor& indices, int64_t axis);
+
+  // Writes the offsets of the indices from `begin` up to `end`, or refuses the first that is out of
+  // range. Any number of threads may call it.
+  absl::Status Write(int64_t begin, int64_t end, int64_t* offsets) const;
+
+ private:
+  template <typename Index>
+  absl::Status WriteFor(int64_t begin, int64_t end, int64_t* offsets) const;
+
+  const Tensor& indices_;
+  int axis_;
+  int64_t size_;
+  // Of the data, but 0 for the indexed axis.
+  Shape strides_;
+  int64_t index_stride_;
+};
 
 // GatherND and ScatterND: the last axis of the indices holds coordinates, which name a slice.
 // Gives the shape of all the slices together, or nothing while its rank is unknown.

@@ -53,3 +53,12 @@ def test_shapes_that_do_not_fit_are_named():
     fails("size 4 at most", "GatherElements", x, np.zeros((1, 5), np.int64))
     fails("2 coordinates at most", "GatherND", x, [0, 0, 0])
     fails("batch axis 0", "GatherND", x, [[0]], batch_dims=1)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_elements_are_gathered_in_pieces(axis):
+    x = counting(9, 50, 91)
+    indices = np.random.default_rng(0).integers(-9, 9, x.shape)
+    gives(np.take_along_axis(x, indices, axis), "GatherElements", x, indices, axis=axis)
+    indices.flat[[5000, 40000]] = -(2**63), 99
+    fails("element 5000 of the indices", "GatherElements", x, indices, axis=axis)
