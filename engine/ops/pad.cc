@@ -122,6 +122,10 @@ class Pad final : public Operator {
         value_(node.Float("value", 0)) {}
 
   absl::Status Infer(InferContext& ctx) const override {
+    if (value_ != 0 && !kRealTypes.contains(ctx.input(0).dtype)) {
+      return Invalid("attribute \"value\" can pad only real numbers, but the input is %v",
+                     ctx.input(0).dtype);
+    }
     // An empty constant is a placeholder for the default.
     if (ctx.has_input(2) && ctx.input(2).size() != 0) {
       RETURN_IF_ERROR(CheckOneElement(ctx, 2, "constant_value"));

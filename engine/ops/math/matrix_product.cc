@@ -187,14 +187,18 @@ class Products {
   Shape b_strides_;
 };
 
-// An integer is scaled exactly by a whole factor, and otherwise rounded towards zero.
+bool IsWhole(float factor) { return factor == std::trunc(factor) && std::abs(factor) < 0x1p31f; }
+
+// alpha * a + beta * b. For integers it is exact with whole factors, and otherwise rounded once,
+// towards zero.
 template <typename T>
-T Scaled(T x, float factor) {
-  if (std::is_floating_point_v<T> || (factor == std::trunc(factor) && std::abs(factor) < 0x1p31f)) {
+T WeightedSum(float alpha, T a, float beta, T b) {
+  if (std::is_floating_point_v<T> || (IsWhole(alpha) && IsWhole(beta))) {
     using Exact = std::conditional_t<std::is_integral_v<T>, int64_t, T>;
-    return WrappingMul(x, static_cast<T>(static_cast<Exact>(factor)));
+    return WrappingAdd(WrappingMul(a, static_cast<T>(static_cast<Exact>(alpha))),
+                       WrappingMul(b, static_cast<T>(static_cast<Exact>(beta))));
   }
-  return FromDouble<T>(static_cast<double>(x) * factor);
+  return FromDouble<T>(static_cast<double>(a) * alpha + static_cast<double>(b) * beta);
 }
 
 template <typename T>
@@ -209,8 +213,8 @@ Kernel ScalarKernel(const Options& options, const Products& products, const Node
     loop.Run({out, run.has_input(kBias) ? run.input<T>(kBias) : out}, out, run.parallel(),
              [&](const simd::ElementBlock& block) {
                ForEachPair<T, T>(block, [&](T product, T bias) {
-                 return WrappingAdd(Scaled(product, options.alpha),
-                                    adds ? Scaled(bias, options.beta) : T{0});
+                 return WeightedSum(options.alpha, product, adds ? options.beta : 0,
+                                    adds ? bias : T{0});
                });
              });
     return absl::OkStatus();

@@ -54,3 +54,8 @@ def test_faults_are_named():
     fails("beyond", "Pad", counting(2), [2**63 - 1, -(2**63)])
     fails("no element left", "Pad", counting(0), [1, 1], mode="edge")
     fails("rank 2 or more", "Trilu", counting(2))
+
+
+def test_the_value_attribute_pads_only_real_numbers():
+    for x in [["a"], np.complex64([1])]:
+        fails("only real numbers", "Pad", x, opset=2, pads=[1, 1], value=1.0)
