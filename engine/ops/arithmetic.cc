@@ -192,6 +192,8 @@ class Arithmetic : public Elementwise {
       if (divides) RETURN_IF_ERROR(CheckDivisor(run.input_tensor(1)));
       std::byte* out = run.output<std::byte>(0);
       for (int i = 1; i < run.num_inputs(); ++i) {
+        // One large value may be listed any number of times.
+        if (i > 1) RETURN_IF_ERROR(run.CheckInterrupt());
         loops[i - 1].Run({i == 1 ? run.input<std::byte>(0) : out, run.input<std::byte>(i)}, out,
                          run.parallel(), apply);
       }

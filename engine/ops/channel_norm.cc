@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "engine/graph/operator_registry.h"
+#include "engine/ops/common/work_meter.h"
 #include "engine/ops/spatial/batch_norm.h"
 
 namespace onnxd {
@@ -48,10 +49,10 @@ class Lrn final : public ImageOperator {
     return [this, split = SplitAt(x.shape, axis)](RunContext& run) {
       const int64_t count = split.outer * split.inner;
       run.parallel().ForRanges(count, 1024 / split.size, [&](int64_t begin, int64_t end, int) {
-        for (int64_t i = begin; i < end; ++i) {
-          if (i % 64 == 0 && run.parallel().Interrupted()) return;
+        WorkMeter meter(run);
+        for (int64_t i = begin; i < end && !meter.ShouldStop(1); ++i) {
           const int64_t at = i / split.inner * split.size * split.inner + i % split.inner;
-          NormalizePixel(run.input<float>(0) + at, split, run.output<float>(0) + at);
+          NormalizePixel(run.input<float>(0) + at, split, meter, run.output<float>(0) + at);
         }
       });
       return run.CheckInterrupt();
@@ -70,9 +71,10 @@ class Lrn final : public ImageOperator {
   }
 
  private:
-  void NormalizePixel(const float* in, AxisSplit split, float* out) const {
+  void NormalizePixel(const float* in, AxisSplit split, WorkMeter& meter, float* out) const {
     const float factor = options_.alpha / static_cast<float>(options_.size);
-    for (int64_t c = 0; c < split.size; ++c) {
+    const int64_t window = std::min(options_.size, split.size);
+    for (int64_t c = 0; c < split.size && !meter.ShouldStop(window); ++c) {
       const int64_t last = std::min(c + options_.size / 2, split.size - 1);
       float squares = 0;
       for (int64_t i = std::max<int64_t>(c - (options_.size - 1) / 2, 0); i <= last; ++i) {

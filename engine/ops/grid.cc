@@ -3,14 +3,13 @@
 #include <cmath>
 
 #include "engine/graph/operator_registry.h"
+#include "engine/ops/common/input_shapes.h"
+#include "engine/ops/common/work_meter.h"
 #include "engine/ops/spatial/layout.h"
 #include "engine/ops/spatial/stencil.h"
 
 namespace onnxd {
 namespace {
-
-// Each axis multiplies the pixels that one point reads, by four in cubic mode.
-constexpr int kMostSpatialAxes = 6;
 
 // Folds `at` back into [low, high], as between two mirrors.
 double Reflected(double at, double low, double high) {
@@ -32,9 +31,7 @@ class GridSample final : public Operator {
     const ValueInfo& grid = ctx.input(1);
     RETURN_IF_ERROR(CheckIsImage(x));
     const int axes = x.rank() - 2;
-    if (axes > kMostSpatialAxes) {
-      return Unsupported("the input may have %d spatial axes, but has %d", kMostSpatialAxes, axes);
-    }
+    RETURN_IF_ERROR(Stencil::CheckAxes(axes));
     if (grid.rank() != x.rank() || SurelyDiffer(grid.dim(0), x.dim(0)) ||
         SurelyDiffer(grid.dim(-1), axes)) {
       return Invalid("the grid needs the input's rank and batch, and a last size of %d, but is %s",
@@ -49,11 +46,15 @@ class GridSample final : public Operator {
   Kernel Prepare(const PrepareContext& ctx) const override {
     const ImageShape x = ImageShape::Of(ctx.input(0).shape, Layout::kChannelsFirst);
     const int64_t points = ctx.output(0).size() / x.batch / x.channels;
-    return [this, x, points](RunContext& run) {
+    const int64_t most_taps = x.channels << (2 * x.spatial.size());
+    return [this, x, points, most_taps](RunContext& run) {
       run.parallel().ForRanges(x.batch * points, 256, [&](int64_t begin, int64_t end, int) {
-        for (int64_t point = begin; point < end; ++point) Sample(x, points, point, run);
+        WorkMeter meter(run);
+        for (int64_t point = begin; point < end && !meter.ShouldStop(most_taps); ++point) {
+          Sample(x, points, point, run);
+        }
       });
-      return absl::OkStatus();
+      return run.CheckInterrupt();
     };
   }
 
@@ -140,10 +141,7 @@ class AffineGrid final : public Operator {
       if ((*given)[i].known && size[i] < 0)
         return Invalid("size holds %d, which is negative", size[i]);
     }
-    const Shape wanted = {size[0], axes, axes + 1};
-    if (!std::ranges::equal(theta.shape, wanted, std::not_fn(SurelyDiffer))) {
-      return Invalid("theta must be %s, but is %s", ShapeString(wanted), ShapeString(theta.shape));
-    }
+    RETURN_IF_ERROR(CheckShape("theta", theta.shape, Shape{size[0], axes, axes + 1}));
     const ImageShape grid = {theta.dim(0), axes, Shape(size.begin() + 2, size.end())};
     ctx.set_output_shape(0, grid.In(Layout::kChannelsLast));
     return absl::OkStatus();

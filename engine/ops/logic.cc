@@ -6,6 +6,7 @@
 #include "engine/ops/math/broadcast_loop.h"
 #include "engine/ops/math/elementwise.h"
 #include "engine/ops/math/numbers.h"
+#include "engine/ops/movement/operands.h"
 
 namespace onnxd {
 namespace {
@@ -158,6 +159,11 @@ class Where final : public Elementwise {
     const BroadcastLoop loop(ctx.output(0), {ctx.input(0), ctx.input(1), ctx.input(2)});
     return InPlace(
         [loop, select = ForType(ctx.output(0).dtype)](RunContext& run) {
+          for (const int i : {1, 2}) {
+            const int64_t count = run.output_tensor(0).size();
+            if (run.input_tensor(i).size() < count)
+              RETURN_IF_ERROR(CheckCopiesFit(run.input_tensor(i), count));
+          }
           loop.Run({run.input<bool>(0), run.input<std::byte>(1), run.input<std::byte>(2)},
                    run.output<std::byte>(0), run.parallel(), select);
           return absl::OkStatus();

@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "engine/base/text.h"
 #include "engine/ops/ml/predictor.h"
+#include "engine/ops/movement/operands.h"
 
 namespace onnxd {
 namespace {
@@ -87,7 +88,10 @@ class KeyIndex {
 class Translate final : public Operator {
  public:
   Translate(KeyIndex keys, Tensor values, Tensor fallback)
-      : keys_(std::move(keys)), values_(std::move(values)), fallback_(std::move(fallback)) {}
+      : keys_(std::move(keys)),
+        values_(std::move(values)),
+        fallback_(std::move(fallback)),
+        longest_text_(std::max(LongestText(values_), LongestText(fallback_))) {}
 
   DType OutputType(const NodeInfo&, int) const override { return values_.dtype(); }
   bool InfersWithoutRanks() const override { return true; }
@@ -104,6 +108,7 @@ class Translate final : public Operator {
   Kernel Prepare(const PrepareContext& /*ctx*/) const override {
     return [this](RunContext& run) {
       const Tensor& x = run.input_tensor(0);
+      RETURN_IF_ERROR(CheckTextFits(longest_text_, x.size()));
       for (int64_t i = 0; i < x.size(); ++i) {
         const int64_t found = keys_.Find(x, i);
         CopyElement(found == kAbsent ? fallback_ : values_, found == kAbsent ? 0 : found,
@@ -121,6 +126,7 @@ class Translate final : public Operator {
   KeyIndex keys_;
   Tensor values_;
   Tensor fallback_;
+  int64_t longest_text_;
 };
 
 // Translates in whichever direction the input's type calls for.

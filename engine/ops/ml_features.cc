@@ -3,6 +3,7 @@
 
 #include "engine/base/text.h"
 #include "engine/ops/ml/predictor.h"
+#include "engine/ops/movement/indexing.h"
 
 namespace onnxd {
 namespace {
@@ -205,11 +206,7 @@ class ArrayFeatureExtractor final : public Operator {
     return absl::OkStatus();
   }
 
-  Kernel Prepare(const PrepareContext& ctx) const override {
-    const DType type = ctx.input(0).dtype;
-    if (type == DType::kString) return Extract<std::string>;
-    return ElementSize(type) == 4 ? Extract<uint32_t> : Extract<uint64_t>;
-  }
+  Kernel Prepare(const PrepareContext& /*ctx*/) const override { return Extract; }
 
   std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
     // Looking labels up in a fixed list gives one long row, in the order of the indices.
@@ -227,16 +224,12 @@ class ArrayFeatureExtractor final : public Operator {
     return absl::OkStatus();
   }
 
-  template <typename T>
   static absl::Status Extract(RunContext& run) {
     const Tensor& x = run.input_tensor(0);
     const Tensor& indices = run.input_tensor(1);
     RETURN_IF_ERROR(CheckIndices(indices, x.dim(-1)));
-    T* y = run.output<T>(0);
-    for (int64_t start = 0; start < x.size(); start += x.dim(-1)) {
-      for (const int64_t index : indices.values<int64_t>()) *y++ = x.data<T>()[start + index];
-    }
-    return absl::OkStatus();
+    return TakeAlongAxis(x, SplitAt(x.shape(), x.rank() - 1), indices.values<int64_t>(),
+                         run.output_tensor(0), run.parallel());
   }
 };
 

@@ -5,6 +5,7 @@
 #include "engine/kernels/gemm.h"
 #include "engine/kernels/scratch.h"
 #include "engine/ops/common/input_shapes.h"
+#include "engine/ops/math/numbers.h"
 #include "engine/ops/spatial/convolution.h"
 #include "engine/ops/spatial/stencil.h"
 
@@ -36,6 +37,7 @@ class DeformConv final : public Operator {
     const ValueInfo& x = ctx.input(kImage);
     const Shape& weights = ctx.input(kWeights).shape;
     RETURN_IF_ERROR(CheckIsImage(x));
+    RETURN_IF_ERROR(Stencil::CheckAxes(x.rank() - 2));
     ASSIGN_OR_RETURN(const ImageShape y, plain_.OutputShape(x.shape, weights));
     if (IsKnown(x.dim(1)) && x.dim(1) % offset_groups_ != 0) {
       return Invalid("offset_group must divide the %d channels, but is %d", x.dim(1),
@@ -206,8 +208,6 @@ class Col2Im final : public Operator {
 
   template <typename T>
   static void Accumulate(const WindowAxes& axes, const T* in, std::span<T> out) {
-    // Integers wrap around.
-    using Sum = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
     const int64_t pixels = Product(axes, &WindowAxis::input);
     const int64_t windows = Product(axes, &WindowAxis::output);
     const int64_t size = Product(axes, &WindowAxis::kernel) * windows;
@@ -219,7 +219,7 @@ class Col2Im final : public Operator {
         at = place[a] >= 0 && place[a] < axes[a].input ? at * axes[a].input + place[a] : -1;
       }
       for (int64_t from = i; at >= 0 && at < std::ssize(out); at += pixels, from += size) {
-        out[at] = static_cast<T>(static_cast<Sum>(out[at]) + static_cast<Sum>(in[from]));
+        out[at] = WrappingAdd(out[at], in[from]);
       }
     }
   }

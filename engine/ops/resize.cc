@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "engine/graph/operator_registry.h"
+#include "engine/ops/movement/operands.h"
 #include "engine/ops/spatial/layout.h"
 #include "engine/ops/spatial/resampling.h"
 
@@ -82,6 +83,7 @@ class Resize final : public ImageOperator {
     const Shape resized = *ResizedAxes(ctx.input(0).rank());
     for (const int64_t axis : resized) most[axis].end = crops() ? 0 : 1;
     return Kernel([this, axes, resized](RunContext& run) {
+             RETURN_IF_ERROR(CheckCopiesFit(run.input_tensor(0), run.output_tensor(0).size()));
              Resample(options_.method, crops() ? WithRegion(axes, resized, run) : axes, run);
              return run.CheckInterrupt();
            })
@@ -121,13 +123,8 @@ class Resize final : public ImageOperator {
 
   // The image's axes that the scales, sizes and roi speak of, in their order.
   absl::StatusOr<Shape> ResizedAxes(int rank) const {
-    Shape axes;
-    for (const int64_t given : options_.axes) {
-      ASSIGN_OR_RETURN(const int axis, ResolveAxis(given, rank));
-      if (std::ranges::count(axes, axis) > 0) return Invalid("axes holds axis %d twice", axis);
-      axes.push_back(axis);
-    }
-    for (int axis = 0; options_.axes.empty() && axis < rank; ++axis) axes.push_back(axis);
+    ASSIGN_OR_RETURN(Shape axes,
+                     options_.axes.empty() ? AllAxes(rank) : ResolveAxes(options_.axes, rank));
     if (options_.layout == Layout::kChannelsLast) {
       for (int64_t& axis : axes) axis = ToChannelsFirst(rank)[axis];
     }

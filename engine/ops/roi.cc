@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "engine/graph/operator_registry.h"
+#include "engine/ops/common/work_meter.h"
 
 namespace onnxd {
 namespace {
@@ -50,8 +51,10 @@ class RoiPooling : public Operator {
         const Region region = *RegionAt(run, i);
         const float* image = x.data<float>() + region.image * (x.size() / x.dim(0));
         float* out = run.output<float>(0) + i * x.dim(1) * height_ * width_;
-        for (int64_t bin = 0; bin < height_ * width_ && !run.parallel().Interrupted(); ++bin) {
-          PoolBin(x.shape(), image, region, bin / width_, bin % width_, out + bin);
+        if (!run.CheckInterrupt().ok()) return;
+        WorkMeter meter(run);
+        for (int64_t bin = 0; bin < height_ * width_ && !meter.ShouldStop(1); ++bin) {
+          PoolBin(x.shape(), image, region, bin / width_, bin % width_, meter, out + bin);
         }
       });
       return run.CheckInterrupt();
@@ -61,7 +64,7 @@ class RoiPooling : public Operator {
  protected:
   // Writes one value for each channel, height_ * width_ apart.
   virtual void PoolBin(Dims shape, const float* image, const Region& region, int64_t row,
-                       int64_t column, float* out) const = 0;
+                       int64_t column, WorkMeter& meter, float* out) const = 0;
 
   int64_t height_;
   int64_t width_;
@@ -104,10 +107,11 @@ class MaxRoiPool final : public RoiPooling {
   }
 
   void PoolBin(Dims shape, const float* image, const Region& region, int64_t row, int64_t column,
-               float* out) const override {
+               WorkMeter& meter, float* out) const override {
     const auto [top, bottom] = Bin(region.top, region.bottom, row, height_, shape[2]);
     const auto [left, right] = Bin(region.left, region.right, column, width_, shape[3]);
     for (int64_t c = 0; c < shape[1]; ++c, image += shape[2] * shape[3]) {
+      if (meter.ShouldStop((bottom - top + 1) * (right - left + 1))) return;
       float largest = top < bottom && left < right ? std::numeric_limits<float>::lowest() : 0;
       for (int64_t y = top; y < bottom; ++y) {
         for (int64_t x = left; x < right; ++x) largest = std::max(largest, image[y * shape[3] + x]);
@@ -161,14 +165,16 @@ class RoiAlign final : public RoiPooling {
   }
 
   void PoolBin(Dims shape, const float* image, const Region& region, int64_t row, int64_t column,
-               float* out) const override {
+               WorkMeter& meter, float* out) const override {
     const Samples ys = SamplesOf(region.top, region.bottom, row, height_, shape[2]);
     const Samples xs = SamplesOf(region.left, region.right, column, width_, shape[3]);
     const int64_t count = std::max<int64_t>(ys.count * xs.count, 1);
-    const bool all_inside = std::ssize(ys.inside) * std::ssize(xs.inside) == count;
+    const int64_t inside = std::ssize(ys.inside) * std::ssize(xs.inside);
+    if (meter.ShouldStop(ys.count + xs.count)) return;
     for (int64_t c = 0; c < shape[1]; ++c, image += shape[2] * shape[3]) {
+      if (meter.ShouldStop(inside + std::ssize(ys.inside) + 1)) return;
       float sum = 0;
-      float largest = all_inside ? -std::numeric_limits<float>::infinity() : 0;
+      float largest = inside == count ? -std::numeric_limits<float>::infinity() : 0;
       for (const Sample& y : ys.inside) {
         const float* upper = image + y.low * shape[3];
         const float* lower = image + y.high * shape[3];

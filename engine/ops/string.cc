@@ -1,6 +1,7 @@
 // StringConcat, StringSplit, StringNormalizer, RegexFullMatch and com.microsoft's Tokenizer.
 #include <algorithm>
 #include <clocale>
+#include <cstring>
 #include <cwchar>
 #include <cwctype>
 
@@ -139,12 +140,19 @@ class StringSplit final : public Operator {
   }
 
  private:
+  // In linear time, which string_view::find does not promise.
+  size_t FindDelimiter(std::string_view text) const {
+    const void* found = memmem(text.data(), text.size(), delimiter_.data(), delimiter_.size());
+    return found == nullptr ? std::string_view::npos
+                            : static_cast<const char*>(found) - text.data();
+  }
+
   void Split(std::string_view text, Pieces& pieces) const {
     const bool at_spaces = delimiter_.empty();
     if (at_spaces) text = absl::StripAsciiWhitespace(text);
     if (at_spaces && text.empty()) return;
     for (int64_t splits = 0; splits != most_splits_; ++splits) {
-      const size_t at = at_spaces ? text.find_first_of(" \t\n\v\f\r") : text.find(delimiter_);
+      const size_t at = at_spaces ? text.find_first_of(" \t\n\v\f\r") : FindDelimiter(text);
       if (at == std::string_view::npos) break;
       pieces.push_back(text.substr(0, at));
       text.remove_prefix(at + delimiter_.size());

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_map.h"
+#include "engine/ops/common/work_meter.h"
 #include "engine/ops/movement/operands.h"
 
 namespace onnxd {
@@ -90,10 +91,13 @@ class TfIdfVectorizer final : public Operator {
     const int64_t length = ctx.input(0).rank() == 0 ? 1 : ctx.input(0).dim(-1);
     Kernel kernel = [this, length](RunContext& run) {
       auto* tokens = run.scratch<int64_t>();
+      WorkMeter meter(run);
       for (int64_t row = 0; row < run.output_tensor(0).size() / columns_; ++row) {
         for (int64_t i = 0; i < length; ++i)
           tokens[i] = TokenAt(run.input_tensor(0), row * length + i);
-        RETURN_IF_ERROR(Count(Dims(tokens, length), run, run.output<float>(0) + row * columns_));
+        if (!Count(Dims(tokens, length), meter, run.output<float>(0) + row * columns_)) {
+          return run.CheckInterrupt();
+        }
       }
       return absl::OkStatus();
     };
@@ -147,17 +151,18 @@ class TfIdfVectorizer final : public Operator {
     return known == tokens_.end() ? GramTree::kNone : known->second;
   }
 
-  absl::Status Count(Dims tokens, RunContext& run, float* counts) const {
+  // False if the run was interrupted.
+  bool Count(Dims tokens, WorkMeter& meter, float* counts) const {
     std::fill_n(counts, columns_, 0.0f);
     const int64_t size = std::ssize(tokens);
     for (int64_t skips = 0; skips <= most_skips_ && skips < size; ++skips) {
       // Skips change nothing for single tokens, which count once.
       const int64_t shortest = std::max<int64_t>(shortest_, skips == 0 ? 1 : 2);
       for (int64_t first = 0; first < size; ++first) {
-        if (first % 4096 == 0) RETURN_IF_ERROR(run.CheckInterrupt());
         int64_t node = GramTree::kRoot;
         for (int64_t at = first, length = 1; at < size && length <= longest_;
              at += skips + 1, ++length) {
+          if (meter.ShouldStop(1)) return false;
           node = tree_.Follow(node, tokens[at]);
           if (node == GramTree::kNone) break;
           const int64_t gram = tree_.gram(node);
@@ -167,7 +172,7 @@ class TfIdfVectorizer final : public Operator {
         }
       }
     }
-    return absl::OkStatus();
+    return true;
   }
 
   Mode mode_;

@@ -31,13 +31,24 @@ absl::StatusOr<Tensor> JoinTensors(std::span<const Tensor> items, int64_t axis, 
   ASSIGN_OR_RETURN(Tensor joined, Tensor::Allocate(first.dtype(), shape));
   if (joined.size() == 0) return joined;
 
+  // Items may share their elements, so there can be far more text here than the run holds.
+  int64_t characters = 0;
+  std::vector<const Tensor*> filled;
+  for (const Tensor& item : items) {
+    if (item.size() > 0) filled.push_back(&item);
+    if (item.dtype() != DType::kString) continue;
+    for (const std::string& text : item.values<std::string>())
+      characters = AddSizes(characters, std::ssize(text));
+  }
+  ASSIGN_OR_RETURN(const Reservation room, Reservation::Make(characters));
+
   const int64_t outer = SplitAt(shape, position).outer;
   const int64_t width = ElementSize(first.dtype());
   std::byte* to = joined.mutable_data();
   for (int64_t block = 0; block < outer; ++block) {
-    for (const Tensor& item : items) {
-      const int64_t count = item.size() / outer;
-      CopyElements(item.dtype(), item.data() + block * count * width, count, to);
+    for (const Tensor* item : filled) {
+      const int64_t count = item->size() / outer;
+      CopyElements(item->dtype(), item->data() + block * count * width, count, to);
       to += count * width;
     }
   }

@@ -131,13 +131,22 @@ absl::Status ResolveIndices(const Tensor& indices, Dims sizes, int first_axis, i
              : ResolveIndicesOf(indices.values<int64_t>(), sizes, first_axis, to);
 }
 
-absl::Status CheckCopiesFit(const Tensor& source, int64_t count) {
-  if (source.dtype() != DType::kString || count <= 1) return absl::OkStatus();
+int64_t LongestText(const Tensor& source) {
+  if (source.dtype() != DType::kString) return 0;
   int64_t longest = 0;
   for (const std::string& text : source.values<std::string>()) {
     longest = std::max(longest, std::ssize(text));
   }
+  return longest;
+}
+
+absl::Status CheckTextFits(int64_t longest, int64_t count) {
+  if (longest == 0 || count <= 1) return absl::OkStatus();
   return Reservation::Make(std::min(MultiplySizes(longest, count), kMaxElements)).status();
+}
+
+absl::Status CheckCopiesFit(const Tensor& source, int64_t count) {
+  return count <= 1 ? absl::OkStatus() : CheckTextFits(LongestText(source), count);
 }
 
 absl::StatusOr<Tensor> Converted(const Tensor& tensor, DType type) {

@@ -89,6 +89,9 @@ absl::Status ResolveIndices(const Tensor& indices, Dims sizes, int first_axis, i
 // A tensor's size does not count the characters of its strings. This refuses to make `count`
 // elements from those of `source` if their characters might break the memory budget.
 absl::Status CheckCopiesFit(const Tensor& source, int64_t count);
+// The same in two steps, for a source that is known at load. Numbers have no text.
+int64_t LongestText(const Tensor& source);
+absl::Status CheckTextFits(int64_t longest, int64_t count);
 
 // A copy in another of kRealTypes.
 absl::StatusOr<Tensor> Converted(const Tensor& tensor, DType type);

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/container/inlined_vector.h"
+#include "engine/base/status.h"
 
 namespace onnxd {
 
@@ -19,6 +20,13 @@ class Stencil {
     float weight;
   };
   using Taps = absl::InlinedVector<Tap, 4>;
+
+  // Each axis multiplies the pixels that one point reads, by as much as four.
+  static absl::Status CheckAxes(int axes) {
+    constexpr int kMostAxes = 6;
+    if (axes <= kMostAxes) return absl::OkStatus();
+    return Unsupported("the input may have %d spatial axes, but has %d", kMostAxes, axes);
+  }
 
   // Taps outside [0, size) read zeros.
   void Spread(const Taps& along, int64_t size) {
