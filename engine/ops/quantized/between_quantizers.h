@@ -41,6 +41,8 @@ class BetweenQuantizers final : public Operator {
   const OperatorPtr& inner() const { return inner_; }
 
   DType OutputType(const NodeInfo& node, int output) const override;
+  // The scales' types must be checked before the rewrite, whose parts take them for float32.
+  bool InfersWithoutRanks() const override { return true; }
   absl::Status Infer(InferContext& ctx) const override;
   Kernel Prepare(const PrepareContext& ctx) const override;
   std::optional<int> RowAxis(const RowContext& ctx, int output) const override;

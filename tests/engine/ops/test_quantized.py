@@ -254,3 +254,16 @@ def test_products_with_blocks_of_few_bits(bits, rows, depth, zeros):
 def test_what_does_not_fit_is_refused(op_type, operands, attributes, words):
     with pytest.raises(engine.Refused, match=words):
         engine.load(node(op_type, operands, **attributes)[0])
+
+
+def test_the_type_of_a_scale_is_checked_while_ranks_are_unknown():
+    def model(scale):
+        return engine.text_model(
+            "g (uint8[] x) => (uint8[] y) { y = com.microsoft.QLinearSigmoid (x, s, z, s, z) }",
+            initializers={"s": scale, "z": np.uint8(0)},
+        )
+
+    with pytest.raises(engine.Refused, match="float32 scale"):
+        engine.load(model(np.float16(0.125)))
+    (y,) = engine.load(model(np.float32(0.125))).run({"x": np.uint8([0, 255])})
+    assert y.tolist() == [4, 8]
