@@ -1,4 +1,5 @@
 // onnxd serve: starts the listeners, and stops them on a signal.
+#include <malloc.h>
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -64,13 +65,19 @@ void RaiseDescriptorLimit() {
   }
 }
 
+// glibc gives each new thread a heap of its own, up to eight for every CPU of the host, and each
+// heap keeps as much as it once needed. Requests wander over gRPC's pool, so the process would grow
+// by a few requests' worth for every thread that ever took one. One heap for each thread that may
+// run at once is enough to keep them from waiting for each other. Call it before threads start.
+void LimitHeaps(int threads) { mallopt(M_ARENA_MAX, threads); }
+
 ControlMode ParseControlMode(std::string_view name) {
   if (name == "none") return ControlMode::kNone;
   if (name == "poll") return ControlMode::kPoll;
   return name == "explicit" ? ControlMode::kExplicit : ControlMode::kAuto;
 }
 
-// Works out what the flags leave open, and sets the memory budget.
+// Works out what the flags leave open, and sets up the process's memory.
 absl::Status Complete(ServeSettings& s) {
   if (s.tls.certificate_file.empty() != s.tls.key_file.empty() ||
       (s.tls.certificate_file.empty() && !s.tls.client_ca_file.empty())) {
@@ -87,6 +94,7 @@ absl::Status Complete(ServeSettings& s) {
     s.max_request_bytes = std::min<int64_t>(MemoryBudget() / 8, 1 << 30);
   SchedulerOptions& scheduler = s.api.scheduler;
   scheduler.threads = s.threads > 0 ? s.threads : AvailableCpus();
+  LimitHeaps(scheduler.threads);
   scheduler.batch_delay = std::chrono::microseconds(s.batch_delay_microseconds);
   scheduler.max_run_time = FromSeconds(s.max_run_seconds);
 

@@ -2,14 +2,11 @@
 
 import contextlib
 import itertools
-import os
 import random
-import re
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import grpc
 import numpy as np
@@ -152,11 +149,6 @@ def test_a_hundred_swaps_under_load_fail_no_request(start):
     assert len(set(answers)) > 1 and all(version == factor for version, factor in answers)
 
 
-def resident_megabytes(server):
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(re.search(r"VmRSS:\s*(\d+)", status)[1]) / 1024
-
-
 def encoder(width):
     """One attention layer, whose plans and arenas depend on two free sizes."""
     weights = np.random.default_rng(0).normal(0, 0.05, (3, width, width)).astype(np.float32)
@@ -178,17 +170,16 @@ def assert_memory_stays(server, step, warm_steps, steps):
     for count in (warm_steps, steps):
         for _ in range(count):
             step()
-        levels.append(resident_megabytes(server))
+        levels.append(server.memory() / 1e6)
     print(f"resident: {levels[0]:.1f} MB warm, {levels[1]:.1f} MB after {steps} more")
-    # A sanitizer keeps freed memory aside.
-    assert levels[1] <= 1.1 * levels[0] or "ASAN_OPTIONS" in os.environ
+    assert levels[1] <= 1.1 * levels[0] or server.is_sanitized
 
 
 @pytest.mark.parametrize("cycles", short_and_long(10, 200))
 def test_memory_stays_level_over_loads_and_unloads(start, cycles):
     server = start("--threads=2")
     server.add("m", encoder(1024))
-    loaded = resident_megabytes(server)
+    loaded = server.memory() / 1e6
 
     def cycle():
         server.client.load_model("m")
@@ -197,3 +188,17 @@ def test_memory_stays_level_over_loads_and_unloads(start, cycles):
 
     assert_memory_stays(server, cycle, 10, cycles)
     print(f"resident: {loaded:.1f} MB with the 12.6 MB of weights loaded")
+
+
+@pytest.mark.parametrize("requests", short_and_long(500, 100_000))
+def test_memory_stays_level_over_requests_of_random_shapes(start, requests):
+    server = start("--threads=2")
+    server.add("m", encoder(32))
+    sizes, infer = random.Random(0), server.rpc("ModelInfer")
+
+    def ask():
+        shape = (sizes.randint(1, 16), sizes.randint(1, 128), 32)
+        answer = infer(raw_request("m", "x", np.ones(shape, np.float32), "FP32"))
+        assert answer.outputs[0].shape == [shape[0], 32]
+
+    assert_memory_stays(server, ask, 1000, requests)

@@ -8,6 +8,8 @@ with Server(tmp_path, "--threads", "2") as server:
 import functools
 import json
 import os
+import re
+import resource
 import signal
 import subprocess
 import tempfile
@@ -181,6 +183,22 @@ class Server:
 
     def kill(self) -> None:
         self.stop(signal.SIGKILL)
+
+    @property
+    def is_sanitized(self) -> bool:
+        """Whether it runs under a sanitizer, which maps terabytes and keeps freed memory aside."""
+        return self.memory("VmSize") > 1 << 40
+
+    def memory(self, field: str = "VmRSS") -> int:
+        """A figure of /proc/PID/status, in bytes. VmHWM is the peak of VmRSS."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return 1024 * int(re.findall(rf"{field}:\s*(\d+)", status)[0])
+
+    def cap(self, memory_bytes: int, cpu_seconds: int) -> None:
+        """Has the system end the process before it harms the machine."""
+        resource.prlimit(self.process.pid, resource.RLIMIT_CPU, (cpu_seconds, cpu_seconds))
+        if not self.is_sanitized:
+            resource.prlimit(self.process.pid, resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
 
     def rpc(self, name: str) -> Any:
         """The gRPC callable for an RPC of any service, by its short name."""
