@@ -11,6 +11,7 @@
 #include "inference.pb.h"
 #include "server/api/background.h"
 #include "server/api/descriptions.h"
+#include "server/api/json_writer.h"
 #include "server/api/served_model.h"
 #include "server/api/version.h"
 #include "server/metrics/exposition.h"
@@ -33,16 +34,37 @@ absl::StatusOr<int64_t> ParseVersion(std::string_view name, std::string_view tex
                                           " has no version 0; they start at 1"));
 }
 
+// Quoted, with the quotes inside escaped, so that users' text cannot pass for another field.
+std::string AuditValue(std::string_view text) {
+  const std::string quoted = Quoted(text);
+  return JsonWriter().String(quoted.substr(1, quoted.size() - 2)).Take();
+}
+
 // `action` and `result` are lists of key=value.
 void Audit(const Caller& caller, std::string_view action, const absl::Status& status,
            std::string_view result = {}) {
-  const std::string outcome = status.ok() ? absl::StrCat("ok", result.empty() ? "" : " ", result)
-                                          : absl::StrCat("failed error=", Quoted(status.message()));
+  const std::string outcome = status.ok()
+                                  ? absl::StrCat("ok", result.empty() ? "" : " ", result)
+                                  : absl::StrCat("failed error=", AuditValue(status.message()));
   spdlog::info(absl::StrCat("audit: peer=", caller.peer, " action=", action, " result=", outcome));
 }
 
 std::string Action(std::string_view verb, std::string_view model) {
-  return model.empty() ? std::string(verb) : absl::StrCat(verb, " model=", Quoted(model));
+  return model.empty() ? std::string(verb) : absl::StrCat(verb, " model=", AuditValue(model));
+}
+
+// Sees to the log of an upload that never reaches Commit.
+absl::StatusOr<std::unique_ptr<Upload>> Audited(const Caller& caller, std::string action,
+                                                absl::StatusOr<std::unique_ptr<Upload>> upload) {
+  auto audit = [caller, action = std::move(action)](const absl::Status& failure) {
+    Audit(caller, action, failure);
+  };
+  if (upload.ok()) {
+    (*upload)->OnAbandoned(std::move(audit));
+  } else {
+    audit(upload.status());
+  }
+  return upload;
 }
 
 UploadOutcome OutcomeOf(const absl::StatusOr<UploadResult>& result) {
@@ -189,24 +211,18 @@ class ServingApi final : public Api {
   }
 
   absl::StatusOr<std::vector<IndexEntry>> ListModels(std::string_view name) const override {
-    std::vector<IndexEntry> entries = registry_->Index();
-    if (name.empty()) return entries;
-    std::erase_if(entries, [name](const IndexEntry& entry) { return entry.name != name; });
-    if (entries.empty()) return absl::NotFoundError("there is no model " + Quoted(name));
-    return entries;
+    std::vector<IndexEntry> entries = registry_->Index(name);
+    if (name.empty() || !entries.empty()) return entries;
+    return absl::NotFoundError("there is no model " + Quoted(name));
   }
 
   absl::StatusOr<std::unique_ptr<Upload>> BeginUpload(const Caller& caller,
                                                       std::string_view name) override {
-    auto upload = registry_->BeginUpload(name);
-    if (!upload.ok()) Audit(caller, Action("upload", name), upload.status());
-    return upload;
+    return Audited(caller, Action("upload", name), registry_->BeginUpload(name));
   }
 
   absl::StatusOr<std::unique_ptr<Upload>> BeginCheck(const Caller& caller) override {
-    auto upload = registry_->BeginCheck();
-    if (!upload.ok()) Audit(caller, "check", upload.status());
-    return upload;
+    return Audited(caller, "check", registry_->BeginCheck());
   }
 
   absl::Status InBackground(std::function<void()> task) override {
@@ -327,8 +343,8 @@ class ServingApi final : public Api {
   std::string Content(std::string_view name,
                       const std::function<bool(const IndexEntry&)>& chosen) const {
     std::vector<std::string> versions;
-    for (const IndexEntry& entry : registry_->Index()) {
-      if (entry.name != name || !chosen(entry)) continue;
+    for (const IndexEntry& entry : registry_->Index(name)) {
+      if (!chosen(entry)) continue;
       versions.push_back(absl::StrCat("version=", entry.version, " sha256=", entry.sha256));
     }
     return absl::StrJoin(versions, " ");

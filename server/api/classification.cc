@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
+#include "engine/base/memory.h"
 #include "engine/base/status.h"
 
 namespace onnxd {
@@ -32,6 +33,12 @@ absl::StatusOr<Tensor> Classify(const Tensor& scores, int64_t count, bool by_row
   ASSIGN_OR_RETURN(Tensor result,
                    Tensor::Allocate(DType::kString, by_row ? Shape{rows, count} : Shape{count}));
   if (result.size() == 0) return result;
+  // The tensor counts its strings but not their text, in which a label may be repeated many times.
+  constexpr int64_t kNumbersBytes = 64;
+  int64_t longest = 0;
+  for (const std::string& label : labels) longest = std::max(longest, std::ssize(label));
+  ASSIGN_OR_RETURN(const Reservation room,
+                   Reservation::Make(MultiplySizes(result.size(), kNumbersBytes + longest)));
   ASSIGN_OR_RETURN(Tensor scratch, Tensor::Allocate(DType::kInt64, Shape{classes}));
   const std::span<int64_t> order = scratch.mutable_values<int64_t>();
 

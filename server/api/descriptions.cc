@@ -5,6 +5,7 @@
 #include "server/api/served_model.h"
 #include "server/api/version.h"
 #include "server/api/wire_tensor.h"
+#include "server/registry/config_file.h"
 
 namespace onnxd {
 namespace {
@@ -15,7 +16,7 @@ constexpr std::string_view kBackend = "onnxruntime";
 
 void DescribeTensor(const ServingConfig& config, const TensorConfig& tensor,
                     inference::ModelMetadataResponse::TensorMetadata& out) {
-  out.set_name(tensor.name);
+  out.set_name(WireName(tensor.name));
   out.set_datatype(DatatypeName(tensor.dtype));
   if (config.max_batch_size > 0) out.add_shape(kUnknown);
   out.mutable_shape()->Add(tensor.dims.begin(), tensor.dims.end());
@@ -23,11 +24,8 @@ void DescribeTensor(const ServingConfig& config, const TensorConfig& tensor,
 
 // For a ModelInput or a ModelOutput.
 void DescribeCommonFields(const TensorConfig& tensor, auto& out) {
-  out.set_name(tensor.name);
-  inference::DataType type = inference::TYPE_INVALID;
-  const std::string_view name =
-      tensor.dtype == DType::kString ? "STRING" : DatatypeName(tensor.dtype);
-  if (inference::DataType_Parse(absl::StrCat("TYPE_", name), &type)) out.set_data_type(type);
+  out.set_name(WireName(tensor.name));
+  out.set_data_type(static_cast<inference::DataType>(ConfigTypeNumber(tensor.dtype)));
   out.mutable_dims()->Add(tensor.dims.begin(), tensor.dims.end());
   if (tensor.reshape) {
     out.mutable_reshape()->mutable_shape()->Add(tensor.reshape->begin(), tensor.reshape->end());
@@ -124,8 +122,8 @@ void DescribeConfig(const ModelVersion& version, inference::ModelConfig& out) {
   group.set_kind(inference::ModelInstanceGroup::KIND_CPU);
   group.set_count(1);
   for (const auto& [output, labels] : ServedModel::Of(version).class_labels) {
-    (*out.mutable_parameters())[absl::StrCat(kClassLabelsParameter, ".", output)].set_string_value(
-        labels.json);
+    const std::string key = absl::StrCat(kClassLabelsParameter, ".", WireName(output));
+    (*out.mutable_parameters())[key].set_string_value(labels.json);
   }
 }
 

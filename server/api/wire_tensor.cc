@@ -1,5 +1,7 @@
 #include "server/api/wire_tensor.h"
 
+#include <utf8_validity.h>
+
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -75,6 +77,20 @@ absl::StatusOr<DType> ParseDatatype(std::string_view name) {
   const auto append = [](std::string* out, const Datatype& type) { out->append(type.second); };
   return Invalid("expected a datatype (%s), but got %s", absl::StrJoin(kDatatypes, ", ", append),
                  Quoted(name));
+}
+
+std::string WireName(std::string_view name) {
+  return utf8_range::IsStructurallyValid(name) ? std::string(name) : Printable(name);
+}
+
+std::optional<Shape> ShapeForCount(Shape pattern, int64_t count) {
+  if (std::ranges::count(pattern, kUnknown) > 1 && pattern[0] == kUnknown) pattern[0] = 1;
+  if (std::ranges::count(pattern, kUnknown) > 1) return std::nullopt;
+  if (auto* const free = std::ranges::find(pattern, kUnknown); free != pattern.end()) {
+    *free = 1;
+    *free = count / std::max<int64_t>(ElementCount(pattern), 1);
+  }
+  return pattern;
 }
 
 absl::StatusOr<int64_t> CountWireElements(Dims shape) {

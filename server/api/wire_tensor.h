@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -13,6 +14,14 @@ namespace onnxd {
 // "FP32", "BYTES". Empty for a type that the protocol lacks.
 std::string_view DatatypeName(DType dtype);
 absl::StatusOr<DType> ParseDatatype(std::string_view name);
+
+// Protobuf's strings must be UTF-8, which the names in a model need not be. A name that is stays as
+// it is, since clients send it back.
+std::string WireName(std::string_view name);
+
+// `pattern` with its free size set to the most that `count` elements fill. A free size in front of
+// another is the batch's, and becomes 1. Nothing if that leaves more than one.
+std::optional<Shape> ShapeForCount(Shape pattern, int64_t count);
 
 // The elements in a shape that a client sent. Refuses negative sizes and absurd shapes.
 absl::StatusOr<int64_t> CountWireElements(Dims shape);

@@ -221,6 +221,9 @@ class GrpcClient final : public Client {
                        TensorFromRaw(dtype, output.shape(), response.raw_output_contents(i)));
       ASSIGN_OR_RETURN(Tensor tensor, borrowed.Owned());
       answer.outputs.push_back({output.name(), std::move(tensor)});
+      const auto labels = output.parameters().find(kClassLabelsParameter);
+      answer.class_labels.push_back(
+          labels == output.parameters().end() ? "" : labels->second.string_param());
     }
     return answer;
   }

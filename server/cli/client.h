@@ -57,6 +57,8 @@ class Client {
   struct Answer {
     std::string version;
     std::vector<NamedValue> outputs;
+    // For each output, as InferOutput::class_labels.
+    std::vector<std::string> class_labels;
   };
   // Uses the request's model, version, inputs and outputs.
   virtual absl::StatusOr<Answer> Infer(const InferRequest& request) = 0;

@@ -26,6 +26,14 @@ CLI::Validator Within(double min, double max) {
   return {check, ""};
 }
 
+// The parser would split "[1, 2]" into items, so such an argument passes it with a space in front.
+bool IsBracketed(std::string_view text) { return text.starts_with('[') && text.ends_with(']'); }
+
+std::string WithoutShield(std::string text) {
+  if (text.starts_with(' ') && IsBracketed(std::string_view(text).substr(1))) text.erase(0, 1);
+  return text;
+}
+
 CLI::Option* AddFlag(CLI::App& app, const Flag& flag) {
   const auto add = [&]<typename T>(T* target) {
     if constexpr (std::is_same_v<T, bool>) {
@@ -33,7 +41,11 @@ CLI::Option* AddFlag(CLI::App& app, const Flag& flag) {
     } else {
       CLI::Option* option = app.add_option(flag.names, *target, flag.help);
       if (flag.value_name == "SIZE") option->transform(CLI::AsSizeValue(true).description(""));
-      if constexpr (std::is_arithmetic_v<T>) option->check(Within(flag.min, flag.max));
+      if constexpr (std::is_arithmetic_v<T>) {
+        option->check(Within(flag.min, flag.max));
+      } else {
+        option->transform(WithoutShield);
+      }
       if constexpr (std::is_same_v<T, std::vector<std::string>>) {
         // A named list takes one value each time, and so leaves the positional arguments alone.
         if (option->nonpositional()) option->allow_extra_args(false);
@@ -109,11 +121,8 @@ int Run(const Command& command, std::vector<std::string> arguments) {
     const CLI::Option* option = AddFlag(app, flag);
     if (command.configurable) AddEnvironment(*option, arguments);
   }
-  // The parser would split "[1, 2]" into items. JSON does not mind a space in front.
   for (std::string& argument : arguments) {
-    if (!command.configurable && argument.starts_with('[') && argument.ends_with(']')) {
-      argument.insert(0, " ");
-    }
+    if (!command.configurable && IsBracketed(argument)) argument.insert(0, " ");
   }
   const std::optional<int> code = Parse(app, std::move(arguments), config_path);
   return code ? *code : command.run();

@@ -53,7 +53,8 @@ absl::StatusOr<NamedValue> ReadArgument(std::string_view argument, std::span<con
     return Invalid("the model has no input %s; it has %s", Quoted(argument.substr(0, equals)),
                    SpecsText(specs));
   } else if (position >= specs.size()) {
-    return Invalid("too many inputs; the model has %s", SpecsText(specs));
+    return Invalid("too many inputs; the model has %s. Give the values of one as '[1, 2, ...]'",
+                   SpecsText(specs));
   }
   const ValueSpec& spec = specs[position];
   if (IsFile(argument) || !LooksLikeJson(argument)) {
@@ -105,17 +106,24 @@ absl::Status PrintAnswer(const Settings& s, const Client::Answer& answer) {
   if (!s.output_dir.empty()) {
     RETURN_IF_ERROR(WriteOutputFolder(s.output_dir, answer.outputs, {}, /*as_npy=*/true).status());
   }
+  std::vector<InferOutput> outputs;
+  for (const auto& [name, value] : answer.outputs) {
+    outputs.push_back({name, value.tensor(), answer.class_labels[outputs.size()]});
+  }
   if (s.json) {
-    std::vector<InferOutput> outputs;
-    for (const auto& [name, value] : answer.outputs) outputs.push_back({name, value.tensor()});
     ASSIGN_OR_RETURN(const EncodedReply reply,
                      EncodeInferReply(s.name, answer.version, outputs, {}));
     PrintLine(reply.body);
     return absl::OkStatus();
   }
   std::vector<std::vector<std::string>> rows;
-  for (const auto& [name, value] : answer.outputs) {
-    rows.push_back({name, value.tensor().TypeString(), ValuesText(value.tensor())});
+  for (const auto& [name, tensor, class_labels] : outputs) {
+    rows.push_back({name, tensor.TypeString(), ValuesText(tensor)});
+    if (class_labels.empty()) continue;
+    constexpr size_t kShownBytes = 200;
+    rows.push_back({"", "for the classes",
+                    absl::StrCat(class_labels.substr(0, kShownBytes),
+                                 class_labels.size() > kShownBytes ? "..." : "")});
   }
   PrintTable(rows);
   return absl::OkStatus();

@@ -68,11 +68,11 @@ absl::Status List(Client& client, const Settings& s) {
 
 absl::Status Rollback(Client& client, const Settings& s) {
   ASSIGN_OR_RETURN(const int64_t active, client.Rollback(s.name, s.version, s.unpin));
-  PrintLine(s.json
-                ? RollbackJson(s.name, active, !s.unpin)
-                : absl::StrCat(Quoted(s.name), " serves version ", active,
-                               s.unpin ? ", and is not pinned."
-                                       : ", until the next upload or `onnxd rollback --unpin`."));
+  const std::string pinned = absl::StrCat(", until the next upload or `onnxd rollback ",
+                                          ShellWord(Printable(s.name)), " --unpin`.");
+  PrintLine(s.json ? RollbackJson(s.name, active, !s.unpin)
+                   : absl::StrCat(Quoted(s.name), " serves version ", active,
+                                  s.unpin ? ", and is not pinned." : pinned));
   return absl::OkStatus();
 }
 

@@ -14,22 +14,18 @@ namespace onnxd {
 namespace {
 
 // `shape` with the leading sizes that it leaves out, or in the place of a flat list.
-Shape FittedShape(const Shape& shape, const ValueSpec& spec) {
+absl::StatusOr<Shape> FittedShape(const Shape& shape, const ValueSpec& spec) {
   if (!spec.has_rank || shape.size() == spec.shape.size()) return shape;
   if (shape.size() > 1) {
     Shape padded = shape;
     while (padded.size() < spec.shape.size()) padded.insert(padded.begin(), 1);
     return padded;
   }
-  Shape fitted = spec.shape;
-  if (std::ranges::count(fitted, -1) > 1 && fitted[0] == -1) fitted[0] = 1;
-  if (std::ranges::count(fitted, -1) > 1) return shape;
-  auto* const free = std::ranges::find(fitted, -1);
-  if (free != fitted.end()) {
-    *free = 1;
-    *free = ElementCount(shape) / std::max<int64_t>(ElementCount(fitted), 1);
-  }
-  return ElementCount(fitted) == ElementCount(shape) ? fitted : shape;
+  const int64_t count = ElementCount(shape);
+  const std::optional<Shape> fitted = ShapeForCount(spec.shape, count);
+  if (!fitted) return Invalid("%s has several free sizes, so nest the values", spec.TypeString());
+  if (ElementCount(*fitted) == count) return *fitted;
+  return Invalid("expected values that fill %s, but got %d", spec.TypeString(), count);
 }
 
 absl::StatusOr<std::string> Serialize(const NamedValue& output, std::span<const ValueSpec> specs,
@@ -50,7 +46,8 @@ absl::StatusOr<Tensor> ParseJsonValues(std::string_view text, const ValueSpec& s
   const std::string padded = absl::StrCat(text, std::string(kJsonPadding, ' '));
   ASSIGN_OR_RETURN(const Tensor tensor,
                    TensorFromJson({padded.data(), text.size()}, spec.dtype, std::nullopt));
-  return tensor.View(FittedShape(tensor.shape(), spec));
+  ASSIGN_OR_RETURN(const Shape shape, FittedShape(tensor.shape(), spec));
+  return tensor.View(shape);
 }
 
 absl::StatusOr<NamedValue> ReadValueFile(const Path& file, std::span<const ValueSpec> specs,

@@ -1,12 +1,11 @@
 // onnxd.v1.Admin.
-#include <utf8_validity.h>
-
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "engine/base/text.h"
 #include "onnxd/v1/admin.pb.h"
 #include "server/api/classification.h"
+#include "server/api/wire_tensor.h"
 #include "server/grpc/router.h"
 
 namespace onnxd {
@@ -25,10 +24,8 @@ void Describe(const Finding& finding, v1::Finding& out) {
   out.set_advice(finding.advice);
 }
 
-// A string field must be UTF-8, which the names in a file need not be.
 void Describe(const ValueSpec& spec, v1::ValueSpec& out) {
-  // A client has to send this very name back.
-  out.set_name(utf8_range::IsStructurallyValid(spec.name) ? spec.name : Printable(spec.name));
+  out.set_name(WireName(spec.name));
   out.set_kind(spec.kind == ValueKind::kSequence ? "sequence" : "tensor");
   out.set_optional(spec.optional);
   out.set_has_default(spec.has_default);

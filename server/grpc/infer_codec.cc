@@ -213,7 +213,7 @@ absl::StatusOr<grpc::ByteBuffer> EncodeResponse(const ModelInferRequest& request
   for (const InferOutput& output : response.outputs) {
     const Tensor& tensor = output.tensor;
     ModelInferResponse::InferOutputTensor& described = *message.add_outputs();
-    described.set_name(output.name);
+    described.set_name(WireName(output.name));
     described.set_datatype(DatatypeName(tensor.dtype()));
     described.mutable_shape()->Add(tensor.shape().begin(), tensor.shape().end());
     if (!output.class_labels.empty()) {

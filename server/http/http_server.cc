@@ -22,6 +22,7 @@
 #include "engine/base/memory.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/api/address.h"
 #include "server/http/request_parser.h"
 #include "server/http/routes.h"
 #include "server/http/tls_context.h"
@@ -67,8 +68,7 @@ std::string PeerOf(const Socket& socket) {
   if (address.is_v6() && address.to_v6().is_v4_mapped()) {
     address = asio::ip::make_address_v4(asio::ip::v4_mapped, address.to_v6());
   }
-  return address.is_v6() ? absl::StrCat("[", address.to_string(), "]:", peer.port())
-                         : absl::StrCat(address.to_string(), ":", peer.port());
+  return JoinHostPort(address.to_string(), peer.port());
 }
 
 // Reads a request, waits for its answer, sends that, and starts again. It runs on its strand.
@@ -286,9 +286,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
 };
 
 // Leaves file descriptors for the store and the other listeners.
-size_t MaxConnections() {
-  rlimit files{};
-  return getrlimit(RLIMIT_NOFILE, &files) == 0 ? files.rlim_cur / 2 : 512;
+size_t MaxConnections(const HttpOptions& options) {
+  rlimit files{.rlim_cur = 1024};
+  getrlimit(RLIMIT_NOFILE, &files);
+  return files.rlim_cur / (options.metrics_only ? 8 : 2);
 }
 
 class Listener final : public HttpServer {
@@ -364,7 +365,8 @@ class Listener final : public HttpServer {
   // False if there is no room for more just now.
   bool AcceptAll() {
     while (true) {
-      if (const std::lock_guard lock(site_.mutex); site_.connections.size() >= MaxConnections()) {
+      if (const std::lock_guard lock(site_.mutex);
+          site_.connections.size() >= MaxConnections(site_.options)) {
         return false;
       }
       error_code error;

@@ -158,24 +158,21 @@ absl::Status DecodeRawBody(std::string_view body, const ServingConfig& config,
     return Invalid("%s one input, but this one has %d", kRaw, config.inputs.size());
   }
   const TensorConfig& input = config.inputs[0];
-  Shape shape = input.dims;
-  if (config.max_batch_size > 0) shape.insert(shape.begin(), 1);
-  // A free size in front of another is the batch's.
-  if (std::ranges::count(shape, -1) > 1 && shape[0] == -1) shape[0] = 1;
-  if (std::ranges::count(shape, -1) > 1) {
-    return Invalid("%s at most one free size, but its input is %s", kRaw, ShapeString(shape));
+  Shape pattern = input.dims;
+  if (config.max_batch_size > 0) pattern.insert(pattern.begin(), 1);
+  const bool is_string = input.dtype == DType::kString;
+  const std::optional<Shape> shape =
+      ShapeForCount(pattern, is_string ? 1 : std::ssize(body) / ElementSize(input.dtype));
+  if (!shape) {
+    return Invalid("%s at most one free size, but its input is %s", kRaw, ShapeString(pattern));
   }
-  auto* const free = std::ranges::find(shape, -1);
-  if (free != shape.end()) *free = 1;
   form.binary_by_default = true;
   absl::StatusOr<Tensor> tensor;
-  if (input.dtype == DType::kString) {
+  if (is_string) {
     const std::string element(body);
-    tensor = Tensor::Of<std::string>(shape, {&element, 1});
+    tensor = Tensor::Of<std::string>(*shape, {&element, 1});
   } else {
-    const int64_t step = MultiplySizes(ElementCount(shape), ElementSize(input.dtype));
-    if (free != shape.end() && step > 0) *free = std::ssize(body) / step;
-    tensor = TensorFromRaw(input.dtype, shape, body);
+    tensor = TensorFromRaw(input.dtype, *shape, body);
   }
   if (!tensor.ok()) return At(absl::StrCat("input ", Quoted(input.name)), tensor.status());
   request.inputs.push_back({input.name, *std::move(tensor)});

@@ -1,5 +1,6 @@
 #include "server/http/routes.h"
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -184,7 +185,7 @@ HttpHandler RestHandler(Api& api, const HttpOptions& options) {
       if (route.method == request.method || route.method == "*") {
         return Admit(api, route, *match, max_bytes, request);
       }
-      allowed.push_back(route.method);
+      if (std::ranges::count(allowed, route.method) == 0) allowed.push_back(route.method);
     }
     if (allowed.empty()) {
       return ErrorResponse(absl::NotFoundError(absl::StrCat("there is no route ", Quoted(path),

@@ -215,9 +215,11 @@ void Catalog::AddToIndex(const std::string& name, std::vector<IndexEntry>& index
   }
 }
 
-std::vector<IndexEntry> Catalog::Index() const {
+std::vector<IndexEntry> Catalog::Index(std::string_view name) const {
   std::vector<IndexEntry> index;
-  for (const std::string& name : Names()) AddToIndex(name, index);
+  for (const std::string& each : name.empty() ? Names() : std::vector{std::string(name)}) {
+    AddToIndex(each, index);
+  }
   return index;
 }
 

@@ -74,7 +74,7 @@ class Catalog {
   std::vector<ModelVersionPtr> Loaded(std::string_view name) const;
   bool AllReady() const;
   bool HasNews(std::string_view name) const;
-  std::vector<IndexEntry> Index() const;
+  std::vector<IndexEntry> Index(std::string_view name) const;
 
  private:
   std::shared_ptr<Entry> Lookup(std::string_view name) const;

@@ -93,7 +93,9 @@ class DiskRegistry final : public Registry {
   }
   bool AllReady() const override { return catalog_.AllReady(); }
   bool HasNews(std::string_view name) const override { return Polls() && catalog_.HasNews(name); }
-  std::vector<IndexEntry> Index() const override { return catalog_.Index(); }
+  std::vector<IndexEntry> Index(std::string_view name) const override {
+    return catalog_.Index(name);
+  }
 
   absl::StatusOr<std::unique_ptr<Upload>> BeginUpload(std::string_view name) override {
     RETURN_IF_ERROR(CheckModelName(name));

@@ -49,15 +49,12 @@ struct RegistryOptions {
   LoadOptions load;
 };
 
-// All are optional. They are called from any thread, and must not change the registry.
+// Both are optional. They are called from any thread, and must not change the registry.
 struct RegistryHooks {
   // By default, Model::Run on the loading thread.
   TrialRunner run;
-  // Gives ModelVersion::attachment, just before the version is published. The version that it
-  // replaces may have the same name and number, and is retired afterwards.
+  // Gives ModelVersion::attachment, just before the version is published.
   std::function<std::shared_ptr<void>(const ModelVersion&)> attach;
-  // Once for each attached version, when lookups no longer give it. Requests may still hold it.
-  std::function<void(const ModelVersion&)> retire;
 };
 
 enum class ModelState : uint8_t { kReady, kLoading, kUnavailable };
@@ -132,8 +129,8 @@ class Registry {
   // After Find failed: whether the store holds something new for this model, as it does just after
   // an upload to another replica. If so, call Refresh and then Find again. Reads a few folders.
   virtual bool HasNews(std::string_view name) const = 0;
-  // Every version of every model, loaded or not, in the same order. Reads the store's folders.
-  virtual std::vector<IndexEntry> Index() const = 0;
+  // As Loaded, but with the versions that are not loaded too. Reads the store's folders.
+  virtual std::vector<IndexEntry> Index(std::string_view name = {}) const = 0;
   // RESOURCE_EXHAUSTED if too many are in progress, and INVALID_ARGUMENT for a bad name.
   virtual absl::StatusOr<std::unique_ptr<Upload>> BeginUpload(std::string_view name) = 0;
   virtual absl::StatusOr<std::unique_ptr<Upload>> BeginCheck() = 0;

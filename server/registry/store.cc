@@ -14,6 +14,7 @@
 #include "engine/base/text.h"
 #include "server/registry/names.h"
 #include "server/registry/samples.h"
+#include "server/registry/selection.h"
 
 namespace onnxd {
 namespace {
@@ -25,9 +26,7 @@ absl::Status Damaged(std::string_view record) {
                                              Quoted(absl::StrCat(kRecordPrefix, "/", record))));
 }
 
-int64_t HighestOf(const ModelSource& model) {
-  return model.versions.empty() ? 0 : model.versions.rbegin()->first;
-}
+int64_t HighestOf(const ModelSource& model) { return LeadingVersion(model, /*pin=*/0); }
 
 // Samples gate an upload, but do not change what is served.
 Manifest WithoutSamples(Manifest manifest) {
@@ -156,7 +155,7 @@ absl::StatusOr<Store::Published> Store::Publish(std::string_view name, const Sta
   ASSIGN_OR_RETURN(Turn turn, TakeTurn(name));
   const auto& versions = turn.model.versions;
   const int64_t pin = versions.contains(turn.record.pin) ? turn.record.pin : 0;
-  const int64_t active = pin != 0 ? pin : HighestOf(turn.model);
+  const int64_t active = LeadingVersion(turn.model, pin);
   if (active != 0 && HoldsIntact(versions.at(active), manifest)) {
     return Published{.version = active, .unchanged = true};
   }

@@ -26,7 +26,15 @@ Upload::Upload(std::string model_name, std::unique_ptr<StagingFolder> folder,
       slot_(std::move(slot)),
       folder_(std::move(folder)) {}
 
-Upload::~Upload() = default;
+Upload::~Upload() {
+  if (!on_abandoned_) return;
+  status_.Update(absl::CancelledError("the files did not arrive whole"));
+  on_abandoned_(status_);
+}
+
+void Upload::OnAbandoned(std::function<void(const absl::Status&)> notify) {
+  on_abandoned_ = std::move(notify);
+}
 
 absl::Status Upload::Announce(int64_t total_bytes) {
   if (status_.ok() && total_bytes > limits_.max_upload_bytes) {
@@ -48,6 +56,7 @@ absl::Status Upload::Append(std::string_view bytes) {
 }
 
 absl::Status Upload::Finish() {
+  on_abandoned_ = nullptr;
   Close();
   if (status_.ok()) status_ = NameMainFile();
   return status_;

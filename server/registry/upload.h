@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -30,6 +31,9 @@ class Upload {
   Upload(std::string model_name, std::unique_ptr<StagingFolder> folder, const UploadLimits& limits,
          std::shared_ptr<void> slot);
   ~Upload();
+
+  // If the upload is destroyed before Finish, `notify` hears why: its failure, or else CANCELLED.
+  void OnAbandoned(std::function<void(const absl::Status&)> notify);
 
   // Refuses at once an upload whose announced total size is over the limit.
   absl::Status Announce(int64_t total_bytes);
@@ -70,6 +74,7 @@ class Upload {
   Manifest manifest_;
   int64_t bytes_ = 0;
   absl::Status status_;
+  std::function<void(const absl::Status&)> on_abandoned_;
 };
 
 }  // namespace onnxd

@@ -16,8 +16,8 @@ namespace onnxd {
 namespace {
 
 constexpr int64_t kMaxConfigBytes = 4 << 20;
-// Each label costs a string, however short its line.
-constexpr int64_t kMaxLabels = 2'000'000;
+// For all of a version's outputs together, which may all name one file.
+constexpr int64_t kMaxLabelBytes = 128 << 20;
 
 FileFindings ConfigFindings(const VersionRequest& request, std::vector<Finding>& list) {
   return {request.config_json ? "config" : kConfigFile, list};
@@ -29,6 +29,11 @@ std::optional<ServingConfig> ReadConfig(const VersionRequest& request, std::vect
   // A model outside a repository is named by whoever starts the server.
   const std::string_view name = request.model.in_store ? request.model.name : std::string_view();
   if (request.config_json) {
+    if (std::ssize(*request.config_json) > kMaxConfigBytes) {
+      findings.Error("config-malformed",
+                     absl::StrCat("it is larger than ", HumanBytes(kMaxConfigBytes)));
+      return std::nullopt;
+    }
     return ParseConfig(*request.config_json, ConfigSyntax::kJson, name, findings);
   }
   const Path folder = ConfigFolder(request.model, request.version);
@@ -39,13 +44,26 @@ std::optional<ServingConfig> ReadConfig(const VersionRequest& request, std::vect
   return std::nullopt;
 }
 
-void ReadLabels(const VersionRequest& request, TensorConfig& output, std::vector<Finding>& list) {
+// Takes what the labels cost off `bytes_left`, and reads no further once that is below zero.
+void ReadLabels(const VersionRequest& request, TensorConfig& output, int64_t& bytes_left,
+                std::vector<Finding>& list) {
   FileFindings findings(output.label_filename, list);
+  const auto afford = [&](int64_t bytes) {
+    bytes_left -= bytes;
+    if (bytes_left >= 0) return true;
+    findings.Error("labels-unreadable",
+                   absl::StrCat("the model's labels take more than ", HumanBytes(kMaxLabelBytes)));
+    return false;
+  };
   // A config that came with the load call has its labels where a config.pbtxt would.
   Path folder = ConfigFolder(request.model, request.version);
   if (folder.empty()) folder = request.model.folder;
   if (folder.empty()) folder = request.model.versions.at(request.version).folder;
-  const absl::StatusOr<std::string> text = ReadTextFile(folder / output.label_filename);
+  const Path file = folder / output.label_filename;
+  std::error_code error;
+  const uintmax_t size = std::filesystem::file_size(file, error);
+  if (!error && !afford(static_cast<int64_t>(size))) return;
+  const absl::StatusOr<std::string> text = ReadTextFile(file);
   if (!text.ok()) {
     findings.Error(
         "labels-unreadable",
@@ -54,14 +72,14 @@ void ReadLabels(const VersionRequest& request, TensorConfig& output, std::vector
     return;
   }
   const std::string_view lines = absl::StripTrailingAsciiWhitespace(*text);
-  if (std::ranges::count(lines, '\n') >= kMaxLabels) {
-    findings.Error("labels-unreadable", absl::StrCat("it has more than ", kMaxLabels, " lines"));
-    return;
-  }
+  // Each label costs a string, however short its line.
+  const int64_t count = std::ranges::count(lines, '\n') + 1;
+  if (!afford(count * int64_t{sizeof(std::string)})) return;
   if (lines.empty()) {
     findings.Warning("config-ignored", "the label file is empty", "Classes get no labels");
     return;
   }
+  output.labels.reserve(count);
   for (const std::string_view line : absl::StrSplit(lines, '\n')) {
     const std::string_view label = output.labels.emplace_back(absl::StripAsciiWhitespace(line));
     if (utf8_range::IsStructurallyValid(label)) continue;
@@ -137,8 +155,10 @@ ModelVersion VersionLoader::Load(const VersionRequest& request) const {
     FileFindings config_findings = ConfigFindings(request, findings);
     FitConfigToGraph(loaded.report.summary, loaded.config, config_findings);
   }
+  int64_t label_bytes_left = kMaxLabelBytes;
   for (TensorConfig& output : loaded.config.outputs) {
-    if (!output.label_filename.empty()) ReadLabels(request, output, findings);
+    if (output.label_filename.empty() || label_bytes_left < 0) continue;
+    ReadLabels(request, output, label_bytes_left, findings);
   }
   if (result.model == nullptr) return loaded;
   if (samples) Append(findings, CheckSamples(*result.model, folder, run_));

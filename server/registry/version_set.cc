@@ -164,18 +164,13 @@ void VersionSet::Publish(State next) {
   const std::shared_ptr<const State> before = state();
   Set(std::move(next));
   const std::shared_ptr<const State> after = state();
-  const auto holds = [](const State& state, const ModelVersionPtr& version) {
-    const auto found = state.loaded.find(version->version);
-    return found != state.loaded.end() && found->second.version == version;
-  };
   for (const auto& [number, loaded] : after->loaded) {
-    if (!holds(*before, loaded.version)) {
+    const auto old = before->loaded.find(number);
+    if (old == before->loaded.end() || old->second.version != loaded.version) {
       spdlog::info("model {} version {} is ready", Quoted(name_), number);
     }
   }
   for (const auto& [number, loaded] : before->loaded) {
-    if (holds(*after, loaded.version)) continue;
-    if (hooks_.retire) hooks_.retire(*loaded.version);
     if (!after->loaded.contains(number)) {
       spdlog::info("model {} version {} is unloaded", Quoted(name_), number);
     }

@@ -198,10 +198,20 @@ def test_infer_takes_files_and_typed_values_in_order_or_by_name(server, tmp_path
         ([], 2, '"a" float32[?,2]'),
         (["c=[1]"], 2, 'no input "c"'),
         (["[1,2]", "[1.5,2]"], 2, "INT64 cannot hold"),
+        (["[1,2,3]"], 2, "fill float32[?,2], but got 3"),
+        (["[1,2]", "[3,4]", "5"], 2, "values of one as '[1, 2, ...]'"),
         (["missing.npy"], 2, "neither a file nor JSON"),
         (["[1,2]"], 1, '"b"'),
     ]:
         assert words in onnxd("infer", "pair", *inputs, server=server, code=code).stderr
+
+
+def test_infer_names_the_classes_of_a_zipmap(server):
+    graph = """g (float[N,2] x) => (seq(map(string, float)) odds) {
+        odds = ai.onnx.ml.ZipMap <classlabels_strings = ["ash", "elm"]> (x)
+    }"""
+    server.add("trees", text_model(graph))
+    assert '["ash","elm"]' in onnxd("infer", "trees", "[0.25, 0.75]", server=server).stdout
 
 
 def test_run_turns_onnx_test_data_into_onnx_test_data(tmp_path):

@@ -233,6 +233,14 @@ def test_zipmap_labels_reach_clients(server):
     assert top(server, "trees", {"x": X}, "odds", 2) == [b"5.000000:5:oak", b"4.000000:4:elm"]
 
 
+def test_an_output_whose_name_is_not_utf8_does_not_spoil_the_answer(server):
+    model = text_model("g (float[N,3] x) => (float[N,3] cafe) { cafe = Neg(x) }")
+    server.add("latin", model.SerializeToString().replace(b"cafe", "café".encode("latin-1")))
+    assert server.client.get_model_metadata("latin").outputs[0].name == r"caf\xe9"
+    assert server.client.get_model_config("latin").config.output[0].name == r"caf\xe9"
+    np.testing.assert_array_equal(server.infer("latin", {"x": X})[r"caf\xe9"], -X)
+
+
 def test_a_stream_answers_in_order_and_outlives_a_bad_request(server):
     answers = queue.Queue()
     counts = [200_000, *range(100)]

@@ -141,5 +141,10 @@ def test_names_and_strings_stay_text_on_a_terminal(tmp_path):
     assert text.replace("\n", "").isprintable()
 
 
+def test_a_name_in_brackets_is_taken_as_it_is(tmp_path):
+    token = numpy_helper.from_array(np.array([101]), "[CLS]")
+    assert onnxd("tensors", saved(model_returning(token), tmp_path), "[CLS]").endswith("\n101\n")
+
+
 def test_an_unknown_name_is_wrong_usage():
     assert onnxd("tensors", CASES / "unsorted_nodes/model.onnx", "absent", code=2) == ""

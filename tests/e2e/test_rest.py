@@ -239,6 +239,7 @@ def test_other_failures_have_tritons_statuses(server, client):
     call(server, "GET", "/v2/models/%zz").assert_error(400, "%")
     call(server, "GET", "/v3").assert_error(404, "no route")
     call(server, "GET", INFER).assert_error(405, "POST")
+    assert call(server, "POST", "/v2/models/stats").headers["Allow"] == "GET"
     call(server, "POST", INFER, body, {"Content-Encoding": "br"}).assert_error(415, "gzip")
     call(server, "POST", INFER, body, {"Content-Encoding": "gzip"}).assert_error(400, "compressed")
     cut = gzip.compress(json.dumps(body).encode())[:-9]
