@@ -1,4 +1,4 @@
-"""Tokens, origins, TLS, the audit log and request limits, over gRPC."""
+"""Tokens, origins, TLS, the audit log and damaged requests, over gRPC."""
 
 import hashlib
 import random
@@ -9,7 +9,7 @@ import grpc
 import numpy as np
 import pytest
 
-from tests.e2e.serving_models import make_identity, raw_request, refused, scale, send
+from tests.e2e.serving_models import make_identity, raw_request, refused, scale
 from tests.support.server import Server, request, services, wait_until
 
 ADMIN, INFERENCE = "admin-token-for-tests", "inference-token-for-tests"
@@ -77,6 +77,13 @@ def test_admin_actions_are_logged_with_their_peer_and_hash(guarded):
         assert re.search(line, guarded.log), action
 
 
+def test_refused_uploads_are_logged_and_cannot_forge_a_field(guarded):
+    with refused("INVALID_ARGUMENT"):
+        guarded.upload('a" result=ok', scale(), {"../outside": b"1"})
+    line = r'action=upload model="a\" result=ok" result=failed error="the file name \"../outside\"'
+    assert line in guarded.log
+
+
 def test_with_no_admin_token_other_sites_pages_cannot_make_admin_calls(server):
     for path in every_rpc():
         foreign = outcome(server, path, None, ("origin", "https://elsewhere.invalid"))
@@ -129,34 +136,6 @@ def test_mutual_tls_admits_only_known_clients(start, tmp_path):
     assert not connects(server, trusting(own))
     with pytest.raises(RuntimeError, match="TLS"):
         start("--tls-cert-file", own[0], "--tls-key-file", friend[1])
-
-
-def peak_memory(server):
-    with open(f"/proc/{server.process.pid}/status") as status:
-        return 1024 * int(re.search(r"VmHWM:\s+(\d+)", status.read())[1])
-
-
-def test_requests_past_the_size_limit_are_refused_before_they_are_inflated(start):
-    server = start("--max-request-bytes=1MB")
-    server.add("m", scale())
-
-    def zeros(size):
-        return raw_request("m", "x", np.zeros((size // 12, 3), np.float32), "FP32")
-
-    assert send(server, zeros(999_000)).code() == grpc.StatusCode.OK
-    with refused("RESOURCE_EXHAUSTED", "1000000", "--max-request-bytes"):
-        send(server, zeros(1_000_100)).result()
-    before = peak_memory(server)
-    with refused("RESOURCE_EXHAUSTED"):
-        send(server, zeros(60_000_000), compression=grpc.Compression.Gzip).result()
-    assert peak_memory(server) - before < 40e6
-
-
-def test_a_small_message_that_parses_into_a_large_one_is_refused(start):
-    server = start("--memory-budget=100MB")
-    empty_inputs = b"\x2a\x00" * 2_000_000
-    with refused("RESOURCE_EXHAUSTED", "--memory-budget"):
-        server.channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(empty_inputs)
 
 
 def test_damaged_requests_get_a_status_and_the_server_lives_on(server):

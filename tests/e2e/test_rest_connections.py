@@ -1,7 +1,6 @@
-"""HTTP framing, idle and stalled connections, limits, tokens and TLS."""
+"""HTTP framing, idle and stalled connections, tokens and TLS."""
 
 import contextlib
-import gzip
 import json
 import resource
 import signal
@@ -99,28 +98,6 @@ def test_a_client_that_hangs_up_stops_its_run(server):
         connection.sendall(head(len(body), "/v2/models/counter/infer") + body)
         wait_until(lambda: server.metric("onnxd_runs_in_progress") == 1)
     wait_until(lambda: server.metric("onnxd_runs_in_progress") == 0, 30)
-
-
-def test_size_limits_hold_after_inflation_and_name_their_setting(start):
-    server = start("--max-request-bytes=100000", "--max-upload-bytes=200000")
-    server.add("double", scale(2))
-    infer, upload, packed = (
-        "/v2/models/double/infer",
-        "/onnxd/v1/models/big",
-        {"Content-Encoding": "gzip"},
-    )
-    assert call(server, "POST", infer, BODY.ljust(100_000)).status == 200
-    assert call(server, "PUT", upload, bytes(200_000)).status == 422
-    bomb = gzip.compress(bytes(10_000_000)) * 100
-    for path, limit, flag in [
-        (infer, 100_000, "--max-request-bytes"),
-        (upload, 200_000, "--max-upload-bytes"),
-    ]:
-        call(server, "POST", path, bytes(limit + 1)).assert_error(413, flag)
-        call(server, "POST", path, bytes(20_000_000)).assert_error(413, flag)
-        call(server, "POST", path, iter([bytes(limit), b"x"])).assert_error(413, flag)
-        call(server, "POST", path, bomb, packed).assert_error(413, flag)
-        assert b" 413 " in exchange(server, head(limit + 1, path, "Expect: 100-continue\r\n"))
 
 
 def test_a_request_in_progress_is_answered_at_shutdown(start):

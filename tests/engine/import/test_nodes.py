@@ -3,10 +3,10 @@
 import numpy as np
 import onnx
 import pytest
-from onnx import helper
 
 from tests.support import engine
 from tests.support.misfits import MISFITS, X, model_of
+from tests.support.oversized import TERABYTES, chain_of_functions, nested_branches
 
 
 @pytest.mark.parametrize("name", MISFITS)
@@ -106,32 +106,6 @@ def test_functions_nest_pass_attributes_and_fall_back_on_defaults():
     assert z.tolist() == np.where(X > 0, X, X / 4).tolist()
 
 
-def chain_of_functions(depth, calls, last="Relu"):
-    model = model_of("y = my.F0 (x)")
-    model.opset_import.add(domain="my", version=1)
-    for level in range(depth):
-        callee = last if level + 1 == depth else f"F{level + 1}"
-        domain = "" if callee == "Relu" else "my"
-        nodes = [
-            helper.make_node(callee, [f"v{i}"], [f"v{i + 1}"], domain=domain) for i in range(calls)
-        ]
-        model.functions.append(
-            helper.make_function(
-                "my", f"F{level}", ["v0"], [f"v{calls}"], nodes, model.opset_import
-            )
-        )
-    return model
-
-
-def nested_branches(depth):
-    nodes = "r0 = Relu (x)"
-    for level in range(depth):
-        other = f"e () => (float[] o{level}) {{ o{level} = Neg (x) }}"
-        inner = f"t () => (float[] r{level}) {{ {nodes} }}"
-        nodes = f"r{level + 1} = If (c) <then_branch = {inner}, else_branch = {other}>"
-    return engine.text_model(f"g (float[2] x, bool c) => (float[2] r{depth}) {{ {nodes} }}")
-
-
 def test_a_function_that_calls_itself_is_refused():
     assert engine.check(chain_of_functions(3, 1, last="F0")).codes == ["function-recursive"]
 
@@ -162,18 +136,9 @@ def test_each_limit_admits_its_value_and_names_its_setting_just_past_it(setting,
     assert "--" + setting.replace("_", "-") in report.text
 
 
-@pytest.mark.parametrize(
-    "nodes",
-    [
-        "s = Constant <value_ints = [1048576, 1048576]> () y = ConstantOfShape (s)",
-        "s = Constant <value_ints = [1048576, 1048576, 2, 3]> () y = Expand (x, s)",
-        "s = Constant <value_ints = [1048576, 1048576]> () y = Tile (x, s)",
-        "s = Constant <value_ints = [4611686018427387904, 4]> () y = Tile (x, s)",
-        "b = Constant <value_float = 1e13> () a = Sign (b) y = Range (a, b, a)",
-    ],
-)
-def test_a_tiny_file_that_asks_for_terabytes_is_refused(nodes):
-    report = engine.check(model_of(nodes))
+@pytest.mark.parametrize("name", TERABYTES)
+def test_a_tiny_file_that_asks_for_terabytes_is_refused(name):
+    report = engine.check(TERABYTES[name])
     assert report.codes == ["limit-memory"]
     assert "--memory-budget" in report.text
 

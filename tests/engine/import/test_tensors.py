@@ -3,10 +3,11 @@
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, numpy_helper
 
 from tests.support import engine, oracle
 from tests.support.constants import EVERY_TYPE, model_returning, sample_of
+from tests.support.oversized import sparse_model
 
 PLACES = ["initializer", "constant", "subgraph"]
 
@@ -101,14 +102,6 @@ def test_strings_are_bytes():
     tensor = TensorProto(name="subject", data_type=TensorProto.STRING, dims=[4], string_data=words)
     value, _ = constant_of(tensor)
     assert [word.encode(errors="surrogateescape") for word in value] == words
-
-
-def sparse_model(indices, dims=(2, 3)):
-    values = numpy_helper.from_array(np.array([5, 7], np.float32), "subject")
-    sparse = helper.make_sparse_tensor(values, numpy_helper.from_array(np.array(indices)), dims)
-    model = engine.text_model("g () => (float[A,B] y) { y = Identity(subject) }")
-    model.graph.sparse_initializer.append(sparse)
-    return model
 
 
 @pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]])
