@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -290,3 +291,10 @@ def test_bench_gives_percentiles_and_a_profile(tmp_path):
     text = onnxd("bench", model, *flags, "--shape", "x=8,64").stdout
     assert "float32[8,64]" in text and "GFLOP/S" in text and "Softmax" in text
     assert "--shape" in onnxd("bench", model, "--shape", "8,63", code=1).stderr
+
+
+def test_the_hint_after_a_rollback_works_as_typed(server):
+    for factor in (2, 3):
+        server.add("two words", scale(factor))
+    hint = onnxd("rollback", "two words", server=server).stdout.split("`")[1]
+    assert "serves version 2" in onnxd(*shlex.split(hint)[1:], server=server).stdout
