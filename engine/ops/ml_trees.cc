@@ -172,6 +172,43 @@ absl::StatusOr<TreeTest> ParseTest(std::string_view mode) {
   return static_cast<TreeTest>(found - kModes.begin());
 }
 
+// Finds a node's row by its tree's number and its own. Converters list each tree's nodes together
+// and number them from 0, so only the nodes that stand anywhere else need an entry.
+class NodeRows {
+ public:
+  static absl::StatusOr<NodeRows> Of(Dims trees, Dims ids) {
+    NodeRows rows;
+    for (int64_t row = 0; row < std::ssize(trees); ++row) {
+      if (rows.Find(trees[row], ids[row])) {
+        return Invalid("node %d of tree %d is defined twice", ids[row], trees[row]);
+      }
+      Run& run = rows.runs_.try_emplace(trees[row], Run{.first = row}).first->second;
+      if (ids[row] == run.length && row == run.first + run.length) {
+        ++run.length;
+      } else {
+        rows.strays_[{trees[row], ids[row]}] = row;
+      }
+    }
+    return rows;
+  }
+
+  std::optional<int64_t> Find(int64_t tree, int64_t id) const {
+    const auto run = runs_.find(tree);
+    if (run != runs_.end() && id >= 0 && id < run->second.length) return run->second.first + id;
+    const auto stray = strays_.find({tree, id});
+    return stray != strays_.end() ? std::optional(stray->second) : std::nullopt;
+  }
+
+ private:
+  struct Run {
+    int64_t first;
+    int64_t length = 0;
+  };
+
+  absl::flat_hash_map<int64_t, Run> runs_;
+  absl::flat_hash_map<std::pair<int64_t, int64_t>, int64_t> strays_;
+};
+
 // The form of versions 1 and 3, where a node is known by its tree's number and its own.
 class NumberedTrees {
  public:
@@ -199,7 +236,7 @@ class NumberedTrees {
   const std::vector<int64_t>& targets() const { return targets_; }
   const std::vector<double>& weights() const { return weights_; }
 
-  // Only when reading recorded no fault.
+  // Only once, and when reading recorded no fault.
   absl::StatusOr<ForestDescription> Describe(int64_t targets) {
     ForestDescription trees = {.targets = targets};
     RETURN_IF_ERROR(AddNodes(trees));
@@ -209,20 +246,14 @@ class NumberedTrees {
 
  private:
   absl::StatusOr<int64_t> Find(std::string_view attribute, int64_t tree, int64_t id) const {
-    const auto found = positions_.find({tree, id});
-    if (found != positions_.end()) return found->second;
+    if (const std::optional<int64_t> row = rows_.Find(tree, id)) return *row;
     return Invalid("attribute %s names node %d of tree %d, but there is no such node",
                    Quoted(attribute), id, tree);
   }
 
   absl::Status AddNodes(ForestDescription& trees) {
     const std::vector<int64_t>& tree_of = nodes_.first();
-    positions_.reserve(nodes_.rows());
-    for (int64_t i = 0; i < nodes_.rows(); ++i) {
-      if (!positions_.try_emplace({tree_of[i], ids_[i]}, i).second) {
-        return Invalid("node %d of tree %d is defined twice", ids_[i], tree_of[i]);
-      }
-    }
+    ASSIGN_OR_RETURN(rows_, NodeRows::Of(tree_of, ids_));
     trees.nodes.resize(nodes_.rows());
     std::vector<bool> has_parent(nodes_.rows());
     for (int64_t i = 0; i < nodes_.rows(); ++i) {
@@ -247,12 +278,13 @@ class NumberedTrees {
     return absl::OkStatus();
   }
 
-  absl::Status AddVotes(ForestDescription& trees) const {
-    std::vector<int64_t> voters(votes_.rows());
+  absl::Status AddVotes(ForestDescription& trees) {
+    // Each leaf's number gives way to its row.
+    std::vector<int64_t> voters = std::move(leaves_);
     for (int64_t i = 0; i < votes_.rows(); ++i) {
       RETURN_IF_ERROR(CheckPosition(ids_name_, targets_[i], trees.targets));
       // Old converters also give weights to inner nodes, where no walk ends.
-      ASSIGN_OR_RETURN(voters[i], Find(leaves_name_, votes_.first()[i], leaves_[i]));
+      ASSIGN_OR_RETURN(voters[i], Find(leaves_name_, votes_.first()[i], voters[i]));
       ++trees.nodes[voters[i]].count;
     }
     int64_t first = 0;
@@ -282,7 +314,7 @@ class NumberedTrees {
   std::vector<int64_t> leaves_;
   std::vector<int64_t> targets_;
   std::vector<double> weights_;
-  absl::flat_hash_map<std::pair<int64_t, int64_t>, int64_t> positions_;
+  NodeRows rows_;
 };
 
 // Numbered as in TreeEnsemble's attribute.

@@ -86,6 +86,16 @@ def test_regressor_aggregates_and_transforms(aggregate, transform, targets):
     )
 
 
+def test_nodes_may_be_listed_in_any_order():
+    x, trees = features(30), forest("target", [0])
+    wanted = oracle.expected(ml("TreeEnsembleRegressor", x, n_targets=1, **trees), {"x": x})
+    order = np.arange(len(trees["nodes_nodeids"]))
+    np.random.default_rng(0).shuffle(order[len(order) // 2 :])
+    for name in filter(lambda name: name.startswith("nodes_"), trees):
+        trees[name] = [trees[name][i] for i in order]
+    oracle.assert_same(run("TreeEnsembleRegressor", x, n_targets=1, **trees), wanted)
+
+
 def test_deep_trees_reach_their_leaves():
     agree("TreeEnsembleRegressor", features(70), n_targets=1, **forest("target", [0], 3, 13))
 
