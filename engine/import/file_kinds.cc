@@ -93,12 +93,15 @@ std::optional<FileKind> RecognizeText(std::string_view head) {
     return static_cast<uint8_t>(c) >= 0x20 || absl::ascii_isspace(c);
   };
   if (text.empty() || !std::ranges::all_of(text, is_text)) return std::nullopt;
-  if (absl::StrContains(text, "ir_version")) {
-    return OtherFormat("an ONNX model written as text", "Save it in binary form with onnx.save");
+  // The field comes first in protobuf's text form, in JSON and in ONNX's own syntax.
+  if (HasAt(text, text.find_first_not_of("<{\" \t\r\n"), "ir_version")) {
+    return OtherFormat("a model's text form", "Save it in binary form with onnx.save");
   }
   constexpr std::string_view kOpenIt = "Open it: it may be an error message from a download";
   if (text[0] == '{' || text[0] == '[') return OtherFormat("JSON text", kOpenIt);
-  return OtherFormat(text[0] == '<' ? "XML text" : "plain text", kOpenIt);
+  if (text[0] == '<') return OtherFormat("XML text", kOpenIt);
+  return OtherFormat("plain text",
+                     "Open it: it may be a script, or an error message from a download");
 }
 
 }  // namespace

@@ -53,6 +53,8 @@ FILES = {
     "TensorFlow Lite": b"\x1c\0\0\0TFL3" + bytes(64),
     "frozen graph": b"\x0a\x1b\x0a\x01x\x12\x0bPlaceholder\x2a\x09\x0a\x05dtype\x12\x00",
     "JSON": b'{"error": "Invalid username or password."}',
+    "text form": b"ir_version: 10\ngraph {\n}\n",
+    "plain text": b"import onnx\nmodel = onnx.ModelProto(ir_version=10)\n",
     "not an ONNX model": bytes(1000),
 }
 
