@@ -25,6 +25,15 @@ void AppendVarint(uint64_t value, std::string& out) {
              google::protobuf::io::CodedOutputStream::WriteVarint64ToArray(value, bytes.data()));
 }
 
+// A varint may be longer than it needs to be, so its room can be set aside before it is known.
+constexpr size_t kLengthBytes = 5;
+
+void WritePaddedLength(uint64_t length, char* to) {
+  for (size_t i = 0; i < kLengthBytes; ++i, length >>= 7) {
+    to[i] = static_cast<char>((length & 0x7f) | (i + 1 < kLengthBytes ? 0x80 : 0));
+  }
+}
+
 bool CopyBytes(CodedInputStream& in, uint64_t count, std::string& out) {
   out.resize(out.size() + count);
   return in.ReadRaw(out.data() + out.size() - count, static_cast<int>(count));
@@ -47,11 +56,10 @@ bool Skim(CodedInputStream& in, int64_t end, size_t depth, std::string& out,
     const bool on_path = type == kSized && tag >> 3 == kPath[depth];
     if (on_path && depth + 1 < kPath.size()) {
       if (depth == 1) skipped.emplace_back();
-      std::string inner;
-      if (!Skim(in, start + static_cast<int64_t>(number), depth + 1, inner, skipped)) return false;
       AppendVarint(tag, out);
-      AppendVarint(inner.size(), out);
-      out += inner;
+      const size_t inner = out.append(kLengthBytes, '\0').size();
+      if (!Skim(in, start + static_cast<int64_t>(number), depth + 1, out, skipped)) return false;
+      WritePaddedLength(out.size() - inner, &out[inner - kLengthBytes]);
       continue;
     }
     // Of two raw_data fields the later one holds, which is left to the parser.
