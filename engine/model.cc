@@ -131,9 +131,10 @@ class LoadedModel final : public Model {
     for (size_t i = 0; i < inputs().size(); ++i) {
       if (request.inputs[i] == nullptr) RETURN_IF_ERROR(CheckInput(inputs()[i], Value(), 0));
     }
+    absl::InlinedVector<bool, 32> asked_for(wanted.empty() ? 0 : outputs().size());
     for (const std::string& name : wanted) {
       ASSIGN_OR_RETURN(const int index, output_index_.Find(name));
-      if (std::ranges::count(request.outputs, index) > 0) {
+      if (std::exchange(asked_for[index], true)) {
         return Invalid("output %s must be asked for once, but is asked for twice", Quoted(name));
       }
       request.outputs.push_back(index);
@@ -173,9 +174,10 @@ class LoadedModel final : public Model {
     const std::lock_guard lock(overridable_mutex_);
     if (overridable_) return overridable_.get();
     constexpr std::string_view kDoing = "overriding an initializer reads the model again";
-    if (!source_.bytes && FileStamp(source_.path) != stamp_) {
+    const auto file_changed = [&] {
       return At(kDoing, absl::FailedPreconditionError("its file has changed since it was loaded"));
-    }
+    };
+    if (!source_.bytes && FileStamp(source_.path) != stamp_) return file_changed();
     ImportedModel imported =
         Import(source_, {.limits = options_.limits, .defaults_are_inputs = true});
     for (const Finding& finding : imported.report.findings) {
@@ -185,7 +187,7 @@ class LoadedModel final : public Model {
     const auto same = [](const ValueSpec& a, const ValueSpec& b) { return a.name == b.name; };
     if (!std::ranges::equal(imported.report.summary.inputs, inputs(), same) ||
         !std::ranges::equal(imported.report.summary.outputs, outputs(), same)) {
-      return At(kDoing, absl::FailedPreconditionError("its file has changed since it was loaded"));
+      return file_changed();
     }
     ASSIGN_OR_RETURN(overridable_, CompileVariant(imported, options_));
     return overridable_.get();

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "engine/base/memory.h"
+#include "engine/graph/graph.h"
 #include "engine/graph/string_room.h"
 
 namespace onnxd {
@@ -63,30 +64,30 @@ absl::Status Evaluate(const Operator& op, std::span<const Value* const> inputs,
                       std::span<Value* const> outputs, const RunEnvironment& environment,
                       std::span<const ValueInfo* const> declared) {
   Few<ValueInfo> infos(inputs.size() + outputs.size());
-  Few<const ValueInfo*> input_infos(inputs.size());
-  Few<ValueInfo*> output_infos(outputs.size());
+  NodeOperands operands;
+  operands.inputs.resize(inputs.size());
+  operands.outputs.resize(outputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i] != nullptr && !inputs[i]->is_none()) {
-      input_infos[i] = &(infos[i] = ValueInfo::Holding(*inputs[i]));
+      operands.inputs[i] = &(infos[i] = ValueInfo::Holding(*inputs[i]));
     } else if (!declared.empty()) {
-      input_infos[i] = declared[i];
+      operands.inputs[i] = declared[i];
     }
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (outputs[i] == nullptr) continue;
     *outputs[i] = Value();
-    output_infos[i] = &infos[inputs.size() + i];
+    operands.outputs[i] = &infos[inputs.size() + i];
   }
-  RETURN_IF_ERROR(InferOutputs(op, input_infos, output_infos));
+  RETURN_IF_ERROR(InferOutputs(op, operands.inputs, operands.outputs));
 
-  const auto settled = [](const ValueInfo* info) { return info == nullptr || info->constant; };
-  if (std::ranges::all_of(output_infos, settled)) {
+  if (operands.outputs_are_constant()) {
     for (size_t i = 0; i < outputs.size(); ++i) {
-      if (outputs[i] != nullptr) *outputs[i] = output_infos[i]->constant;
+      if (outputs[i] != nullptr) *outputs[i] = operands.outputs[i]->constant;
     }
     return absl::OkStatus();
   }
-  const NodeInfo node(input_infos, output_infos);
+  const NodeInfo node = operands.info();
   const Kernel kernel = HasNothingToCompute(node)
                             ? Kernel()
                             : op.Prepare(PrepareContext(node, environment.parallel.workers()));
@@ -94,7 +95,7 @@ absl::Status Evaluate(const Operator& op, std::span<const Value* const> inputs,
   // An interrupted kernel may have left its outputs half written.
   RETURN_IF_ERROR(environment.control.Check());
   for (size_t i = 0; i < outputs.size(); ++i) {
-    if (outputs[i] != nullptr && outputs[i]->is_none() && !output_infos[i]->optional) {
+    if (outputs[i] != nullptr && outputs[i]->is_none() && !operands.outputs[i]->optional) {
       return absl::InternalError(absl::StrCat("output ", i, " was never computed"));
     }
   }

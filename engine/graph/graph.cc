@@ -4,22 +4,22 @@
 
 #include "absl/strings/str_cat.h"
 #include "engine/graph/evaluate.h"
-#include "engine/graph/folding.h"
 
 namespace onnxd {
 namespace {
 
-void NameSizes(ValueInfo& info, int64_t& next_symbol) {
-  // The items of a sequence need not agree on a size that is unknown.
-  if (!info.is_tensor()) return;
-  for (int64_t& size : info.shape) {
-    if (size == kUnknown) size = next_symbol--;
-  }
+bool AllConstant(std::span<const ValueInfo* const> infos) {
+  return std::ranges::all_of(infos, [](const ValueInfo* info) { return !info || info->constant; });
 }
 
-template <typename Table>
-bool AllConstant(const std::vector<ValueId>& ids, const Table& table) {
-  return std::ranges::all_of(ids, [&](ValueId id) { return id == kNoValue || table[id].constant; });
+bool AllStatic(std::span<const ValueInfo* const> infos) {
+  return std::ranges::all_of(infos,
+                             [](const ValueInfo* info) { return !info || info->is_static(); });
+}
+
+bool HasNeededOutput(const Node& node, const std::vector<bool>& needed) {
+  return std::ranges::any_of(node.outputs,
+                             [&](ValueId id) { return id != kNoValue && needed[id]; });
 }
 
 }  // namespace
@@ -35,41 +35,46 @@ absl::Status Graph::Infer(const Node& node) {
   const NodeOperands operands(node, values);
   RETURN_IF_ERROR(InferOutputs(*node.op, operands.inputs, operands.outputs));
   for (ValueInfo* output : operands.outputs) {
-    if (output != nullptr) NameUnknownSizes(*output);
+    if (output != nullptr) NameUnknownSizes(*output, next_symbol);
   }
   return absl::OkStatus();
 }
 
-void Graph::NameUnknownSizes(ValueInfo& info) { NameSizes(info, next_symbol); }
+std::vector<int32_t> Graph::CountReaders() const {
+  std::vector<int32_t> counts(values.size());
+  for (const ValueId id : outputs) ++counts[id];
+  for (const Node& node : nodes) {
+    for (const ValueId id : node.inputs) {
+      if (id != kNoValue) ++counts[id];
+    }
+  }
+  return counts;
+}
 
-bool Graph::HasConstantInputs(const Node& node) const { return AllConstant(node.inputs, values); }
-bool Graph::HasConstantOutputs(const Node& node) const { return AllConstant(node.outputs, values); }
-
-absl::StatusOr<bool> Graph::Fold(const Node& node, const RunEnvironment& environment) {
-  return FoldOperands(*node.op, NodeOperands(node, values), environment);
+std::vector<bool> Graph::NeededValues() const {
+  std::vector<bool> needed(values.size());
+  for (const ValueId id : outputs) needed[id] = true;
+  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
+    if (!HasNeededOutput(*node, needed)) continue;
+    for (const ValueId id : node->inputs) {
+      if (id != kNoValue) needed[id] = true;
+    }
+  }
+  return needed;
 }
 
 void Graph::RemoveUnused() {
-  std::vector<bool> needed(values.size());
-  const auto need = [&needed](const std::vector<ValueId>& ids) {
-    for (const ValueId id : ids) {
-      if (id != kNoValue) needed[id] = true;
-    }
-  };
-  need(outputs);
-  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
-    const auto is_needed = [&](ValueId id) { return id != kNoValue && needed[id]; };
-    if (std::ranges::any_of(node->outputs, is_needed)) {
-      need(node->inputs);
-    } else {
-      node->op = nullptr;
-    }
-  }
-  std::erase_if(nodes, [](const Node& node) { return node.op == nullptr; });
+  const std::vector<bool> needed = NeededValues();
+  std::erase_if(nodes, [&needed](const Node& node) { return !HasNeededOutput(node, needed); });
   for (size_t id = 0; id < values.size(); ++id) {
     if (!needed[id]) values[id].constant = Tensor();
   }
 }
+
+bool NodeOperands::inputs_are_constant() const { return AllConstant(inputs); }
+bool NodeOperands::outputs_are_constant() const { return AllConstant(outputs); }
+bool NodeOperands::outputs_are_static() const { return AllStatic(outputs); }
+bool NodeOperands::all_are_static() const { return AllStatic(inputs) && AllStatic(outputs); }
 
 std::string DescribeInputs(const NodeInfo& operands) {
   constexpr int kMostShown = 8;
@@ -89,37 +94,17 @@ absl::Status AtNode(const Node& node, const NodeInfo& operands, const absl::Stat
   return At(node.place, {fault.code(), absl::StrCat(fault.message(), DescribeInputs(operands))});
 }
 
-absl::StatusOr<std::vector<ValueInfo>> InferGraph(const Graph& graph,
-                                                  std::span<const ValueInfo> inputs) {
-  std::vector<ValueInfo> infos(graph.values.begin(), graph.values.end());
-  int64_t next_symbol = kUnknown - 1;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    infos[graph.inputs[i]] = inputs[i];
-    for (const int64_t size : inputs[i].shape) next_symbol = std::min(next_symbol, size - 1);
-    for (const ValueInfo::Element& element : inputs[i].elements.value_or(ValueInfo::Elements())) {
-      if (!element.known) next_symbol = std::min(next_symbol, element.value - 1);
-    }
+void NameUnknownSizes(ValueInfo& info, int64_t& next_symbol) {
+  // The items of a sequence need not agree on a size that is unknown.
+  if (!info.is_tensor()) return;
+  for (int64_t& size : info.shape) {
+    if (size == kUnknown) size = next_symbol--;
   }
-  Serial serial;
-  const RunControl control;
-  for (const Node& node : graph.nodes) {
-    const NodeOperands operands(node, infos);
-    RETURN_IF_ERROR(
-        AtNode(node, operands.info(), InferOutputs(*node.op, operands.inputs, operands.outputs)));
-    // Shape arithmetic is worked out, and nothing larger.
-    const auto is_short = [](const ValueInfo* info) {
-      return info == nullptr || (info->is_static() && info->size() <= ValueInfo::kMaxSizes);
-    };
-    if (node.op->folding() != Folding::kNever && AllConstant(node.inputs, infos) &&
-        !AllConstant(node.outputs, infos) && std::ranges::all_of(operands.inputs, is_short) &&
-        std::ranges::all_of(operands.outputs, is_short)) {
-      RETURN_IF_ERROR(At(node.place, FoldOperands(*node.op, operands, {serial, control}).status()));
-    }
-    for (ValueInfo* output : operands.outputs) {
-      if (output != nullptr) NameSizes(*output, next_symbol);
-    }
-  }
-  return infos;
+}
+
+bool ShapesContradict(const ValueInfo& a, const ValueInfo& b) {
+  return a.has_rank && b.has_rank &&
+         !std::ranges::equal(a.shape, b.shape, std::not_fn(SurelyDiffer));
 }
 
 }  // namespace onnxd

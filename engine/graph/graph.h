@@ -18,6 +18,8 @@ class Subgraph;
 using ValueId = int32_t;
 // An optional input or output that is left out.
 inline constexpr ValueId kNoValue = -1;
+// Kept inside the node, so that a pass over a large graph reads memory in order.
+using ValueIds = absl::InlinedVector<ValueId, 4>;
 
 struct Node {
   // The ONNX type, or a name of its own for a node that a rewrite made.
@@ -27,8 +29,8 @@ struct Node {
   // Names the node in messages and profiles: `node 41 "head/prob" (Softmax, opset 13)`. A node that
   // replaces others takes the place of one of them.
   std::string place;
-  std::vector<ValueId> inputs;
-  std::vector<ValueId> outputs;
+  ValueIds inputs;
+  ValueIds outputs;
   OperatorPtr op;
   // As the factory saw them, defaults included, for rewrites to read. Dropped after the rewrites.
   Attributes attributes;
@@ -60,15 +62,11 @@ struct Graph {
   // Sets the infos of the node's outputs from those of its inputs. Sizes that remain unknown get
   // new symbols, so that later nodes can tell when they are equal.
   absl::Status Infer(const Node& node);
-  void NameUnknownSizes(ValueInfo& info);
 
-  // True if all the node's inputs, or all its outputs, are constants.
-  bool HasConstantInputs(const Node& node) const;
-  bool HasConstantOutputs(const Node& node) const;
-
-  // Computes a node that has constant inputs, and makes constants of its outputs; the caller then
-  // drops it. False, with nothing changed, if an output is not a tensor.
-  absl::StatusOr<bool> Fold(const Node& node, const RunEnvironment& environment);
+  // By value: how many node inputs and graph outputs it is.
+  std::vector<int32_t> CountReaders() const;
+  // By value: whether it is a graph output, or a node that leads to one reads it.
+  std::vector<bool> NeededValues() const;
 
   // Drops the nodes that no graph output needs, and frees the constants that nothing reads.
   void RemoveUnused();
@@ -77,6 +75,7 @@ struct Graph {
 // The infos of a node's inputs and outputs, gathered from a table that is indexed by ValueId.
 class NodeOperands {
  public:
+  NodeOperands() = default;
   template <typename Table>
   NodeOperands(const Node& node, Table& table) {
     for (const ValueId id : node.inputs) inputs.push_back(id == kNoValue ? nullptr : &table[id]);
@@ -84,6 +83,12 @@ class NodeOperands {
   }
 
   NodeInfo info() const { return {inputs, outputs}; }
+
+  // Each speaks of all the operands that are present.
+  bool inputs_are_constant() const;
+  bool outputs_are_constant() const;
+  bool outputs_are_static() const;
+  bool all_are_static() const;
 
   absl::InlinedVector<const ValueInfo*, 6> inputs;
   absl::InlinedVector<ValueInfo*, 2> outputs;
@@ -94,9 +99,10 @@ absl::Status AtNode(const Node& node, const NodeInfo& operands, const absl::Stat
 // "; the inputs are float32[2,3] and int64[1]", or nothing for a node without inputs.
 std::string DescribeInputs(const NodeInfo& operands);
 
-// What is known of every value when the graph's inputs are as given. Sizes that remain unknown get
-// symbols below every one in `inputs`. The graph is not changed.
-absl::StatusOr<std::vector<ValueInfo>> InferGraph(const Graph& graph,
-                                                  std::span<const ValueInfo> inputs);
+// Gives each unknown size of a tensor a new symbol, counting `next_symbol` down.
+void NameUnknownSizes(ValueInfo& info, int64_t& next_symbol);
+
+// True if the two can never have the same shape.
+bool ShapesContradict(const ValueInfo& a, const ValueInfo& b);
 
 }  // namespace onnxd

@@ -5,7 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "engine/base/status.h"
-#include "engine/import/schemas.h"
+#include "engine/import/type_protos.h"
 
 namespace onnxd {
 namespace {

@@ -1,15 +1,10 @@
 #include "engine/import/declarations.h"
 
 #include "absl/strings/str_cat.h"
-#include "engine/import/schemas.h"
+#include "engine/import/type_protos.h"
 
 namespace onnxd {
 namespace {
-
-bool ShapesContradict(const ValueInfo& a, const ValueInfo& b) {
-  if (!a.has_rank || !b.has_rank) return false;
-  return !std::ranges::equal(a.shape, b.shape, std::not_fn(SurelyDiffer));
-}
 
 // Corrects what is wrong and keeps the rest, such as the names of free sizes.
 void Correct(const ValueInfo& declared, const ValueInfo& actual, onnx::TypeProto& type) {

@@ -43,4 +43,12 @@ void FindingLog::Add(Finding finding) {
   if (seen_.insert(finding.path + finding.message).second) findings_.push_back(std::move(finding));
 }
 
+bool CheckRank(std::string_view subject, int64_t rank, const ModelLimits& limits,
+               const Place& place, FindingLog& log) {
+  if (rank <= limits.max_rank) return true;
+  log.Error("limit-rank", place,
+            absl::StrCat(subject, " has ", rank, " axes, but --max-rank is ", limits.max_rank));
+  return false;
+}
+
 }  // namespace onnxd

@@ -6,6 +6,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
+#include "engine/base/limits.h"
 #include "engine/graph/finding.h"
 
 namespace onnxd {
@@ -41,5 +42,9 @@ class FindingLog {
   absl::flat_hash_set<std::string> seen_;
   bool refused_ = false;
 };
+
+// False, with an error in the log, for a rank beyond the limit. `subject` starts the message.
+bool CheckRank(std::string_view subject, int64_t rank, const ModelLimits& limits,
+               const Place& place, FindingLog& log);
 
 }  // namespace onnxd

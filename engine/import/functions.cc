@@ -5,7 +5,8 @@
 #include "absl/strings/str_cat.h"
 #include "engine/base/text.h"
 #include "engine/import/graph_import.h"
-#include "engine/import/schemas.h"
+#include "engine/import/places.h"
+#include "engine/import/type_protos.h"
 
 namespace onnxd {
 namespace {
@@ -54,11 +55,11 @@ struct Body {
   bool is_builtin;
 };
 
-std::vector<ValueId> Expand(ImportState& state, Scope& caller, const Call& call, const Body& body,
-                            Arguments arguments) {
+ValueIds Expand(ImportState& state, Scope& caller, const Call& call, const Body& body,
+                Arguments arguments) {
   const auto refuse = [&](std::string_view code, std::string_view message) {
     state.log.Error(code, call.place, message);
-    return std::vector<ValueId>();
+    return ValueIds();
   };
   if (state.function_depth >= state.limits.max_function_depth) {
     state.abandoned = true;
@@ -105,7 +106,7 @@ std::vector<ValueId> Expand(ImportState& state, Scope& caller, const Call& call,
   --state.function_depth;
   if (state.abandoned) return {};
 
-  std::vector<ValueId> results;
+  ValueIds results;
   for (int i = 0; i < call.node.output_size(); ++i) {
     results.push_back(scope.Find(body.proto.output(i)).value_or(kNoValue));
     if (results.back() == kNoValue && !call.node.output(i).empty()) {
@@ -141,22 +142,22 @@ bool BuildSchemaBody(const onnx::OpSchema& schema, int opset, const Scope& calle
 void IndexFunctions(ImportState& state, onnx::ModelProto& model, const Opsets& model_opsets) {
   for (int index = 0; index < model.functions_size(); ++index) {
     onnx::FunctionProto& proto = *model.mutable_functions(index);
-    const Place place = Place().Part("function " + Quoted(proto.name()), "functions", index);
+    const Place place = FunctionPlace(proto, index);
     const auto [entry, is_new] = state.functions.try_emplace(
         {std::string(CanonicalDomain(proto.domain())), proto.name(), proto.overload()});
     if (!is_new) {
       if (entry->second.proto->SerializeAsString() == proto.SerializeAsString()) continue;
       state.log.Error("function-defined-twice", place,
                       "an earlier function has the same domain and name, and another body");
-      continue;
+      // The later one takes its place, so that one large function is not compared again and again.
     }
     entry->second = {&proto, place, ReadOpsets(*proto.mutable_opset_import(), place, state.log)};
-    entry->second.opsets.insert(model_opsets.begin(), model_opsets.end());
+    InheritOpsets(model_opsets, entry->second.opsets);
   }
 }
 
-std::vector<ValueId> ExpandLocalFunction(ImportState& state, Scope& caller, const Call& call,
-                                         LocalFunction& function) {
+ValueIds ExpandLocalFunction(ImportState& state, Scope& caller, const Call& call,
+                             LocalFunction& function) {
   if (function.being_expanded) {
     state.log.Error("function-recursive", call.place,
                     absl::StrCat(function.place.text, " calls itself, which ONNX does not allow"));
@@ -174,15 +175,14 @@ std::vector<ValueId> ExpandLocalFunction(ImportState& state, Scope& caller, cons
           function.place.text),
       function.place.path};
   function.being_expanded = true;
-  std::vector<ValueId> results =
+  ValueIds results =
       Expand(state, caller, call, {*function.proto, function.opsets, place, false}, defaults);
   function.being_expanded = false;
   return results;
 }
 
-std::optional<std::vector<ValueId>> ExpandSchemaFunction(ImportState& state, Scope& caller,
-                                                         const Call& call,
-                                                         const onnx::OpSchema& schema) {
+std::optional<ValueIds> ExpandSchemaFunction(ImportState& state, Scope& caller, const Call& call,
+                                             const onnx::OpSchema& schema) {
   // A body may need later operators than its own opset has, and is then listed under a later one.
   std::vector<int> opsets = schema.function_opset_versions();
   if (opsets.empty()) opsets = schema.context_dependent_function_opset_versions();
@@ -195,7 +195,7 @@ std::optional<std::vector<ValueId>> ExpandSchemaFunction(ImportState& state, Sco
     if (attribute.default_value.has_type()) defaults[name] = &attribute.default_value;
   }
   Opsets imports = ReadOpsets(*proto.mutable_opset_import(), call.place, state.log);
-  imports.insert(caller.opsets().begin(), caller.opsets().end());
+  InheritOpsets(caller.opsets(), imports);
   return Expand(state, caller, call, {proto, imports, call.place, true}, defaults);
 }
 

@@ -24,11 +24,10 @@ struct Call {
 };
 
 // Both give a value for each of the call's outputs, or none at all after an error in the log.
-std::vector<ValueId> ExpandLocalFunction(ImportState& state, Scope& caller, const Call& call,
-                                         LocalFunction& function);
+ValueIds ExpandLocalFunction(ImportState& state, Scope& caller, const Call& call,
+                             LocalFunction& function);
 // Nothing if the schema has no body for this call.
-std::optional<std::vector<ValueId>> ExpandSchemaFunction(ImportState& state, Scope& caller,
-                                                         const Call& call,
-                                                         const onnx::OpSchema& schema);
+std::optional<ValueIds> ExpandSchemaFunction(ImportState& state, Scope& caller, const Call& call,
+                                             const onnx::OpSchema& schema);
 
 }  // namespace onnxd

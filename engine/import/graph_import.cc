@@ -4,27 +4,11 @@
 #include "engine/base/text.h"
 #include "engine/import/declarations.h"
 #include "engine/import/node_import.h"
-#include "engine/import/schemas.h"
+#include "engine/import/places.h"
+#include "engine/import/type_protos.h"
 
 namespace onnxd {
 namespace {
-
-Place NodePlace(const Scope& scope, const onnx::NodeProto& node, int index, const Place& owner) {
-  if (scope.is_builtin) return owner;
-  std::string text = absl::StrCat("node ", index);
-  if (!node.name().empty()) absl::StrAppend(&text, " ", Quoted(node.name()));
-  const std::string_view domain = CanonicalDomain(node.domain());
-  absl::StrAppend(&text, " (", Printable(domain.substr(0, 100)), domain.empty() ? "" : ".",
-                  Printable(node.op_type().substr(0, 100)));
-  if (const auto opset = scope.opsets().find(domain); opset != scope.opsets().end()) {
-    absl::StrAppend(&text, ", opset ", opset->second);
-  }
-  // Without a name of its own, a node is best known by what it computes.
-  if (node.name().empty() && node.output_size() > 0) {
-    absl::StrAppend(&text, ", output ", Quoted(node.output(0)));
-  }
-  return owner.Part(text + ")", "node", index);
-}
 
 void CheckDeclarations(ImportState& state, Scope& scope, const std::string& name,
                        const Place& graph_place) {
@@ -42,7 +26,7 @@ void CheckDeclarations(ImportState& state, Scope& scope, const std::string& name
       break;
     }
     const bool is_model_output = field == "output" && state.subgraph_depth == 0;
-    const Place place = graph_place.Part(absl::StrCat(field, " ", Quoted(name)), field, index);
+    const Place place = ValuePlace(graph_place, field, name, index);
     CheckDeclaration(*proto, actual, is_model_output, place, state.log);
   }
   scope.declarations.erase(found);
@@ -72,15 +56,17 @@ bool DefineInitializer(ImportState& state, Scope& scope, const std::string& name
 }  // namespace
 
 void ImportNodes(ImportState& state, Scope& scope, NodeList& nodes, const Place& owner) {
-  const auto place_of = [&](int index) { return NodePlace(scope, nodes[index], index, owner); };
+  const auto place_of = [&](int index) {
+    return scope.is_builtin ? owner : NodePlace(owner, nodes[index], index, scope.opsets());
+  };
   std::vector<std::string> cut_values;
   const std::vector<int> order = OrderNodes(nodes, place_of, state.log, cut_values);
   for (const std::string& name : cut_values) scope.Presume(name, scope.graph().AddValue());
 
-  // Repairs may put nodes before the one that they mend. The list is rebuilt if it will be read
-  // again, for another call or to be saved.
+  // Repairs may put nodes before the one that they mend, so a list that is kept is rebuilt.
   NodeList repaired;
-  const bool rebuilds = state.keeps_protos || scope.in_function;
+  const bool rebuilds = KeepsProtos(state, scope);
+  if (!scope.in_function) scope.graph().nodes.reserve(order.size());
   for (const int index : order) {
     if (state.abandoned) return;
     NodeList added;
@@ -88,7 +74,10 @@ void ImportNodes(ImportState& state, Scope& scope, NodeList& nodes, const Place&
     for (const std::string& name : nodes[index].output()) {
       CheckDeclarations(state, scope, name, owner);
     }
-    if (!rebuilds) continue;
+    if (!rebuilds) {
+      onnx::NodeProto().Swap(&nodes[index]);
+      continue;
+    }
     for (onnx::NodeProto& node : added) repaired.Add(std::move(node));
     repaired.Add(std::move(nodes[index]));
   }
@@ -111,9 +100,9 @@ void ImportConstants(ImportState& state, Scope& scope, onnx::GraphProto& proto,
   int kept = 0;
   for (int i = 0; i < proto.initializer_size(); ++i) {
     onnx::TensorProto& initializer = *proto.mutable_initializer(i);
-    const Place at = place.Part("initializer " + Quoted(initializer.name()), "initializer", i);
+    const Place at = ValuePlace(place, "initializer", initializer.name(), i);
     const Tensor tensor = state.decoder.Decode(initializer, at);
-    if (!state.keeps_protos && !scope.in_function) ReleasePayload(initializer);
+    if (!KeepsProtos(state, scope)) ReleasePayload(initializer);
     const bool keep = DefineInitializer(state, scope, initializer.name(), tensor, at);
     CheckDeclarations(state, scope, initializer.name(), place);
     if (keep) proto.mutable_initializer()->SwapElements(kept++, i);
@@ -122,7 +111,7 @@ void ImportConstants(ImportState& state, Scope& scope, onnx::GraphProto& proto,
 
   for (int i = 0; i < proto.sparse_initializer_size(); ++i) {
     const std::string name = proto.sparse_initializer(i).values().name();
-    const Place at = place.Part("sparse initializer " + Quoted(name), "sparse_initializer", i);
+    const Place at = ValuePlace(place, "sparse_initializer", name, i);
     DefineInitializer(state, scope, name,
                       state.decoder.Decode(*proto.mutable_sparse_initializer(i), at), at);
     CheckDeclarations(state, scope, name, place);
@@ -135,7 +124,7 @@ void ImportOutputs(ImportState& state, Scope& scope, onnx::GraphProto& proto, co
     ValueId id = scope.Find(name).value_or(kNoValue);
     if (id == kNoValue) {
       if (!state.abandoned) {
-        state.log.Error("value-undefined", place.Part("output " + Quoted(name), "output", i),
+        state.log.Error("value-undefined", ValuePlace(place, "output", name, i),
                         "no node, input or initializer has that name");
       }
       id = scope.graph().AddValue();

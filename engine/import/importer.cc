@@ -10,11 +10,15 @@
 #include "engine/import/functions.h"
 #include "engine/import/graph_import.h"
 #include "engine/import/model_file.h"
+#include "engine/import/places.h"
 #include "engine/import/proto_walk.h"
-#include "engine/import/schemas.h"
+#include "engine/import/type_protos.h"
 
 namespace onnxd {
 namespace {
+
+// The newest file format that the importer knows.
+constexpr int64_t kMaxIrVersion = 13;
 
 // The model's header and its main graph, whose inputs and outputs are what clients see.
 class ModelImport {
@@ -31,7 +35,7 @@ class ModelImport {
                .decoder = {path, options.limits, log, std::move(unread)},
                .folding = FoldingAllowance(options.limits),
                .summary = summary_,
-               .keeps_protos = options.repaired != nullptr},
+               .saves_model = options.repaired != nullptr},
         scope_(draft_, opsets_, nullptr) {}
 
   void Run() {
@@ -81,7 +85,7 @@ class ModelImport {
   }
 
   Place PlaceOf(std::string_view field, const onnx::ValueInfoProto& value, int index) const {
-    return place_.Part(absl::StrCat(field, " ", Quoted(value.name())), field, index);
+    return ValuePlace(place_, field, value.name(), index);
   }
 
   // Returns the indices that the kept entries had.
@@ -101,6 +105,8 @@ class ModelImport {
       } else {
         log_.Error("value-defined-twice", PlaceOf(field, values[i], i),
                    "it is listed twice, with different types");
+        // So that one large type is not compared again and again.
+        values.SwapElements(earlier->second, i);
       }
     }
     values.DeleteSubrange(static_cast<int>(kept.size()),
@@ -124,11 +130,7 @@ class ModelImport {
     if (info.ok() && !CheckElementCount(info->shape).ok()) info = CheckElementCount(info->shape);
     if (!info.ok()) {
       log_.Fail("input-type-invalid", place, info.status());
-    } else if (info->rank() > options_.limits.max_rank) {
-      log_.Error("limit-rank", place,
-                 absl::StrFormat("it has %d axes, but --max-rank is %d", info->rank(),
-                                 options_.limits.max_rank));
-    } else {
+    } else if (CheckRank("it", info->rank(), options_.limits, place, log_)) {
       return scope_.Define(input.name(), AddInput(MakeSpec(input, *info), *info));
     }
     scope_.DefineFaulty(input.name());

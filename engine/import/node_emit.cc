@@ -51,24 +51,19 @@ absl::StatusOr<bool> InferAndFold(ImportState& state, Graph& graph, const Node& 
                                                      " of memory, but --memory-budget allows ",
                                                      HumanBytes(MemoryBudget())));
   }
-  if (graph.HasConstantOutputs(node)) return true;
-  if (node.op->folding() != Folding::kAtOnce || !graph.HasConstantInputs(node) ||
+  if (operands.outputs_are_constant()) return true;
+  if (node.op->folding() != Folding::kAtOnce || !operands.inputs_are_constant() ||
       !state.folding.Grant(operands)) {
     return false;
   }
   Serial serial;
-  return graph.Fold(node, {serial, state.folding.control()});
+  return FoldOperands(*node.op, operands, {serial, state.folding.control()});
 }
 
 bool RanksWithinLimit(ImportState& state, const NodeOperands& operands, const Place& place) {
-  for (const ValueInfo* output : operands.outputs) {
-    if (output == nullptr || output->rank() <= state.limits.max_rank) continue;
-    state.log.Error("limit-rank", place,
-                    absl::StrFormat("its result has %d axes, but --max-rank is %d", output->rank(),
-                                    state.limits.max_rank));
-    return false;
-  }
-  return true;
+  return std::ranges::all_of(operands.outputs, [&](const ValueInfo* output) {
+    return !output || CheckRank("its result", output->rank(), state.limits, place, state.log);
+  });
 }
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include "engine/import/node_emit.h"
 #include "engine/import/node_repairs.h"
 #include "engine/import/node_signature.h"
+#include "engine/import/places.h"
 #include "engine/import/schemas.h"
 
 namespace onnxd {
@@ -17,15 +18,13 @@ namespace {
 
 using onnx::AttributeProto;
 
-bool IsHalf(DType type) { return type == DType::kFloat16 || type == DType::kBFloat16; }
-
 class NodeImport {
  public:
   NodeImport(ImportState& state, Scope& scope, onnx::NodeProto& proto, const Place& place)
       : state_(state), log_(state.log), scope_(scope), proto_(proto), place_(place) {}
 
   // A value for each output, or none at all after an error in the log.
-  std::vector<ValueId> Run(NodeList& added) {
+  ValueIds Run(NodeList& added) {
     const std::string domain(CanonicalDomain(proto_.domain()));
     const auto function = state_.functions.find({domain, proto_.op_type(), proto_.overload()});
     if (function != state_.functions.end()) {
@@ -56,7 +55,7 @@ class NodeImport {
     sound_ &= CheckOperandTypes();
     if (!attributes_sound) return {};
     if (Is(kOnnxDomain, "Constant")) return ImportConstant();
-    if (Is(kOnnxDomain, "Identity")) return sound_ ? node_.inputs : std::vector<ValueId>();
+    if (Is(kOnnxDomain, "Identity")) return sound_ ? node_.inputs : ValueIds();
     if (Is(kOnnxDomain, "CastLike") && sound_) {
       // Only the type of its second input matters. Cut off from that value, the node can be folded.
       const DType type = graph().values[node_.inputs[1]].dtype;
@@ -169,13 +168,23 @@ class NodeImport {
     if (expected == AttributeProto::GRAPH) return true;
     std::optional<Attribute> value = DecodeAttribute(attribute, state_.decoder, place, log_);
     if (!value) return false;
-    if (attribute.has_t() && Is(kOnnxDomain, "Constant") && !state_.keeps_protos &&
-        !scope_.in_function) {
-      ReleasePayload(*attribute.mutable_t());
-    }
+    if (node_.domain == kMlDomain) TakeAsWeights(attribute, *value);
     node_.attributes.emplace_back(name, *std::move(value));
     given_.push_back(index);
     return true;
+  }
+
+  // The operators of classical machine learning keep their whole model in attributes.
+  void TakeAsWeights(AttributeProto& attribute, const Attribute& value) {
+    if (const auto* tensor = std::get_if<Tensor>(&value)) state_.CountParameters(*tensor);
+    if (const auto* floats = std::get_if<std::vector<float>>(&value)) {
+      state_.CountParameters(
+          Tensor::Borrow(DType::kFloat32, Shape{std::ssize(*floats)}, floats->data()));
+    }
+    if (KeepsProtos(state_, scope_)) return;
+    AttributeProto hollow;
+    hollow.set_name(attribute.name());
+    hollow.Swap(&attribute);
   }
 
   std::optional<int> AttributeIndex(std::string_view name) const {
@@ -192,7 +201,7 @@ class NodeImport {
               "it belongs to another opset than this one", "It is read as it is defined there");
   }
 
-  std::vector<ValueId> ImportConstant() {
+  ValueIds ImportConstant() {
     if (given_.size() != 1) {
       log_.Error(given_.empty() ? "attribute-missing" : "attribute-ambiguous", place_,
                  absl::StrCat("it must have exactly one value attribute, but has ", given_.size()));
@@ -205,10 +214,11 @@ class NodeImport {
       return {};
     }
     if (!scope_.is_builtin) state_.CountParameters(*tensor);
+    if (scope_.in_function) scope_.literals.insert(proto_.output(0));
     return {graph().AddConstant(*tensor)};
   }
 
-  std::vector<ValueId> ImportOperator() {
+  ValueIds ImportOperator() {
     const OperatorSpec* spec = signature_.spec;
     const NodeOperands operands = Operands();
     const bool is_typed = sound_ && spec && operands.info().has_input(spec->typed_input);
@@ -216,14 +226,14 @@ class NodeImport {
     const std::optional<DType> compute_type = is_typed ? ComputeType(*spec, type) : type;
     if (spec == nullptr || !compute_type) return ImportAsFunction(type);
 
-    std::vector<ValueId> results;
+    ValueIds results;
     for (const std::string& name : proto_.output()) {
       results.push_back(name.empty() ? kNoValue : graph().AddValue());
     }
     node_.outputs = results;
     const std::vector<DType> narrow_types = WidenOperands(type, *compute_type);
     if (!MakeOperator() || !sound_) return {};
-    const std::vector<ValueId> wide_results = node_.outputs;
+    const ValueIds wide_results = node_.outputs;
     if (Is(kMlDomain, "ZipMap")) NoteClassLabels(results[0]);
     EmitNode(state_, scope_.draft(), std::move(node_), place_);
     for (size_t i = 0; i < results.size(); ++i) {
@@ -237,7 +247,7 @@ class NodeImport {
     return results;
   }
 
-  std::vector<ValueId> ImportAsFunction(DType unserved_type) {
+  ValueIds ImportAsFunction(DType unserved_type) {
     if (!sound_) return {};
     if (schema() != nullptr) {
       for (size_t i = 0; i < given_.size(); ++i) WarnOfOtherOpset(i);
@@ -297,8 +307,7 @@ class NodeImport {
       if (const std::optional<int> index = AttributeIndex(name)) {
         subgraph =
             ImportSubgraph(state_, scope_, *proto_.mutable_attribute(*index)->mutable_g(), inputs,
-                           IsRuledOut(name),
-                           place_.Part(name, absl::StrCat("attribute[", *index, "].g")), captured);
+                           IsRuledOut(name), SubgraphPlace(place_, proto_, *index), captured);
       }
       subgraphs_sound &= subgraph != nullptr;
       return node_.subgraphs.emplace_back(std::move(subgraph));
@@ -370,7 +379,7 @@ void ImportNode(ImportState& state, Scope& scope, onnx::NodeProto& proto, const 
     state.abandoned = true;
     return;
   }
-  const std::vector<ValueId> results = NodeImport(state, scope, proto, place).Run(added);
+  const ValueIds results = NodeImport(state, scope, proto, place).Run(added);
   for (int i = 0; i < proto.output_size(); ++i) {
     const std::string& name = proto.output(i);
     if (name.empty()) continue;

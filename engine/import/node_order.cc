@@ -34,6 +34,7 @@ void CollectReads(const onnx::NodeProto& node, std::vector<std::string_view>& re
 std::vector<int> OrderNodes(const NodeList& nodes, const std::function<Place(int)>& place_of,
                             FindingLog& log, std::vector<std::string>& cut_values) {
   absl::flat_hash_map<std::string_view, int> producers;
+  producers.reserve(nodes.size());
   for (int index = 0; index < nodes.size(); ++index) {
     for (const std::string& name : nodes[index].output()) {
       if (!name.empty()) producers.try_emplace(name, index);

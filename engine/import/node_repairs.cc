@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "engine/base/text.h"
 #include "engine/import/attribute_forms.h"
+#include "engine/import/places.h"
 #include "engine/import/schemas.h"
 
 namespace onnxd {
@@ -38,6 +39,15 @@ class NodeRepair {
     return id == kNoValue ? nullptr : &scope_.graph().values[id];
   }
 
+  // Null unless the input is a constant. A repair stays in a function's body, so there it must be
+  // one that no call can change.
+  const Tensor* FixedInput(int index) const {
+    const ValueInfo* input = Input(index);
+    if (input == nullptr || !input->constant) return nullptr;
+    return !scope_.in_function || scope_.literals.contains(node_.input(index)) ? &input->constant
+                                                                               : nullptr;
+  }
+
   onnx::NodeProto& AddNode(std::string_view op_type, std::string_view purpose) {
     onnx::NodeProto& node = *added_.Add();
     node.set_op_type(op_type);
@@ -68,6 +78,8 @@ class NodeRepair {
                         "They agree, so one is kept");
       } else {
         state_.log.Error("attribute-ambiguous", place, "it is given twice, with different values");
+        // So that one large attribute is not compared again and again.
+        node_.mutable_attribute()->SwapElements(earlier, index);
       }
       return false;
     }
@@ -124,8 +136,8 @@ class NodeRepair {
     const std::string message =
         absl::StrCat("in this opset it is input ", input, ", not an attribute");
     if (input < node_.input_size() && !node_.input(input).empty()) {
-      const ValueInfo* given = Input(input);
-      if (given != nullptr && Identical(given->constant, tensor)) {
+      const Tensor* given = FixedInput(input);
+      if (given != nullptr && Identical(*given, tensor)) {
         state_.log.Warn("attribute-became-input", place, message, "That input has the same value");
       } else {
         state_.log.Error("attribute-ambiguous", place, message + ", and that input is given too");
@@ -152,8 +164,8 @@ class NodeRepair {
     const int index = node_.input_size() - 1;
     if (node_.input(index).empty()) return true;
     const onnx::OpSchema& newest = *NewestSchema(schema_);
-    const ValueInfo* input = Input(index);
-    if (index >= std::ssize(newest.inputs()) || input == nullptr || !input->constant) return false;
+    const Tensor* input = FixedInput(index);
+    if (index >= std::ssize(newest.inputs()) || input == nullptr) return false;
     std::string name = absl::AsciiStrToLower(newest.inputs()[index].GetName());
     if (name == "constant_value") name = "value";
     const auto formal = schema_.attributes().find(name);
@@ -164,7 +176,7 @@ class NodeRepair {
     AttributeProto attribute;
     attribute.set_name(name);
     attribute.set_type(AttributeProto::TENSOR);
-    EncodeTensor(input->constant, *attribute.mutable_t());
+    EncodeTensor(*input, *attribute.mutable_t());
     FindingLog unreported;
     if (!NormalizeAttribute(attribute, formal->second.type, state_.decoder, place_, unreported)) {
       return false;
@@ -204,19 +216,6 @@ class NodeRepair {
 void RepairNode(ImportState& state, Scope& scope, const onnx::OpSchema& schema,
                 onnx::NodeProto& node, const Place& place, NodeList& added) {
   NodeRepair(state, scope, schema, node, place, added).Run();
-}
-
-const onnx::OpSchema* SchemaWithAttribute(const onnx::OpSchema& schema, const std::string& name) {
-  for (int64_t opset = MaxOpset(schema.domain()).value_or(0); opset > 0; --opset) {
-    const onnx::OpSchema* other = FindSchema(schema.domain(), schema.Name(), opset);
-    if (other == nullptr || other->attributes().contains(name)) return other;
-    opset = other->since_version();
-  }
-  return nullptr;
-}
-
-Place AttributePlace(const Place& node_place, const onnx::NodeProto& node, int index) {
-  return node_place.Part("attribute " + Quoted(node.attribute(index).name()), "attribute", index);
 }
 
 }  // namespace onnxd

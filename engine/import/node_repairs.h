@@ -17,9 +17,4 @@ namespace onnxd {
 void RepairNode(ImportState& state, Scope& scope, const onnx::OpSchema& schema,
                 onnx::NodeProto& node, const Place& place, NodeList& added);
 
-// The schema of the same operator, in any opset, that has this attribute; null if none has.
-const onnx::OpSchema* SchemaWithAttribute(const onnx::OpSchema& schema, const std::string& name);
-
-Place AttributePlace(const Place& node_place, const onnx::NodeProto& node, int index);
-
 }  // namespace onnxd

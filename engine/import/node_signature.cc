@@ -196,10 +196,7 @@ bool CheckInputTypes(const Signature& signature, const onnx::NodeProto& node,
 
 std::optional<DType> ComputeType(const OperatorSpec& spec, DType type) {
   if (spec.types.contains(type)) return type;
-  if ((type == DType::kFloat16 || type == DType::kBFloat16) &&
-      spec.types.contains(DType::kFloat32)) {
-    return DType::kFloat32;
-  }
+  if (IsHalf(type) && spec.types.contains(DType::kFloat32)) return DType::kFloat32;
   for (const DType wide : {DType::kInt32, DType::kInt64}) {
     if (IsInteger(type) && StoredBits(type) < StoredBits(wide) && spec.types.contains(wide))
       return wide;

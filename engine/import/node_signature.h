@@ -30,6 +30,8 @@ bool CheckArity(const Signature& signature, const onnx::NodeProto& node,
 bool CheckInputTypes(const Signature& signature, const onnx::NodeProto& node,
                      std::span<const ValueInfo* const> inputs, const Place& place, FindingLog& log);
 
+inline bool IsHalf(DType type) { return type == DType::kFloat16 || type == DType::kBFloat16; }
+
 // The type through which an operator that lacks `type` serves it exactly, or with one rounding at
 // the end; `type` itself if the operator has it; nothing if there is none.
 std::optional<DType> ComputeType(const OperatorSpec& spec, DType type);

@@ -1,6 +1,7 @@
 #include "engine/import/operator_support.h"
 
 #include "engine/import/node_signature.h"
+#include "engine/import/opsets.h"
 #include "engine/import/schemas.h"
 #include "engine/ops/common/builtin_operators.h"
 

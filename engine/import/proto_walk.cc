@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "engine/base/text.h"
 #include "engine/import/node_order.h"
+#include "engine/import/places.h"
 
 namespace onnxd {
 namespace {
@@ -37,9 +38,8 @@ void WalkNodes(NodeList& nodes, const Place& owner, const ProtoVisitor& visitor)
       const std::string& label =
           node.name().empty() && node.output_size() > 0 ? node.output(0) : node.name();
       const std::string name = is_constant ? node.output(0) : label + "." + attribute.name();
-      const Place place =
-          owner.Part(absl::StrCat("node ", index, " ", Quoted(label)), "node", index)
-              .Part("attribute " + Quoted(attribute.name()), "attribute", i);
+      const Place place = AttributePlace(
+          owner.Part(absl::StrCat("node ", index, " ", Quoted(label)), "node", index), node, i);
       is_literal ? visitor.literal(name, attribute, place)
                  : WalkAttribute(attribute, name, place, visitor);
     }
@@ -49,14 +49,12 @@ void WalkNodes(NodeList& nodes, const Place& owner, const ProtoVisitor& visitor)
 void WalkGraph(onnx::GraphProto& graph, const Place& place, const ProtoVisitor& visitor) {
   for (int i = 0; visitor.tensor && i < graph.initializer_size(); ++i) {
     const std::string name = graph.initializer(i).name();
-    visitor.tensor(name, *graph.mutable_initializer(i),
-                   place.Part("initializer " + Quoted(name), "initializer", i));
+    visitor.tensor(name, *graph.mutable_initializer(i), ValuePlace(place, "initializer", name, i));
   }
   for (int i = 0; visitor.sparse_tensor && i < graph.sparse_initializer_size(); ++i) {
     const std::string name = graph.sparse_initializer(i).values().name();
-    visitor.sparse_tensor(
-        name, *graph.mutable_sparse_initializer(i),
-        place.Part("sparse initializer " + Quoted(name), "sparse_initializer", i));
+    visitor.sparse_tensor(name, *graph.mutable_sparse_initializer(i),
+                          ValuePlace(place, "sparse_initializer", name, i));
   }
   WalkNodes(*graph.mutable_node(), place, visitor);
 }
@@ -67,7 +65,7 @@ void WalkModel(onnx::ModelProto& model, const ProtoVisitor& visitor) {
   WalkGraph(*model.mutable_graph(), {"", "graph"}, visitor);
   for (int index = 0; index < model.functions_size(); ++index) {
     onnx::FunctionProto& function = *model.mutable_functions(index);
-    const Place place = Place().Part("function " + Quoted(function.name()), "functions", index);
+    const Place place = FunctionPlace(function, index);
     for (int i = 0; i < function.attribute_proto_size(); ++i) {
       onnx::AttributeProto& attribute = *function.mutable_attribute_proto(i);
       WalkAttribute(attribute, function.name() + "." + attribute.name(),

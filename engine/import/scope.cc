@@ -1,9 +1,5 @@
 #include "engine/import/scope.h"
 
-#include "absl/strings/str_cat.h"
-#include "engine/base/text.h"
-#include "engine/import/schemas.h"
-
 namespace onnxd {
 
 ValueId GraphDraft::AddInputLike(const ValueInfo& outer) {
@@ -14,7 +10,7 @@ ValueId GraphDraft::AddInputLike(const ValueInfo& outer) {
     if (is_new) --graph.next_symbol;
     size = symbol->second;
   }
-  graph.NameUnknownSizes(info);
+  NameUnknownSizes(info, graph.next_symbol);
   return graph.inputs.emplace_back(graph.AddValue(std::move(info)));
 }
 
@@ -30,26 +26,6 @@ std::optional<ValueId> Scope::Find(std::string_view name) {
     if (!info.constant) draft_.captured.push_back(*outer_id);
   }
   return adopted->second;
-}
-
-Opsets ReadOpsets(google::protobuf::RepeatedPtrField<onnx::OperatorSetIdProto>& imports,
-                  const Place& owner, FindingLog& log) {
-  Opsets opsets;
-  for (int index = 0; index < imports.size(); ++index) {
-    const std::string_view domain = CanonicalDomain(imports[index].domain());
-    const int64_t version = imports[index].version();
-    const auto [entry, is_new] = opsets.try_emplace(std::string(domain), version);
-    if (is_new || entry->second == version) continue;
-    log.Warn("opset-imported-twice", owner.Part("opset_import", "opset_import", index),
-             absl::StrCat(Quoted(DomainName(domain)), " is imported at both opset ", entry->second,
-                          " and opset ", version),
-             "The higher one holds, as the specification says");
-    entry->second = std::max(entry->second, version);
-  }
-  for (onnx::OperatorSetIdProto& import : imports) {
-    import.set_version(opsets.find(CanonicalDomain(import.domain()))->second);
-  }
-  return opsets;
 }
 
 }  // namespace onnxd

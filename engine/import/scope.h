@@ -10,16 +10,15 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "engine/graph/folding.h"
 #include "engine/graph/graph.h"
 #include "engine/graph/report.h"
 #include "engine/import/finding_log.h"
+#include "engine/import/opsets.h"
 #include "engine/import/tensor_decoder.h"
 
 namespace onnxd {
-
-// By canonical domain.
-using Opsets = std::map<std::string, int64_t, std::less<>>;
 
 struct LocalFunction {
   onnx::FunctionProto* proto = nullptr;
@@ -35,9 +34,8 @@ struct ImportState {
   TensorDecoder decoder;
   FoldingAllowance folding;
   ModelSummary& summary;
-  // True to leave the model's proto whole, with every repair made in it. Otherwise each tensor's
-  // payload is freed once it is decoded.
-  bool keeps_protos = false;
+  // True to leave the model's proto whole, with every repair made in it.
+  bool saves_model = false;
   // By domain, name and overload.
   std::map<std::tuple<std::string, std::string, std::string>, LocalFunction> functions;
   int64_t nodes = 0;
@@ -105,6 +103,8 @@ class Scope {
 
   // True in a function's body, which may be read again for another call.
   bool in_function = false;
+  // In such a body, the outputs of its own Constant nodes: they are the same in every call.
+  absl::flat_hash_set<std::string> literals;
   // True for ONNX's own function bodies, whose faults are those of the node that they stand for.
   bool is_builtin = false;
 
@@ -116,8 +116,10 @@ class Scope {
   absl::flat_hash_map<std::string, ValueId> presumed_;
 };
 
-// Reports duplicates, and rewrites `imports` without them.
-Opsets ReadOpsets(google::protobuf::RepeatedPtrField<onnx::OperatorSetIdProto>& imports,
-                  const Place& owner, FindingLog& log);
+// Whether the protos in this scope will be read again, for another call or to be saved. If not,
+// each is freed once it is imported.
+inline bool KeepsProtos(const ImportState& state, const Scope& scope) {
+  return state.saves_model || scope.in_function;
+}
 
 }  // namespace onnxd

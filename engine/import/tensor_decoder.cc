@@ -247,17 +247,11 @@ class Payload {
 
 std::optional<Shape> ReadDims(Dims dims, const ModelLimits& limits, const Place& place,
                               FindingLog& log) {
-  if (std::ssize(dims) > limits.max_rank) {
-    log.Error(
-        "limit-rank", place,
-        absl::StrFormat("it has %d axes, but --max-rank is %d", dims.size(), limits.max_rank));
-  } else if (!IsKnown(dims) || !CheckElementCount(dims).ok()) {
-    log.Error("tensor-dims-invalid", place,
-              absl::StrCat("its dims [", absl::StrJoin(dims, ","), "] are ",
-                           IsKnown(dims) ? "too large for any file" : "negative"));
-  } else {
-    return Shape(dims.begin(), dims.end());
-  }
+  if (!CheckRank("it", std::ssize(dims), limits, place, log)) return std::nullopt;
+  if (IsKnown(dims) && CheckElementCount(dims).ok()) return Shape(dims.begin(), dims.end());
+  log.Error("tensor-dims-invalid", place,
+            absl::StrCat("its dims [", absl::StrJoin(dims, ","), "] are ",
+                         IsKnown(dims) ? "too large for any file" : "negative"));
   return std::nullopt;
 }
 

@@ -61,7 +61,7 @@ ValueId AddBias(const Scores& scores, GraphPatch& patch) {
   ValueId bias = kNoValue;
   for (const auto& [node, input] : scores.masks) {
     if (IsOp(*node, "Where")) {
-      std::vector<ValueId> operands = node->inputs;
+      ValueIds operands = node->inputs;
       operands[input] = bias != kNoValue ? bias : patch.Constant(Tensor::Scalar(0.0f));
       bias = patch.AddOnnx("Where", std::move(operands));
     } else {
@@ -118,8 +118,8 @@ Rewrite FuseProductsAndSoftmax() {
                 !normalizer->IsOverLastAxis(rank)) {
               return kNoValue;
             }
-            std::vector<ValueId> inputs = {scores->product->inputs[0], scores->product->inputs[1],
-                                           match[values]};
+            ValueIds inputs = {scores->product->inputs[0], scores->product->inputs[1],
+                               match[values]};
             FusedAttention::Options options = {.output_permutation = InOrder(rank),
                                                .scale = scores->scale,
                                                .nan_as_zero = match[guarded] != kNoValue};

@@ -2,28 +2,21 @@
 // is then pushed down through every operator that can work in either layout, until it meets its
 // inverse or an operator that cannot.
 #include <algorithm>
+#include <array>
 
 #include "absl/container/flat_hash_set.h"
 #include "engine/ops/math/elementwise.h"
 #include "engine/ops/spatial/layout.h"
 #include "engine/rewrite/common_values.h"
 #include "engine/rewrite/convolution.h"
+#include "engine/rewrite/queries.h"
 #include "engine/rewrite/rewrite.h"
 
 namespace onnxd {
 namespace {
 
-using Ints = std::vector<int64_t>;
 // Those of the graph's convolutions. A transposition of another rank has another purpose.
 using Ranks = absl::flat_hash_set<int>;
-
-const Ints* PermutationOf(const Node* node) {
-  return node && IsOp(*node, "Transpose") ? FindAttribute<Ints>(node->attributes, "perm") : nullptr;
-}
-
-bool IsPermutation(const Ints* permutation, Dims wanted) {
-  return permutation != nullptr && std::ranges::equal(*permutation, wanted);
-}
 
 void SetAttribute(Node& node, std::string_view name, const Attribute& value) {
   for (auto& [key, attribute] : node.attributes) {
@@ -69,7 +62,7 @@ class Mover {
   // The channels-last value that `value` is a transposition of, if there is one.
   ValueId SourceOf(ValueId value) const {
     const Node* producer = editor_.Producer(value);
-    return IsPermutation(PermutationOf(producer), to_first_) ? producer->inputs[0] : kNoValue;
+    return PermutationOf(editor_, producer) == to_first_ ? producer->inputs[0] : kNoValue;
   }
 
   bool HasOneLayout(const ValueInfo& info) const {
@@ -95,24 +88,17 @@ class Mover {
     return any && balance >= 0;
   }
 
-  ValueId Transposed(ValueId value, Dims permutation) {
-    return patch_.AddOnnx("Transpose", {value},
-                          {{"perm", Ints(permutation.begin(), permutation.end())}});
-  }
-
   ValueId InChannelsLast(ValueId value) {
     if (const ValueId source = SourceOf(value); source != kNoValue) return source;
     const ValueInfo& info = editor_.info(value);
     if (info.size() == 1) return value;
     if (info.rank() < rank_) {
-      Shape added(rank_ - info.rank());
-      std::iota(added.begin(), added.end(), 0);
-      value = patch_.AddOnnx("Unsqueeze", {value, patch_.Ints(added)});
+      value = patch_.AddOnnx("Unsqueeze", {value, patch_.Ints(InOrder(rank_ - info.rank()))});
     }
-    return Transposed(value, to_last_);
+    return patch_.Transposed(value, to_last_);
   }
 
-  std::vector<ValueId> AddMoved(IsImage is_image, size_t outputs = 1) {
+  ValueIds AddMoved(IsImage is_image, size_t outputs = 1) {
     for (int i = 0; i < std::ssize(node_.inputs); ++i) {
       if (node_.inputs[i] != kNoValue && is_image(i))
         node_.inputs[i] = InChannelsLast(node_.inputs[i]);
@@ -121,11 +107,11 @@ class Mover {
   }
 
   ValueId Finish(IsImage is_image) {
-    const std::vector<ValueId> outputs = AddMoved(is_image, root_.outputs.size());
+    const ValueIds outputs = AddMoved(is_image, root_.outputs.size());
     for (size_t i = 1; i < outputs.size(); ++i) {
-      patch_.Replace(root_.outputs[i], Transposed(outputs[i], to_first_));
+      patch_.Replace(root_.outputs[i], patch_.Transposed(outputs[i], to_first_));
     }
-    return Transposed(outputs[0], to_first_);
+    return patch_.Transposed(outputs[0], to_first_);
   }
 
   ValueId MoveImageOperator(const ImageOperator& op) {
@@ -139,9 +125,9 @@ class Mover {
     if (node_.op == nullptr) return kNoValue;
     size_t count = root_.outputs.size();
     while (count > 1 && root_.outputs[count - 1] == kNoValue) --count;
-    const std::vector<ValueId> outputs = AddMoved(is_image, count);
+    const ValueIds outputs = AddMoved(is_image, count);
     for (size_t i = 1; i < count; ++i) patch_.Replace(root_.outputs[i], outputs[i]);
-    return Transposed(outputs[0], to_first_);
+    return patch_.Transposed(outputs[0], to_first_);
   }
 
   // Makes the operator anew, in its own version, after a change of its attributes.
@@ -155,23 +141,15 @@ class Mover {
     return node_.op != nullptr && reader.faults().empty();
   }
 
-  // A list that older versions have as an attribute, and newer ones as an input.
-  std::optional<Ints> List(std::string_view name, size_t input) const {
-    if (const Ints* list = FindAttribute<Ints>(root_.attributes, name)) return *list;
-    const Tensor* list =
-        input < root_.inputs.size() ? editor_.constant(root_.inputs[input]) : nullptr;
-    if (list == nullptr) return std::nullopt;
-    const Shape values = list->ToInts();
-    return Ints(values.begin(), values.end());
+  std::optional<Shape> List(std::string_view name, size_t input) const {
+    return ListOf(editor_, root_, name, input);
   }
 
-  bool HasInput(size_t input) const {
-    return input < root_.inputs.size() && root_.inputs[input] != kNoValue;
-  }
+  bool HasInput(size_t input) const { return InputOf(root_, input) != kNoValue; }
 
-  bool SetList(std::string_view name, size_t input, const Ints& list) {
-    if (FindAttribute<Ints>(root_.attributes, name)) {
-      SetAttribute(node_, name, list);
+  bool SetList(std::string_view name, size_t input, Dims list) {
+    if (FindAttribute<std::vector<int64_t>>(root_.attributes, name)) {
+      SetAttribute(node_, name, std::vector(list.begin(), list.end()));
       return Remake();
     }
     if (input >= node_.inputs.size()) node_.inputs.resize(input + 1, kNoValue);
@@ -181,7 +159,7 @@ class Mover {
 
   int64_t Moved(int64_t axis) const { return to_first_[axis < 0 ? axis + rank_ : axis]; }
 
-  bool SetAxes(size_t input, Ints axes) {
+  bool SetAxes(size_t input, Shape axes) {
     const auto in_range = [this](int64_t axis) { return axis >= -rank_ && axis < rank_; };
     if (axes.empty() || !std::ranges::all_of(axes, in_range)) return false;
     for (int64_t& axis : axes) axis = Moved(axis);
@@ -196,18 +174,17 @@ class Mover {
   }
 
   bool MoveSlice() {
-    if (const std::optional<Ints> axes = List("axes", 3)) return SetAxes(3, *axes);
+    if (const std::optional<Shape> axes = List("axes", 3)) return SetAxes(3, *axes);
     if (HasInput(3) || !HasInput(1) || !IsKnown(editor_.info(root_.inputs[1]).size())) return false;
-    Ints axes(std::min<int64_t>(editor_.info(root_.inputs[1]).size(), rank_ + 1));
-    std::iota(axes.begin(), axes.end(), 0);
-    return SetAxes(3, axes);
+    const int64_t count = editor_.info(root_.inputs[1]).size();
+    return count <= rank_ && SetAxes(3, InOrder(static_cast<int>(count)));
   }
 
   bool MovePad() {
-    if (HasInput(3)) return SetAxes(3, List("axes", 3).value_or(Ints()));
-    const std::optional<Ints> pads = List("pads", 1);
+    if (HasInput(3)) return SetAxes(3, List("axes", 3).value_or(Shape()));
+    const std::optional<Shape> pads = List("pads", 1);
     if (!pads || std::ssize(*pads) != 2 * rank_) return false;
-    Ints moved;
+    Shape moved;
     for (const int side : {0, rank_}) {
       for (const int64_t axis : to_last_) moved.push_back((*pads)[side + axis]);
     }
@@ -215,15 +192,13 @@ class Mover {
   }
 
   ValueId MoveReduce() {
-    const Ints axes = List("axes", 1).value_or(Ints());
+    const Shape axes = List("axes", 1).value_or(Shape());
     if (!SetAxes(1, axes)) return kNoValue;
     if (editor_.info(root_.outputs[0]).rank() == rank_) return Finish(First);
     // The axes that are left keep their order unless the channels and a spatial axis both are.
-    const auto count = [&](int64_t low, int64_t high) {
-      return std::ranges::count_if(axes,
-                                   [&](int64_t a) { return Moved(a) >= low && Moved(a) < high; });
-    };
-    const bool in_order = count(rank_ - 1, rank_) == 1 || count(1, rank_ - 1) == rank_ - 2;
+    Shape reduced(rank_, 0);
+    for (const int64_t axis : axes) reduced[Moved(axis)] = 1;
+    const bool in_order = reduced.back() == 1 || AllAre(Dims(reduced).subspan(1, rank_ - 2), 1);
     return in_order ? AddMoved(First)[0] : kNoValue;
   }
 
@@ -241,12 +216,10 @@ class Mover {
   }
 
   ValueId MergeTranspose() {
-    const Ints* permutation = PermutationOf(&root_);
-    if (permutation == nullptr || std::ssize(*permutation) != rank_) return kNoValue;
-    Shape merged;
-    for (const int64_t axis : *permutation) merged.push_back(Moved(axis));
-    const ValueId source = SourceOf(root_.inputs[0]);
-    return std::ranges::is_sorted(merged) ? source : Transposed(source, merged);
+    std::optional<Shape> merged = PermutationOf(editor_, &root_);
+    if (!merged) return kNoValue;
+    for (int64_t& axis : *merged) axis = Moved(axis);
+    return patch_.Transposed(SourceOf(root_.inputs[0]), *merged);
   }
 
   const GraphEditor& editor_;
@@ -291,8 +264,10 @@ void MoveChannelsLast(Graph& graph, const OperatorRegistry& operators) {
     return rank == 0 ? kNoValue : Mover(match, patch, graph, operators, rank).Move();
   };
   ApplyRewrites(graph, operators, {{.name = "channels-last", .pattern = Op(""), .replace = move}});
-  // Each reader of a value has transposed it for itself.
-  MergeCommonValues(graph);
+  // Each reader of a value has transposed it, or reordered its shape, for itself. Other nodes stay
+  // apart, since their attributes do not tell their layouts.
+  constexpr std::array<std::string_view, 4> kAdded = {"Transpose", "Unsqueeze", "Shape", "Gather"};
+  MergeCommonValues(graph, kAdded);
 }
 
 }  // namespace onnxd

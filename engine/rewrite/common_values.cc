@@ -1,7 +1,7 @@
 #include "engine/rewrite/common_values.h"
 
 #include <algorithm>
-#include <numeric>
+#include <memory_resource>
 #include <optional>
 #include <string>
 
@@ -77,8 +77,6 @@ std::optional<std::string> NodeKey(const Node& node, const Graph& graph) {
   if (!node.domain.empty() || !node.subgraphs.empty() || node.op->folding() == Folding::kNever) {
     return std::nullopt;
   }
-  // An operator that a rule made for itself holds its settings, and has no attributes to show them.
-  if (node.version == 0 && node.attributes.empty()) return std::nullopt;
   Key key;
   key.Add(node.op_type);
   key.Add(node.version);
@@ -98,21 +96,29 @@ std::optional<std::string> NodeKey(const Node& node, const Graph& graph) {
 // Remembers the first number that came with each key.
 class Firsts {
  public:
-  int32_t Of(std::optional<std::string> key, int32_t number) {
-    return key ? firsts_.try_emplace(*std::move(key), number).first->second : number;
+  explicit Firsts(size_t expected = 0) { firsts_.reserve(expected); }
+
+  int32_t Of(const std::optional<std::string>& key, int32_t number) {
+    if (!key) return number;
+    if (const auto found = firsts_.find(*key); found != firsts_.end()) return found->second;
+    auto* const kept = static_cast<char*>(keys_.allocate(key->size(), 1));
+    firsts_.emplace(std::string_view(kept, key->copy(kept, key->size())), number);
+    return number;
   }
 
  private:
-  absl::flat_hash_map<std::string, int32_t> firsts_;
+  // In a few blocks: a string for each node of a large graph would leave the heap in crumbs.
+  std::pmr::monotonic_buffer_resource keys_;
+  absl::flat_hash_map<std::string_view, int32_t> firsts_;
 };
 
 }  // namespace
 
-void MergeCommonValues(Graph& graph) {
+void MergeCommonValues(Graph& graph, std::span<const std::string_view> only_types) {
   Firsts constants;
   Firsts shapes;
   Firsts sizes;
-  Firsts nodes;
+  Firsts nodes(graph.nodes.size());
   std::vector<ValueId> merged(graph.values.size());
   for (ValueId id = 0; id < std::ssize(merged); ++id) {
     merged[id] = constants.Of(ConstantKey(graph.values[id]), id);
@@ -128,7 +134,8 @@ void MergeCommonValues(Graph& graph) {
     if (node.op_type == "Shape" && node.domain.empty()) {
       node.inputs[0] = first_of_shape(node.inputs[0]);
     }
-    const Node& first = graph.nodes[nodes.Of(NodeKey(node, graph), index)];
+    const bool comparable = only_types.empty() || std::ranges::count(only_types, node.op_type) > 0;
+    const Node& first = comparable ? graph.nodes[nodes.Of(NodeKey(node, graph), index)] : node;
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       const ValueId output = node.outputs[i];
       if (output == kNoValue) continue;

@@ -1,9 +1,7 @@
 #include "engine/rewrite/convolution.h"
 
 #include <algorithm>
-#include <cmath>
 
-#include "engine/kernels/conv/winograd.h"
 #include "engine/ops/math/elementwise.h"
 #include "engine/ops/spatial/batch_norm.h"
 #include "engine/ops/spatial/convolution.h"
@@ -16,10 +14,6 @@ namespace {
 
 using enum Convolution::Input;
 
-bool AllAre(Dims sizes, int64_t wanted) {
-  return std::ranges::count(sizes, wanted) == std::ssize(sizes);
-}
-
 // A node of class T that computes a float32 value for one reader, and has no activation yet.
 template <typename T>
 const Node* OpenProducer(const GraphEditor& graph, ValueId value) {
@@ -31,40 +25,13 @@ const Node* OpenProducer(const GraphEditor& graph, ValueId value) {
   return open ? node : nullptr;
 }
 
-// x * scale + shift, channel by channel.
-struct Affine {
-  explicit Affine(int64_t channels) : scale(channels, 1.0f), shift(channels, 0.0f) {}
-
-  bool is_finite() const {
-    return std::ranges::all_of(scale, [](float factor) { return std::isfinite(factor); });
-  }
-
-  std::vector<float> scale;
-  std::vector<float> shift;
-};
-
-std::optional<Affine> AffineOfBatchNorm(const GraphEditor& graph, const Node& node) {
-  const BatchNormalization& op = *node.As<BatchNormalization>();
-  if (op.options().layout != Layout::kChannelsLast || !op.options().activation.is_none()) {
-    return std::nullopt;
-  }
-  std::array<const Tensor*, 4> statistics;
-  for (size_t i = 0; i < statistics.size(); ++i) {
-    statistics[i] = graph.constant(node.inputs[i + 1]);
-    if (statistics[i] == nullptr || statistics[i]->size() != statistics[0]->size())
-      return std::nullopt;
-  }
-  Affine affine(statistics[0]->size());
-  op.ToScaleAndShift(statistics, affine.scale.data(), affine.shift.data());
-  return affine;
-}
-
 // What `node` does to its channels-last input `x`, if that is affine with constant terms.
 std::optional<Affine> AffineOf(const GraphEditor& graph, const Node& node, ValueId x,
                                int64_t channels) {
-  if (node.As<BatchNormalization>()) {
-    std::optional<Affine> affine = AffineOfBatchNorm(graph, node);
-    return affine && std::ssize(affine->scale) == channels ? affine : std::nullopt;
+  if (const auto* norm = node.As<BatchNormalization>()) {
+    const bool plain =
+        norm->options().layout == Layout::kChannelsLast && norm->options().activation.is_none();
+    return plain ? AffineOfBatchNorm(graph, node, channels) : std::nullopt;
   }
   const bool x_first = node.inputs[0] == x;
   const Tensor* term = graph.constant(node.inputs[x_first ? 1 : 0]);
@@ -118,7 +85,7 @@ ValueId FoldIntoConv(const GraphEditor& graph, const Node& root, Node conv, Grap
   }
   const ValueId x = conv.outputs[0];
   const std::optional<Affine> affine = AffineOf(graph, root, x, graph.info(x).dim(-1));
-  if (!affine || !affine->is_finite()) return kNoValue;
+  if (!affine || !AllFinite(affine->scale)) return kNoValue;
   conv.inputs.resize(kBias + 1);
   conv.inputs[kBias] = Mapped(bias, *affine, true, patch);
   if (std::ranges::any_of(affine->scale, [](float factor) { return factor != 1; })) {
@@ -136,7 +103,7 @@ ValueId FoldIntoBatchNorm(const GraphEditor& graph, const Node& root, Node norm,
   const ValueId x = norm.outputs[0];
   if (scale == nullptr || shift == nullptr || !IsKnown(graph.info(x).dim(-1))) return kNoValue;
   const std::optional<Affine> affine = AffineOf(graph, root, x, scale->size());
-  if (!affine || !affine->is_finite()) return kNoValue;
+  if (!affine || !AllFinite(affine->scale)) return kNoValue;
   norm.inputs[1] = Mapped(scale, *affine, false, patch);
   norm.inputs[2] = Mapped(shift, *affine, true, patch);
   return patch.AddNode(std::move(norm))[0];
@@ -166,8 +133,7 @@ bool TakesResidual(const GraphEditor& graph, const Node& conv, ValueId residual)
   const ValueInfo& weights = graph.info(conv.inputs[kWeights]);
   return InputOf(conv, kResidual) == kNoValue && !op.options().transposed && weights.is_static() &&
          !op.IsDepthwise(weights.shape) &&
-         std::ranges::equal(graph.info(conv.outputs[0]).shape, graph.info(residual).shape,
-                            SurelyEqual);
+         SurelySame(graph.info(conv.outputs[0]), graph.info(residual));
 }
 
 Rewrite FuseResidual() {
@@ -176,7 +142,7 @@ Rewrite FuseResidual() {
       .pattern = AnyOf({Op("Add"), Op("Sum")}),
       .replace =
           [](const Match& match, GraphPatch& patch) {
-            const std::vector<ValueId>& terms = match.root().inputs;
+            const ValueIds& terms = match.root().inputs;
             for (size_t i = 0; i < 2 && terms.size() == 2; ++i) {
               const Node* conv = OpenProducer<Convolution>(match.graph(), terms[i]);
               if (conv == nullptr || !TakesResidual(match.graph(), *conv, terms[1 - i])) continue;
@@ -219,12 +185,7 @@ std::optional<Shape> SpatialZeros(const GraphEditor& graph, const Node& pad) {
       (InputOf(pad, 2) != kNoValue && graph.Scalar(pad.inputs[2]) != 0.0)) {
     return std::nullopt;
   }
-  Shape all;
-  if (const auto* pads = FindAttribute<std::vector<int64_t>>(pad.attributes, "pads")) {
-    all.assign(pads->begin(), pads->end());
-  } else if (const Tensor* given = graph.constant(InputOf(pad, 1))) {
-    all = given->ToInts();
-  }
+  const Shape all = ListOf(graph, pad, "pads", 1).value_or(Shape());
   const int64_t rank = graph.info(pad.inputs[0]).rank();
   if (rank < 3 || std::ssize(all) != 2 * rank) return std::nullopt;
   Shape spatial;
@@ -320,37 +281,6 @@ Rewrite FuseSeparable() {
   };
 }
 
-// Moving one convolution to a tile size.
-struct WinogradStep {
-  Node* node;
-  int tile;
-  double cycles_saved_per_byte;
-};
-
-int64_t StrideOf(const Convolution& conv) {
-  const Shape& strides = conv.options().window.strides;
-  return strides.empty() ? 1 : strides[0];
-}
-
-bool SuitsWinograd(const Convolution& conv, const Tensor* weights) {
-  const Convolution::Options& options = conv.options();
-  return weights != nullptr && options.layout == Layout::kChannelsLast && !options.transposed &&
-         weights->rank() == 4 && weights->dim(2) == 3 && StrideOf(conv) <= 2 &&
-         AllAre(options.window.strides, StrideOf(conv)) && AllAre(options.window.dilations, 1) &&
-         simd::FitsWinograd(conv.SizesOf(weights->shape()));
-}
-
-simd::ConvCost CostOf(const Graph& graph, const Node& node, int tile) {
-  const auto size = [&](int axis, int64_t guess) {
-    const int64_t known = graph.values[node.outputs[0]].dim(axis);
-    return known > 0 ? known : guess;
-  };
-  // A free batch is most often 1, and a free image of middling size.
-  return simd::CostOf3x3(node.As<Convolution>()->SizesOf(graph.values[node.inputs[kWeights]].shape),
-                         size(0, 1), size(1, 20), size(2, 20), tile,
-                         StrideOf(*node.As<Convolution>()));
-}
-
 }  // namespace
 
 void FuseConvolutions(Graph& graph, const OperatorRegistry& operators) {
@@ -360,42 +290,6 @@ void FuseConvolutions(Graph& graph, const OperatorRegistry& operators) {
                  FuseActivation<Convolution>("fuse-conv-activation", graph),
                  FuseActivation<BatchNormalization>("fuse-batch-norm-activation", graph)});
   ApplyRewrites(graph, operators, {FuseSeparable()});
-}
-
-void ChooseWinograd(Graph& graph) {
-  std::vector<WinogradStep> steps;
-  for (Node& node : graph.nodes) {
-    const auto* conv = node.As<Convolution>();
-    const Tensor* weights = conv ? &graph.values[node.inputs[kWeights]].constant : nullptr;
-    if (conv == nullptr || !*weights || !SuitsWinograd(*conv, weights)) continue;
-    simd::ConvCost before = CostOf(graph, node, 0);
-    for (const int tile : {2, 4}) {
-      if (tile * StrideOf(*conv) > 4) continue;
-      const simd::ConvCost after = CostOf(graph, node, tile);
-      if (after.cycles > 0.9 * before.cycles) continue;
-      const int64_t added = std::max<int64_t>(after.packed_bytes - before.packed_bytes, 1);
-      steps.push_back({&node, tile, (before.cycles - after.cycles) / static_cast<double>(added)});
-      before = after;
-    }
-  }
-  if (steps.empty()) return;
-
-  // A loaded model may take half as much again as its weights, and a small one some more.
-  int64_t allowance = int64_t{24} << 20;
-  for (const ValueInfo& value : graph.values) {
-    if (value.constant) allowance += value.constant.byte_size() / 2;
-  }
-  std::ranges::stable_sort(steps, std::greater(), &WinogradStep::cycles_saved_per_byte);
-  for (const WinogradStep& step : steps) {
-    Convolution::Options options = step.node->As<Convolution>()->options();
-    const int64_t added = CostOf(graph, *step.node, step.tile).packed_bytes -
-                          CostOf(graph, *step.node, options.winograd_tile).packed_bytes;
-    if (step.tile < options.winograd_tile || added > allowance) continue;
-    allowance -= added;
-    options.winograd_tile = step.tile;
-    step.node->op = std::make_shared<Convolution>(std::move(options));
-    step.node->op_type = "WinogradConv";
-  }
 }
 
 }  // namespace onnxd

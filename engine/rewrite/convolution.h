@@ -13,8 +13,4 @@ void MoveChannelsLast(Graph& graph, const OperatorRegistry& operators);
 // Folds padding, normalization, bias, residuals and activations into convolutions.
 void FuseConvolutions(Graph& graph, const OperatorRegistry& operators);
 
-// Picks the convolutions that gain most from Winograd's algorithm, within a bound on the memory
-// that their larger weights take.
-void ChooseWinograd(Graph& graph);
-
 }  // namespace onnxd

@@ -69,7 +69,9 @@ Rewrite FuseSilu() {
       .replace =
           [x, scaled](const Match& match, GraphPatch& patch) {
             const std::optional<Scaling> scaling = ScalingOf(match.graph(), match.node(scaled));
-            if (match[scaled] != kNoValue && !scaling) return kNoValue;
+            // In c * sigmoid(c * z), the constant is what matches x.
+            if (match[scaled] != kNoValue && !(scaling && scaling->operand == match[x]))
+              return kNoValue;
             const Activation silu = Activation::Silu(scaling ? scaling->factor : 1);
             return patch.Add("Swish", MakeActivationOperator(silu), {match[x]});
           },
@@ -95,12 +97,7 @@ Rewrite FuseHardSwish(const Graph& graph) {
 std::optional<int64_t> FirstOfTrailingAxes(const GraphEditor& graph, const Node& mean) {
   const auto* keep = FindAttribute<int64_t>(mean.attributes, "keepdims");
   if (keep != nullptr && *keep == 0) return std::nullopt;
-  Shape axes;
-  if (const Tensor* given = graph.constant(InputOf(mean, 1))) {
-    axes = given->ToInts();
-  } else if (const auto* listed = FindAttribute<std::vector<int64_t>>(mean.attributes, "axes")) {
-    axes.assign(listed->begin(), listed->end());
-  }
+  Shape axes = ListOf(graph, mean, "axes", 1).value_or(Shape());
   const ValueInfo& input = graph.info(mean.inputs[0]);
   if (axes.empty() || !input.has_rank) return std::nullopt;
   for (int64_t& axis : axes) axis = axis < 0 ? axis : axis - input.rank();
@@ -111,8 +108,7 @@ std::optional<int64_t> FirstOfTrailingAxes(const GraphEditor& graph, const Node&
   return axes.back();
 }
 
-ValueId AddLayerNorm(const LayerNorm::Options& options, std::vector<ValueId> inputs,
-                     GraphPatch& patch) {
+ValueId AddLayerNorm(const LayerNorm::Options& options, ValueIds inputs, GraphPatch& patch) {
   return patch.Add<LayerNorm>(options.centered ? "LayerNormalization" : "RMSNormalization",
                               std::move(inputs), options);
 }
@@ -184,7 +180,7 @@ Rewrite FuseScaleAndBias() {
                 ElementCount(term_shape) != ElementCount(row)) {
               return kNoValue;
             }
-            std::vector<ValueId> inputs = {node.inputs[0], InputOf(node, 1), kNoValue};
+            ValueIds inputs = {node.inputs[0], InputOf(node, 1), kNoValue};
             inputs[place] = match[term];
             return AddLayerNorm(op->options(), std::move(inputs), patch);
           },

@@ -1,7 +1,7 @@
 #include "engine/rewrite/graph_editor.h"
 
 #include <algorithm>
-#include <numeric>
+#include <utility>
 
 namespace onnxd {
 
@@ -18,38 +18,46 @@ bool IsOp(const Node& node, std::string_view type) {
 }
 
 GraphEditor::GraphEditor(Graph& graph) : graph_(graph), links_(graph.values.size()) {
-  for (Node& node : graph.nodes) Link(std::move(node), node_count());
-  graph.nodes.clear();
-  for (int32_t i = 0; i < std::ssize(graph.outputs); ++i) {
-    links_[graph.outputs[i]].outputs.push_back(i);
-  }
+  uses_.reserve(2 * graph.nodes.size());
+  for (int32_t i = 0; i < std::ssize(graph.nodes); ++i) Link(i);
+  for (int32_t i = 0; i < std::ssize(graph.outputs); ++i) AddUse(graph.outputs[i], {kNone, i});
 }
 
 GraphEditor::~GraphEditor() {
-  std::vector<int32_t> order(entries_.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [this](int32_t i) { return entries_[i].position; });
+  if (changed_) RestoreOrder();
+}
 
-  // Depth first, on a stack of our own, since a chain can be as long as the graph.
-  std::vector<bool> seen(entries_.size());
+// Depth first, on a stack of our own, since a chain can be as long as the graph.
+void GraphEditor::RestoreOrder() {
+  std::vector<Node> ordered;
+  ordered.reserve(node_count() - removed_count_);
+  std::vector<bool> seen(node_count());
   std::vector<Use> stack;
-  const auto visit = [&](int32_t index) {
-    if (index < 0 || seen[index] || entries_[index].removed) return;
+  const auto open = [&](int32_t index) {
+    if (index == kNone || seen[index] || node(index) == nullptr) return;
     seen[index] = true;
     stack.push_back({index, 0});
   };
-  for (const int32_t first : order) {
-    visit(first);
+  const auto list = [&](int64_t index) {
+    open(static_cast<int32_t>(index));
     while (!stack.empty()) {
-      Node& node = entries_[stack.back().node].node;
-      if (stack.back().input < std::ssize(node.inputs)) {
-        visit(links(node.inputs[stack.back().input++]).producer);
+      Node& top = At(stack.back().node);
+      if (stack.back().input < std::ssize(top.inputs)) {
+        open(links(top.inputs[stack.back().input++]).producer);
       } else {
-        graph_.nodes.push_back(std::move(node));
+        ordered.push_back(std::move(top));
         stack.pop_back();
       }
     }
+  };
+  const int64_t originals = std::ssize(graph_.nodes);
+  int64_t next = 0;
+  for (int64_t position = 0; position < originals; ++position) {
+    list(position);
+    while (next < std::ssize(inserted_) && inserted_[next].position <= position)
+      list(originals + next++);
   }
+  graph_.nodes = std::move(ordered);
 }
 
 const ValueInfo& GraphEditor::info(ValueId value) const {
@@ -77,8 +85,15 @@ const GraphEditor::Links& GraphEditor::links(ValueId value) const {
   return value == kNoValue || value >= std::ssize(links_) ? none : links_[value];
 }
 
+Node& GraphEditor::At(int64_t index) {
+  const int64_t originals = std::ssize(graph_.nodes);
+  return index < originals ? graph_.nodes[index] : inserted_[index - originals].node;
+}
+
 const Node* GraphEditor::node(int64_t index) const {
-  return index < 0 || entries_[index].removed ? nullptr : &entries_[index].node;
+  if (index == kNone) return nullptr;
+  const Node& found = const_cast<GraphEditor*>(this)->At(index);
+  return found.op != nullptr ? &found : nullptr;
 }
 
 const Node* GraphEditor::Producer(ValueId value) const { return node(links(value).producer); }
@@ -88,73 +103,59 @@ const Node* GraphEditor::Producer(ValueId value, std::string_view type) const {
   return producer != nullptr && IsOp(*producer, type) ? producer : nullptr;
 }
 
-std::vector<const Node*> GraphEditor::Consumers(ValueId value) const {
-  std::vector<const Node*> consumers;
-  for (const Use use : links(value).uses) {
-    if (const Node* consumer = node(use.node)) consumers.push_back(consumer);
-  }
-  return consumers;
-}
-
 const Node* GraphEditor::SoleConsumer(ValueId value) const {
-  return links(value).readers == 1 && !IsGraphOutput(value) ? Consumers(value).front() : nullptr;
-}
-
-const Node* GraphEditor::SoleConsumer(ValueId value, std::string_view type) const {
-  const Node* consumer = SoleConsumer(value);
-  return consumer != nullptr && IsOp(*consumer, type) ? consumer : nullptr;
-}
-
-int64_t GraphEditor::UseCount(ValueId value) const {
-  return links(value).readers + std::ssize(links(value).outputs);
-}
-
-bool GraphEditor::IsGraphOutput(ValueId value) const { return !links(value).outputs.empty(); }
-
-void GraphEditor::Link(Node node, int64_t position) {
-  links_.resize(graph_.values.size());
-  const auto index = static_cast<int32_t>(entries_.size());
-  for (int32_t i = 0; i < std::ssize(node.inputs); ++i) {
-    if (node.inputs[i] == kNoValue) continue;
-    links_[node.inputs[i]].uses.push_back({index, i});
-    ++links_[node.inputs[i]].readers;
+  if (UseCount(value) != 1) return nullptr;
+  for (int32_t use = links(value).first_use; use != kNone; use = uses_[use].next) {
+    if (const Node* consumer = node(uses_[use].node)) return consumer;
   }
-  for (const ValueId output : node.outputs) {
+  return nullptr;
+}
+
+int64_t GraphEditor::UseCount(ValueId value) const { return links(value).use_count; }
+
+void GraphEditor::AddUse(ValueId value, Use use) {
+  use.next = std::exchange(links_[value].first_use, static_cast<int32_t>(uses_.size()));
+  uses_.push_back(use);
+  ++links_[value].use_count;
+}
+
+void GraphEditor::Link(int32_t index) {
+  const Node& linked = At(index);
+  for (int32_t i = 0; i < std::ssize(linked.inputs); ++i) {
+    if (linked.inputs[i] != kNoValue) AddUse(linked.inputs[i], {index, i});
+  }
+  for (const ValueId output : linked.outputs) {
     if (output != kNoValue) links_[output].producer = index;
   }
-  entries_.push_back({std::move(node), position});
 }
 
 void GraphEditor::Insert(Node node, int64_t near) {
-  Link(std::move(node), entries_[near].position);
+  changed_ = true;
+  links_.resize(graph_.values.size());
+  const int64_t originals = std::ssize(graph_.nodes);
+  inserted_.push_back(
+      {std::move(node), near < originals ? near : inserted_[near - originals].position});
+  Link(static_cast<int32_t>(node_count() - 1));
 }
 
 void GraphEditor::Redirect(ValueId from, ValueId to) {
   if (from == to) return;
+  changed_ = true;
   links_.resize(graph_.values.size());
   Links& source = links_[from];
   Links& target = links_[to];
-  for (const Use use : std::exchange(source.uses, {})) {
-    if (entries_[use.node].removed) continue;
-    entries_[use.node].node.inputs[use.input] = to;
-    target.uses.push_back(use);
+  while (source.first_use != kNone) {
+    Use& use = uses_[source.first_use];
+    const int32_t moved = std::exchange(source.first_use, use.next);
+    if (use.node != kNone && node(use.node) == nullptr) continue;
+    (use.node == kNone ? graph_.outputs[use.input] : At(use.node).inputs[use.input]) = to;
+    use.next = std::exchange(target.first_use, moved);
   }
-  target.readers += std::exchange(source.readers, 0);
-  for (const int32_t place : std::exchange(source.outputs, {})) {
-    graph_.outputs[place] = to;
-    target.outputs.push_back(place);
-  }
-}
-
-void GraphEditor::DropReader(ValueId value) {
-  Links& read = links_[value];
-  if (std::ssize(read.uses) > 2 * int64_t{--read.readers}) {
-    std::erase_if(read.uses, [this](Use use) { return entries_[use.node].removed; });
-  }
+  target.use_count += std::exchange(source.use_count, 0);
 }
 
 void GraphEditor::Release(ValueId value) {
-  std::vector<ValueId> pending = {value};
+  ValueIds pending = {value};
   const auto is_used = [this](ValueId id) { return UseCount(id) > 0; };
   while (!pending.empty()) {
     const ValueId next = pending.back();
@@ -163,16 +164,17 @@ void GraphEditor::Release(ValueId value) {
     graph_.values[next].constant = Tensor();
     const Node* producer = Producer(next);
     if (producer == nullptr || std::ranges::any_of(producer->outputs, is_used)) continue;
-    Entry& entry = entries_[links(next).producer];
-    entry.removed = true;
-    for (const ValueId input : entry.node.inputs) {
+    Node& removed = At(links(next).producer);
+    for (const ValueId input : removed.inputs) {
       if (input == kNoValue) continue;
-      DropReader(input);
+      --links_[input].use_count;
       pending.push_back(input);
     }
-    // An operator or an attribute may hold weights.
-    entry.node.op = nullptr;
-    entry.node.attributes.clear();
+    // An attribute may hold weights too.
+    removed.op = nullptr;
+    removed.attributes.clear();
+    ++removed_count_;
+    changed_ = true;
   }
 }
 

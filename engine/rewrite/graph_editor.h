@@ -16,7 +16,7 @@ namespace onnxd {
 // may take "Add" to mean NumPy's broadcasting.
 bool IsOp(const Node& node, std::string_view type);
 
-// Holds the graph's nodes while it lives, and then puts them back in order. Node pointers stay
+// The graph's nodes are its own while it lives, and it leaves them in order. Node pointers stay
 // valid until then. Every change costs time in proportion to what it touches. Queries accept
 // kNoValue.
 class GraphEditor {
@@ -26,7 +26,7 @@ class GraphEditor {
   GraphEditor& operator=(const GraphEditor&) = delete;
   ~GraphEditor();
 
-  // For its values. Its nodes and outputs are not current.
+  // For its values. Its nodes are not current.
   Graph& graph() { return graph_; }
 
   const ValueInfo& info(ValueId value) const;
@@ -38,17 +38,13 @@ class GraphEditor {
   // Null for a graph input or a constant, or if the node is not of the given type.
   const Node* Producer(ValueId value) const;
   const Node* Producer(ValueId value, std::string_view type) const;
-  // A node appears once for each of its inputs that is this value.
-  std::vector<const Node*> Consumers(ValueId value) const;
   // Null unless exactly one input of one node reads the value, and it is no graph output.
   const Node* SoleConsumer(ValueId value) const;
-  const Node* SoleConsumer(ValueId value, std::string_view type) const;
   // Node inputs and graph outputs.
   int64_t UseCount(ValueId value) const;
-  bool IsGraphOutput(ValueId value) const;
 
   // Nodes are numbered in the graph's order, and then in the order in which they were inserted.
-  int64_t node_count() const { return std::ssize(entries_); }
+  int64_t node_count() const { return std::ssize(graph_.nodes) + std::ssize(inserted_); }
   // Null once the node has been removed.
   const Node* node(int64_t index) const;
 
@@ -62,31 +58,39 @@ class GraphEditor {
   void Release(ValueId value);
 
  private:
-  struct Entry {
+  static constexpr int32_t kNone = -1;
+
+  struct Inserted {
     Node node;
+    // The original node that it follows.
     int64_t position;
-    bool removed = false;
   };
+  // An input of a node or, with no node, a place in the graph's outputs.
   struct Use {
     int32_t node;
     int32_t input;
+    int32_t next = kNone;
   };
   struct Links {
-    int32_t producer = -1;
-    int32_t readers = 0;
-    // Places in the graph's outputs.
-    std::vector<int32_t> outputs;
-    // Those of removed nodes linger, but never outnumber the others.
-    std::vector<Use> uses;
+    int32_t producer = kNone;
+    int32_t use_count = 0;
+    // A list in `uses_`, in which those of removed nodes linger uncounted.
+    int32_t first_use = kNone;
   };
 
   const Links& links(ValueId value) const;
-  void Link(Node node, int64_t position);
-  void DropReader(ValueId value);
+  // A removed node has no operator.
+  Node& At(int64_t index);
+  void Link(int32_t index);
+  void AddUse(ValueId value, Use use);
+  void RestoreOrder();
 
   Graph& graph_;
-  std::deque<Entry> entries_;
+  std::deque<Inserted> inserted_;
   std::vector<Links> links_;
+  std::vector<Use> uses_;
+  int64_t removed_count_ = 0;
+  bool changed_ = false;
 };
 
 }  // namespace onnxd

@@ -2,14 +2,14 @@
 
 #include <algorithm>
 
+#include "engine/graph/folding.h"
+
 namespace onnxd {
 namespace {
 
 bool MayBeTheSame(const ValueInfo& a, const ValueInfo& b) {
-  if (a.kind != b.kind || a.optional != b.optional || a.dtype != b.dtype) return false;
-  if (!a.has_rank || !b.has_rank) return true;
-  return std::ranges::equal(a.shape, b.shape,
-                            [](int64_t x, int64_t y) { return !SurelyDiffer(x, y); });
+  return a.kind == b.kind && a.optional == b.optional && a.dtype == b.dtype &&
+         !ShapesContradict(a, b);
 }
 
 // Later nodes were inferred with the old value's symbols, so the new value takes them over.
@@ -41,22 +41,26 @@ ValueId GraphPatch::Constant(const absl::StatusOr<Tensor>& tensor) {
 
 ValueId GraphPatch::Ints(Dims values) { return Constant(Tensor::Vector(values)); }
 
-ValueId GraphPatch::Add(std::string_view op_type, OperatorPtr op, std::vector<ValueId> inputs) {
+ValueId GraphPatch::Add(std::string_view op_type, OperatorPtr op, ValueIds inputs) {
   return AddNode(
       {.op_type = std::string(op_type), .inputs = std::move(inputs), .op = std::move(op)})[0];
 }
 
-ValueId GraphPatch::AddOnnx(std::string_view op_type, std::vector<ValueId> inputs,
-                            Attributes attributes) {
+ValueId GraphPatch::AddOnnx(std::string_view op_type, ValueIds inputs, Attributes attributes) {
   return AddNode({.op_type = std::string(op_type),
                   .inputs = std::move(inputs),
                   .attributes = std::move(attributes)})[0];
 }
 
-std::vector<ValueId> GraphPatch::AddNode(Node node, int outputs) {
+ValueId GraphPatch::Transposed(ValueId x, Dims permutation) {
+  if (std::ranges::is_sorted(permutation)) return x;
+  return AddOnnx("Transpose", {x}, {{"perm", std::vector(permutation.begin(), permutation.end())}});
+}
+
+ValueIds GraphPatch::AddNode(Node node, int outputs) {
   node.outputs.clear();
   for (int i = 0; i < outputs; ++i) node.outputs.push_back(editor_.graph().AddValue());
-  std::vector<ValueId> results = node.outputs;
+  ValueIds results = node.outputs;
   spoilt_ = spoilt_ || !Build(node).ok();
   if (spoilt_) std::ranges::fill(results, kNoValue);
   return results;
@@ -65,19 +69,19 @@ std::vector<ValueId> GraphPatch::AddNode(Node node, int outputs) {
 absl::Status GraphPatch::Build(Node& node) {
   Graph& graph = editor_.graph();
   if (node.place.empty()) node.place = editor_.node(root_)->place;
+  const NodeOperands operands(node, graph.values);
   if (node.op == nullptr) {
-    const NodeOperands operands(node, graph.values);
     ASSIGN_OR_RETURN(node.op,
                      operators_.Make(node.domain, node.op_type, node.attributes, operands.info()));
     // Rules that tell the forms of an operator apart must see the newest.
     node.version = std::numeric_limits<int>::max();
   }
   RETURN_IF_ERROR(graph.Infer(node));
-  if (graph.HasConstantOutputs(node)) return absl::OkStatus();
-  if (node.op->folding() == Folding::kAtOnce && graph.HasConstantInputs(node)) {
+  if (operands.outputs_are_constant()) return absl::OkStatus();
+  if (node.op->folding() == Folding::kAtOnce && operands.inputs_are_constant()) {
     Serial serial;
     const RunControl control;
-    ASSIGN_OR_RETURN(const bool folded, graph.Fold(node, {serial, control}));
+    ASSIGN_OR_RETURN(const bool folded, FoldOperands(*node.op, operands, {serial, control}));
     if (folded) return absl::OkStatus();
   }
   nodes_.push_back(std::move(node));

@@ -31,17 +31,18 @@ class GraphPatch {
   ValueId Ints(Dims values);
 
   // A node with one output. `op_type` names it in profiles and to later rules.
-  ValueId Add(std::string_view op_type, OperatorPtr op, std::vector<ValueId> inputs);
+  ValueId Add(std::string_view op_type, OperatorPtr op, ValueIds inputs);
   template <typename T, typename... Args>
-  ValueId Add(std::string_view op_type, std::vector<ValueId> inputs, Args&&... args) {
+  ValueId Add(std::string_view op_type, ValueIds inputs, Args&&... args) {
     return Add(op_type, std::make_shared<T>(std::forward<Args>(args)...), std::move(inputs));
   }
+  // `x` itself if the permutation changes nothing.
+  ValueId Transposed(ValueId x, Dims permutation);
   // The newest version of an ai.onnx operator. Schema defaults are not added to the attributes.
-  ValueId AddOnnx(std::string_view op_type, std::vector<ValueId> inputs,
-                  Attributes attributes = {});
+  ValueId AddOnnx(std::string_view op_type, ValueIds inputs, Attributes attributes = {});
   // Any node, such as a copy of one with other inputs. It gets `outputs` new values. With no `op`,
   // the registry makes one from the node's domain, type and attributes.
-  std::vector<ValueId> AddNode(Node node, int outputs = 1);
+  ValueIds AddNode(Node node, int outputs = 1);
 
   // Whatever read `old_value` will read `new_value`, which must not depend on it. The two must
   // agree in type and shape. Does nothing if `old_value` is absent.

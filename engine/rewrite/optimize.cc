@@ -4,11 +4,11 @@
 #include "engine/rewrite/common_values.h"
 #include "engine/rewrite/convolution.h"
 #include "engine/rewrite/quantized.h"
+#include "engine/rewrite/winograd.h"
 
 namespace onnxd {
 
-absl::Status Optimize(Graph& graph, const OperatorRegistry& operators) {
-  graph.RemoveUnused();
+void Optimize(Graph& graph, const OperatorRegistry& operators) {
   MergeCommonValues(graph);
   Simplify(graph, operators);
   RecognizeFunctions(graph, operators);
@@ -19,7 +19,6 @@ absl::Status Optimize(Graph& graph, const OperatorRegistry& operators) {
   FuseProducts(graph, operators);
   HoistSelections(graph, operators);
   ChooseWinograd(graph);
-  return absl::OkStatus();
 }
 
 }  // namespace onnxd

@@ -10,6 +10,7 @@ struct PatternTerm {
   enum class Kind : uint8_t {
     kAny,
     kCapture,
+    kNumber,
     kOp,      // `parts` are the operands.
     kAnyOf,   // `parts` are the alternatives.
     kBoth,    // The two `parts` describe the same value.
@@ -28,8 +29,6 @@ namespace {
 using Kind = PatternTerm::Kind;
 
 Pattern Make(PatternTerm term) { return Pattern(std::make_shared<PatternTerm>(std::move(term))); }
-
-Pattern Satisfying(ValueTest test) { return Make({.test = std::move(test)}); }
 
 bool IsCommutative(const Node& node) {
   constexpr std::array<std::string_view, 9> kTypes = {"Add", "Mul", "Sum", "Min",  "Max",
@@ -54,6 +53,10 @@ class Matcher {
     switch (term.kind) {
       case Kind::kAny:
         return rest();
+      case Kind::kNumber:
+        // Only a known rank lets the patch tell whether the number's axes were needed.
+        return (graph_.info(value).rank() == 0 || graph_.info(match_.root().outputs[0]).has_rank) &&
+               rest();
       case Kind::kCapture:
         return Bind(term, value, rest);
       case Kind::kOp:
@@ -72,7 +75,7 @@ class Matcher {
 
   // True if every value between the matched nodes is read by those nodes alone.
   bool IsSelfContained() const {
-    std::vector<const Node*> nodes = inner_nodes_;
+    auto nodes = inner_nodes_;
     std::ranges::sort(nodes);
     nodes.erase(std::ranges::unique(nodes).begin(), nodes.end());
     for (const Node* node : nodes) {
@@ -122,7 +125,7 @@ class Matcher {
 
   const GraphEditor& graph_;
   Match match_;
-  std::vector<const Node*> inner_nodes_;
+  absl::InlinedVector<const Node*, 16> inner_nodes_;
 };
 
 Pattern Pattern::As(const Capture& capture) const {
@@ -130,7 +133,7 @@ Pattern Pattern::As(const Capture& capture) const {
 }
 
 Pattern Pattern::If(ValueTest test) const {
-  return Make({.kind = Kind::kBoth, .parts = {*this, Satisfying(std::move(test))}});
+  return Make({.kind = Kind::kBoth, .parts = {*this, Make({.test = std::move(test)})}});
 }
 
 Pattern Pattern::Shared() const { return Make({.kind = Kind::kShared, .parts = {*this}}); }
@@ -176,10 +179,11 @@ Pattern Constant(const Capture& capture) {
 
 Pattern Number(double value) {
   constexpr double kTolerance = 1e-5;
-  return Satisfying([value](const GraphEditor& graph, ValueId id) {
+  const auto is_close = [value](const GraphEditor& graph, ValueId id) {
     const std::optional<double> found = graph.Scalar(id);
     return found && std::abs(*found - value) <= kTolerance * std::abs(value);
-  });
+  };
+  return Make({.kind = Kind::kNumber, .test = is_close});
 }
 
 ValueId Match::operator[](const Capture& capture) const {

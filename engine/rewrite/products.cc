@@ -124,9 +124,8 @@ bool ScaleColumns(const GraphEditor& graph, Product& product, const Tensor& scal
                   GraphPatch& patch) {
   ValueId& weights = product.node.inputs[kB];
   ValueId& bias = product.node.inputs[kBias];
-  const bool finite =
-      std::ranges::all_of(scale.values<float>(), [](float x) { return std::isfinite(x); });
-  if (!finite || product.has(kResidual) || (product.has(kBias) && !graph.constant(bias)))
+  if (!AllFinite(scale.values<float>()) || product.has(kResidual) ||
+      (product.has(kBias) && !graph.constant(bias)))
     return false;
   if (scale.size() == 1) {
     product.options.alpha *= *scale.data<float>();
@@ -176,27 +175,21 @@ Rewrite FoldBatchNorm() {
       .pattern = Op("BatchNormalization", Linear(result)),
       .replace =
           [result](const Match& match, GraphPatch& patch) {
-            const auto* norm = match.root().As<BatchNormalization>();
-            if (norm == nullptr || match.info(result).rank() != 2) return kNoValue;
-            const int64_t columns = match.info(result).dim(1);
-            std::array<const Tensor*, 4> statistics;
-            for (size_t i = 0; i < statistics.size(); ++i) {
-              statistics[i] = match.graph().constant(InputOf(match.root(), i + 1));
-              if (statistics[i] == nullptr || statistics[i]->size() != columns) return kNoValue;
-            }
-            std::vector<float> scales(columns);
-            std::vector<float> shifts(columns);
-            norm->ToScaleAndShift(statistics, scales.data(), shifts.data());
-            const absl::StatusOr<Tensor> scale = Tensor::Vector<float>(scales);
+            if (match.info(result).rank() != 2) return kNoValue;
+            const std::optional<Affine> affine =
+                AffineOfBatchNorm(match.graph(), match.root(), match.info(result).dim(1));
+            if (!affine) return kNoValue;
+            const absl::StatusOr<Tensor> scale = Tensor::Vector<float>(affine->scale);
             Product product(*match.node(result));
             if (!scale.ok() || product.options.beta != 1 ||
                 !ScaleColumns(match.graph(), product, *scale, patch)) {
               return kNoValue;
             }
-            const ValueId shift = patch.Constant(Tensor::Vector<float>(shifts));
+            const ValueId shift = patch.Constant(Tensor::Vector<float>(affine->shift));
             ValueId& bias = product.node.inputs[kBias];
             bias = product.has(kBias) ? patch.AddOnnx("Add", {bias, shift}) : shift;
-            product.options.activation = norm->options().activation;
+            product.options.activation =
+                match.root().As<BatchNormalization>()->options().activation;
             return product.AddTo(patch);
           },
   };

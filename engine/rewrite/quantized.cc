@@ -10,6 +10,7 @@
 #include "engine/ops/quantized/byte_convolution.h"
 #include "engine/ops/quantized/byte_matmul.h"
 #include "engine/ops/quantized/linear_quantizer.h"
+#include "engine/rewrite/queries.h"
 #include "engine/rewrite/rewrite.h"
 
 namespace onnxd {
@@ -19,10 +20,6 @@ using enum Role;
 
 // Larger weights are left to the runtime, which bounds what folding may add.
 constexpr int64_t kMaxDequantizedElements = int64_t{1} << 26;
-
-ValueId InputOf(const Node& node, int input) {
-  return input < std::ssize(node.inputs) ? node.inputs[input] : kNoValue;
-}
 
 // A QuantizeLinear or DequantizeLinear node between float32 and bytes.
 struct Quantizer {
@@ -176,10 +173,6 @@ class Product {
   std::array<ValueId, kRoleCount> inputs_;
 };
 
-bool SameShape(const ValueInfo& a, const ValueInfo& b) {
-  return a.has_rank && b.has_rank && std::ranges::equal(a.shape, b.shape, SurelyEqual);
-}
-
 // QLinearAdd and the like become their parts, which the other rules and passes know.
 ValueId Expand(const Match& match, GraphPatch& patch) {
   const Node& root = match.root();
@@ -204,7 +197,7 @@ ValueId Expand(const Match& match, GraphPatch& patch) {
     inner.inputs.push_back(convert(value, operand, {}));
     if (value != kNoValue && inner.inputs.back() == kNoValue) return kNoValue;
   }
-  const std::vector<ValueId> outputs = patch.AddNode(std::move(inner), std::ssize(root.outputs));
+  const ValueIds outputs = patch.AddNode(std::move(inner), std::ssize(root.outputs));
   for (size_t i = 1; i < outputs.size(); ++i) patch.Replace(root.outputs[i], outputs[i]);
   return convert(outputs[0], parts.result,
                  {.quantizes = true, .output_type = match.graph().info(root.outputs[0]).dtype});
@@ -294,7 +287,7 @@ Rewrite AddToProduct() {
                   product->PerColumn(match.graph(), match[other], match.info(result), patch);
               if (product->has(kBias)) return product->AddTo(patch);
             }
-            if (!SameShape(match.info(result), match.info(other))) return kNoValue;
+            if (!SurelySame(match.info(result), match.info(other))) return kNoValue;
             (*product)[kAddend] = match[other];
             return product->AddTo(patch);
           }};
@@ -369,7 +362,7 @@ class QuantizeRules {
     const auto rounded = Quantizer::Behind(editor_, result);
     const auto addend = Quantizer::Behind(editor_, other);
     if (!rounded || !addend || editor_.UseCount(result) != 1 ||
-        !SameShape(editor_.info(result), editor_.info(other))) {
+        !SurelySame(editor_.info(result), editor_.info(other))) {
       return kNoValue;
     }
     std::optional<Product> product = Product::Behind(editor_, rounded->bytes);

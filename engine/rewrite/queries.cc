@@ -1,8 +1,11 @@
 #include "engine/rewrite/queries.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
+
+#include "engine/ops/spatial/batch_norm.h"
 
 namespace onnxd {
 
@@ -11,6 +14,19 @@ ValueId InputOf(const Node& node, size_t input) {
 }
 
 bool SurelySame(Dims a, Dims b) { return std::ranges::equal(a, b, SurelyEqual); }
+
+bool SurelySame(const ValueInfo& a, const ValueInfo& b) {
+  return a.has_rank && b.has_rank && SurelySame(a.shape, b.shape);
+}
+
+std::optional<Shape> ListOf(const GraphEditor& graph, const Node& node, std::string_view attribute,
+                            size_t input) {
+  if (const auto* list = FindAttribute<std::vector<int64_t>>(node.attributes, attribute)) {
+    return Shape(list->begin(), list->end());
+  }
+  const Tensor* list = graph.constant(InputOf(node, input));
+  return list != nullptr ? std::optional(list->ToInts()) : std::nullopt;
+}
 
 std::optional<Shape> PermutationOf(const GraphEditor& graph, const Node* node) {
   if (node == nullptr || !IsOp(*node, "Transpose")) return std::nullopt;
@@ -51,6 +67,28 @@ std::optional<Scaling> ScalingOf(const GraphEditor& graph, const Node* node) {
   }
   const auto factor = static_cast<float>(divides ? 1 / *number : *number);
   return std::isnormal(factor) ? std::optional(Scaling{operand, factor}) : std::nullopt;
+}
+
+std::optional<Affine> AffineOfBatchNorm(const GraphEditor& graph, const Node& node,
+                                        int64_t channels) {
+  const auto* norm = node.As<BatchNormalization>();
+  if (norm == nullptr) return std::nullopt;
+  std::array<const Tensor*, 4> statistics;
+  for (size_t i = 0; i < statistics.size(); ++i) {
+    statistics[i] = graph.constant(node.inputs[i + 1]);
+    if (statistics[i] == nullptr || statistics[i]->size() != channels) return std::nullopt;
+  }
+  Affine affine(channels);
+  norm->ToScaleAndShift(statistics, affine.scale.data(), affine.shift.data());
+  return affine;
+}
+
+bool AllFinite(std::span<const float> numbers) {
+  return std::ranges::all_of(numbers, [](float number) { return std::isfinite(number); });
+}
+
+bool AllAre(Dims sizes, int64_t wanted) {
+  return std::ranges::count(sizes, wanted) == std::ssize(sizes);
 }
 
 }  // namespace onnxd

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
 
 #include "engine/rewrite/graph_editor.h"
 
@@ -12,6 +15,12 @@ ValueId InputOf(const Node& node, size_t input);
 
 // True if the two have the same sizes in every run.
 bool SurelySame(Dims a, Dims b);
+bool SurelySame(const ValueInfo& a, const ValueInfo& b);
+
+// A list that older versions of an operator have as an attribute, and newer ones as an input.
+// Nothing if it is absent or is no constant.
+std::optional<Shape> ListOf(const GraphEditor& graph, const Node& node, std::string_view attribute,
+                            size_t input);
 
 // Which axis of its input each axis of a Transpose's output is. Nothing for null, for another
 // operator, or if the rank is unknown.
@@ -27,5 +36,20 @@ struct Scaling {
   float factor;
 };
 std::optional<Scaling> ScalingOf(const GraphEditor& graph, const Node* node);
+
+// x * scale + shift, channel by channel.
+struct Affine {
+  explicit Affine(int64_t channels) : scale(channels, 1.0f), shift(channels, 0.0f) {}
+
+  std::vector<float> scale;
+  std::vector<float> shift;
+};
+// Nothing unless the node is a BatchNormalization with constant statistics for so many channels.
+// Its activation is left out.
+std::optional<Affine> AffineOfBatchNorm(const GraphEditor& graph, const Node& node,
+                                        int64_t channels);
+
+bool AllFinite(std::span<const float> numbers);
+bool AllAre(Dims sizes, int64_t wanted);
 
 }  // namespace onnxd

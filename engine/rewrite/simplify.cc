@@ -5,12 +5,6 @@
 namespace onnxd {
 namespace {
 
-ValueId AddTranspose(ValueId x, const Shape& permutation, GraphPatch& patch) {
-  if (permutation == InOrder(std::ssize(permutation))) return x;
-  return patch.AddOnnx("Transpose", {x},
-                       {{"perm", std::vector(permutation.begin(), permutation.end())}});
-}
-
 Rewrite DropTimesOne() {
   return {
       .name = "drop-times-one",
@@ -46,9 +40,7 @@ Rewrite DropReshapeToSameShape() {
       .replace =
           [x](const Match& match, GraphPatch&) {
             const ValueInfo& result = match.graph().info(match.root().outputs[0]);
-            const bool same = result.has_rank && match.info(x).has_rank &&
-                              SurelySame(result.shape, match.info(x).shape);
-            return same ? match[x] : kNoValue;
+            return SurelySame(result, match.info(x)) ? match[x] : kNoValue;
           },
   };
 }
@@ -65,7 +57,7 @@ Rewrite JoinTransposes() {
             std::optional<Shape> both = PermutationOf(match.graph(), &match.root());
             if (!first || !both) return kNoValue;
             for (int64_t& axis : *both) axis = (*first)[axis];
-            return AddTranspose(match[x], *both, patch);
+            return patch.Transposed(match[x], *both);
           },
   };
 }
@@ -92,7 +84,7 @@ Rewrite TransposeWithoutFlattening() {
             std::swap(shape[rank - 2], shape[rank - 1]);
             if (!SurelySame(shape, match.graph().info(match.root().outputs[0]).shape))
               return kNoValue;
-            return AddTranspose(match[x], SwappingLastTwo(rank), patch);
+            return patch.Transposed(match[x], SwappingLastTwo(rank));
           },
   };
 }

@@ -129,7 +129,7 @@ class Layout {
 
   // The block of an input that output 0 can take over, if there is one.
   ValueId BlockToOverwrite(const Step& step, int index) const {
-    const std::vector<ValueId>& inputs = step.node->inputs;
+    const ValueIds& inputs = step.node->inputs;
     const auto offered = [&](size_t i) {
       return i < 32 && (step.kernel.overwritable_inputs >> i & 1) != 0;
     };

@@ -6,6 +6,7 @@
 
 #include "engine/base/text.h"
 #include "engine/graph/evaluate.h"
+#include "engine/graph/inference.h"
 #include "engine/runtime/row_state.h"
 
 namespace onnxd {
@@ -154,36 +155,20 @@ absl::Status CheckOutput(const RowState& state, const std::string& name) {
   return Obstacle("output %s has its rows on axis %d, not on the first", Quoted(name), state.axis);
 }
 
-// False for the values that no output of the graph is computed from.
-std::vector<bool> NeededValues(const Graph& graph) {
-  std::vector<bool> needed(graph.values.size());
-  for (const ValueId id : graph.outputs) needed[id] = true;
-  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    const auto is_needed = [&](ValueId id) { return id != kNoValue && needed[id]; };
-    if (std::ranges::none_of(node->outputs, is_needed)) continue;
-    for (const ValueId id : node->inputs) {
-      if (id != kNoValue) needed[id] = true;
-    }
-  }
-  return needed;
-}
-
 absl::Status Prove(const Graph& graph, std::span<const ValueSpec> input_specs,
                    std::span<const ValueSpec> output_specs) {
   if (graph.inputs.empty()) return Obstacle("the model has no inputs");
   ASSIGN_OR_RETURN(const std::vector<ValueInfo> inputs, BatchedInputs(graph, input_specs));
-  ASSIGN_OR_RETURN(std::vector<ValueInfo> infos, InferGraph(graph, inputs));
-  const std::vector<bool> needed = NeededValues(graph);
-  std::vector<RowState> states(infos.size());
+  const std::vector<bool> needed = graph.NeededValues();
+  std::vector<RowState> states(graph.values.size());
   for (const ValueId id : graph.inputs) states[id] = {.kind = Kind::kRows, .axis = 0, .block = 1};
 
   std::vector<RowState> operand_states;
-  for (const Node& node : graph.nodes) {
+  const auto follow = [&](const Node& node, const NodeOperands& operands) -> absl::Status {
     operand_states.clear();
     for (const ValueId id : node.inputs) {
       operand_states.push_back(id == kNoValue ? RowState{} : states[id]);
     }
-    const NodeOperands operands(node, infos);
     const NodeInfo info = operands.info();
     const RowStep step{node, info, operand_states, kBatch};
 
@@ -191,7 +176,9 @@ absl::Status Prove(const Graph& graph, std::span<const ValueSpec> input_specs,
       if (!info.has_output(i) || !needed[node.outputs[i]]) continue;
       ASSIGN_OR_RETURN(states[node.outputs[i]], Follow(step, i));
     }
-  }
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(InferGraph(graph, inputs, follow).status());
   for (size_t i = 0; i < graph.outputs.size(); ++i) {
     RETURN_IF_ERROR(CheckOutput(states[graph.outputs[i]], output_specs[i].name));
   }

@@ -13,14 +13,7 @@ namespace {
 // folded or packed it, and a load never holds two whole copies of the weights.
 class Readers {
  public:
-  explicit Readers(Graph& graph) : graph_(graph), counts_(graph.values.size()) {
-    for (const ValueId id : graph.outputs) ++counts_[id];
-    for (const Node& node : graph.nodes) {
-      for (const ValueId id : node.inputs) {
-        if (id != kNoValue) ++counts_[id];
-      }
-    }
-  }
+  explicit Readers(Graph& graph) : graph_(graph), counts_(graph.CountReaders()) {}
 
   void Leave(ValueId id) {
     if (id != kNoValue && --counts_[id] == 0) graph_.values[id].constant = Tensor();
@@ -28,14 +21,14 @@ class Readers {
 
  private:
   Graph& graph_;
-  std::vector<int> counts_;
+  std::vector<int32_t> counts_;
 };
 
 // Renumbers the values that are still in use, since every plan copies the whole table.
 void CompactValues(Graph& graph) {
   std::deque<ValueInfo> kept;
   std::vector<ValueId> renumbered(graph.values.size(), kNoValue);
-  const auto keep = [&](std::vector<ValueId>& ids) {
+  const auto keep = [&](std::span<ValueId> ids) {
     for (ValueId& id : ids) {
       if (id == kNoValue) continue;
       if (renumbered[id] == kNoValue) {
@@ -60,8 +53,7 @@ class Compiler {
       : rewrites_(rewrites), allowance_(limits), environment_{serial_, allowance_.control()} {}
 
   absl::Status Compile(Graph& graph) {
-    graph.RemoveUnused();
-    if (rewrites_) RETURN_IF_ERROR(Optimize(graph, BuiltinOperators()));
+    if (rewrites_) Optimize(graph, BuiltinOperators());
     Readers readers(graph);
     for (Node& node : graph.nodes) {
       node.attributes = {};
@@ -77,7 +69,6 @@ class Compiler {
       }
     }
     std::erase_if(graph.nodes, [](const Node& node) { return node.op == nullptr; });
-    graph.RemoveUnused();
     CompactValues(graph);
     return absl::OkStatus();
   }
@@ -85,9 +76,10 @@ class Compiler {
  private:
   // A node that fails to fold stays, and fails again if a run ever reaches it.
   bool Folds(Graph& graph, const Node& node) {
-    return node.op->folding() != Folding::kNever && graph.HasConstantInputs(node) &&
-           allowance_.Grant(NodeOperands(node, graph.values)) &&
-           graph.Fold(node, environment_).value_or(false);
+    const NodeOperands operands(node, graph.values);
+    return node.op->folding() != Folding::kNever && operands.inputs_are_constant() &&
+           allowance_.Grant(operands) &&
+           FoldOperands(*node.op, operands, environment_).value_or(false);
   }
 
   static absl::Status Bind(Graph& graph, Node& node, Readers& readers) {

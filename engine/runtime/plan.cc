@@ -11,17 +11,11 @@ namespace {
 // kept in the plan while they fit in this. Shape arithmetic always is.
 constexpr int64_t kFoldedBytesPerPlan = 1 << 20;
 
-bool IsStatic(const ValueInfo* info) { return info == nullptr || info->is_static(); }
-bool IsConstant(const ValueInfo* info) { return info == nullptr || info->constant; }
-
 bool WorthFolding(const Node& node, const NodeOperands& operands, int64_t& allowance) {
-  if (node.op->folding() == Folding::kNever || !std::ranges::all_of(operands.inputs, IsConstant)) {
-    return false;
-  }
+  if (node.op->folding() == Folding::kNever || !operands.inputs_are_constant()) return false;
   // Where only the kernel can tell the outputs' sizes, the inputs' stand in for them.
-  const int64_t bytes = std::ranges::all_of(operands.outputs, IsStatic)
-                            ? StaticBytes(operands.outputs)
-                            : StaticBytes(operands.inputs);
+  const int64_t bytes =
+      operands.outputs_are_static() ? StaticBytes(operands.outputs) : StaticBytes(operands.inputs);
   if (bytes <= ValueInfo::kMaxSizes * ElementSize(DType::kInt64)) return true;
   if (bytes > allowance) return false;
   allowance -= bytes;
@@ -34,8 +28,7 @@ absl::Status InferValues(const Graph& graph, const RunEnvironment& environment, 
     const NodeOperands operands(node, plan.infos);
     RETURN_IF_ERROR(
         AtNode(node, operands.info(), InferOutputs(*node.op, operands.inputs, operands.outputs)));
-    if (!std::ranges::all_of(operands.outputs, IsConstant) &&
-        WorthFolding(node, operands, allowance)) {
+    if (!operands.outputs_are_constant() && WorthFolding(node, operands, allowance)) {
       RETURN_IF_ERROR(At(node.place, FoldOperands(*node.op, operands, environment).status()));
     }
   }
@@ -79,8 +72,7 @@ void ChooseSteps(const Graph& graph, Plan& plan) {
 
 void PrepareStep(Step& step, Plan& plan, int workers) {
   const NodeOperands operands(*step.node, plan.infos);
-  step.deferred = !std::ranges::all_of(operands.inputs, IsStatic) ||
-                  !std::ranges::all_of(operands.outputs, IsStatic);
+  step.deferred = !operands.all_are_static();
   if (step.deferred || HasNothingToCompute(operands.info())) return;
   step.kernel = step.node->op->Prepare(PrepareContext(operands.info(), workers));
 }

@@ -1,6 +1,7 @@
 #include "engine/ops/control/body.h"
 
 #include "absl/container/flat_hash_set.h"
+#include "engine/graph/inference.h"
 
 namespace onnxd {
 
@@ -18,10 +19,10 @@ absl::StatusOr<std::vector<ValueInfo>> Body::Infer(std::vector<ValueInfo> inputs
     inputs[i].optional = subgraph_->graph.values[subgraph_->graph.inputs[i]].optional;
     outer_symbols.insert(inputs[i].shape.begin(), inputs[i].shape.end());
   }
-  ASSIGN_OR_RETURN(const std::vector<ValueInfo> infos, InferGraph(subgraph_->graph, inputs));
-  std::vector<ValueInfo> outputs;
-  for (const ValueId id : subgraph_->graph.outputs) {
-    for (int64_t& size : outputs.emplace_back(infos[id].WithoutContent()).shape) {
+  ASSIGN_OR_RETURN(std::vector<ValueInfo> outputs, InferGraph(subgraph_->graph, inputs));
+  for (ValueInfo& output : outputs) {
+    output = output.WithoutContent();
+    for (int64_t& size : output.shape) {
       if (!IsKnown(size) && !outer_symbols.contains(size)) size = kUnknown;
     }
   }

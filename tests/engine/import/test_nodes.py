@@ -174,3 +174,63 @@ def test_sizes_of_one_name_may_differ_in_a_request():
 def test_an_output_traced_with_one_row_stays_free():
     report = engine.check(engine.text_model("g (float[N,3] x) => (float[1,3] y) { y = Relu(x) }"))
     assert (report.findings, report.outputs[0].type) == ([], "float32[?,3]")
+
+
+def two_calls(body):
+    return onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["" : 11, "my" : 1]>
+        g (float[2,3] x) => (float[] y, float[] z) <int64[1] i = {{0}}, int64[1] j = {{1}}> {{
+            y = my.Total (x, i)
+            z = my.Total (x, j)
+        }}
+        <domain: "my", opset_import: ["" : 11]>
+        Total (a, axes) => (b) {{ {body} }}
+    """)
+
+
+def test_a_repair_never_fixes_one_calls_argument_in_a_functions_body():
+    assert engine.check(two_calls("b = ReduceSum (a, axes)")).codes == ["node-arity"]
+    loaded = engine.load(two_calls("c = Constant <value = int64[1] {1}> () b = ReduceSum (a, c)"))
+    assert loaded.report.codes == ["input-was-attribute"]
+    assert [y.tolist() for y in loaded.run({"x": X})] == [X.sum(1, keepdims=True).tolist()] * 2
+
+
+def test_many_functions_and_many_opsets_do_not_multiply():
+    model = model_of("y = Relu (x)")
+    for i in range(30_000):
+        model.opset_import.add(domain=f"d{i}", version=1)
+        model.functions.add(domain="my", name=f"F{i}")
+    assert engine.check(model).verdict == "runs"
+
+
+@pytest.mark.parametrize(
+    "code", ["attribute-ambiguous", "function-defined-twice", "value-defined-twice"]
+)
+def test_a_large_entry_with_many_small_rivals_is_refused_at_once(code):
+    model, text = model_of("y = Softmax (x)"), "a" * 8_000_000
+    entries, first = {
+        "attribute-ambiguous": (model.graph.node[0].attribute, {"doc_string": text}),
+        "function-defined-twice": (model.functions, {"doc_string": text}),
+        "value-defined-twice": (model.graph.input, {"type": onnx.TypeProto(denotation=text)}),
+    }[code]
+    entries.add(name="axis", **first)
+    entries.extend([type(entries[0])(name="axis")] * 50_000)
+    assert code in engine.check(model).codes
+
+
+def test_a_place_deep_among_long_names_stays_short():
+    model = nested_branches(20)
+    graph = model.graph
+    while graph.node[0].op_type == "If":
+        graph.node[0].name = "\x01" * 300
+        graph = graph.node[0].attribute[0].g
+    graph.node[0].op_type = "Wobble"
+    (finding,) = engine.check(model).findings
+    assert "then_branch, node 0 (Wobble" in finding.text
+    assert len(finding.text) < 1200
+
+
+def test_the_numbers_in_a_classical_models_attributes_are_parameters():
+    weights = {"coefficients": [1.0, 2.0, 3.0], "intercepts": [0.5]}
+    model = engine.node_model("LinearRegressor", {"x": X}, 1, domain="ai.onnx.ml", **weights)
+    assert engine.check(model).parameters == 4

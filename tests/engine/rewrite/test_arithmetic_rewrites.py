@@ -228,3 +228,19 @@ def test_a_long_chain_with_a_shared_constant_is_rewritten_throughout():
     )
     run = engine.load(model).profile({"x0": normal(1)})
     assert [step.op_type for step in run] == ["Swish", "Add"] * links
+
+
+def test_a_constant_times_the_sigmoid_of_its_multiple_is_no_swish():
+    model = engine.text_model(
+        "g (float[N] x) => (float[] y) { a = Mul(c, x) s = Sigmoid(a) y = Mul(c, s) }",
+        initializers={"c": np.float32([2])},
+    )
+    oracle.assert_agrees(model, {"x": normal(5)})
+
+
+def test_a_number_with_axes_still_adds_them_to_an_input_of_unknown_rank():
+    model = engine.text_model(
+        f"g (float[] x) => (float[] y) {{ {ERF_GATE} {GATED[0]} }}",
+        initializers={**CONSTANTS, "half": np.float32([[[0.5]]])},
+    )
+    oracle.assert_agrees(model, {"x": normal(5)})

@@ -170,3 +170,13 @@ def test_an_inverted_residual_is_one_step():
 def test_winograd_with_stride_two(window):
     body = f"a = Conv(x, widen)  y = Conv<{window}>(a, w128)"
     assert steps(body, (1, 16, 30, 27), "N,16,30,27") == between_transposes("Conv WinogradConv")
+
+
+def test_equal_nodes_that_read_one_value_in_two_layouts_stay_apart():
+    body = """t = Transpose<perm=[0,3,1,2]>(x)  a = MaxPool<kernel_shape=[1,2]>(t)
+        b = MaxPool<kernel_shape=[1,2]>(x)  c = Add(a, b)  y = Conv(c, w)"""
+    assert steps(body, (2, 16, 16, 16), "N,16,16,16").count("MaxPool") == 2
+
+
+def test_an_axis_that_is_reduced_twice_counts_once():
+    steps("a = Conv(x, w)  y = ReduceMax<axes=[2,-2], keepdims=0>(a)", rank=3)
