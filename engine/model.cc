@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "engine/base/text.h"
+#include "engine/graph/controlled_serial.h"
 #include "engine/import/finding_log.h"
 #include "engine/import/importer.h"
 #include "engine/runtime/batching.h"
@@ -32,7 +33,7 @@ auto Guarded(Function function) -> decltype(function()) {
 void WithThreads(const LoadOptions& options, const RunControl& control,
                  absl::FunctionRef<void(Parallel&)> work) {
   if (options.threads) return options.threads->Execute(control, work);
-  Serial serial;
+  ControlledSerial serial(control);
   work(serial);
 }
 

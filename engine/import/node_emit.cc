@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "engine/base/memory.h"
 #include "engine/base/text.h"
+#include "engine/graph/controlled_serial.h"
 #include "engine/ops/common/builtin_operators.h"
 
 namespace onnxd {
@@ -56,7 +57,7 @@ absl::StatusOr<bool> InferAndFold(ImportState& state, Graph& graph, const Node& 
       !state.folding.Grant(operands)) {
     return false;
   }
-  Serial serial;
+  ControlledSerial serial(state.folding.control());
   return FoldOperands(*node.op, operands, {serial, state.folding.control()});
 }
 

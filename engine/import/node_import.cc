@@ -367,15 +367,34 @@ class NodeImport {
   bool sound_ = true;
 };
 
-}  // namespace
-
-void ImportNode(ImportState& state, Scope& scope, onnx::NodeProto& proto, const Place& place,
-                NodeList& added) {
+// False, with an error in the log, if there is no room for one more node.
+bool AdmitNode(ImportState& state, const Place& place) {
   if (++state.nodes > state.limits.max_nodes) {
     state.log.Error("limit-nodes", place,
                     absl::StrCat("the model, with its functions expanded, has more nodes than "
                                  "--max-nodes, which is ",
                                  state.limits.max_nodes));
+    return false;
+  }
+  constexpr int64_t kBlockBytes = 1 << 20;
+  state.unreserved_bytes += int64_t{sizeof(Node) + sizeof(ValueInfo)} + std::ssize(place.text);
+  if (state.unreserved_bytes < kBlockBytes) return true;
+  absl::StatusOr<Reservation> block = Reservation::Make(std::exchange(state.unreserved_bytes, 0));
+  if (!block.ok()) {
+    state.log.Fail(
+        "limit-memory", place,
+        At(absl::StrCat("after ", state.nodes, " nodes, with functions expanded"), block.status()));
+    return false;
+  }
+  state.node_memory.push_back(*std::move(block));
+  return true;
+}
+
+}  // namespace
+
+void ImportNode(ImportState& state, Scope& scope, onnx::NodeProto& proto, const Place& place,
+                NodeList& added) {
+  if (!AdmitNode(state, place)) {
     state.abandoned = true;
     return;
   }

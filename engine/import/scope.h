@@ -11,6 +11,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "engine/base/memory.h"
 #include "engine/graph/folding.h"
 #include "engine/graph/graph.h"
 #include "engine/graph/report.h"
@@ -39,6 +40,10 @@ struct ImportState {
   // By domain, name and overload.
   std::map<std::tuple<std::string, std::string, std::string>, LocalFunction> functions;
   int64_t nodes = 0;
+  // Functions can make a million nodes of a small file, so nodes count against the memory budget
+  // while the model is read. They are reserved in blocks, and `unreserved_bytes` is the rest.
+  std::vector<Reservation> node_memory;
+  int64_t unreserved_bytes = 0;
   // What the bodies of all calls may add up to: a generous size for each node allowed.
   int64_t expansion_bytes_left = MultiplySizes(limits.max_nodes, 1024);
   int64_t new_names = 0;

@@ -116,6 +116,7 @@ class Mover {
 
   ValueId MoveImageOperator(const ImageOperator& op) {
     const auto is_image = [&op](int input) { return op.IsImageInput(input); };
+    if (!HasRankedInputs(editor_, root_)) return kNoValue;
     if (!op.NeedsChannelsLast() && !Gains(is_image)) return kNoValue;
     for (int i = 0; i < std::ssize(root_.inputs); ++i) {
       const ValueId input = root_.inputs[i];

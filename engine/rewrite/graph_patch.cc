@@ -70,6 +70,8 @@ absl::Status GraphPatch::Build(Node& node) {
   Graph& graph = editor_.graph();
   if (node.place.empty()) node.place = editor_.node(root_)->place;
   const NodeOperands operands(node, graph.values);
+  // Rules make only quick operators by name. Any other is folded later, within the load's limits.
+  const bool is_quick = node.op == nullptr;
   if (node.op == nullptr) {
     ASSIGN_OR_RETURN(node.op,
                      operators_.Make(node.domain, node.op_type, node.attributes, operands.info()));
@@ -78,7 +80,7 @@ absl::Status GraphPatch::Build(Node& node) {
   }
   RETURN_IF_ERROR(graph.Infer(node));
   if (operands.outputs_are_constant()) return absl::OkStatus();
-  if (node.op->folding() == Folding::kAtOnce && operands.inputs_are_constant()) {
+  if (is_quick && node.op->folding() == Folding::kAtOnce && operands.inputs_are_constant()) {
     Serial serial;
     const RunControl control;
     ASSIGN_OR_RETURN(const bool folded, FoldOperands(*node.op, operands, {serial, control}));

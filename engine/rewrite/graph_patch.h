@@ -13,8 +13,8 @@
 
 namespace onnxd {
 
-// New nodes are inferred as they are added, so their outputs' infos can be read at once, and are
-// folded if their inputs are constants, so weights can be computed with ordinary operators.
+// New nodes are inferred as they are added, so their outputs' infos can be read at once. Those of
+// AddOnnx are folded if their inputs are constants, so weights can be computed with them.
 //
 // A step that fails, as when Infer refuses the operands, spoils the patch: it and all later steps
 // return kNoValue, and the rule declines. So a rule needs no checks between steps.

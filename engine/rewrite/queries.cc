@@ -13,6 +13,11 @@ ValueId InputOf(const Node& node, size_t input) {
   return input < node.inputs.size() ? node.inputs[input] : kNoValue;
 }
 
+bool HasRankedInputs(const GraphEditor& graph, const Node& node) {
+  return std::ranges::all_of(node.inputs,
+                             [&](ValueId id) { return id == kNoValue || graph.info(id).has_rank; });
+}
+
 bool SurelySame(Dims a, Dims b) { return std::ranges::equal(a, b, SurelyEqual); }
 
 bool SurelySame(const ValueInfo& a, const ValueInfo& b) {

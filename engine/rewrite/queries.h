@@ -13,6 +13,9 @@ namespace onnxd {
 // kNoValue past the node's last input.
 ValueId InputOf(const Node& node, size_t input);
 
+// If not, the node's Infer may never have run, and its operands may not fit it.
+bool HasRankedInputs(const GraphEditor& graph, const Node& node);
+
 // True if the two have the same sizes in every run.
 bool SurelySame(Dims a, Dims b);
 bool SurelySame(const ValueInfo& a, const ValueInfo& b);

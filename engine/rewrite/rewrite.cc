@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "engine/rewrite/queries.h"
+
 namespace onnxd {
 namespace {
 
@@ -29,7 +31,10 @@ class Pass {
  private:
   bool RewriteAt(int64_t index) {
     const Node* root = editor_.node(index);
-    for (size_t i = 0; root != nullptr && i < rules_.size(); ++i) {
+    // Infer is the only check of operands that no schema describes, and it waits for their ranks.
+    if (root == nullptr || (!root->domain.empty() && !HasRankedInputs(editor_, *root)))
+      return false;
+    for (size_t i = 0; i < rules_.size(); ++i) {
       if (!root_types_[i].empty() && std::ranges::count(root_types_[i], root->op_type) == 0) {
         continue;
       }

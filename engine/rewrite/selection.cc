@@ -7,6 +7,7 @@
 #include "engine/ops/math/layer_norm.h"
 #include "engine/ops/math/matrix_product.h"
 #include "engine/rewrite/arithmetic.h"
+#include "engine/rewrite/queries.h"
 #include "engine/rewrite/rewrite.h"
 
 namespace onnxd {
@@ -69,10 +70,7 @@ class Region {
   }
 
   bool KeepsPlacesApart(const Node& node) const {
-    const auto is_ranked = [this](ValueId id) {
-      return id == kNoValue || graph_.info(id).has_rank;
-    };
-    if (node.outputs.size() != 1 || !std::ranges::all_of(node.inputs, is_ranked)) return false;
+    if (node.outputs.size() != 1 || !HasRankedInputs(graph_, node)) return false;
     if (const auto* norm = node.As<LayerNorm>()) {
       const int64_t first = norm->options().axis;
       return axis_ < (first < 0 ? first : first - graph_.info(node.inputs[0]).rank());

@@ -1,5 +1,6 @@
 #include "engine/runtime/compile.h"
 
+#include "engine/graph/controlled_serial.h"
 #include "engine/graph/folding.h"
 #include "engine/graph/subgraph.h"
 #include "engine/ops/common/builtin_operators.h"
@@ -99,8 +100,8 @@ class Compiler {
   }
 
   bool rewrites_;
-  Serial serial_;
   FoldingAllowance allowance_;
+  ControlledSerial serial_{allowance_.control()};
   RunEnvironment environment_;
 };
 

@@ -234,3 +234,17 @@ def test_the_numbers_in_a_classical_models_attributes_are_parameters():
     weights = {"coefficients": [1.0, 2.0, 3.0], "intercepts": [0.5]}
     model = engine.node_model("LinearRegressor", {"x": X}, 1, domain="ai.onnx.ml", **weights)
     assert engine.check(model).parameters == 4
+
+
+def test_the_nodes_that_functions_expand_to_count_against_the_memory_budget():
+    with engine.memory_budget(20_000_000):
+        report = engine.check(chain_of_functions(30, 4))
+    assert report.codes == ["limit-memory"]
+
+
+def test_the_time_limit_of_folding_holds_inside_a_node():
+    model = engine.text_model(
+        "g () => (float[] y) { y = Conv <pads = [500, 500, 500, 500]> (x, x) }",
+        initializers={"x": np.ones((1, 1, 1000, 1000), "f")},
+    )
+    assert engine.check(model, max_folding_seconds=1).codes == ["limit-folding-time"]

@@ -244,3 +244,12 @@ def test_a_number_with_axes_still_adds_them_to_an_input_of_unknown_rank():
         initializers={**CONSTANTS, "half": np.float32([[[0.5]]])},
     )
     oracle.assert_agrees(model, {"x": normal(5)})
+
+
+def test_operands_that_could_not_be_checked_at_load_are_checked_in_the_run():
+    model = engine.text_model(
+        "g (float[] x) => (float[] y) { y = com.microsoft.BiasGelu(x, b) }",
+        initializers={"b": np.ones(8, np.int8)},
+    )
+    with pytest.raises(engine.RunError, match="BiasGelu.*int8"):
+        engine.load(model).run(X)

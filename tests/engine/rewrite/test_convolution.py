@@ -180,3 +180,30 @@ def test_equal_nodes_that_read_one_value_in_two_layouts_stay_apart():
 
 def test_an_axis_that_is_reduced_twice_counts_once():
     steps("a = Conv(x, w)  y = ReduceMax<axes=[2,-2], keepdims=0>(a)", rank=3)
+
+
+def test_a_convolution_whose_bias_has_no_declared_shape_is_left_as_it_is():
+    text = "g (float[1,16,12,16] x, float[] b) => (float[] y) { y = Conv(x, w33, b) }"
+    model = engine.text_model(text, initializers={"w33": CONSTANTS["w33"]})
+    inputs = {"x": floats(1, 16, 12, 16), "b": floats(16)}
+    oracle.assert_agrees(model, inputs, atol=2e-4)
+    assert [step.op_type for step in engine.load(model).profile(inputs)] == ["Conv"]
+
+
+DEQUANTIZED = "g () => (float[] y) {{ x = DequantizeLinear(q, scale)  y = {} }}"
+
+
+def test_a_convolution_that_the_rewrites_find_constant_is_folded():
+    q = RANDOM.integers(-9, 9, (1, 16, 12, 16), np.int8)
+    constants = {"q": q, "scale": np.float32(0.1), "w33": CONSTANTS["w33"]}
+    model = engine.text_model(DEQUANTIZED.format("Conv(x, w33)"), 17, constants)
+    oracle.assert_agrees(model, {}, atol=2e-4)
+    assert engine.load(model).profile({}) == []
+
+
+def test_one_that_would_take_too_long_to_fold_is_left_to_the_run_and_its_deadline():
+    constants = {"q": np.ones((1, 1, 1000, 1000), np.int8), "scale": np.float32(1)}
+    body = DEQUANTIZED.format("Conv<pads=[500,500,500,500]>(x, x)")
+    loaded = engine.load(engine.text_model(body, 17, constants), max_folding_seconds=1)
+    with pytest.raises(engine.RunError, match="deadline"):
+        loaded.run({}, timeout=0.1)
