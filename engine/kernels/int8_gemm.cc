@@ -138,7 +138,7 @@ absl::StatusOr<PackedBytes> PackedBytes::Pack(const ByteMatrix& b, ByteSpread a)
     const Panel panel = PackInt8Panel(b, a, column, quads, weights.data<int8_t>(),
                                       quad_rows.data<uint32_t>(), &packed.column_sums[column]);
     packed.panels.push_back(panel);
-    quads += 2 * panel.pairs + panel.singles;
+    quads += panel.quads();
   }
   ASSIGN_OR_RETURN(packed.weights, Shrunk(weights, quads * quad_bytes));
   ASSIGN_OR_RETURN(packed.quad_rows, Shrunk(quad_rows, quads * sizeof(uint32_t)));

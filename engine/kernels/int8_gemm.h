@@ -6,11 +6,11 @@
 //  - B is cut into "quads": four consecutive rows of a panel of columns.
 //  - In each 16-bit lane, the positive weights may add up to 128 and the negative ones to -128,
 //    since 255 * 128 fits. A quad that breaks the bound is stored as two quads of half the size.
-//  - Two quads that keep the bound together are added in 16 bits and widened once, which saves a
-//    third of the work. Packing looks for such pairs.
+//  - Two or four quads that keep the bound together are added in 16 bits and widened once, which
+//    saves a quarter or more of the multiplications. Packing looks for such pairs and fours.
 //
 // After a ReLU few activations reach 128. It then pays to split A instead of B: without their high
-// bits the bound is twice as wide, so nearly all quads pair, and the few high bits are added apart.
+// bits the bound is twice as wide, so nearly all quads join, and the few high bits are added apart.
 #pragma once
 
 #include <cstdint>
@@ -49,9 +49,12 @@ struct PackedBytes {
   // The bytes in a row of A.
   int64_t a_width() const { return depthwise ? depth * columns : depth; }
 
-  // A run of quads: first the pairs, then those that stand alone.
+  // A run of quads: first the fours, then the pairs, then those that stand alone.
   struct Panel {
+    int64_t quads() const { return 4 * fours + 2 * pairs + singles; }
+
     int64_t first;
+    int64_t fours;
     int64_t pairs;
     int64_t singles;
   };

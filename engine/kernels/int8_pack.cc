@@ -68,68 +68,79 @@ HWY_INLINE bool CannotSaturate(Bytes first_load, Bytes second_load, uint8_t most
   return hn::AllFalse(kBytes, hn::Gt(hn::Max(first_load, second_load), hn::Set(kBytes, most)));
 }
 
-// Writes quads in pairs where it can, and keeps the others until the end.
+// Joins quads into pairs and pairs into fours where it can, and then writes them in that order.
 class PanelWriter {
  public:
-  PanelWriter(int8_t* weights, uint32_t* quad_rows, uint8_t most_load)
-      : weights_(weights), quad_rows_(quad_rows), most_load_(most_load) {}
+  explicit PanelWriter(uint8_t most_load) : most_load_(most_load) {}
 
   void Add(const Quad& quad) {
-    // Looking further back finds few more pairs, and scatters the reads of A.
-    constexpr int64_t kWindow = 32;
-    const Bytes loads[2] = {quad.Load(0), quad.Load(1)};
-    const auto oldest = waiting_.end() - std::min(kWindow, std::ssize(waiting_));
-    for (auto other = oldest; other != waiting_.end(); ++other) {
-      const auto together = [&](int v) HWY_ATTR {
-        return hn::SaturatedAdd(loads[v], hn::LoadU(kBytes, other->loads + v * kVectorBytes));
-      };
-      if (!CannotSaturate(together(0), together(1), most_load_)) continue;
-      Write(*other);
-      waiting_.erase(other);
-      Write(Keep(quad, loads));
-      return;
+    Group group = {.quads = {static_cast<uint32_t>(quads_.size())}};
+    Kept& kept = quads_.emplace_back();
+    kept.row = quad.row;
+    for (int v = 0; v < 2; ++v) {
+      hn::StoreU(quad.weights[v], kWeights, kept.weights + v * kVectorBytes);
+      hn::StoreU(quad.Load(v), kBytes, group.loads + v * kVectorBytes);
     }
-    waiting_.push_back(Keep(quad, loads));
+    int level = 0;
+    while (level + 1 < kLevels && Join(group, level)) ++level;
+    groups_[level].push_back(group);
   }
 
-  PackedBytes::Panel Finish(int64_t first) {
-    const int64_t pairs = written_ / 2;
-    for (const Kept& quad : waiting_) Write(quad);
-    return {first, pairs, std::ssize(waiting_)};
+  PackedBytes::Panel Write(int64_t first, int8_t* weights, uint32_t* quad_rows) const {
+    int64_t next = first;
+    for (int level = kLevels - 1; level >= 0; --level) {
+      for (const Group& group : groups_[level]) {
+        for (int i = 0; i < 1 << level; ++i, ++next) {
+          const Kept& quad = quads_[group.quads[i]];
+          std::memcpy(weights + next * kQuadBytes, quad.weights, kQuadBytes);
+          quad_rows[next] = quad.row;
+        }
+      }
+    }
+    return {first, std::ssize(groups_[2]), std::ssize(groups_[1]), std::ssize(groups_[0])};
   }
 
  private:
+  // A group of level n has 2^n quads.
+  static constexpr int kLevels = 3;
+
   struct Kept {
     int8_t weights[kQuadBytes];
-    uint8_t loads[kQuadBytes];
     uint32_t row;
   };
+  struct Group {
+    uint32_t quads[1 << (kLevels - 1)];
+    uint8_t loads[kQuadBytes];
+  };
 
-  static Kept Keep(const Quad& quad, const Bytes* loads) {
-    Kept kept;
-    for (int v = 0; v < 2; ++v) {
-      hn::StoreU(quad.weights[v], kWeights, kept.weights + v * kVectorBytes);
-      hn::StoreU(loads[v], kBytes, kept.loads + v * kVectorBytes);
+  // Takes an earlier group of the same level into `group`, if one keeps the bound with it.
+  bool Join(Group& group, int level) {
+    // Looking further back finds few more partners, and scatters the reads of A.
+    constexpr int64_t kWindow = 32;
+    std::vector<Group>& waiting = groups_[level];
+    const auto oldest = waiting.end() - std::min(kWindow, std::ssize(waiting));
+    for (auto other = oldest; other != waiting.end(); ++other) {
+      const auto together = [&](int v) HWY_ATTR {
+        return hn::SaturatedAdd(hn::LoadU(kBytes, group.loads + v * kVectorBytes),
+                                hn::LoadU(kBytes, other->loads + v * kVectorBytes));
+      };
+      if (!CannotSaturate(together(0), together(1), most_load_)) continue;
+      for (int v = 0; v < 2; ++v) hn::StoreU(together(v), kBytes, group.loads + v * kVectorBytes);
+      std::copy_n(other->quads, 1 << level, group.quads + (1 << level));
+      waiting.erase(other);
+      return true;
     }
-    kept.row = quad.row;
-    return kept;
+    return false;
   }
 
-  void Write(const Kept& quad) {
-    std::memcpy(weights_ + written_ * kQuadBytes, quad.weights, kQuadBytes);
-    quad_rows_[written_++] = quad.row;
-  }
-
-  int8_t* weights_;
-  uint32_t* quad_rows_;
   uint8_t most_load_;
-  int64_t written_ = 0;
-  std::vector<Kept> waiting_;
+  std::vector<Kept> quads_;
+  std::vector<Group> groups_[kLevels];
 };
 
 PackedBytes::Panel PackBytePanel(const ByteMatrix& b, ByteSpread a, int64_t column, int64_t first,
                                  int8_t* weights, uint32_t* quad_rows, int32_t* column_sums) {
-  PanelWriter writer(weights + first * kQuadBytes, quad_rows + first, MostLoad(a));
+  PanelWriter writer(MostLoad(a));
   Ints sums[2] = {hn::Zero(kInts), hn::Zero(kInts)};
   for (int64_t row = 0; row < b.depth; row += 4) {
     Quad quad = Quad::Read(b, row, column);
@@ -149,7 +160,7 @@ PackedBytes::Panel PackBytePanel(const ByteMatrix& b, ByteSpread a, int64_t colu
     writer.Add(quad);
   }
   for (int v = 0; v < 2; ++v) hn::StoreU(sums[v], kInts, column_sums + v * kLanes);
-  return writer.Finish(first);
+  return writer.Write(first, weights, quad_rows);
 }
 
 }  // namespace

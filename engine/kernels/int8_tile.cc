@@ -13,6 +13,7 @@
 // After foreach_target.h.
 #include "engine/kernels/int8_panel-inl.h"
 #include "engine/kernels/quantize-inl.h"
+#include "engine/kernels/registers.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onnxd::simd::HWY_NAMESPACE {
@@ -23,6 +24,7 @@ using namespace int8;
 struct PanelData {
   const int8_t* weights;
   const uint32_t* quad_rows;
+  const uint32_t* fours_end;
   const uint32_t* pairs_end;
   const uint32_t* singles_end;
   // Each step of a tile fetches a little of the next panel.
@@ -44,17 +46,20 @@ struct TileRow {
 
   template <int kQuads>
   HWY_INLINE void Add(const int8_t* weights, size_t first_row, size_t second_row) {
-    const auto product = [weights](Bytes x, int64_t vector) HWY_ATTR {
-      return hn::SatWidenMulPairwiseAdd(kShorts, x,
-                                        hn::Load(kWeights, weights + vector * kVectorBytes));
+    const auto product = [](Bytes x, const int8_t* from) HWY_ATTR {
+      return hn::SatWidenMulPairwiseAdd(kShorts, x, hn::Load(kWeights, from));
     };
+    // The sums, the ones and four weights leave too few of 16 registers, and GCC would keep a sum
+    // in memory. Reading one weight again for each row costs far less.
+    const int8_t* last = weights + 3 * kVectorBytes;
+    if constexpr (HWY_TARGET >= HWY_AVX2 && HWY_ARCH_X86) asm volatile("" : "+r"(last));
     const Bytes first = FourBytesEverywhere(a + first_row);
-    Shorts left_part = product(first, 0);
-    Shorts right_part = product(first, 1);
+    Shorts left_part = product(first, weights);
+    Shorts right_part = product(first, weights + kVectorBytes);
     if constexpr (kQuads == 2) {
       const Bytes second = FourBytesEverywhere(a + second_row);
-      left_part = hn::Add(left_part, product(second, 2));
-      right_part = hn::Add(right_part, product(second, 3));
+      left_part = hn::Add(left_part, product(second, weights + 2 * kVectorBytes));
+      right_part = hn::Add(right_part, product(second, last));
     }
     left = Accumulate(left, AddPairs(left_part));
     right = Accumulate(right, AddPairs(right_part));
@@ -93,13 +98,52 @@ HWY_INLINE void AddQuads(const uint32_t* end, PanelData& panel, Rows&... rows) {
   }
 }
 
+// The registers hold the 16-bit sums of one four, and the 32-bit sums at `out` stay in memory.
+template <int kRows>
+HWY_INLINE void AddFours(PanelData& panel, const uint8_t* const (&rows)[kRows], int32_t* out) {
+  for (; panel.quad_rows != panel.fours_end;
+       panel.quad_rows += 4, panel.weights += 4 * kQuadBytes) {
+    Shorts sums[kRows][2];
+    ONNXD_UNROLLED for (int quad = 0; quad < 4; ++quad) {
+      const int8_t* from = panel.weights + quad * kQuadBytes;
+      Weights weights[2] = {hn::Load(kWeights, from), hn::Load(kWeights, from + kVectorBytes)};
+      const size_t at = panel.quad_rows[quad];
+      ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
+        const Bytes x = FourBytesEverywhere(rows[r] + at);
+        ONNXD_UNROLLED for (int v = 0; v < 2; ++v) {
+          const Shorts product = hn::SatWidenMulPairwiseAdd(kShorts, x, weights[v]);
+          sums[r][v] = quad == 0 ? product : hn::Add(sums[r][v], product);
+          ONNXD_KEEP_IN_REGISTER(sums[r][v]);
+        }
+      }
+    }
+    // Otherwise GCC reads the sums at the start, and keeps them on the stack.
+    asm volatile("" : "+r"(out));
+    ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
+      ONNXD_UNROLLED for (int v = 0; v < 2; ++v) {
+        int32_t* sum = out + r * kStrip + v * kLanes;
+        hn::Store(hn::Add(AddPairs(sums[r][v]), hn::Load(kInts, sum)), kInts, sum);
+      }
+    }
+    hwy::Prefetch(panel.ahead);
+    hwy::Prefetch(panel.ahead + panel.ahead_step);
+    panel.ahead += 2 * panel.ahead_step;
+  }
+}
+
 // Returns where to go on fetching.
 template <typename... Rows>
 HWY_INLINE const int8_t* MultiplyTile(PanelData panel, int32_t* out, Rows... rows) {
+  PanelData fours = panel;
+  panel.weights += (panel.fours_end - panel.quad_rows) * kQuadBytes;
+  panel.quad_rows = panel.fours_end;
   AddQuads<2>(panel.pairs_end, panel, rows...);
   AddQuads<1>(panel.singles_end, panel, rows...);
-  (rows.Store(std::exchange(out, out + kStrip)), ...);
-  return panel.ahead;
+  int32_t* next = out;
+  (rows.Store(std::exchange(next, next + kStrip)), ...);
+  fours.ahead = panel.ahead;
+  AddFours(fours, {rows.a...}, out);
+  return fours.ahead;
 }
 
 HWY_NOINLINE void MultiplyPanel(const Int8Block& block, int64_t column, int32_t* sums) {
@@ -107,11 +151,12 @@ HWY_NOINLINE void MultiplyPanel(const Int8Block& block, int64_t column, int32_t*
   const PackedBytes::Panel& run = b.panels[column / kPanelWidth];
   const int8_t* weights = b.weights.data<int8_t>() + run.first * kQuadBytes;
   const uint32_t* quad_rows = b.quad_rows.data<uint32_t>() + run.first;
-  const int64_t quads = 2 * run.pairs + run.singles;
+  const int64_t quads = run.quads();
   const auto tiles = static_cast<uint32_t>(CeilDiv(block.rows, kInt8TileRows));
   PanelData panel = {weights,
                      quad_rows,
-                     quad_rows + 2 * run.pairs,
+                     quad_rows + 4 * run.fours,
+                     quad_rows + quads - run.singles,
                      quad_rows + quads,
                      weights + quads * kQuadBytes,
                      uint32_t{2 * kQuadBytes} / tiles};
@@ -317,6 +362,18 @@ void StoreBytes(const Strip strip, const Int8Epilogue epilogue, uint8_t* c) {
   }
 }
 
+// A strip's rows lie too far apart for the hardware to foresee them.
+void FetchStripOfC(const Int8Block& block, int64_t column) {
+  const Int8GemmArgs& args = block.args;
+  if (ElementSize(args.epilogue.type) != 1) return;
+  const auto* addend = static_cast<const uint8_t*>(args.epilogue.addend);
+  for (int64_t r = 0; r < block.rows; ++r) {
+    const int64_t at = (block.first_row + r) * args.c_stride + column;
+    if (addend != nullptr) hwy::Prefetch(addend + at);
+    hwy::Prefetch(static_cast<const uint8_t*>(args.c) + at);
+  }
+}
+
 void MultiplyByteBlock(const Int8Block& block) {
   const Int8GemmArgs& args = block.args;
   HWY_ALIGN int32_t sums[kInt8MaxBlockRows * kStrip];
@@ -332,6 +389,7 @@ void MultiplyByteBlock(const Int8Block& block) {
   const int64_t end = block.first_column + block.columns;
   for (int64_t column = block.first_column; column < end; column += kStrip) {
     const int64_t count = std::min(kStrip, end - column);
+    FetchStripOfC(block, column);
     if (count < kStrip) std::fill_n(sums, block.rows * kStrip, 0);
     for (int64_t n = 0; n < count; n += kPanelWidth) {
       (args.b->depthwise ? MultiplyDepthwise : MultiplyPanel)(block, column + n, sums + n);

@@ -64,7 +64,7 @@ struct Product {
 };
 
 TEST(Int8GemmTest, SumsAreExactWhateverTheWeights) {
-  for (const int spread : {0, 32, 33, 45, 64, 65, 90, 127, -1}) {
+  for (const int spread : {0, 16, 17, 24, 31, 32, 33, 45, 64, 65, 90, 127, -1}) {
     for (Product product : {Product{7, 203, 70, spread}, Product{70, 64, 130, spread},
                             Product{1, 1, 1, spread}, Product{5, 9, 70, spread, true}}) {
       // The first row is the one most likely to saturate.
