@@ -35,12 +35,18 @@ template <int kRowStep, typename T>
   }
 }
 
-template <bool kSums, typename T>
+enum class Voting : uint8_t { kOneInLeaf, kSums, kExtremes };
+
+template <Voting kVoting, typename T>
 [[gnu::always_inline]] inline void Vote(const TreeTables<T>& trees, uint32_t leaf, T* scores) {
+  if constexpr (kVoting == Voting::kOneInLeaf) {
+    scores[trees.nodes[leaf].span] += std::bit_cast<T>(trees.nodes[leaf].low);
+    return;
+  }
   const TreeVote<T>* vote = trees.votes + trees.nodes[leaf].low;
   for (const TreeVote<T>* end = vote + trees.nodes[leaf].span; vote != end; ++vote) {
     T& score = scores[vote->target];
-    if constexpr (kSums) {
+    if constexpr (kVoting == Voting::kSums) {
       score += vote->weight;
     } else {
       score = trees.rule == VoteRule::kMin ? std::fmin(score, vote->weight)
@@ -49,7 +55,26 @@ template <bool kSums, typename T>
   }
 }
 
-template <bool kSums, typename T>
+// Takes one row down some trees, eight at most.
+template <Voting kVoting, typename T>
+[[gnu::always_inline]] inline void WalkRow(const TreeTables<T>& trees, const TreeRoot* roots,
+                                           int count, const TreeKey<T>* keys, T* scores) {
+  Walks at;
+  uint32_t height = 0;
+#pragma GCC unroll 8
+  for (int i = 0; i < kTreeLanes; ++i) {
+    const TreeRoot root = roots[std::min(i, count - 1)];
+    at[i] = root.node;
+    height = std::max(height, root.height);
+  }
+  Descend<0>(trees.nodes, keys, height, at);
+#pragma GCC unroll 8
+  for (int i = 0; i < kTreeLanes; ++i) {
+    if (i < count) Vote<kVoting>(trees, at[i], scores);
+  }
+}
+
+template <Voting kVoting, typename T>
 void Walk(const TreeTables<T> trees, const TreeKey<T>* keys, int64_t rows, T* scores) {
   // Whole groups of rows go down one tree after another, so that the tree stays in the cache.
   const int64_t grouped = rows - rows % kTreeLanes;
@@ -60,28 +85,20 @@ void Walk(const TreeTables<T> trees, const TreeKey<T>* keys, int64_t rows, T* sc
       Descend<1>(trees.nodes, keys + row * trees.columns, root.height, at);
 #pragma GCC unroll 8
       for (int i = 0; i < kTreeLanes; ++i) {
-        Vote<kSums>(trees, at[i], scores + (row + i) * trees.targets);
+        Vote<kVoting>(trees, at[i], scores + (row + i) * trees.targets);
       }
     }
   }
   // Each remaining row goes down eight trees at a time.
-  const int64_t tree_count = std::ssize(trees.roots);
   for (int64_t row = grouped; row < rows; ++row) {
-    for (int64_t first = 0; first < tree_count; first += kTreeLanes) {
-      Walks at;
-      uint32_t height = 0;
-#pragma GCC unroll 8
-      for (int i = 0; i < kTreeLanes; ++i) {
-        const TreeRoot root = trees.roots[std::min(first + i, tree_count - 1)];
-        at[i] = root.node;
-        height = std::max(height, root.height);
-      }
-      Descend<0>(trees.nodes, keys + grouped * trees.columns + (row - grouped), height, at);
-#pragma GCC unroll 8
-      for (int i = 0; i < kTreeLanes; ++i) {
-        if (first + i < tree_count) Vote<kSums>(trees, at[i], scores + row * trees.targets);
-      }
+    const TreeKey<T>* row_keys = keys + grouped * trees.columns + (row - grouped);
+    T* row_scores = scores + row * trees.targets;
+    const TreeRoot* roots = trees.roots.data();
+    int64_t left = std::ssize(trees.roots);
+    for (; left >= kTreeLanes; left -= kTreeLanes, roots += kTreeLanes) {
+      WalkRow<kVoting>(trees, roots, kTreeLanes, row_keys, row_scores);
     }
+    if (left > 0) WalkRow<kVoting>(trees, roots, static_cast<int>(left), row_keys, row_scores);
   }
 }
 
@@ -89,10 +106,12 @@ void Walk(const TreeTables<T> trees, const TreeKey<T>* keys, int64_t rows, T* sc
 
 template <typename T>
 void WalkTrees(const TreeTables<T>& trees, const TreeKey<T>* keys, int64_t rows, T* scores) {
-  if (trees.rule == VoteRule::kSum) {
-    Walk<true>(trees, keys, rows, scores);
+  if (trees.votes == nullptr) {
+    Walk<Voting::kOneInLeaf>(trees, keys, rows, scores);
+  } else if (trees.rule == VoteRule::kSum) {
+    Walk<Voting::kSums>(trees, keys, rows, scores);
   } else {
-    Walk<false>(trees, keys, rows, scores);
+    Walk<Voting::kExtremes>(trees, keys, rows, scores);
   }
 }
 

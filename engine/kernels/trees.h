@@ -29,7 +29,8 @@ TreeKey<T> ToTreeKey(T value) {
 }
 
 // A walk goes on to next[key - low <= span], in wrapping arithmetic. In a leaf both are the leaf
-// itself, and `low` and `span` give the start and the number of its votes.
+// itself, and `low` and `span` give the start and the number of its votes or, where the tables have
+// no votes, the bits of its one weight and that weight's target.
 template <typename T>
 struct TreeNode {
   TreeKey<T> low;
@@ -57,6 +58,7 @@ template <typename T>
 struct TreeTables {
   const TreeNode<T>* nodes;
   std::span<const TreeRoot> roots;
+  // Null if each leaf holds its own vote, as in boosted trees. The rule is then kSum.
   const TreeVote<T>* votes;
   int64_t columns;
   int64_t targets;

@@ -14,6 +14,8 @@ using simd::kTreeLanes;
 
 // Node numbers and columns are 32 bits wide, and a test becomes a few nodes at most.
 constexpr size_t kMaxEntries = size_t{1} << 28;
+// Trees that share no nodes take at most one.
+constexpr size_t kMostStepsPerEntry = 64;
 
 }  // namespace
 
@@ -48,6 +50,22 @@ class Forest<T>::Builder {
     return simd::TreeRoot{placed_[root], heights_[placed_[root]]};
   }
 
+  // The most steps and votes on a walk from this node.
+  int64_t CostFrom(uint32_t node) const { return costs_[node]; }
+
+  // If no leaf has more than one vote, moves each into its leaf, which saves walks a cache line.
+  bool MoveVotesIntoLeaves() {
+    if (description_.rule != simd::VoteRule::kSum || most_votes_ > 1) return false;
+    for (size_t i = 0; i < nodes.size(); ++i) {
+      if (heights_[i] > 0) continue;
+      const simd::TreeVote<T> vote = nodes[i].span > 0 ? votes[nodes[i].low] : simd::TreeVote<T>{};
+      nodes[i].low = std::bit_cast<Key>(vote.weight);
+      nodes[i].span = vote.target;
+    }
+    votes.clear();
+    return true;
+  }
+
   std::vector<simd::TreeNode<T>> nodes;
   std::vector<simd::TreeVote<T>> votes;
 
@@ -70,6 +88,8 @@ class Forest<T>::Builder {
     nodes.push_back(
         {static_cast<Key>(first), static_cast<Key>(votes.size() - first), 0, {self, self}});
     heights_.push_back(0);
+    costs_.push_back(1 + votes.size() - first);
+    most_votes_ = std::max(most_votes_, votes.size() - first);
     return self;
   }
 
@@ -78,6 +98,7 @@ class Forest<T>::Builder {
     nodes.push_back(
         {low, high - low, static_cast<uint32_t>(column * kTreeLanes), {outside, inside}});
     heights_.push_back(std::max(heights_[inside], heights_[outside]) + 1);
+    costs_.push_back(std::max(costs_[inside], costs_[outside]) + 1);
     return nodes.size() - 1;
   }
 
@@ -132,6 +153,8 @@ class Forest<T>::Builder {
   // For each node of the description: its place in `nodes`, kNew or kOnPath.
   std::vector<uint32_t> placed_;
   std::vector<uint32_t> heights_;
+  std::vector<uint32_t> costs_;
+  size_t most_votes_ = 0;
 };
 
 template <typename T>
@@ -161,13 +184,20 @@ absl::StatusOr<Forest<T>> Forest<T>::Build(const ForestDescription& description)
   for (const int64_t root : description.roots) {
     ASSIGN_OR_RETURN(const simd::TreeRoot tree, builder.AddTree(root));
     forest.roots_.push_back(tree);
-    forest.steps_per_row_ += tree.height + 1;
+    forest.steps_per_row_ += builder.CostFrom(tree.node);
+  }
+  // A block of rows cannot be interrupted, so its work must stay in proportion to the file.
+  if (const size_t most = kMostStepsPerEntry * (entries + description.roots.size());
+      std::cmp_greater(forest.steps_per_row_, most)) {
+    return Unsupported("trees that share their nodes may take %d steps a row, but these take %d",
+                       most, forest.steps_per_row_);
   }
 
   // No walk reaches the nodes that are left, but a cycle among them means a broken file.
   for (size_t i = 0; i < description.nodes.size(); ++i)
     RETURN_IF_ERROR(builder.AddTree(i).status());
 
+  const bool leaves_hold_votes = builder.MoveVotesIntoLeaves();
   const auto node_bytes = std::as_bytes(std::span(builder.nodes));
   const auto vote_bytes = std::as_bytes(std::span(builder.votes));
   ASSIGN_OR_RETURN(forest.storage_, Tensor::Allocate(DType::kUint8, Shape{std::ssize(node_bytes) +
@@ -176,7 +206,7 @@ absl::StatusOr<Forest<T>> Forest<T>::Build(const ForestDescription& description)
   std::byte* votes = std::ranges::copy(node_bytes, nodes).out;
   std::ranges::copy(vote_bytes, votes);
   forest.nodes_ = reinterpret_cast<const simd::TreeNode<T>*>(nodes);
-  forest.votes_ = reinterpret_cast<const simd::TreeVote<T>*>(votes);
+  if (!leaves_hold_votes) forest.votes_ = reinterpret_cast<const simd::TreeVote<T>*>(votes);
   return forest;
 }
 

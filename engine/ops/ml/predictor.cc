@@ -5,6 +5,7 @@
 
 #include "engine/base/memory.h"
 #include "engine/base/text.h"
+#include "engine/ops/movement/operands.h"
 
 namespace onnxd {
 namespace {
@@ -157,7 +158,9 @@ Kernel Predictor::Prepare(const PrepareContext& ctx) const {
     });
   };
   const int64_t grain = CeilDiv(worth_a_task, block_rows);
+  const int64_t longest_label = signature_.labels ? LongestText(signature_.labels) : 0;
   Kernel kernel = [=](RunContext& run) {
+    RETURN_IF_ERROR(CheckTextFits(longest_label, rows));
     const auto predict_range = [&](int64_t begin, int64_t end, int worker) {
       for (int64_t block = begin; block < end; ++block) {
         if ((block - begin + 1) % (grain * 8) == 0 && run.parallel().Interrupted()) return;

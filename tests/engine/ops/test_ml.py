@@ -224,6 +224,32 @@ def test_malformed_indexed_trees_are_refused_at_load(changes, words):
         engine.load(ml("TreeEnsemble", features(2), **indexed_trees(np.float32, **changes)))
 
 
+def test_trees_that_all_share_one_long_chain_are_refused():
+    count = 1000
+    ends = [0] * (count - 1) + [1]
+    chain = indexed_trees(
+        np.float32,
+        tree_roots=[0] * count,
+        nodes_featureids=[0] * count,
+        nodes_modes=numpy_helper.from_array(np.zeros(count, np.uint8)),
+        nodes_splits=numpy_helper.from_array(np.zeros(count, np.float32)),
+        membership_values=None,
+        nodes_missing_value_tracks_true=None,
+        nodes_truenodeids=[*range(1, count), 0],
+        nodes_falsenodeids=[*range(1, count), 0],
+        nodes_trueleafs=ends,
+        nodes_falseleafs=ends,
+    )
+    with pytest.raises(engine.Refused, match="share their nodes"):
+        engine.load(ml("TreeEnsemble", features(2), **chain))
+
+
+def test_a_long_label_cannot_be_repeated_past_the_memory_budget():
+    labels = {"classlabels_strings": ["x" * 1_000_000, "y"], "intercepts": [1.0, 0.0]}
+    with engine.memory_budget(1 << 30), pytest.raises(engine.RunError, match="--memory-budget"):
+        run("LinearClassifier", floats(100_000, 1), 2, coefficients=[0.0, 0.0], **labels)
+
+
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("rows", [1, 2, 5])
 def test_linear_models(transform, rows):
