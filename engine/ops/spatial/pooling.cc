@@ -36,12 +36,13 @@ struct Scratch {
   float* powers = nullptr;
 };
 
+// The other axes of an empty image can be of any length, and must not be walked.
 simd::BlendAxis Windows(const Pooling::Options& options, const WindowAxis& axis, int64_t pitch,
-                        simd::Reach* reaches) {
+                        bool image_is_empty, simd::Reach* reaches) {
   for (int64_t o = 0; o < axis.output; ++o) {
     const WindowAxis::Taps taps = axis.TapsInside(o);
     reaches[o] = {};
-    if (taps.count > 0) {
+    if (taps.count > 0 && !image_is_empty) {
       reaches[o] = {(axis.start(o) + taps.first * axis.dilation) * pitch, taps.count};
     }
     if (options.kind != Pooling::Kind::kAverage) continue;
@@ -67,7 +68,7 @@ absl::Status Pool(const Pooling::Options& options, const Geometry& geometry, Run
   absl::InlinedVector<simd::BlendAxis, 3> axes(geometry.axes.size());
   int64_t pitch = geometry.channels;
   for (size_t i = axes.size(); i-- > 0; pitch *= geometry.axes[i].input) {
-    axes[i] = Windows(options, geometry.axes[i], pitch, scratch.reaches[i]);
+    axes[i] = Windows(options, geometry.axes[i], pitch, x.size() == 0, scratch.reaches[i]);
   }
   const bool is_max = options.kind == Pooling::Kind::kMax;
   const simd::Blend blend = {is_max ? simd::Blend::Kind::kMax : simd::Blend::Kind::kSum,

@@ -52,3 +52,10 @@ def test_max_unpool_checks_its_indices():
     assert model.run(inputs)[0].tolist() == [[[0, 5, 6, 0]]]
     with pytest.raises(engine.RunError, match=r"index 4 is outside \[0, 4\)"):
         model.run({"x": x, "i": np.int64([[[1, 4]]])})
+
+
+def test_an_empty_image_is_pooled_at_once_however_long_its_other_axis():
+    inputs = {"x": np.empty((1, 1, 2**40, 0), np.float32)}
+    window = {"kernel_shape": [2**40, 1], "pads": [0, 1, 0, 0], "count_include_pad": 1}
+    model = engine.load(engine.node_model("AveragePool", inputs, **window))
+    assert model.run(inputs)[0].tolist() == [[[[0]]]]
