@@ -1,5 +1,7 @@
 #include "engine/model.h"
 
+#include <malloc.h>
+
 #include <filesystem>
 #include <mutex>
 
@@ -12,9 +14,12 @@
 #include "engine/runtime/estimate.h"
 #include "engine/runtime/program.h"
 #include "engine/runtime/request_check.h"
+#include "engine/runtime/slicing.h"
 
 namespace onnxd {
 namespace {
+
+constexpr int64_t kBytesWorthTrimming = 4 << 20;
 
 // The standard containers and protobuf throw when memory runs out; nothing else does.
 template <typename Function>
@@ -156,9 +161,13 @@ class LoadedModel final : public Model {
       const Value* value = request.inputs[spec];
       fed.push_back(value != nullptr && !value->is_none() ? *value : Value(fallback));
     }
+    const bool may_slice = report_.summary.batching.rows_independent && !request.overrides &&
+                           options.profile == nullptr;
     absl::StatusOr<std::vector<Value>> results = std::vector<Value>();
     WithThreads(options_, options.control, [&](Parallel& parallel) {
-      results = variant->program.Run(fed, {parallel, options.control}, options.profile);
+      const RunEnvironment environment = {parallel, options.control};
+      results = may_slice ? RunInSlices(variant->program, fed, environment)
+                          : variant->program.Run(fed, environment, options.profile);
     });
     RETURN_IF_ERROR(results.status());
     std::vector<NamedValue> named;
@@ -217,6 +226,8 @@ LoadResult LoadSource(ModelSource source, const LoadOptions& options) {
   } else {
     AddFailure(result.report, variant.status());
   }
+  // The weights as the file has them were freed between their packed forms, where they would stay.
+  if (result.report.summary.parameter_bytes > kBytesWorthTrimming) malloc_trim(0);
   return result;
 }
 

@@ -167,6 +167,12 @@ absl::StatusOr<std::vector<Value>> Program::Run(std::span<const Value> inputs,
   return outputs;
 }
 
+absl::StatusOr<int64_t> Program::ArenaBytes(std::span<const Value> inputs,
+                                            const RunEnvironment& environment) const {
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Plan> plan, PlanFor(inputs, environment));
+  return plan->arena_bytes;
+}
+
 absl::StatusOr<std::shared_ptr<const Plan>> Program::PlanFor(
     std::span<const Value> inputs, const RunEnvironment& environment) const {
   PlanKey key = {environment.parallel.workers()};

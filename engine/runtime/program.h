@@ -31,6 +31,10 @@ class Program final : public SubgraphRunner {
   absl::StatusOr<std::vector<Value>> Run(std::span<const Value> inputs,
                                          const RunEnvironment& environment, Profile* profile) const;
 
+  // The memory that a run on these inputs needs between its nodes.
+  absl::StatusOr<int64_t> ArenaBytes(std::span<const Value> inputs,
+                                     const RunEnvironment& environment) const;
+
  private:
   class Frame;
   using PlanKey = absl::InlinedVector<int64_t, 16>;

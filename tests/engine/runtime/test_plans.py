@@ -65,3 +65,32 @@ def test_a_long_string_cannot_be_repeated_past_the_memory_budget(op_type):
     loaded = engine.load(engine.node_model(op_type, inputs))
     with engine.memory_budget(1 << 30), pytest.raises(engine.RunError, match="--memory-budget"):
         loaded.run(inputs)
+
+
+def wide_middle(last_node):
+    """Has 4 MB between its nodes for each row."""
+    graph = f"""
+        g (float[N,1024,1] a, float[N,1,1024] b) => (float[] y, float[] flat) {{
+            s = Add (a, b)
+            m = ReduceMax <axes = [2]> (s)
+            y = {last_node}
+            flat = Flatten <axis = 2> (m)
+        }}"""
+    return engine.load(engine.text_model(graph))
+
+
+@pytest.mark.parametrize("rows", [9, 50])
+def test_a_large_batch_needs_no_more_memory_than_a_small_one(rows):
+    a, b = np.random.default_rng(rows).normal(size=(2, rows, 1024, 1)).astype(np.float32)
+    loaded = wide_middle("Neg (m)")
+    with engine.memory_budget(100 << 20):
+        y, flat = loaded.run({"a": a, "b": b.reshape(rows, 1, 1024)})
+    largest = a + b.max(axis=1, keepdims=True)
+    np.testing.assert_array_equal(y, -largest)
+    np.testing.assert_array_equal(flat, largest.reshape(-1, 1))
+
+
+def test_a_large_batch_whose_rows_meet_is_run_whole():
+    a = np.arange(20 * 1024, dtype=np.float32).reshape(20, 1024, 1)
+    inputs = {"a": a, "b": np.zeros((20, 1, 1024), np.float32)}
+    np.testing.assert_array_equal(wide_middle("ReduceMax <axes = [0]> (m)").run(inputs)[0], a[-1:])
