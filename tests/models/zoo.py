@@ -41,18 +41,22 @@ def data_sets(name: str) -> list[tuple[Tensors, Tensors]]:
     return [(_read(folder, "input"), _read(folder, "output")) for folder in folders]
 
 
+def for_onnx_runtime(path: Path) -> Path | bytes:
+    """The model, with a locale for StringNormalizer: many machines lack the default, en_US.UTF-8."""
+    model = onnx.load(path, load_external_data=False)
+    normalizers = [node for node in model.graph.node if node.op_type == "StringNormalizer"]
+    for node in normalizers:
+        node.attribute.append(onnx.helper.make_attribute("locale", "C.UTF-8"))
+    return model.SerializeToString() if normalizers else path
+
+
 def reference_session(path: Path) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
     # Without VNNI, ONNX Runtime's default 8-bit kernels saturate their 16-bit sums.
     options.add_session_config_entry("session.x64quantprecision", "1")
-    model = onnx.load(path, load_external_data=False)
-    normalizers = [node for node in model.graph.node if node.op_type == "StringNormalizer"]
-    for node in normalizers:
-        # Its default locale, en_US.UTF-8, is missing from many machines.
-        node.attribute.append(onnx.helper.make_attribute("locale", "C.UTF-8"))
-    return onnxruntime.InferenceSession(model.SerializeToString() if normalizers else path, options)
+    return onnxruntime.InferenceSession(for_onnx_runtime(path), options)
 
 
 def run_reference(session: onnxruntime.InferenceSession, inputs: Tensors) -> Tensors:

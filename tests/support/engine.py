@@ -42,7 +42,7 @@ def _library() -> ctypes.CDLL:
         "SessionClose": [None, pointer],
         "SessionReport": [pointer, pointer],
         "SessionClearInputs": [None, pointer],
-        "SessionAddArray": [None, pointer, text, number, number, pointer, pointer],
+        "SessionAddArray": [None, pointer, text, pointer],
         "SessionAddStrings": [pointer, pointer, text, number, pointer, text],
         "SessionAddProto": [pointer, pointer, text, number, text, number],
         "SessionRun": [pointer, pointer, ctypes.c_double],
@@ -154,7 +154,20 @@ def _raise_failure(reply: int | None) -> None:
         raise RunError(*map(_text, _read(reply)))
 
 
-_onnx_type = functools.cache(helper.np_dtype_to_tensor_dtype)
+@functools.lru_cache(maxsize=1024)
+def _array_header(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes | None:
+    """What SessionAddArray is told of an array. None for a type that it cannot take."""
+    if dtype.kind not in "biuf" or dtype.isbuiltin != 1:
+        return None
+    numbers = (helper.np_dtype_to_tensor_dtype(dtype), len(shape), *shape)
+    return struct.pack(f"{len(numbers)}q", *numbers) + name.encode()
+
+
+def _address(array: np.ndarray) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # Read-only or empty. This way takes five times as long.
+        return array.ctypes.data
 
 
 def _to_proto(array: Any) -> onnx.TensorProto:
@@ -218,26 +231,22 @@ class Model:
         self._library.SessionClearInputs(self._session)
         self._borrowed = []
         for name, value in inputs.items():
-            if not (isinstance(value, np.ndarray) and self._bind_plain(name.encode(), value)):
+            if not (isinstance(value, np.ndarray) and self._bind_plain(name, value)):
                 self._bind_proto(name, value)
 
-    def _bind_plain(self, name: bytes, array: np.ndarray) -> bool:
+    def _bind_plain(self, name: str, array: np.ndarray) -> bool:
         """Numbers and plain text skip protobuf, which costs more than a small model's run."""
-        shape = struct.pack(f"{array.ndim}q", *array.shape)
-        if array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1:
+        if header := _array_header(name, array.dtype, array.shape):
             array = np.asarray(array, order="C")
             self._borrowed.append(array)
-            dtype = _onnx_type(array.dtype)
-            self._library.SessionAddArray(
-                self._session, name, dtype, array.ndim, shape, array.ctypes.data
-            )
+            self._library.SessionAddArray(self._session, header, _address(array))
             return True
         words = array.ravel().tolist() if array.dtype.kind in "OU" else []
         if set(map(type, words)) != {str} or (text := "\0".join(words)).count("\0") >= len(words):
             return False
-        _raise_failure(
-            self._library.SessionAddStrings(self._session, name, array.ndim, shape, text.encode())
-        )
+        shape = struct.pack(f"{array.ndim}q", *array.shape)
+        add = self._library.SessionAddStrings
+        _raise_failure(add(self._session, name.encode(), array.ndim, shape, text.encode()))
         return True
 
     def _bind_proto(self, name: str, value: Any) -> None:

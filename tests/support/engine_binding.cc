@@ -97,11 +97,12 @@ Reply* SessionReport(const Session* session) {
 
 void SessionClearInputs(Session* session) { session->inputs.clear(); }
 
-// The elements are borrowed until the inputs are cleared.
-void SessionAddArray(Session* session, const char* name, int64_t dtype, int64_t rank,
-                     const int64_t* shape, const void* data) {
-  session->inputs.push_back(
-      {name, Tensor::Borrow(static_cast<DType>(dtype), Dims(shape, rank), data)});
+// `header` is the element type, the rank, the sizes and then the name. Each argument of a call from
+// Python costs more than a small node. The elements are borrowed until the inputs are cleared.
+void SessionAddArray(Session* session, const int64_t* header, const void* data) {
+  const Dims shape(header + 2, header[1]);
+  session->inputs.push_back({reinterpret_cast<const char*>(shape.data() + shape.size()),
+                             Tensor::Borrow(static_cast<DType>(header[0]), shape, data)});
 }
 
 // Null on success, as for the calls below; otherwise the status code and message. `text` is the

@@ -2,6 +2,7 @@
 
 import contextlib
 import statistics
+import sys
 from dataclasses import dataclass, field
 
 from tests.benchmarks.engine.rows import Row
@@ -67,9 +68,11 @@ def measure(row: Row, threads: int, runtimes: list[str], seconds: float, cpu_tim
             try:
                 figures[runtime] = _prepare(worker, runtime, row, threads)
                 workers[runtime] = worker
-            except WorkerError:
+            except WorkerError as error:
                 if runtime == OURS:
                     raise
+                reason = " ".join(str(error).split())[-200:]
+                print(f"{runtime} cannot run {row.title}: {reason}", file=sys.stderr)
 
         # All make the same calls in a round, so that changing inputs cost each the same.
         typical = statistics.mean(worker.call("time", 1, cpu_time) for worker in workers.values())

@@ -50,6 +50,8 @@ def speed_line(result: Result) -> str:
         low, ratio, high = result.ratio_quartiles()
         verdict = "met" if ratio >= result.row.goal else "missed"
         cells += [f"**{ratio:.2f}**", f"{low:.2f}–{high:.2f}", f"{result.row.goal} {verdict}"]
+    else:
+        cells += ["–"] * 3
     return table_line(cells)
 
 

@@ -36,6 +36,9 @@ def onnx_runtime(path: Path, threads: int, shapes: Shapes) -> Load:
     import onnx
     import onnxruntime
 
+    from tests.models.zoo import for_onnx_runtime
+
+    source = for_onnx_runtime(path)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
@@ -47,7 +50,7 @@ def onnx_runtime(path: Path, threads: int, shapes: Shapes) -> Load:
                 options.add_free_dimension_override_by_name(dim.dim_param, size)
 
     def load() -> tuple[Run, Run]:
-        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
         run = partial(session.run, None)
         return run, run
 
