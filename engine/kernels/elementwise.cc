@@ -1,7 +1,9 @@
 #include "engine/kernels/elementwise.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
+#include <numbers>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "engine/kernels/elementwise.cc"
@@ -151,6 +153,42 @@ HWY_INLINE V ExpMinusOne(V x) {
                         hn::Sub(FastExp(d, x), hn::Set(d, 1.0f)));
 }
 
+// sin(x + turn * pi), for a turn of 0 or 1/2 and |x| up to 2^20. The remainder by pi needs the
+// digits of doubles.
+template <class Doubles>
+HWY_INLINE auto TurnedSine(Doubles d, hn::Vec<Doubles> x, double turn) {
+  const hn::RebindToUnsigned<Doubles> words;
+  // Adding this rounds to a whole number, and leaves its parity in the lowest bit.
+  const auto rounder = hn::Set(d, 0x1.8p52);
+  const auto halves = hn::MulAdd(x, hn::Set(d, std::numbers::inv_pi), hn::Set(d, turn));
+  const auto rounded = hn::Add(halves, rounder);
+  const auto n = hn::Sub(hn::Sub(rounded, rounder), hn::Set(d, turn));
+  // The first part of pi is short, so that its product is exact.
+  auto r = hn::NegMulAdd(n, hn::Set(d, 0x1.921fb544p+1), x);
+  r = hn::NegMulAdd(n, hn::Set(d, 0x1.0b4611a626331p-33), r);
+  const auto series = Polynomial(d, hn::Mul(r, r), 1.0f / 6227020800, -1.0f / 39916800,
+                                 1.0f / 362880, -1.0f / 5040, 1.0f / 120, -1.0f / 6, 1.0f);
+  return hn::Xor(hn::Mul(r, series),
+                 hn::BitCast(d, hn::ShiftLeft<63>(hn::BitCast(words, rounded))));
+}
+
+template <bool kCosine>
+HWY_INLINE V SineOrCosine(V x) {
+  const D d;
+  if (HWY_UNLIKELY(!hn::AllTrue(d, hn::Le(hn::Abs(x), hn::Set(d, 0x1p20f))))) {
+    HWY_ALIGN float lanes[kLanes];
+    hn::Store(x, d, lanes);
+    for (float& lane : lanes) lane = kCosine ? std::cos(lane) : std::sin(lane);
+    return hn::Load(d, lanes);
+  }
+  const hn::Repartition<double, D> doubles;
+  const hn::Half<D> half;
+  const double turn = kCosine ? 0.5 : 0;
+  return hn::Combine(d,
+                     hn::DemoteTo(half, TurnedSine(doubles, hn::PromoteUpperTo(doubles, x), turn)),
+                     hn::DemoteTo(half, TurnedSine(doubles, hn::PromoteLowerTo(doubles, x), turn)));
+}
+
 template <UnaryKind kKind>
 HWY_INLINE V Apply(V x, V alpha, V beta) {
   using enum UnaryKind;
@@ -170,6 +208,7 @@ HWY_INLINE V Apply(V x, V alpha, V beta) {
   if constexpr (kKind == kSoftsign) return hn::Div(x, hn::Add(hn::Set(d, 1.0f), hn::Abs(x)));
   if constexpr (kKind == kSoftplus) return Softplus(x);
   if constexpr (kKind == kMish) return hn::Mul(x, Tanh(d, Softplus(x)));
+  if constexpr (kKind == kSin || kKind == kCos) return SineOrCosine<kKind == kCos>(x);
   return hn::Mul(beta, hn::IfThenElse(hn::Gt(x, hn::Zero(d)), x, hn::Mul(alpha, ExpMinusOne(x))));
 }
 

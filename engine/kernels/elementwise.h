@@ -60,6 +60,8 @@ enum class UnaryKind : uint8_t {
   kSoftsign,
   kSoftplus,
   kMish,
+  kSin,
+  kCos,
   kSelu,  // beta * (x > 0 ? x : alpha * (exp(x) - 1))
 };
 

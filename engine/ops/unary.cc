@@ -267,8 +267,8 @@ void RegisterMathematics(OperatorRegistry& ops) {
   add("Reciprocal", {1, 6, 13}, [](double x) { return 1 / x; }, kReciprocal);
   add("Exp", {1, 6, 13}, ::exp, kExp);
   add("Log", {1, 6, 13}, ::log, kLog);
-  add("Sin", {7, 22}, ::sin);
-  add("Cos", {7, 22}, ::cos);
+  add("Sin", {7, 22}, ::sin, kSin);
+  add("Cos", {7, 22}, ::cos, kCos);
   add("Tan", {7, 22}, ::tan);
   add("Asin", {7, 22}, ::asin);
   add("Acos", {7, 22}, ::acos);

@@ -96,6 +96,8 @@ TEST(ElementwiseTest, FunctionsMatchTheirDefinitions) {
                                   x / (1 + std::abs(x)),
                                   softplus,
                                   x * std::tanh(softplus),
+                                  std::sin(x),
+                                  std::cos(x),
                                   2 * (x > 0 ? x : 1.5 * std::expm1(x))};
         ExpectClose(out[i], results[kind]);
       }

@@ -21,6 +21,7 @@ DEFINITIONS = {
     "Exp": np.exp,
     "Log": np.log,
     "Sin": np.sin,
+    "Cos": np.cos,
     "Atanh": np.arctanh,
     "Erf": np.vectorize(math.erf),
     "Tanh": np.tanh,
@@ -42,6 +43,13 @@ def test_functions_are_accurate_over_the_whole_range(name):
         with np.errstate(all="ignore"):
             wanted = DEFINITIONS[name](x.astype(np.float64)).astype(dtype)
         assert_same(run_node(name, x), wanted, rtol, 1e-6 if name == "HardSwish" else 1e-37)
+
+
+@pytest.mark.parametrize("name", ["Sin", "Cos"])
+def test_waves_are_accurate_at_their_zeros_far_from_the_origin(name):
+    x = np.float32(np.pi / 2 * np.arange(-700_000, 700_000, 7))
+    assert_same(run_node(name, x), np.float32(DEFINITIONS[name](np.float64(x))), 3e-7, 0)
+    assert np.signbit(run_node("Sin", np.float32([-0.0, 0]))).tolist() == [True, False]
 
 
 def test_clip_takes_its_bounds_from_attributes_or_inputs():
