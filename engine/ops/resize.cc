@@ -114,6 +114,13 @@ class Resize final : public ImageOperator {
     return std::make_shared<Resize>(std::move(options));
   }
 
+  // If the second axis is resized, the image is most likely channels-last already.
+  bool NeedsChannelsLast(const NodeInfo& node) const override {
+    return options_.method.mode != ResampleMethod::Mode::kNearest &&
+           HasVectorsOfChannels(node.input(0)) && node.output(0).rank() == node.input(0).rank() &&
+           node.output(0).dim(1) == node.input(0).dim(1);
+  }
+
  private:
   bool crops() const { return options_.method.coordinates == Coordinates::kCrop; }
 

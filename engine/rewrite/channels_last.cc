@@ -15,13 +15,18 @@
 namespace onnxd {
 namespace {
 
-// Those of the graph's convolutions. A transposition of another rank has another purpose.
+// Those of the nodes that need the layout. A transposition of another rank has another purpose.
 using Ranks = absl::flat_hash_set<int>;
 
 void SetAttribute(Node& node, std::string_view name, const Attribute& value) {
   for (auto& [key, attribute] : node.attributes) {
     if (key == name) attribute = value;
   }
+}
+
+bool NeedsChannelsLast(Graph& graph, const Node& node) {
+  const auto* op = node.As<ImageOperator>();
+  return op != nullptr && op->NeedsChannelsLast(NodeOperands(node, graph.values).info());
 }
 
 // Moves one node, whose images all have one rank.
@@ -117,7 +122,7 @@ class Mover {
   ValueId MoveImageOperator(const ImageOperator& op) {
     const auto is_image = [&op](int input) { return op.IsImageInput(input); };
     if (!HasRankedInputs(editor_, root_)) return kNoValue;
-    if (!op.NeedsChannelsLast() && !Gains(is_image)) return kNoValue;
+    if (!NeedsChannelsLast(graph_, root_) && !Gains(is_image)) return kNoValue;
     for (int i = 0; i < std::ssize(root_.inputs); ++i) {
       const ValueId input = root_.inputs[i];
       if (input != kNoValue && is_image(i) && editor_.info(input).rank() != rank_) return kNoValue;
@@ -235,18 +240,13 @@ class Mover {
   Node node_;
 };
 
-bool NeedsChannelsLast(const Node& node) {
-  const auto* op = node.As<ImageOperator>();
-  return op != nullptr && op->NeedsChannelsLast();
-}
-
 // The rank of the node's images; 0 if the node is of no concern.
-int ImageRank(const GraphEditor& editor, const Node& node, const Ranks& ranks) {
+int ImageRank(Graph& graph, const GraphEditor& editor, const Node& node, const Ranks& ranks) {
   if (node.inputs.empty() || !node.subgraphs.empty()) return 0;
   const auto is_transposed = [&](ValueId input) {
     return editor.Producer(input, "Transpose") != nullptr;
   };
-  if (!NeedsChannelsLast(node) && std::ranges::none_of(node.inputs, is_transposed)) return 0;
+  if (!NeedsChannelsLast(graph, node) && std::ranges::none_of(node.inputs, is_transposed)) return 0;
   const int rank = editor.info(node.As<Elementwise>() ? node.outputs[0] : node.inputs[0]).rank();
   return ranks.contains(rank) ? rank : 0;
 }
@@ -256,12 +256,12 @@ int ImageRank(const GraphEditor& editor, const Node& node, const Ranks& ranks) {
 void MoveChannelsLast(Graph& graph, const OperatorRegistry& operators) {
   Ranks ranks;
   for (const Node& node : graph.nodes) {
-    const int rank = NeedsChannelsLast(node) ? graph.values[node.inputs[0]].rank() : 0;
+    const int rank = NeedsChannelsLast(graph, node) ? graph.values[node.inputs[0]].rank() : 0;
     if (rank >= 3) ranks.insert(rank);
   }
   if (ranks.empty()) return;
   const auto move = [&](const Match& match, GraphPatch& patch) {
-    const int rank = ImageRank(match.graph(), match.root(), ranks);
+    const int rank = ImageRank(graph, match.graph(), match.root(), ranks);
     return rank == 0 ? kNoValue : Mover(match, patch, graph, operators, rank).Move();
   };
   ApplyRewrites(graph, operators, {{.name = "channels-last", .pattern = Op(""), .replace = move}});

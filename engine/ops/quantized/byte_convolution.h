@@ -28,7 +28,7 @@ class ByteConvolution final : public ImageOperator, public QuantizedProduct {
 
   OperatorPtr InChannelsLast(const NodeInfo& node) const override;
   bool IsImageInput(int input) const override;
-  bool NeedsChannelsLast() const override { return true; }
+  bool NeedsChannelsLast(const NodeInfo& /*node*/) const override { return true; }
 
  private:
   // One for each group, or one for all the channels of a depthwise convolution.

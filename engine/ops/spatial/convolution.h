@@ -49,7 +49,7 @@ class Convolution final : public ImageOperator {
 
   OperatorPtr InChannelsLast(const NodeInfo& node) const override;
   bool IsImageInput(int input) const override { return input == kImage || input == kResidual; }
-  bool NeedsChannelsLast() const override { return true; }
+  bool NeedsChannelsLast(const NodeInfo& /*node*/) const override { return true; }
 
  private:
   absl::StatusOr<simd::WindowAxes> Slide(Dims image, Dims weights) const;

@@ -23,7 +23,7 @@ class ImageOperator : public Operator {
 
   // Whether moving is worth a transposition on either side. Otherwise the operator is moved only
   // when one of its images is channels-last already.
-  virtual bool NeedsChannelsLast() const { return false; }
+  virtual bool NeedsChannelsLast(const NodeInfo& /*node*/) const { return false; }
 };
 
 // Transpose's `perm`, from one layout to the other.
@@ -67,6 +67,11 @@ inline absl::Status CheckIsImage(const ValueInfo& x) {
   if (x.rank() >= 3) return absl::OkStatus();
   return Invalid("the input needs a batch, channels and at least one more axis, but has rank %d",
                  x.rank());
+}
+
+// For kernels whose vectors lie along the channels, and which are scalar in the file's layout.
+inline bool HasVectorsOfChannels(const ValueInfo& x) {
+  return x.dtype == DType::kFloat32 && x.rank() >= 3 && x.dim(1) >= 8;
 }
 
 // RowAxis for an operator that treats each image of input 0 apart.

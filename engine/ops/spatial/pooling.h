@@ -34,6 +34,9 @@ class Pooling final : public ImageOperator {
   std::optional<int> RowAxis(const RowContext& ctx, int output) const override;
   double Flops(const NodeInfo& node) const override;
   OperatorPtr InChannelsLast(const NodeInfo& node) const override;
+  bool NeedsChannelsLast(const NodeInfo& node) const override {
+    return !options_.global && HasVectorsOfChannels(node.input(0));
+  }
 
  private:
   absl::StatusOr<simd::WindowAxes> Slide(Dims spatial) const;

@@ -90,6 +90,20 @@ def test_fusion(body, expected):
 
 
 @pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("y = AveragePool<kernel_shape=[3,3]>(x)", between_transposes("AveragePool")),
+        ('y = Resize<mode="linear">(x, , twice)', between_transposes("Resize")),
+        # Near misses.
+        ("y = GlobalAveragePool(x)", "GlobalAveragePool"),
+        ("y = Resize(x, , twice)", "Resize"),
+    ],
+)
+def test_pools_and_interpolation_are_worth_their_own_transpositions(body, expected):
+    assert steps(body) == expected
+
+
+@pytest.mark.parametrize(
     "middle",
     [
         "b = MaxPool<kernel_shape=[3,2], strides=[2,1], pads=[1,0,1,1]>(a)",
