@@ -68,6 +68,7 @@ ImportedModel ImportAndDescribe(const ModelSource& source, const LoadOptions& op
 struct Variant {
   Graph graph;
   std::vector<ImportedModel::Feed> feeds;
+  Reservation bookkeeping;
   Program program{graph};
 };
 
@@ -77,6 +78,7 @@ absl::StatusOr<std::unique_ptr<Variant>> CompileVariant(ImportedModel& imported,
   variant->graph = std::move(imported.graph);
   variant->feeds = std::move(imported.feeds);
   RETURN_IF_ERROR(Compile(variant->graph, options.rewrites, options.limits));
+  ASSIGN_OR_RETURN(variant->bookkeeping, Reservation::Make(BookkeepingBytes(variant->graph)));
   return variant;
 }
 

@@ -37,7 +37,10 @@ void WalkNodes(NodeList& nodes, const Place& owner, const ProtoVisitor& visitor)
       }
       const std::string& label =
           node.name().empty() && node.output_size() > 0 ? node.output(0) : node.name();
-      const std::string name = is_constant ? node.output(0) : label + "." + attribute.name();
+      // A long label is not copied whole for each of what may be many attributes.
+      constexpr size_t kLongestLabel = 1024;
+      const std::string member = label.substr(0, kLongestLabel) + "." + attribute.name();
+      const std::string& name = is_constant ? node.output(0) : member;
       const Place place = AttributePlace(
           owner.Part(absl::StrCat("node ", index, " ", Quoted(label)), "node", index), node, i);
       is_literal ? visitor.literal(name, attribute, place)

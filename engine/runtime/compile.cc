@@ -111,4 +111,15 @@ absl::Status Compile(Graph& graph, bool rewrites, const ModelLimits& limits) {
   return Compiler(rewrites, limits).Compile(graph);
 }
 
+int64_t BookkeepingBytes(const Graph& graph) {
+  constexpr int64_t kTypicalOperatorBytes = 128;
+  auto bytes = static_cast<int64_t>(graph.values.size() * sizeof(ValueInfo));
+  for (const Node& node : graph.nodes) {
+    bytes += sizeof(Node) + kTypicalOperatorBytes + node.place.size() +
+             (node.inputs.size() + node.outputs.size()) * sizeof(ValueId);
+    for (const auto& subgraph : node.subgraphs) bytes += BookkeepingBytes(subgraph->graph);
+  }
+  return bytes;
+}
+
 }  // namespace onnxd

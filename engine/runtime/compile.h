@@ -9,4 +9,7 @@ namespace onnxd {
 // asked to, folds what is left to fold, packs the weights and frees their originals.
 absl::Status Compile(Graph& graph, bool rewrites, const ModelLimits& limits);
 
+// About how much memory a compiled graph takes, apart from its tensors.
+int64_t BookkeepingBytes(const Graph& graph);
+
 }  // namespace onnxd

@@ -79,6 +79,21 @@ TEST(Int8GemmTest, SumsAreExactWhateverTheWeights) {
   }
 }
 
+// Equal weights reach each bound of a pair and of a four exactly, and then pass it by one.
+TEST(Int8GemmTest, SumsAreExactAtTheBounds) {
+  for (int weight = -128; weight < 128; ++weight) {
+    Product product = {2, 40, 3, 0};
+    std::ranges::fill(product.a, 255);
+    std::ranges::fill(product.b, weight);
+    const std::vector<int32_t> sums = product.Sums();
+    OnEveryTarget([&] {
+      for (const ByteSpread hint : {ByteSpread::kAny, ByteSpread::kMostlySmall}) {
+        EXPECT_EQ(product.Run<int32_t>({}, hint), sums) << "weight " << weight;
+      }
+    });
+  }
+}
+
 // The scales are powers of two, so that every step is exact and ties do occur.
 TEST(Int8GemmTest, EpiloguesScaleAddAndRound) {
   const Product product = {6, 8, 75, 9};

@@ -94,3 +94,13 @@ def test_a_large_batch_whose_rows_meet_is_run_whole():
     a = np.arange(20 * 1024, dtype=np.float32).reshape(20, 1024, 1)
     inputs = {"a": a, "b": np.zeros((20, 1, 1024), np.float32)}
     np.testing.assert_array_equal(wide_middle("ReduceMax <axes = [0]> (m)").run(inputs)[0], a[-1:])
+
+
+def test_the_nodes_of_loaded_models_count_against_the_memory_budget():
+    nodes = " ".join(f"v{i + 1} = Sin (v{i})" for i in range(5000))
+    model = engine.text_model(f"g (float v0) => (float v5000) {{ {nodes} }}")
+    held = []
+    with engine.memory_budget(32 << 20), pytest.raises(engine.Refused, match="--memory-budget"):
+        for _ in range(40):
+            held.append(engine.load(model))
+    assert held
