@@ -86,6 +86,20 @@ absl::StatusOr<RowState> FollowSizes(const RowStep& step, int output) {
   return varying == 0 ? RowState{} : RowState{.kind = Kind::kSizes, .varying = varying};
 }
 
+// Whether the output's size on `axis` is the same for every batch. Rows that land there fit only
+// for one number of rows, as when the batch axis is squeezed away.
+bool HasFixedSize(const RowStep& step, const ValueInfo& result, int axis) {
+  for (int i = 0; i < step.info.num_inputs(); ++i) {
+    for (int own = 0; step.info.has_input(i) && own < step.info.input(i).rank(); ++own) {
+      if (own != step.inputs[i].axis && step.info.input(i).dim(own) == result.dim(axis))
+        return true;
+    }
+  }
+  if (!step.Is("Reshape") || !step.info.has_input(1)) return false;
+  const std::optional<ValueInfo::Elements> target = step.info.input(1).Sizes();
+  return step.inputs[1].kind == Kind::kFixed && !(target && (*target)[axis].known);
+}
+
 absl::StatusOr<RowState> FollowRows(const RowStep& step, int output) {
   const std::string& place = step.node.place;
   const std::optional<int> shape_operand = step.node.op->ShapeOperand();
@@ -105,6 +119,9 @@ absl::StatusOr<RowState> FollowRows(const RowStep& step, int output) {
   const int axis = step.node.op->RowAxis(RowContext(step.info, axes, kBatch), output).value_or(-1);
   if (axis < 0 || axis >= result.rank() || IsKnown(result.dim(axis))) {
     return Obstacle("%s may mix the rows of a batch", place);
+  }
+  if (HasFixedSize(step, result, axis)) {
+    return Obstacle("%s fits only one number of rows", place);
   }
   if (shape_operand && step.info.has_input(*shape_operand) &&
       step.inputs[*shape_operand].kind == Kind::kSizes) {

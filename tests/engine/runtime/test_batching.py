@@ -14,6 +14,7 @@ CONSTANTS = {
     "l0": [0],
     "l1": [1],
     "l2": [2],
+    "l3": [3],
     "rest": [-1],
     "far": [-99],
     "l12": [1, 2],
@@ -151,6 +152,22 @@ def test_the_node_that_mixes_rows_is_named(op_type):
 )
 def test_an_input_or_output_without_rows_is_named(body, x, obstacle):
     assert obstacle in engine.check(model_of(body, x)).batching_obstacle
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Squeeze(x, l0)",
+        "t = Concat<axis = 0>(ms, l2, l3)  y = Reshape(x, t)",
+        "k = Mul(ms, l2)  t = Concat<axis = 0>(k, l3)  y = Reshape(x, t)",
+    ],
+)
+def test_a_model_that_takes_one_row_only_is_not_proved(body):
+    model = engine.load(model_of(body))
+    assert "fits only one number of rows" in model.report.batching_obstacle
+    model.run({"x": np.zeros((1, 4, 6), np.float32)})
+    with pytest.raises(engine.RunError):
+        model.run({"x": np.zeros((2, 4, 6), np.float32)})
 
 
 def test_whatever_is_proved_of_a_chain_of_operators_holds():
