@@ -176,7 +176,7 @@ void BlendPixels(const Blend& blend, const void* in, void* out, Parallel& parall
   for (const BlendAxis& axis : blend.axes) {
     if (axis.reaches.empty()) return;
     pixels *= std::ssize(axis.reaches);
-    reads *= std::max<int64_t>(axis.reaches[axis.reaches.size() / 2].count, 1);
+    reads *= std::max<int64_t>(std::ranges::max(axis.reaches, {}, &Reach::count).count, 1);
   }
   const int64_t width = std::ssize(blend.axes.back().reaches);
   const int64_t pixel_bytes = blend.channels * ElementSize(blend.dtype);

@@ -141,7 +141,10 @@ void Gemm(const GemmArgs& args, Parallel& parallel) {
     const int64_t count = std::min(size, end * unit) - begin * unit;
     Gemm(by_rows ? args.Rows(begin * unit, count) : args.Columns(begin * unit, count));
   };
-  const int64_t most_units = std::max<int64_t>(std::llround(units * kMostTaskWork / work), 8);
+  // A narrow panel takes about as long as a full one.
+  const double padded_work = work / columns * RoundUp(columns, PanelWidth());
+  const int64_t most_units =
+      std::max<int64_t>(std::llround(units * kMostTaskWork / padded_work), 8);
   const bool b_stays_cached = columns * args.b.depth <= CacheFloats() / 2;
   const int64_t least_for_b = by_rows && !b_stays_cached ? enough_rows / unit : 1;
   const auto grain = static_cast<int64_t>(std::ceil(units * kLeastTaskWork / work));

@@ -14,6 +14,21 @@ struct alignas(kAlignment) Share {
   int64_t end;
 };
 
+// One worker of a team, which keeps its tasks to itself but still hears of an interruption.
+class LoneWorker final : public Parallel {
+ public:
+  explicit LoneWorker(const Parallel& team) : team_(team) {}
+
+  int workers() const override { return 1; }
+  void For(int64_t tasks, absl::FunctionRef<void(int64_t, int)> body) override {
+    Serial().For(tasks, body);
+  }
+  bool Interrupted() const override { return team_.Interrupted(); }
+
+ private:
+  const Parallel& team_;
+};
+
 }  // namespace
 
 void ForShares(Parallel& parallel, int64_t count, int64_t grain,
@@ -53,8 +68,8 @@ void RunParts(Parallel& parallel, int64_t parts, bool one_per_worker, std::byte*
   };
   if (!one_per_worker) return run(0, parts, 0, parallel);
   ForShares(parallel, parts, 1, [&](int64_t begin, int64_t end, int worker) {
-    Serial serial;
-    run(begin, end, worker, serial);
+    LoneWorker alone(parallel);
+    run(begin, end, worker, alone);
   });
 }
 

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "engine/base/work_meter.h"
 #include "engine/graph/operator_registry.h"
-#include "engine/ops/common/work_meter.h"
 #include "engine/ops/spatial/batch_norm.h"
 
 namespace onnxd {
@@ -49,7 +49,7 @@ class Lrn final : public ImageOperator {
     return [this, split = SplitAt(x.shape, axis)](RunContext& run) {
       const int64_t count = split.outer * split.inner;
       run.parallel().ForRanges(count, 1024 / split.size, [&](int64_t begin, int64_t end, int) {
-        WorkMeter meter(run);
+        WorkMeter meter(run.parallel());
         for (int64_t i = begin; i < end && !meter.ShouldStop(1); ++i) {
           const int64_t at = i / split.inner * split.size * split.inner + i % split.inner;
           NormalizePixel(run.input<float>(0) + at, split, meter, run.output<float>(0) + at);

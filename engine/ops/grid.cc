@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "engine/base/work_meter.h"
 #include "engine/graph/operator_registry.h"
 #include "engine/ops/common/input_shapes.h"
-#include "engine/ops/common/work_meter.h"
 #include "engine/ops/spatial/layout.h"
 #include "engine/ops/spatial/stencil.h"
 
@@ -49,7 +49,7 @@ class GridSample final : public Operator {
     const int64_t most_taps = x.channels << (2 * x.spatial.size());
     return [this, x, points, most_taps](RunContext& run) {
       run.parallel().ForRanges(x.batch * points, 256, [&](int64_t begin, int64_t end, int) {
-        WorkMeter meter(run);
+        WorkMeter meter(run.parallel());
         for (int64_t point = begin; point < end && !meter.ShouldStop(most_taps); ++point) {
           Sample(x, points, point, run);
         }

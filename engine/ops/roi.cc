@@ -4,8 +4,8 @@
 #include <limits>
 
 #include "absl/strings/str_join.h"
+#include "engine/base/work_meter.h"
 #include "engine/graph/operator_registry.h"
-#include "engine/ops/common/work_meter.h"
 
 namespace onnxd {
 namespace {
@@ -52,7 +52,7 @@ class RoiPooling : public Operator {
         const float* image = x.data<float>() + region.image * (x.size() / x.dim(0));
         float* out = run.output<float>(0) + i * x.dim(1) * height_ * width_;
         if (!run.CheckInterrupt().ok()) return;
-        WorkMeter meter(run);
+        WorkMeter meter(run.parallel());
         for (int64_t bin = 0; bin < height_ * width_ && !meter.ShouldStop(1); ++bin) {
           PoolBin(x.shape(), image, region, bin / width_, bin % width_, meter, out + bin);
         }

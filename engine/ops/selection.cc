@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "engine/base/work_meter.h"
 #include "engine/kernels/convert.h"
-#include "engine/ops/common/work_meter.h"
 #include "engine/ops/movement/operands.h"
 
 namespace onnxd {
@@ -136,7 +136,7 @@ class NonMaxSuppression final : public Operator {
     int64_t* chosen = waiting + boxes;
     auto* kept = reinterpret_cast<Box*>(chosen + scores.size());
     int64_t total = 0;
-    WorkMeter meter(run);
+    WorkMeter meter(run.parallel());
     for (int64_t line = 0; line < scores.dim(0) * classes; ++line) {
       int64_t* end = waiting;
       for (int64_t i = line * boxes; i < (line + 1) * boxes; ++i) {

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_map.h"
-#include "engine/ops/common/work_meter.h"
+#include "engine/base/work_meter.h"
 #include "engine/ops/movement/operands.h"
 
 namespace onnxd {
@@ -91,7 +91,7 @@ class TfIdfVectorizer final : public Operator {
     const int64_t length = ctx.input(0).rank() == 0 ? 1 : ctx.input(0).dim(-1);
     Kernel kernel = [this, length](RunContext& run) {
       auto* tokens = run.scratch<int64_t>();
-      WorkMeter meter(run);
+      WorkMeter meter(run.parallel());
       for (int64_t row = 0; row < run.output_tensor(0).size() / columns_; ++row) {
         for (int64_t i = 0; i < length; ++i)
           tokens[i] = TokenAt(run.input_tensor(0), row * length + i);

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "engine/base/status.h"
+#include "engine/base/work_meter.h"
 #include "engine/kernels/conv/filter.h"
 #include "engine/kernels/tasks.h"
 #include "engine/kernels/transpose.h"
@@ -190,12 +191,13 @@ class DepthwiseFilter final : public Filter {
     // Lines are cut into pieces, for the sake of long sequences.
     constexpr int64_t kPiece = 252;
     const int64_t pieces = CeilDiv(x.output, kPiece);
-    const double work = static_cast<double>(std::min(kPiece, x.output)) * packed_.size() / 4;
-    const auto grain = static_cast<int64_t>((1 << 16) / work) + 1;
+    const int64_t work = std::min(kPiece, x.output) * packed_.size() / 4;
+    const int64_t grain = (1 << 16) / work + 1;
     const int64_t tasks = shape.batch * y.output * pieces;
     ForShares(parallel, tasks, grain, [&](int64_t begin, int64_t end, int) {
+      WorkMeter meter(parallel);
       for (int64_t task = begin; task < end; ++task) {
-        if (work > (1 << 20) && parallel.Interrupted()) return;
+        if (meter.ShouldStop(work)) return;
         const int64_t line = task / pieces;
         const int64_t first = task % pieces * kPiece;
         const WindowAxis::Taps taps = y.TapsInside(line % y.output);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "engine/base/status.h"
+#include "engine/base/work_meter.h"
 #include "engine/kernels/cache.h"
 #include "engine/kernels/conv/band.h"
 #include "engine/kernels/conv/filter.h"
@@ -197,11 +198,12 @@ class DirectFilter final : public Filter {
   void RunGroups(const GemmArgs& args, Parallel& parallel) const {
     const int64_t block = 16 * TileRows();
     const int64_t group_floats = PackedSize(args.b.depth, args.b.columns);
-    const int64_t grain = (1 << 17) / (std::min(block, args.rows) * group_floats + 1);
+    const int64_t work = std::min(block, args.rows) * group_floats + 1;
     const int64_t tasks = CeilDiv(args.rows, block) * weights_.groups;
-    ForShares(parallel, tasks, grain, [&](int64_t begin, int64_t end, int) {
+    ForShares(parallel, tasks, (1 << 17) / work, [&](int64_t begin, int64_t end, int) {
+      WorkMeter meter(parallel);
       for (int64_t task = begin; task < end; ++task) {
-        if (task % 256 == 255 && parallel.Interrupted()) return;
+        if (meter.ShouldStop(work)) return;
         const int64_t row = task / weights_.groups * block;
         const int64_t group = task % weights_.groups;
         const int64_t channel = group * weights_.outputs;

@@ -78,6 +78,7 @@ void RunBand(const SeparableConv& conv, const ConvShape& shape, const ConvOperan
   int64_t held_top = 0;
   int64_t held_bottom = 0;
   for (int64_t line = y.output * band / plan.bands; line < end; line += plan.step) {
+    if (parallel.Interrupted()) return;
     const int64_t lines = std::min(plan.step, end - line);
     const auto [top, bottom, part] = Band(y, line, lines);
     const float* wide = in + top * in_line;

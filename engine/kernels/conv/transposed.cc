@@ -5,7 +5,9 @@
 #include <numeric>
 #include <utility>
 
+#include "absl/numeric/int128.h"
 #include "engine/base/status.h"
+#include "engine/base/work_meter.h"
 #include "engine/kernels/blend.h"
 #include "engine/kernels/cache.h"
 #include "engine/kernels/conv/filter.h"
@@ -17,6 +19,16 @@
 namespace onnxd::simd {
 namespace {
 
+// The x in [0, modulus) for which value * x is 1, modulo `modulus`. The two are coprime.
+int64_t InverseModulo(int64_t value, int64_t modulus) {
+  int64_t inverse = 0;
+  for (int64_t rest = modulus, next = 1; value != 0;) {
+    inverse = std::exchange(next, inverse - rest / value * next);
+    rest = std::exchange(value, rest % value);
+  }
+  return (inverse + modulus) % modulus;
+}
+
 // Fills in the parts that land on outputs [first, first + count), where the parts of inputs start
 // with those of input `origin`.
 BlendAxis Overlaps(const WindowAxis& axis, int64_t first, int64_t count, int64_t origin,
@@ -24,17 +36,23 @@ BlendAxis Overlaps(const WindowAxis& axis, int64_t first, int64_t count, int64_t
   const int64_t common = std::gcd(axis.stride, axis.dilation);
   const int64_t tap_step = axis.stride / common;
   const int64_t input_step = axis.dilation / common;
-  for (int64_t o = 0; o < count; ++o) {
-    reaches[o] = {};
-    const int64_t at = first + o + axis.pad_begin;
+  // Parts land only on multiples of `common`. The taps that reach one are those that leave `phase`
+  // when divided by `tap_step`, and from one multiple to the next the phase grows by `turn`.
+  const int64_t turn = InverseModulo(input_step, tap_step);
+  const int64_t start = first + axis.pad_begin;
+  const int64_t multiple = CeilDiv(start, common);
+  auto phase = static_cast<int64_t>(absl::int128(multiple) * turn % tap_step);
+  std::fill_n(reaches, count, Reach());
+  for (int64_t at = multiple * common; at < start + count;
+       at += common, phase = (phase + turn) % tap_step) {
     const int64_t beyond = std::max<int64_t>(at - (axis.input - 1) * axis.stride, 0);
     const int64_t end = std::min(axis.kernel, at / axis.dilation + 1);
     int64_t tap = CeilDiv(beyond, axis.dilation);
-    if (axis.dilation == 1) tap += ((at - tap) % axis.stride + axis.stride) % axis.stride;
-    while (tap < end && (at - tap * axis.dilation) % axis.stride != 0) ++tap;
+    tap += (phase - tap % tap_step + tap_step) % tap_step;
     if (tap >= end) continue;
     const int64_t input = (at - tap * axis.dilation) / axis.stride;
-    reaches[o] = {(input - origin) * input_pitch + tap * tap_pitch, CeilDiv(end - tap, tap_step)};
+    reaches[at - start] = {(input - origin) * input_pitch + tap * tap_pitch,
+                           CeilDiv(end - tap, tap_step)};
   }
   const bool overlaps = tap_step < axis.kernel && input_step < axis.input;
   return {{reaches, static_cast<size_t>(count)},
@@ -137,9 +155,13 @@ class TransposedFilter final : public Filter {
     const int64_t line = LinePixels(shape);
     const float* in = operands.in + (image * cut.input + origin) * line * weights_.in_channels();
     const int64_t columns = weights_.taps * weights_.outputs;
+    const int64_t rows = images * inputs * line;
+    const int64_t work = std::min(MultiplySizes(rows, weights_.inputs * columns), kMaxElements);
+    WorkMeter meter(parallel);
     for (int64_t group = 0; group < weights_.groups; ++group) {
+      if (meter.ShouldStop(work)) return;
       const float* b = packed_.data<float>() + group * PackedSize(weights_.inputs, columns);
-      Gemm({images * inputs * line,
+      Gemm({rows,
             in + group * weights_.inputs,
             weights_.in_channels(),
             {b, weights_.inputs, columns, weights_.inputs * PanelWidth()},

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "engine/base/work_meter.h"
 #include "engine/kernels/blend.h"
 #include "engine/kernels/scratch.h"
 
@@ -123,11 +124,14 @@ template <typename T>
 absl::Status MaxPoolWithIndices(const Geometry& geometry, bool column_major, RunContext& run) {
   const int64_t pixels = Product(geometry.axes, &WindowAxis::input);
   const int64_t windows = Product(geometry.axes, &WindowAxis::output);
+  int64_t most_taps = 1;
+  for (const WindowAxis& axis : geometry.axes) most_taps *= std::min(axis.kernel, axis.input);
   T* values = run.output<T>(0);
   auto* indices = run.output<int64_t>(1);
   run.parallel().ForRanges(geometry.images * windows, 256, [&](int64_t begin, int64_t end, int) {
+    WorkMeter meter(run.parallel());
     for (int64_t i = begin; i < end; ++i) {
-      if (i % 256 == 0 && run.parallel().Interrupted()) return;
+      if (meter.ShouldStop(most_taps + 1)) return;
       const int64_t first = i / windows * pixels;
       const T* image = run.input<T>(0) + first;
       const int64_t best = FindLargest(image, geometry.axes, i % windows);

@@ -51,6 +51,43 @@ def test_a_long_kernel_stops_at_the_deadline(op_type):
     assert_stops(*next(forms(op_type, *operands, **attributes)))
 
 
+# The same for windows, which each algorithm slides in its own way.
+ENDLESS_WINDOWS = {
+    "in bands": lambda: ("Conv", [ones(4, 1, 2**21), ones(1, 1, 2**19)], {"pads": [1, 1]}),
+    "in groups": lambda: ("Conv", [ones(1, 4, 2**21), ones(2, 2, 2**18)], {"group": 2}),
+    "depthwise": lambda: (
+        "Conv",
+        [ones(1, 2, 2**11, 2**12), ones(2, 1, 2**11, 1)],
+        {"group": 2, "pads": [2**11, 0, 2**11, 0]},
+    ),
+    "mostly over padding": lambda: (
+        "AveragePool",
+        [ones(1, 1, 2**21)],
+        {"kernel_shape": [2**20], "pads": [0, 2**22]},
+    ),
+    "with indices": lambda: (
+        "MaxPool",
+        [ones(1, 1, 2**21)],
+        {"kernel_shape": [2**20], "outputs": 2},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ENDLESS_WINDOWS)
+def test_large_windows_stop_at_the_deadline(name):
+    op_type, operands, attributes = ENDLESS_WINDOWS[name]()
+    assert_stops(*next(forms(op_type, *operands, **attributes)))
+
+
+def test_the_taps_of_a_sparse_transposed_window_are_found_without_a_search():
+    taps = 2**19
+    wanted = np.zeros((1, 1, 4 * taps), np.float32)
+    wanted[..., : 2 * taps : 2] = 1
+    wanted[..., 2 * taps + 1 :: 2] = 2
+    x = np.float32([[[1, 2]]])
+    gives(wanted, "ConvTranspose", x, ones(1, 1, taps), strides=[2 * taps + 1], dilations=[2])
+
+
 def test_a_sum_of_one_value_many_times_stops_at_the_deadline():
     inputs = {"x": ones(2**23, dtype=np.float64)}
     assert_stops(engine.node_model("Sum", inputs, order=["x"] * 2**15), inputs)

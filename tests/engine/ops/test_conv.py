@@ -51,6 +51,8 @@ def test_conv(x, w, attributes):
         ((1, 2, 5, 4), (2, 3, 3, 3), {"strides": [2, 2], "auto_pad": "SAME_LOWER"}),
         ((1, 2, 5, 4), (2, 3, 3, 3), {"strides": [3, 2], "output_shape": [12, 8]}),
         ((1, 2, 3, 4, 3), (2, 2, 2, 3, 2), {"strides": [2, 2, 1], "dilations": [2, 3, 2]}),
+        ((1, 2, 9, 8), (2, 3, 9, 7), {"strides": [7, 10], "dilations": [3, 6], "pads": [5] * 4}),
+        ((1, 2, 9000), (2, 40, 6), {"strides": [5], "dilations": [7], "pads": [3, 1]}),
     ],
 )
 def test_conv_transpose(x, w, attributes):

@@ -4,20 +4,20 @@
 
 #include <cstdint>
 
-#include "engine/graph/run_context.h"
+#include "engine/base/parallel.h"
 
 namespace onnxd {
 
-// Each thread needs its own. A kernel that it has stopped returns RunContext::CheckInterrupt().
+// Each thread needs its own. An operator that it has stopped returns RunContext::CheckInterrupt().
 class WorkMeter {
  public:
-  explicit WorkMeter(const RunContext& run) : run_(run) {}
+  explicit WorkMeter(const Parallel& parallel) : parallel_(parallel) {}
 
   // Counts `operations` more, and asks the run once they add up to about a millisecond.
   bool ShouldStop(int64_t operations) {
     operations_ += operations;
     if (operations_ < kBetweenChecks) return false;
-    if (!run_.CheckInterrupt().ok()) return true;
+    if (parallel_.Interrupted()) return true;
     operations_ = 0;
     return false;
   }
@@ -25,7 +25,7 @@ class WorkMeter {
  private:
   static constexpr int64_t kBetweenChecks = 1 << 20;
 
-  const RunContext& run_;
+  const Parallel& parallel_;
   int64_t operations_ = 0;
 };
 
