@@ -5,25 +5,19 @@
 namespace onnxd {
 namespace {
 
-Convolution::Options ReadOptions(NodeReader& node) {
-  Convolution::Options options = {.window = Window::Read(node), .groups = node.Int("group", 1)};
-  if (options.groups < 1) {
-    node.Refuse(Invalid("group must be at least 1, but is %d", options.groups));
-  }
-  return options;
+OperatorOr MakeConv(NodeReader& node) {
+  return std::make_shared<Convolution>(Convolution::Options::Read(node));
 }
 
-OperatorOr MakeConv(NodeReader& node) { return std::make_shared<Convolution>(ReadOptions(node)); }
-
 OperatorOr MakeConvTranspose(NodeReader& node) {
-  Convolution::Options options = ReadOptions(node);
+  Convolution::Options options = Convolution::Options::Read(node);
   options.transposed = true;
   return std::make_shared<Convolution>(std::move(options));
 }
 
 OperatorOr MakeFusedConv(NodeReader& node) {
   using enum simd::ActivationKind;
-  Convolution::Options options = ReadOptions(node);
+  Convolution::Options options = Convolution::Options::Read(node);
   const auto kind =
       node.Choice<simd::ActivationKind>("activation", {{"", kNone},
                                                        {"Relu", kRelu},

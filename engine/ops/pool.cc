@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "engine/graph/operator_registry.h"
+#include "engine/ops/math/strided_offset.h"
 #include "engine/ops/spatial/pooling.h"
 
 namespace onnxd {
@@ -61,13 +62,9 @@ class MaxUnpool final : public Operator {
       const int64_t size = ElementCount(implied);
       std::fill_n(y.mutable_data(), y.byte_size(), std::byte{0});
       const std::byte* from = run.input<std::byte>(0);
-      for (int64_t index : run.input_tensor(1).values<int64_t>()) {
+      for (const int64_t index : run.input_tensor(1).values<int64_t>()) {
         if (index < 0 || index >= size) return Invalid("index %d is outside [0, %d)", index, size);
-        int64_t at = 0;
-        for (size_t i = implied.size(); i-- > 0; index /= implied[i]) {
-          at += index % implied[i] * strides[i];
-        }
-        std::copy_n(from, width, y.mutable_data() + at * width);
+        std::copy_n(from, width, y.mutable_data() + StridedOffset(implied, strides, index) * width);
         from += width;
       }
       return absl::OkStatus();

@@ -15,10 +15,7 @@ Factory MatMulOf(const ProductForm& form) {
 
 Factory ConvolutionOf(const ProductForm& form) {
   return [form](NodeReader& node) {
-    Convolution::Options options = {.window = Window::Read(node), .groups = node.Int("group", 1)};
-    if (options.groups < 1) {
-      node.Refuse(Invalid("group must be at least 1, but is %d", options.groups));
-    }
+    Convolution::Options options = Convolution::Options::Read(node);
     if (node.Bool("channels_last", false)) options.layout = Layout::kChannelsLast;
     return std::make_shared<ByteConvolution>(form, std::move(options));
   };

@@ -23,10 +23,6 @@ bool ReadsPadding(const WindowAxis& axis) {
   return axis.pad_begin > 0 || Extent(axis) > axis.input;
 }
 
-bool IsPointwise(const WindowAxis& axis) {
-  return axis.kernel == 1 && axis.stride == 1 && axis.pad_begin == 0 && axis.output == axis.input;
-}
-
 // Copies the image into one that has the extents as its sizes.
 void Pad(const ConvShape& shape, int64_t channels, const float* in, float* padded,
          Parallel& parallel) {
@@ -158,7 +154,7 @@ class DirectFilter final : public Filter {
   struct Scratch {
     Scratch(const DirectFilter& filter, const ConvShape& shape, std::byte* memory)
         : layout(memory) {
-      if (std::ranges::all_of(shape.axes, IsPointwise)) return;
+      if (shape.is_pointwise()) return;
       row_offsets = layout.Take<int64_t>(shape.out_pixels());
       segments = layout.Take<int64_t>(filter.weights_.taps);
       if (std::ranges::none_of(shape.axes, ReadsPadding)) return;

@@ -1,6 +1,7 @@
 // Convolutions on channels-last images. Each algorithm packs the weights in its own way.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -31,6 +32,13 @@ struct ConvWeights {
 struct ConvShape {
   int64_t in_pixels() const { return batch * Product(axes, &WindowAxis::input); }
   int64_t out_pixels() const { return batch * Product(axes, &WindowAxis::output); }
+  // Whether each output pixel reads the input pixel at its own place, and no other.
+  bool is_pointwise() const {
+    return std::ranges::all_of(axes, [](const WindowAxis& axis) {
+      return axis.kernel == 1 && axis.stride == 1 && axis.pad_begin == 0 &&
+             axis.output == axis.input;
+    });
+  }
 
   int64_t batch = 1;
   WindowAxes axes;

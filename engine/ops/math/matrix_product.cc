@@ -5,6 +5,7 @@
 #include "engine/kernels/transpose.h"
 #include "engine/ops/math/broadcast_loop.h"
 #include "engine/ops/math/numbers.h"
+#include "engine/ops/math/strided_offset.h"
 
 namespace onnxd {
 namespace {
@@ -163,15 +164,12 @@ class Products {
     });
   }
 
-  int64_t IndexIn(const Shape& strides, int64_t index) const {
-    int64_t own = 0;
-    for (size_t axis = stack_.size(); axis-- > 0; index /= stack_[axis]) {
-      own += index % stack_[axis] * strides[axis];
-    }
-    return own;
+  int64_t OffsetOfA(int64_t index) const {
+    return StridedOffset(stack_, a_strides_, index) * rows_ * depth_;
   }
-  int64_t OffsetOfA(int64_t index) const { return IndexIn(a_strides_, index) * rows_ * depth_; }
-  int64_t OffsetOfB(int64_t index) const { return IndexIn(b_strides_, index) * depth_ * columns_; }
+  int64_t OffsetOfB(int64_t index) const {
+    return StridedOffset(stack_, b_strides_, index) * depth_ * columns_;
+  }
 
   simd::MatrixB MatrixB(const float* data) const {
     return {data, depth_, columns_, transpose_b_ ? 1 : columns_, transpose_b_ ? depth_ : 1};

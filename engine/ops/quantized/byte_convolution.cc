@@ -30,12 +30,6 @@ void MoveChannelsLast(const Tensor& tensor, void* to, Parallel& parallel) {
                   parallel);
 }
 
-bool IsPointwise(const simd::WindowAxes& axes) {
-  return std::ranges::all_of(axes, [](const simd::WindowAxis& axis) {
-    return axis.kernel == 1 && axis.stride == 1 && axis.pad_begin == 0 && axis.input == axis.output;
-  });
-}
-
 }  // namespace
 
 OperatorPtr ByteConvolution::WithForm(const ProductForm& form) const {
@@ -114,7 +108,7 @@ absl::Status ByteConvolution::Run(const simd::ConvShape& shape, RunContext& run)
     }
     const simd::ByteImages images = {args.a, image + x.size(), args.a_stride, channels,
                                      static_cast<uint8_t>(args.a_quantization.zero_point)};
-    if (!IsPointwise(shape.axes)) {
+    if (!shape.is_pointwise()) {
       args.gather = [&](int64_t first, int64_t count, uint8_t* to, int64_t stride) {
         simd::GatherPatches(images, shape.axes, first, count, to, stride);
       };

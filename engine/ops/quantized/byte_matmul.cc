@@ -4,6 +4,7 @@
 #include "engine/kernels/transpose.h"
 #include "engine/ops/math/broadcast_loop.h"
 #include "engine/ops/math/matrix_product.h"
+#include "engine/ops/math/strided_offset.h"
 #include "engine/ops/quantized/linear_quantizer.h"
 
 namespace onnxd {
@@ -35,14 +36,6 @@ struct Stack {
 
 // The calls of the kernel: one for each element of `calls`.
 struct ByteMatMul::Sizes {
-  int64_t IndexIn(const Shape& strides, int64_t call) const {
-    int64_t index = 0;
-    for (size_t axis = calls.size(); axis-- > 0; call /= calls[axis]) {
-      index += call % calls[axis] * strides[axis];
-    }
-    return index;
-  }
-
   Shape calls;
   // In calls' worth of A, and in matrices of B.
   Shape a_strides;
@@ -126,8 +119,8 @@ absl::Status ByteMatMul::Run(const Sizes& sizes, RunContext& run) const {
   int64_t packed_matrix = -1;
   const int64_t calls = ElementCount(sizes.calls);
   for (int64_t call = 0; call < calls; ++call) {
-    const int64_t row = sizes.IndexIn(sizes.a_strides, call) * sizes.rows;
-    const int64_t matrix = sizes.IndexIn(sizes.b_strides, call);
+    const int64_t row = StridedOffset(sizes.calls, sizes.a_strides, call) * sizes.rows;
+    const int64_t matrix = StridedOffset(sizes.calls, sizes.b_strides, call);
     if (weights_ == nullptr && std::exchange(packed_matrix, matrix) != matrix) {
       ASSIGN_OR_RETURN(packed, Pack(run.input_tensor(form_[kB]), matrix, simd::ByteSpread::kAny));
     }

@@ -67,6 +67,14 @@ absl::Status RunFilter(const simd::Filter& filter, const simd::ConvShape& shape,
 
 }  // namespace
 
+Convolution::Options Convolution::Options::Read(NodeReader& node) {
+  Options options = {.window = Window::Read(node), .groups = node.Int("group", 1)};
+  if (options.groups < 1) {
+    node.Refuse(Invalid("group must be at least 1, but is %d", options.groups));
+  }
+  return options;
+}
+
 simd::ConvWeights Convolution::SizesOf(Dims weights) const {
   const int64_t shared = weights[0] / options_.groups;
   return {.groups = options_.groups,

@@ -17,6 +17,9 @@ class Convolution final : public ImageOperator {
   enum Input : uint8_t { kImage, kWeights, kBias, kResidual };
 
   struct Options {
+    // The window and the groups, which every kind of convolution has.
+    static Options Read(NodeReader& node);
+
     Window window;
     int64_t groups = 1;
     bool transposed = false;
