@@ -45,17 +45,9 @@ absl::Status Place(const Tensor& part, int64_t first, int64_t count, int64_t row
   return absl::OkStatus();
 }
 
-}  // namespace
-
-absl::StatusOr<std::vector<Value>> RunInSlices(const Program& program,
-                                               std::span<const Value> inputs,
-                                               const RunEnvironment& environment) {
-  const int64_t rows = RowCount(inputs);
-  if (rows <= 1) return program.Run(inputs, environment);
-  ASSIGN_OR_RETURN(const int64_t arena_bytes, program.ArenaBytes(inputs, environment));
-  if (arena_bytes <= kSliceArenaBytes) return program.Run(inputs, environment);
-
-  const int64_t step = CeilDiv(rows, CeilDiv(arena_bytes, kSliceArenaBytes));
+absl::StatusOr<std::vector<Value>> RunSlices(const Program& program, std::span<const Value> inputs,
+                                             int64_t rows, int64_t step,
+                                             const RunEnvironment& environment) {
   std::vector<Value> outputs;
   for (int64_t first = 0; first < rows; first += step) {
     const int64_t count = std::min(step, rows - first);
@@ -67,6 +59,22 @@ absl::StatusOr<std::vector<Value>> RunInSlices(const Program& program,
     }
   }
   return outputs;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<Value>> RunInSlices(const Program& program,
+                                               std::span<const Value> inputs,
+                                               const RunEnvironment& environment) {
+  const int64_t rows = RowCount(inputs);
+  if (rows <= 1) return program.Run(inputs, environment);
+  ASSIGN_OR_RETURN(const int64_t arena_bytes, program.ArenaBytes(inputs, environment));
+  if (arena_bytes <= kSliceArenaBytes) return program.Run(inputs, environment);
+
+  const int64_t step = CeilDiv(rows, CeilDiv(arena_bytes, kSliceArenaBytes));
+  absl::StatusOr<std::vector<Value>> outputs = RunSlices(program, inputs, rows, step, environment);
+  // A message should give the request's own shapes, and some graphs refuse a batch that is short.
+  return absl::IsInvalidArgument(outputs.status()) ? program.Run(inputs, environment) : outputs;
 }
 
 }  // namespace onnxd
