@@ -48,7 +48,7 @@ void AddFailure(Report& report, const absl::Status& status) {
   report.findings.push_back(log.Take().front());
 }
 
-ImportedModel ImportAndDescribe(const ModelSource& source, const LoadOptions& options) {
+ImportedModel ImportAndDescribe(const ImportSource& source, const LoadOptions& options) {
   ImportedModel model;
   const absl::Status status = Guarded([&] {
     model = Import(source, {.limits = options.limits});
@@ -90,7 +90,7 @@ std::pair<uintmax_t, std::filesystem::file_time_type> FileStamp(const std::strin
 
 class LoadedModel final : public Model {
  public:
-  LoadedModel(ModelSource source, LoadOptions options, Report report,
+  LoadedModel(ImportSource source, LoadOptions options, Report report,
               std::unique_ptr<Variant> variant)
       : source_(std::move(source)),
         stamp_(FileStamp(source_.path)),
@@ -205,7 +205,7 @@ class LoadedModel final : public Model {
     return overridable_.get();
   }
 
-  ModelSource source_;
+  ImportSource source_;
   const std::pair<uintmax_t, std::filesystem::file_time_type> stamp_;
   const LoadOptions options_;
   const Report report_;
@@ -216,7 +216,7 @@ class LoadedModel final : public Model {
   mutable std::unique_ptr<const Variant> overridable_;  // Guarded by overridable_mutex_.
 };
 
-LoadResult LoadSource(ModelSource source, const LoadOptions& options) {
+LoadResult LoadSource(ImportSource source, const LoadOptions& options) {
   ImportedModel imported = ImportAndDescribe(source, options);
   LoadResult result = {.report = std::move(imported.report)};
   if (result.report.verdict() == Verdict::kRejected) return result;

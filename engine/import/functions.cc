@@ -55,7 +55,7 @@ struct Body {
   bool is_builtin;
 };
 
-ValueIds Expand(ImportState& state, Scope& caller, const Call& call, const Body& body,
+ValueIds Expand(ImportState& state, Scope& caller, const FunctionCall& call, const Body& body,
                 Arguments arguments) {
   const auto refuse = [&](std::string_view code, std::string_view message) {
     state.log.Error(code, call.place, message);
@@ -117,8 +117,8 @@ ValueIds Expand(ImportState& state, Scope& caller, const Call& call, const Body&
   return results;
 }
 
-bool BuildSchemaBody(const onnx::OpSchema& schema, int opset, const Scope& caller, const Call& call,
-                     onnx::FunctionProto& body) {
+bool BuildSchemaBody(const onnx::OpSchema& schema, int opset, const Scope& caller,
+                     const FunctionCall& call, onnx::FunctionProto& body) {
   if (const onnx::FunctionProto* fixed = schema.GetFunction(opset)) {
     body = *fixed;
     return true;
@@ -156,7 +156,7 @@ void IndexFunctions(ImportState& state, onnx::ModelProto& model, const Opsets& m
   }
 }
 
-ValueIds ExpandLocalFunction(ImportState& state, Scope& caller, const Call& call,
+ValueIds ExpandLocalFunction(ImportState& state, Scope& caller, const FunctionCall& call,
                              LocalFunction& function) {
   if (function.being_expanded) {
     state.log.Error("function-recursive", call.place,
@@ -181,7 +181,8 @@ ValueIds ExpandLocalFunction(ImportState& state, Scope& caller, const Call& call
   return results;
 }
 
-std::optional<ValueIds> ExpandSchemaFunction(ImportState& state, Scope& caller, const Call& call,
+std::optional<ValueIds> ExpandSchemaFunction(ImportState& state, Scope& caller,
+                                             const FunctionCall& call,
                                              const onnx::OpSchema& schema) {
   // A body may need later operators than its own opset has, and is then listed under a later one.
   std::vector<int> opsets = schema.function_opset_versions();

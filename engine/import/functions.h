@@ -17,17 +17,18 @@ namespace onnxd {
 // Fills state.functions.
 void IndexFunctions(ImportState& state, onnx::ModelProto& model, const Opsets& model_opsets);
 
-struct Call {
+struct FunctionCall {
   const onnx::NodeProto& node;
   const Place& place;
   std::span<const ValueId> inputs;
 };
 
 // Both give a value for each of the call's outputs, or none at all after an error in the log.
-ValueIds ExpandLocalFunction(ImportState& state, Scope& caller, const Call& call,
+ValueIds ExpandLocalFunction(ImportState& state, Scope& caller, const FunctionCall& call,
                              LocalFunction& function);
 // Nothing if the schema has no body for this call.
-std::optional<ValueIds> ExpandSchemaFunction(ImportState& state, Scope& caller, const Call& call,
+std::optional<ValueIds> ExpandSchemaFunction(ImportState& state, Scope& caller,
+                                             const FunctionCall& call,
                                              const onnx::OpSchema& schema);
 
 }  // namespace onnxd

@@ -224,7 +224,7 @@ class ModelImport {
 
 }  // namespace
 
-ImportedModel Import(const ModelSource& source, const ImportOptions& options) {
+ImportedModel Import(const ImportSource& source, const ImportOptions& options) {
   ImportedModel result;
   FindingLog log;
   onnx::ModelProto proto;

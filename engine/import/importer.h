@@ -12,7 +12,7 @@
 namespace onnxd {
 
 // A file, with its external data beside it, or else the bytes of a model.
-struct ModelSource {
+struct ImportSource {
   std::string path;
   std::optional<std::string> bytes;
 };
@@ -37,7 +37,7 @@ struct ImportedModel {
   std::vector<Feed> feeds;
 };
 
-ImportedModel Import(const ModelSource& source, const ImportOptions& options);
+ImportedModel Import(const ImportSource& source, const ImportOptions& options);
 
 // See ExternalFiles in engine/model.h.
 std::vector<std::string> ListExternalFiles(const std::string& path);

@@ -68,7 +68,7 @@ absl::Status NoSuchFile(const Path& path) {
 
 bool IsRepository(const Path& path) {
   if (!IsFolder(path)) return false;
-  const Layout layout(path, "");
+  const StoreLayout layout(path, "");
   const absl::StatusOr<ModelSource> model = ReadModelFolder("", path);
   if (!model.ok() || model->versions.empty() ||
       model->versions.begin()->second.loose_file.empty()) {
@@ -79,6 +79,6 @@ bool IsRepository(const Path& path) {
          1;
 }
 
-std::string DefaultModelName(const Path& path) { return Layout(path, "").NameOfRoot(); }
+std::string DefaultModelName(const Path& path) { return StoreLayout(path, "").NameOfRoot(); }
 
 }  // namespace onnxd

@@ -80,7 +80,7 @@ void Describe(const IndexEntry& entry, v1::ModelVersion& out) {
 // UploadModel, and CheckModel, whose requests are the same but for the name.
 class UploadStream final : public Stream {
  public:
-  UploadStream(Api& api, const Call& call, bool stores, int http_port)
+  UploadStream(Api& api, const RpcCall& call, bool stores, int http_port)
       : api_(api),
         context_(call.context),
         caller_(call.caller),
@@ -206,7 +206,7 @@ class UploadStream final : public Stream {
 void AddAdminService(Api& api, int http_port, Router& router) {
   for (const bool stores : {true, false}) {
     router.AddStream(MethodPath(stores ? "UploadModel" : "CheckModel"), Privilege::kAdmin,
-                     [&api, stores, http_port](Call& call) {
+                     [&api, stores, http_port](RpcCall& call) {
                        return std::make_shared<UploadStream>(api, call, stores, http_port);
                      });
   }

@@ -50,7 +50,7 @@ class InferCall final : public grpc::ServerUnaryReactor {
  public:
   // A call that is answered at once gets gRPC's default reactor, which ends without a trip through
   // the thread pool. Only a call that waits needs this one, to hear of its cancellation.
-  static grpc::ServerUnaryReactor* Start(Api& api, Call& call, ByteBuffer& in, ByteBuffer& out) {
+  static grpc::ServerUnaryReactor* Start(Api& api, RpcCall& call, ByteBuffer& in, ByteBuffer& out) {
     auto self = std::make_unique<InferCall>();
     auto answer = [pending = self.get(), &out](const absl::StatusOr<InferResponse>& response) {
       pending->Answer(response, out);
@@ -93,7 +93,7 @@ class InferCall final : public grpc::ServerUnaryReactor {
 // Requests run side by side, and are answered in their order.
 class InferStream final : public Stream {
  public:
-  InferStream(Api& api, const Call& call)
+  InferStream(Api& api, const RpcCall& call)
       : api_(api),
         control_(ControlOf(call.context, cancelled_)),
         max_request_bytes_(call.max_request_bytes),
@@ -281,11 +281,11 @@ void AddInferenceService(Api& api, Router& router) {
   AddDescriptions(api, router);
   AddRepository(api, router);
   router.AddRaw(MethodPath("ModelInfer"), Privilege::kInference,
-                [&api](Call& call, ByteBuffer& in, ByteBuffer& out) {
+                [&api](RpcCall& call, ByteBuffer& in, ByteBuffer& out) {
                   return InferCall::Start(api, call, in, out);
                 });
   router.AddStream(MethodPath("ModelStreamInfer"), Privilege::kInference,
-                   [&api](Call& call) { return std::make_shared<InferStream>(api, call); });
+                   [&api](RpcCall& call) { return std::make_shared<InferStream>(api, call); });
 }
 
 }  // namespace onnxd

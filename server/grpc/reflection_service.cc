@@ -85,7 +85,7 @@ void AddReflectionService(Router& router) {
   for (const std::string_view version : {"v1", "v1alpha"}) {
     router.AddStream(
         absl::StrCat("/grpc.reflection.", version, ".ServerReflection/ServerReflectionInfo"),
-        Privilege::kInference, [](Call&) { return std::make_shared<ReflectionStream>(); });
+        Privilege::kInference, [](RpcCall&) { return std::make_shared<ReflectionStream>(); });
   }
 }
 

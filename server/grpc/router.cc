@@ -34,7 +34,7 @@ std::string PeerAddress(std::string_view uri) {
 
 }  // namespace
 
-std::string_view Call::Header(std::string_view key) const {
+std::string_view RpcCall::Header(std::string_view key) const {
   const auto& metadata = context.client_metadata();
   const auto found = metadata.find({key.data(), key.size()});
   if (found == metadata.end()) return {};
@@ -54,7 +54,7 @@ void Stream::OnDone() {
   router_->streams_.erase(this);
 }
 
-absl::Status Router::Admit(Call& call, Privilege needed) const {
+absl::Status Router::Admit(RpcCall& call, Privilege needed) const {
   call.caller.authorization = call.Header("authorization");
   if (needed == Privilege::kAdmin) {
     call.caller.peer = PeerAddress(call.context.peer());
@@ -75,7 +75,7 @@ void Router::Register(std::string path, grpc::internal::RpcMethod::RpcType type,
 void Router::AddRaw(std::string path, Privilege needed, UnaryHandler handler) {
   auto start = [this, needed, handler = std::move(handler)](grpc::CallbackServerContext* context,
                                                             const ByteBuffer* in, ByteBuffer* out) {
-    Call call{*context, {}, max_request_bytes_};
+    RpcCall call{*context, {}, max_request_bytes_};
     absl::Status status = Admit(call, needed);
     if (status.ok()) status = CheckSize(*in, max_request_bytes_);
     if (!status.ok()) return Finished(*context, status);
@@ -87,23 +87,24 @@ void Router::AddRaw(std::string path, Privilege needed, UnaryHandler handler) {
 }
 
 void Router::AddSimple(std::string path, Privilege needed, SimpleHandler handler) {
-  AddRaw(std::move(path), needed,
-         [this, needed, handler = std::move(handler)](Call& call, ByteBuffer& in, ByteBuffer& out) {
-           if (needed != Privilege::kAdmin) {
-             return Finished(call.context, handler(call.caller, in, out));
-           }
-           grpc::ServerUnaryReactor* reactor = call.context.DefaultReactor();
-           const absl::Status started = api_.InBackground([&, reactor, caller = call.caller] {
-             reactor->Finish(ToGrpc(handler(caller, in, out)));
-           });
-           if (!started.ok()) reactor->Finish(ToGrpc(started));
-           return reactor;
-         });
+  AddRaw(
+      std::move(path), needed,
+      [this, needed, handler = std::move(handler)](RpcCall& call, ByteBuffer& in, ByteBuffer& out) {
+        if (needed != Privilege::kAdmin) {
+          return Finished(call.context, handler(call.caller, in, out));
+        }
+        grpc::ServerUnaryReactor* reactor = call.context.DefaultReactor();
+        const absl::Status started = api_.InBackground([&, reactor, caller = call.caller] {
+          reactor->Finish(ToGrpc(handler(caller, in, out)));
+        });
+        if (!started.ok()) reactor->Finish(ToGrpc(started));
+        return reactor;
+      });
 }
 
 void Router::AddStream(std::string path, Privilege needed, StreamHandler handler) {
   auto start = [this, needed, handler = std::move(handler)](grpc::CallbackServerContext* context) {
-    Call call{*context, {}, max_request_bytes_};
+    RpcCall call{*context, {}, max_request_bytes_};
     const absl::Status status = Admit(call, needed);
     const std::shared_ptr<Stream> stream =
         status.ok() ? handler(call) : std::make_shared<RefusedStream>(status);

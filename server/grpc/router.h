@@ -18,7 +18,7 @@
 
 namespace onnxd {
 
-struct Call {
+struct RpcCall {
   grpc::CallbackServerContext& context;
   // Its peer is filled in for admin calls only.
   Caller caller;
@@ -51,9 +51,9 @@ class Stream : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer
 
 class Router final : public grpc::Service {
  public:
-  using UnaryHandler = std::function<grpc::ServerUnaryReactor*(Call&, grpc::ByteBuffer& request,
+  using UnaryHandler = std::function<grpc::ServerUnaryReactor*(RpcCall&, grpc::ByteBuffer& request,
                                                                grpc::ByteBuffer& response)>;
-  using StreamHandler = std::function<std::shared_ptr<Stream>(Call&)>;
+  using StreamHandler = std::function<std::shared_ptr<Stream>(RpcCall&)>;
 
   Router(Api& api, int64_t max_request_bytes) : api_(api), max_request_bytes_(max_request_bytes) {}
 
@@ -86,7 +86,7 @@ class Router final : public grpc::Service {
   void AddSimple(std::string path, Privilege needed, SimpleHandler handler);
   void Register(std::string path, grpc::internal::RpcMethod::RpcType type,
                 grpc::internal::MethodHandler* handler);
-  absl::Status Admit(Call& call, Privilege needed) const;
+  absl::Status Admit(RpcCall& call, Privilege needed) const;
 
   Api& api_;
   const int64_t max_request_bytes_;

@@ -78,7 +78,8 @@ absl::StatusOr<ModelSource> ReadModelAt(std::string_view name, const Path& path)
                      .versions = {{1, {.folder = path.parent_path(), .loose_file = path}}}};
 }
 
-Layout::Layout(const Path& root, std::string model_name) : model_name_(std::move(model_name)) {
+StoreLayout::StoreLayout(const Path& root, std::string model_name)
+    : model_name_(std::move(model_name)) {
   // Links stay unresolved, since Kubernetes updates a volume by pointing one elsewhere.
   std::error_code ignored;
   root_ = std::filesystem::absolute(root, ignored);
@@ -87,7 +88,7 @@ Layout::Layout(const Path& root, std::string model_name) : model_name_(std::move
   }
 }
 
-bool Layout::IsOneModel() const {
+bool StoreLayout::IsOneModel() const {
   if (IsFile(root_)) return true;
   if (IsFolder(root_ / kRecordPrefix)) return false;
   // A repository may hold a model named "1", but not with a model file right inside.
@@ -97,7 +98,7 @@ bool Layout::IsOneModel() const {
   });
 }
 
-std::string Layout::NameOfRoot() const {
+std::string StoreLayout::NameOfRoot() const {
   if (!model_name_.empty()) return model_name_;
   Path named = root_;
   if (IsFile(root_)) {
@@ -109,7 +110,7 @@ std::string Layout::NameOfRoot() const {
   return CheckModelName(named.filename().native()).ok() ? named.filename().native() : "model";
 }
 
-std::map<std::string, Path> Layout::LooseFiles() const {
+std::map<std::string, Path> StoreLayout::LooseFiles() const {
   const std::vector<std::string> names = OnnxFilesIn(root_);
   std::map<std::string, Path> files;
   for (const std::string& name : names) {
@@ -119,7 +120,7 @@ std::map<std::string, Path> Layout::LooseFiles() const {
   return files;
 }
 
-absl::StatusOr<std::vector<std::string>> Layout::Names() const {
+absl::StatusOr<std::vector<std::string>> StoreLayout::Names() const {
   if (IsOneModel()) return std::vector{NameOfRoot()};
   ASSIGN_OR_RETURN(const std::vector<std::string> entries, ListFolder(root_));
   std::set<std::string> names;
@@ -132,7 +133,7 @@ absl::StatusOr<std::vector<std::string>> Layout::Names() const {
   return std::vector(names.begin(), names.end());
 }
 
-absl::StatusOr<ModelSource> Layout::Locate(std::string_view name) const {
+absl::StatusOr<ModelSource> StoreLayout::Locate(std::string_view name) const {
   if (!CheckModelName(name).ok()) return NoModel(name);
   absl::StatusOr<ModelSource> model = ReadModelFolder(name, root_ / name);
   // Asking costs a listing of the root, which a poll of many models must not do for each.
@@ -146,7 +147,7 @@ absl::StatusOr<ModelSource> Layout::Locate(std::string_view name) const {
   return file == files.end() ? NoModel(name) : ReadModelAt(name, file->second);
 }
 
-std::vector<Finding> Layout::IgnoredFiles() const {
+std::vector<Finding> StoreLayout::IgnoredFiles() const {
   std::vector<Finding> findings;
   const absl::StatusOr<std::string> text = ReadTextFile(root_ / "config.json");
   if (text.ok() && absl::StrContains(*text, "model_config_list")) {

@@ -35,10 +35,10 @@ absl::StatusOr<ModelSource> ReadModelFolder(std::string_view name, const Path& f
 // The model in the file or folder at `path`, likewise.
 absl::StatusOr<ModelSource> ReadModelAt(std::string_view name, const Path& path);
 
-class Layout {
+class StoreLayout {
  public:
   // `model_name` is for a root that holds one model under no name of its own; it may be empty.
-  Layout(const Path& root, std::string model_name);
+  StoreLayout(const Path& root, std::string model_name);
 
   const Path& root() const { return root_; }
 

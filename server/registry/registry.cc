@@ -39,7 +39,7 @@ class DiskRegistry final : public Registry {
   DiskRegistry(RegistryOptions options, RegistryHooks hooks)
       : options_(std::move(options)),
         hooks_(std::move(hooks)),
-        store_(Layout(options_.root, options_.model_name)),
+        store_(StoreLayout(options_.root, options_.model_name)),
         loader_(options_.load, hooks_.run),
         catalog_(options_, store_, loader_, hooks_) {}
 

@@ -24,7 +24,7 @@ std::vector<CheckedVersion> CheckVersions(const StoredModel& stored, const Versi
 }
 
 absl::StatusOr<CheckedRepository> CheckRepository(const Path& root, const VersionLoader& loader) {
-  const Store store(Layout(root, ""));
+  const Store store(StoreLayout(root, ""));
   RETURN_IF_ERROR(store.CheckFormat());
   ASSIGN_OR_RETURN(const std::vector<std::string> names, store.layout().Names());
   CheckedRepository repository{.findings = store.layout().IgnoredFiles()};

@@ -37,9 +37,9 @@ struct StoredModel {
 // among all the threads and processes that share the folder.
 class Store {
  public:
-  explicit Store(Layout layout) : layout_(std::move(layout)) {}
+  explicit Store(StoreLayout layout) : layout_(std::move(layout)) {}
 
-  const Layout& layout() const { return layout_; }
+  const StoreLayout& layout() const { return layout_; }
 
   // Refuses a store that a newer release wrote.
   absl::Status CheckFormat() const;
@@ -77,7 +77,7 @@ class Store {
   absl::Status WriteRecord(Turn& turn, const ModelRecord& record);
   Path Records() const;
 
-  Layout layout_;
+  StoreLayout layout_;
 };
 
 // NOT_FOUND, with the versions that there are, unless the model has this one.
