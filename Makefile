@@ -2,6 +2,7 @@
 
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/onnxd
 ENV := $(CACHE)/env
+SYSROOT := $(ENV)/$(shell uname -m)-conda-linux-gnu/sysroot
 DEPLOY_TOOLS := $(CACHE)/env-deploy/bin
 PREFIX ?= $(HOME)/.local
 IMAGE ?= onnxd:0.1.0
@@ -19,7 +20,7 @@ BUILD := $(CMAKE) --build build --parallel $(JOBS)
 
 .PHONY: build run test lint test-models bench operators-doc clean help
 .PHONY: package install image bench-image manifests test-deploy
-.PHONY: configure build-all test-deps models-deps deploy-deps
+.PHONY: configure build-all test-deps sanitizer-deps models-deps deploy-deps
 
 build: configure  ## Build build/bin/onnxd
 	$(BUILD) --target onnxd
@@ -56,6 +57,23 @@ bench-serving: build test-deps models-deps  ## Time the server under load, besid
 test-clients: build test-deps  ## Call the server with KServe, perf_analyzer, grpcurl and promtool
 	@scripts/install-deps.sh clients deploy
 	$(PYTHON) -m pytest -m slow tests/clients/test_clients.py $(ARGS)
+
+.PHONY: fuzz test-sanitized fuzzers
+fuzz: fuzzers build-all  ## Run each of the three fuzzers for 20 minutes, under ASan and UBSan
+	$(PYTHON) -m tests.fuzz $(ARGS)
+
+test-sanitized: fuzzers build/thread/build.ninja build  ## Run the short tests under sanitizers
+	$(CMAKE) --build build/thread --parallel $(JOBS) --target onnxd thread_pool_test
+	$(PYTHON) -m pytest -q -m slow tests/fuzz $(ARGS)
+
+fuzzers: build/address/build.ninja
+	$(CMAKE) --build build/address --parallel $(JOBS) --target model_fuzzer grpc_fuzzer rest_fuzzer
+
+# Clang takes the standard library and the C library from the GCC of the plain build.
+build/%/build.ninja: | sanitizer-deps
+	$(CMAKE) -S . -B $(@D) -G Ninja -DONNXD_SANITIZE=$* -DCMAKE_PREFIX_PATH="$(ENV)" \
+		-DCMAKE_CXX_COMPILER="$(CACHE)/env-sanitizers/bin/clang++-22" \
+		-DCMAKE_CXX_FLAGS="--gcc-toolchain=$(ENV) --sysroot=$(SYSROOT)"
 
 .PHONY: soak test-page
 soak: build test-deps  ## Kill a server 200 times, and watch its memory over long runs
@@ -120,6 +138,9 @@ build-all: configure
 
 test-deps:
 	@scripts/install-deps.sh build test
+
+sanitizer-deps:
+	@scripts/install-deps.sh build test sanitizers
 
 models-deps:
 	@scripts/install-deps.sh models

@@ -25,20 +25,8 @@ add_compile_options(-Wall -Wextra -Werror -Wno-missing-field-initializers
 # Programs and libraries get the same flag, so that they can share precompiled headers.
 add_compile_options(-fPIC -fno-math-errno)
 
-if(ONNXD_SANITIZE STREQUAL "address")
-  # Without NDEBUG_SANITIZER, Abseil's hash tables differ in layout from the prebuilt library's.
-  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all
-                 -fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute,vptr)
-elseif(ONNXD_SANITIZE STREQUAL "thread")
-  set(sanitizers -fsanitize=thread)
-endif()
 if(ONNXD_SANITIZE)
-  # Sanitized tests are small, so the build takes far longer than they do.
-  set(CMAKE_CXX_FLAGS_RELEASE "-O0 -g1")
-  add_compile_definitions(NDEBUG_SANITIZER)
-  # Instrumented code sets off false warnings; the plain build is the judge of those.
-  add_compile_options(${sanitizers} -w)
-  add_link_options(${sanitizers})
+  include(${CMAKE_CURRENT_LIST_DIR}/sanitizers.cmake)
 endif()
 
 find_program(CCACHE ccache)

@@ -42,6 +42,10 @@ if(NOT ONNXD_SANITIZE)
   # GCC silently takes the optimization level of a file from its precompiled header.
   target_compile_options(kernel_headers PRIVATE -O3)
   target_compile_options(onnxd_kernels PRIVATE -O3)
+else()
+  # Tracing the comparisons of inner loops would be most of a fuzzer's work.
+  target_compile_options(onnxd_kernels PRIVATE -fno-sanitize-coverage=trace-cmp)
+  target_compile_options(onnxd_ops PRIVATE -fno-sanitize-coverage=trace-cmp)
 endif()
 
 # ops/some_name.cc is a family of operators, and defines RegisterSomeNameFamily.

@@ -4,6 +4,7 @@
 #
 #   build    env/          compiler, libraries and linters
 #   test     venv-test/    Python test tools; needs `build`
+#   sanitizers  env-sanitizers/  Clang, with its sanitizers and libFuzzer
 #   models   venv-models/  exporters and rival runtimes
 #   deploy   env-deploy/   Helm, Kubernetes, Prometheus and a load balancer
 #   clients  venv-clients/, env-clients/, perf-analyzer/  other projects' clients; needs `build`
@@ -74,6 +75,7 @@ for set in "$@"; do
       perf_analyzer
       ;;
     test) install_lists venv-test tests/requirements.txt ;;
+    sanitizers) install_lists env-sanitizers tests/fuzz/environment.yml ;;
     models) install_lists venv-models tests/models/environment.yml tests/models/requirements.txt ;;
     deploy)
       install_lists env-deploy tests/deploy/environment.yml
@@ -85,6 +87,6 @@ for set in "$@"; do
       CONDA_SUBDIR=linux-aarch64 install_lists env-arm-libraries tests/arm/libraries.yml
       debian_path googletest usr/src/googletest googletest
       ;;
-    *) echo "Usage: $0 [build|test|models|deploy|clients|arm]..." >&2; exit 2 ;;
+    *) echo "Usage: $0 [build|test|sanitizers|models|deploy|clients|arm]..." >&2; exit 2 ;;
   esac
 done

@@ -30,6 +30,10 @@ set(HEADER_SET protobuf_headers)
 onnxd_layer(api onnxd_scheduler)
 onnxd_layer(http onnxd_api OpenSSL::SSL ZLIB::ZLIB)
 target_include_directories(onnxd_http SYSTEM PRIVATE ${BOOST_INCLUDE_DIR})
+if(ONNXD_SANITIZE)
+  # Boost cannot ask for the compiler's features there, so it is told to assume them all.
+  target_compile_definitions(onnxd_http PRIVATE BOOST_NO_COMPILER_CONFIG)
+endif()
 set(HEADER_SET grpc_headers)
 onnxd_layer(grpc onnxd_api gRPC::grpc++)
 onnxd_layer(cli onnxd_grpc onnxd_http onnxd_services CLI11::CLI11 indicators::indicators

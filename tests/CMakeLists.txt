@@ -33,7 +33,9 @@ if(ONNXD_BUILD_SERVER)
   target_link_libraries(load_generator PRIVATE gRPC::grpc++)
 endif()
 
+add_subdirectory(fuzz)
+
 # The engine for the tests that are written in Python.
 add_library(onnxd_test_engine MODULE support/engine_binding.cc)
 target_link_libraries(onnxd_test_engine PRIVATE onnxd_engine)
-target_link_options(onnxd_test_engine PRIVATE $<$<NOT:$<BOOL:${ONNXD_SANITIZE}>>:LINKER:--no-undefined>)
+target_link_options(onnxd_test_engine PRIVATE LINKER:--no-undefined)

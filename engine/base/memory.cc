@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <mutex>
@@ -86,8 +87,8 @@ absl::StatusOr<Buffer> Buffer::Allocate(int64_t bytes) {
   ASSIGN_OR_RETURN(block->reservation, Reservation::Make(bytes));
   // Huge pages spare large blocks most of their page faults and TLB misses.
   const bool huge = bytes >= kHugePage;
-  if (posix_memalign(&block->memory, huge ? kHugePage : kAlignment,
-                     RoundUp(bytes + 1, kAlignment)) != 0) {
+  if (posix_memalign(&block->memory, huge ? kHugePage : kAlignment, std::max<int64_t>(bytes, 1)) !=
+      0) {
     return absl::ResourceExhaustedError(
         absl::StrFormat("the system refused %s of memory", HumanBytes(bytes)));
   }

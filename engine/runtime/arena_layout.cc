@@ -5,16 +5,13 @@
 #include <numeric>
 
 #include "engine/base/memory.h"
+#include "engine/base/poison.h"
 
 namespace onnxd {
 namespace {
 
-// AddressSanitizer sees a kernel's overrun only if each value is an allocation of its own.
-#ifdef __SANITIZE_ADDRESS__
-constexpr bool kValuesInArena = false;
-#else
-constexpr bool kValuesInArena = true;
-#endif
+// AddressSanitizer sees an overrun only if no other operand starts where the block ends.
+constexpr int64_t kGap = kCanPoison ? kAlignment : 0;
 
 // First fit from the bottom, which keeps reusing the memory that is warm in the cache.
 class FreeList {
@@ -93,7 +90,7 @@ class Layout {
       if (step.kernel.scratch_bytes != 0) {
         const int64_t asked = step.kernel.scratch_bytes;
         const bool sane = asked > 0 && asked < FreeList::kBeyondMemory;
-        const int64_t bytes = sane ? RoundUp(asked, kAlignment) : FreeList::kBeyondMemory;
+        const int64_t bytes = sane ? RoundUp(asked, kAlignment) + kGap : FreeList::kBeyondMemory;
         step.scratch_offset = free_.Take(bytes);
         free_.Give(step.scratch_offset, bytes);
       }
@@ -110,7 +107,7 @@ class Layout {
     const ValueInfo& info = plan_.infos[id];
     return info.is_static() ? info.size() * ElementSize(info.dtype) : 0;
   }
-  int64_t BlockBytes(ValueId id) const { return RoundUp(Bytes(id), kAlignment); }
+  int64_t BlockBytes(ValueId id) const { return RoundUp(Bytes(id), kAlignment) + kGap; }
 
   void NoteUses(int index) {
     const Step& step = plan_.steps[index];
@@ -153,10 +150,7 @@ class Layout {
   void PlaceOutputs(const Step& step, int index) {
     for (size_t i = 0; i < step.node->outputs.size(); ++i) {
       const ValueId id = step.node->outputs[i];
-      if (!kValuesInArena || id == kNoValue || returned_[id] ||
-          plan_.infos[id].dtype == DType::kString) {
-        continue;
-      }
+      if (id == kNoValue || returned_[id] || plan_.infos[id].dtype == DType::kString) continue;
       const ValueId reused = i == 0 ? BlockToOverwrite(step, index) : kNoValue;
       if (reused != kNoValue) holds_block_[reused] = false;
       plan_.offsets[id] = reused != kNoValue ? plan_.offsets[reused] : free_.Take(BlockBytes(id));

@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "absl/strings/str_cat.h"
+#include "engine/base/poison.h"
 #include "engine/graph/evaluate.h"
 #include "engine/graph/string_room.h"
 
@@ -40,6 +41,7 @@ class Program::Frame {
     // An interrupted kernel may have left its outputs half written.
     RETURN_IF_ERROR(environment.control.Check());
 
+    Unpoison(arena_.data(), arena_.size());
     std::vector<Value> outputs(graph.outputs.size());
     for (size_t i = 0; i < outputs.size(); ++i) {
       ASSIGN_OR_RETURN(outputs[i], Find(plan, graph.outputs[i])->Owned());
@@ -80,6 +82,19 @@ class Program::Frame {
     }
   }
 
+  // For AddressSanitizer: a step may touch no part of the arena but its operands and its scratch.
+  void PoisonAllButOperands(const Step& step) const {
+    if constexpr (!kCanPoison) return;
+    Poison(arena_.data(), arena_.size());
+    Unpoison(arena_.data() + step.scratch_offset, step.kernel.scratch_bytes);
+    const auto open = [](const Value* value) {
+      if (value == nullptr || !value->is_tensor() || value->tensor().owns_elements()) return;
+      Unpoison(value->tensor().data(), value->tensor().byte_size());
+    };
+    std::ranges::for_each(inputs_, open);
+    if (!step.deferred) std::ranges::for_each(outputs_, open);
+  }
+
   absl::Status RunPlanned(const Plan& plan, const Step& step, const RunEnvironment& environment) {
     for (size_t i = 0; i < outputs_.size(); ++i) {
       const ValueId id = step.node->outputs[i];
@@ -95,6 +110,7 @@ class Program::Frame {
     }
     if (!step.kernel.run) return absl::OkStatus();
     ASSIGN_OR_RETURN(const Reservation room, ReserveStringRoom(inputs_, outputs_));
+    PoisonAllButOperands(step);
     RunContext run(inputs_, outputs_, arena_.data() + step.scratch_offset, environment);
     return step.kernel.run(run);
   }
@@ -104,6 +120,7 @@ class Program::Frame {
     for (const ValueId id : step.node->inputs) {
       declared_.push_back(id == kNoValue ? nullptr : &plan.infos[id]);
     }
+    PoisonAllButOperands(step);
     RETURN_IF_ERROR(Evaluate(*step.node->op, inputs_, outputs_, environment, declared_));
     // Later kernels were prepared for the planned shapes, and would overrun any other.
     for (const ValueId id : step.node->outputs) {

@@ -62,6 +62,8 @@ class Board {
   }
 
   void Help(int worker) {
+    // Orders this after the board's making for ThreadSanitizer, which cannot see into oneTBB.
+    std::ignore = end_.load(std::memory_order_acquire);
     auto last_work = std::chrono::steady_clock::now();
     while (!closed_.load(std::memory_order_relaxed) && worker <= budget_->HelpersPerRun()) {
       bool worked = false;

@@ -42,7 +42,7 @@ def data_sets(name: str) -> list[tuple[Tensors, Tensors]]:
 
 
 def for_onnx_runtime(path: Path) -> Path | bytes:
-    """The model, with a locale for StringNormalizer: many machines lack the default, en_US.UTF-8."""
+    """The model, with a locale for StringNormalizer. Many machines lack its en_US.UTF-8."""
     model = onnx.load(path, load_external_data=False)
     normalizers = [node for node in model.graph.node if node.op_type == "StringNormalizer"]
     for node in normalizers:

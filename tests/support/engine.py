@@ -165,12 +165,12 @@ def _array_header(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> by
 
 def _address(array: np.ndarray) -> int:
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
     except (TypeError, ValueError):  # Read-only or empty. This way takes five times as long.
         return array.ctypes.data
 
 
-def _to_proto(array: Any) -> onnx.TensorProto:
+def to_proto(array: Any) -> onnx.TensorProto:
     array = np.asarray(array)
     return numpy_helper.from_array(array.astype(object) if array.dtype.kind in "SU" else array)
 
@@ -256,9 +256,9 @@ class Model:
         if value is None:
             return
         if isinstance(value, list):
-            value = onnx.SequenceProto(tensor_values=[_to_proto(item) for item in value])
+            value = onnx.SequenceProto(tensor_values=[to_proto(item) for item in value])
         if not isinstance(value, onnx.TensorProto | onnx.SequenceProto):
-            value = _to_proto(value)
+            value = to_proto(value)
         items = 0
         if isinstance(value, onnx.SequenceProto):
             items = (
@@ -330,7 +330,7 @@ def _make_model(
     graph: onnx.GraphProto, opset: int, constants: Inputs | None, domains: Mapping[str, int] | None
 ) -> onnx.ModelProto:
     for name, array in (constants or {}).items():
-        tensor = array if isinstance(array, onnx.TensorProto) else _to_proto(array)
+        tensor = array if isinstance(array, onnx.TensorProto) else to_proto(array)
         graph.initializer.add().CopyFrom(tensor)
         graph.initializer[-1].name = name
     opsets = {"": opset, "ai.onnx.ml": 3, "com.microsoft": 1, **(domains or {})}
@@ -366,7 +366,7 @@ def node_model(
     operands = {**inputs, **(constants or {})}
     names = order or [name if value is not None else "" for name, value in operands.items()]
     results = [f"y{i}" for i in range(outputs)] if isinstance(outputs, int) else list(outputs)
-    fed = {name: _to_proto(value) for name, value in inputs.items() if value is not None}
+    fed = {name: to_proto(value) for name, value in inputs.items() if value is not None}
     graph = helper.make_graph(
         [helper.make_node(op_type, names, results, name="subject", domain=domain, **attributes)],
         op_type,
