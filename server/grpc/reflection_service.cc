@@ -56,10 +56,28 @@ void Answer(const reflection::ServerReflectionRequest& request,
 
 class ReflectionStream final : public Stream {
  public:
-  void Begin() override { StartRead(&bytes_); }
+  void Begin() override { Read(); }
+
+  // Tools keep this stream open for as long as they run. One that is being answered is left alone.
+  void Drain() override {
+    if (TakeTurn()) Finish({grpc::StatusCode::UNAVAILABLE, "the server is stopping"});
+  }
 
  private:
+  void Read() {
+    const std::lock_guard lock(mutex_);
+    StartRead(&bytes_);
+    reading_ = true;
+  }
+
+  // Of a read's end and Drain, only the first may go on with the call.
+  bool TakeTurn() {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(reading_, false);
+  }
+
   void OnReadDone(bool ok) override {
+    if (!TakeTurn()) return;
     if (!ok) return Finish(grpc::Status::OK);
     reflection::ServerReflectionRequest request;
     const absl::StatusOr<Reservation> memory = Parse(bytes_, request);
@@ -73,10 +91,12 @@ class ReflectionStream final : public Stream {
   void OnWriteDone(bool ok) override {
     if (!ok) return Finish(grpc::Status::CANCELLED);
     bytes_.Clear();
-    StartRead(&bytes_);
+    Read();
   }
 
   grpc::ByteBuffer bytes_;
+  std::mutex mutex_;
+  bool reading_ = false;  // Guarded by mutex_.
 };
 
 }  // namespace

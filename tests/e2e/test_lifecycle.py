@@ -268,6 +268,20 @@ def test_stopping_finishes_queued_work_and_ends_streams(start):
     assert server.process.wait(60) == 0
 
 
+def test_stopping_ends_an_idle_reflection_stream(start):
+    server = start("--exit-timeout-secs=600")
+
+    def stays_open():
+        yield request("ServerReflectionInfo", list_services="")
+        server.process.wait()
+
+    stream = server.rpc("ServerReflectionInfo")(stays_open())
+    next(stream)
+    assert server.stop() == 0
+    with refused("UNAVAILABLE", "stopping"):
+        next(stream)
+
+
 def test_an_endless_run_does_not_keep_the_server_from_stopping(start):
     server = start("--exit-timeout-secs=0.1")
     with occupied(server) as endless:
