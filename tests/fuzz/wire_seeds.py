@@ -160,8 +160,9 @@ def grpc_calls() -> Iterator[bytes]:
     yield _call("RepositoryModelLoad", {"model_name": "new", "parameters": files})
     yield _call("RepositoryModelUnload", {"model_name": "scale"})
     chunks = [{"chunk": {"path": path, "data": data}} for path, data in UPLOAD.items()]
+    size = sum(map(len, UPLOAD.values()))
     yield _call("CheckModel", *chunks)
-    yield _call("UploadModel", {"name": "new", "total_bytes": 1000}, *chunks)
+    yield _call("UploadModel", {"name": "new", "total_bytes": size}, *chunks)
     symbol = {"file_containing_symbol": "onnxd.v1.Admin"}
     file = {"file_by_filename": "inference.proto"}
     yield _call("ServerReflectionInfo", {"list_services": ""}, symbol, file)
