@@ -5,6 +5,8 @@
 #include <bit>
 #include <utility>
 
+#include "engine/kernels/row_tiles.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "engine/kernels/gemm_tile.cc"
 #include <hwy/foreach_target.h>
@@ -256,17 +258,6 @@ TileKernel KernelFor(int64_t rows, int64_t columns) {
   return (columns <= kLanes ? kHalfKernels : kWholeKernels)[rows - 1];
 }
 
-// Rows are shared out evenly, since a tile of one or two rows takes as long as one of four.
-struct RowTiles {
-  explicit RowTiles(int64_t rows)
-      : count(CeilDiv(rows, kMaxRows)), least(rows / count), longer(rows % count) {}
-
-  int64_t count;
-  int64_t least;
-  // This many tiles come first, and have one more row.
-  int64_t longer;
-};
-
 // The next `tiles` tiles, of `rows` rows each, fetch `bytes` bytes from `from` on, for each unit of
 // depth. Returns where that ends.
 const char* Fetch(TileRun& run, const void* from, int64_t bytes, int64_t depth, int64_t rows,
@@ -284,7 +275,7 @@ void SweepActivation(const GemmArgs& args, int64_t row, int64_t rows) {
 }
 
 void RunRowsOutermost(const GemmArgs& args, TileRun& run) {
-  const RowTiles tiles(args.rows);
+  const RowTiles tiles(args.rows, kMaxRows);
   const int64_t panels = args.b.columns / kWidth;
   const int64_t rest = args.b.columns % kWidth;
   // The rows to come are fetched, if they are one run of memory.
@@ -293,7 +284,7 @@ void RunRowsOutermost(const GemmArgs& args, TileRun& run) {
   run.row_step = 0;
   run.column_step = kWidth;
   for (int64_t tile = 0, row = 0; tile < tiles.count; ++tile) {
-    const int64_t rows = tiles.least + (tile < tiles.longer ? 1 : 0);
+    const int64_t rows = tiles.Rows(tile);
     Fetch(run, run.rows[0] + (dense ? 2 * kMaxRows * args.a_stride : 0), bytes, args.b.depth, rows,
           panels);
     run.columns = kWidth;
@@ -307,7 +298,7 @@ void RunRowsOutermost(const GemmArgs& args, TileRun& run) {
 }
 
 void RunPanelsOutermost(const GemmArgs& args, TileRun& run) {
-  const RowTiles tiles(args.rows);
+  const RowTiles tiles(args.rows, kMaxRows);
   int64_t column = 0;
   // One or two rows have too few sums to keep the multipliers busy, so they take several panels.
   if (args.rows <= 2) {

@@ -119,23 +119,28 @@ absl::StatusOr<Buffer> PlacesOfQuads(const PackedBytes& b) {
 
 }  // namespace
 
-absl::StatusOr<PackedBytes> PackedBytes::Pack(const ByteMatrix& b, ByteSpread a) {
+absl::StatusOr<PackedBytes> PackedBytes::Pack(const ByteMatrix& b, ByteSpread a,
+                                              ByteMethod method) {
   if (b.depth > std::numeric_limits<int32_t>::max()) {
     return Unsupported("an 8-bit product may sum up to 2^31 terms, but this one sums %d", b.depth);
   }
   const int64_t width = Int8PanelWidth();
   const int64_t quad_bytes = 4 * width;
-  const bool splits_a = a == ByteSpread::kMostlySmall;
-  const int64_t most_quads = (splits_a ? 1 : 2) * CeilDiv(b.depth, 4) * CeilDiv(b.columns, width);
+  const bool splits_a = method == ByteMethod::kPairs && a == ByteSpread::kMostlySmall;
+  const bool splits_b = method == ByteMethod::kPairs && !splits_a;
+  const int64_t most_quads = (splits_b ? 2 : 1) * CeilDiv(b.depth, 4) * CeilDiv(b.columns, width);
   ASSIGN_OR_RETURN(const Buffer weights, Buffer::Allocate(most_quads * quad_bytes));
   ASSIGN_OR_RETURN(const Buffer quad_rows, Buffer::Allocate(most_quads * sizeof(uint32_t)));
   ASSIGN_OR_RETURN(const Reservation tables, Reservation::Make(b.columns * 8));
-  PackedBytes packed = {
-      .depth = b.depth, .columns = b.columns, .was_signed = b.is_signed, .splits_a = splits_a};
+  PackedBytes packed = {.depth = b.depth,
+                        .columns = b.columns,
+                        .was_signed = b.is_signed,
+                        .method = method,
+                        .splits_a = splits_a};
   packed.column_sums.resize(RoundUp(b.columns, width));
   int64_t quads = 0;
   for (int64_t column = 0; column < b.columns; column += width) {
-    const Panel panel = PackInt8Panel(b, a, column, quads, weights.data<int8_t>(),
+    const Panel panel = PackInt8Panel(b, a, method, column, quads, weights.data<int8_t>(),
                                       quad_rows.data<uint32_t>(), &packed.column_sums[column]);
     packed.panels.push_back(panel);
     quads += panel.quads();

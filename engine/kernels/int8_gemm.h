@@ -1,9 +1,9 @@
 // The exact product of two matrices of bytes, with their zero points taken off, and what becomes of
 // its sums: they are stored, scaled to floats, or quantized again.
 //
-// x86 multiplies bytes fastest with an instruction that adds neighbouring products in 16 bits and
-// saturates. It is used only where the weights prove that no activation can make it saturate:
-//  - B is cut into "quads": four consecutive rows of a panel of columns.
+// B is cut into "quads": four consecutive rows of a panel of columns. VNNI multiplies a quad
+// exactly, in one step. Without it, x86 is fastest with an instruction that adds neighbouring
+// products in 16 bits and saturates. That is used only where the weights prove that it cannot:
 //  - In each 16-bit lane, the positive weights may add up to 128 and the negative ones to -128,
 //    since 255 * 128 fits. A quad that breaks the bound is stored as two quads of half the size.
 //  - Two or four quads that keep the bound together are added in 16 bits and widened once, which
@@ -39,9 +39,15 @@ struct ByteMatrix {
 // What A is likely to hold, as unsigned bytes. It bears on speed alone.
 enum class ByteSpread : uint8_t { kAny, kMostlySmall };
 
+// Four products at a time into 32 bits, which needs VNNI, or two at a time into 16.
+enum class ByteMethod : uint8_t { kDots, kPairs };
+
+ByteMethod FastestByteMethod();
+
 // B as signed bytes, laid out for the SIMD target that packed it.
 struct PackedBytes {
-  static absl::StatusOr<PackedBytes> Pack(const ByteMatrix& b, ByteSpread a = ByteSpread::kAny);
+  static absl::StatusOr<PackedBytes> Pack(const ByteMatrix& b, ByteSpread a = ByteSpread::kAny,
+                                          ByteMethod method = FastestByteMethod());
   // For depthwise convolution: A's rows are then [depth, columns], and each column of B meets only
   // the same column of those.
   static absl::StatusOr<PackedBytes> PackDepthwise(const ByteMatrix& b);
@@ -49,7 +55,8 @@ struct PackedBytes {
   // The bytes in a row of A.
   int64_t a_width() const { return depthwise ? depth * columns : depth; }
 
-  // A run of quads: first the fours, then the pairs, then those that stand alone.
+  // A run of quads: first the fours, then the pairs, then those that stand alone. For
+  // ByteMethod::kDots they all stand alone, in order.
   struct Panel {
     int64_t quads() const { return 4 * fours + 2 * pairs + singles; }
 
@@ -63,6 +70,7 @@ struct PackedBytes {
   int64_t columns = 0;
   bool was_signed = true;
   bool depthwise = false;
+  ByteMethod method = ByteMethod::kPairs;
   // Whether the quads need A's high bits taken out.
   bool splits_a = false;
   std::vector<Panel> panels;

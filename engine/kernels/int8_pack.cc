@@ -57,6 +57,10 @@ struct Quad {
                             hn::Reverse2(kBytes, hn::OddEven(positive, negative)));
   }
 
+  void Store(int8_t* to) const {
+    for (int v = 0; v < 2; ++v) hn::StoreU(weights[v], kWeights, to + v * kVectorBytes);
+  }
+
   Weights weights[2];
   uint32_t row;
 };
@@ -77,10 +81,8 @@ class PanelWriter {
     Group group = {.quads = {static_cast<uint32_t>(quads_.size())}};
     Kept& kept = quads_.emplace_back();
     kept.row = quad.row;
-    for (int v = 0; v < 2; ++v) {
-      hn::StoreU(quad.weights[v], kWeights, kept.weights + v * kVectorBytes);
-      hn::StoreU(quad.Load(v), kBytes, group.loads + v * kVectorBytes);
-    }
+    quad.Store(kept.weights);
+    for (int v = 0; v < 2; ++v) hn::StoreU(quad.Load(v), kBytes, group.loads + v * kVectorBytes);
     int level = 0;
     while (level + 1 < kLevels && Join(group, level)) ++level;
     groups_[level].push_back(group);
@@ -138,8 +140,9 @@ class PanelWriter {
   std::vector<Group> groups_[kLevels];
 };
 
-PackedBytes::Panel PackBytePanel(const ByteMatrix& b, ByteSpread a, int64_t column, int64_t first,
-                                 int8_t* weights, uint32_t* quad_rows, int32_t* column_sums) {
+PackedBytes::Panel PackBytePanel(const ByteMatrix& b, ByteSpread a, ByteMethod method,
+                                 int64_t column, int64_t first, int8_t* weights,
+                                 uint32_t* quad_rows, int32_t* column_sums) {
   PanelWriter writer(MostLoad(a));
   Ints sums[2] = {hn::Zero(kInts), hn::Zero(kInts)};
   for (int64_t row = 0; row < b.depth; row += 4) {
@@ -147,6 +150,11 @@ PackedBytes::Panel PackBytePanel(const ByteMatrix& b, ByteSpread a, int64_t colu
     for (int v = 0; v < 2; ++v) {
       const Shorts pairs = hn::SatWidenMulPairwiseAdd(kShorts, hn::Set(kBytes, 1), quad.weights[v]);
       sums[v] = hn::Add(sums[v], AddPairs(pairs));
+    }
+    if (method == ByteMethod::kDots) {
+      quad.Store(weights + (first + row / 4) * kQuadBytes);
+      quad_rows[first + row / 4] = quad.row;
+      continue;
     }
     // Alone, any quad is safe with bytes up to 128.
     if (a == ByteSpread::kAny && !CannotSaturate(quad.Load(0), quad.Load(1), MostLoad(a))) {
@@ -160,6 +168,7 @@ PackedBytes::Panel PackBytePanel(const ByteMatrix& b, ByteSpread a, int64_t colu
     writer.Add(quad);
   }
   for (int v = 0; v < 2; ++v) hn::StoreU(sums[v], kInts, column_sums + v * kLanes);
+  if (method == ByteMethod::kDots) return {.first = first, .singles = CeilDiv(b.depth, 4)};
   return writer.Write(first, weights, quad_rows);
 }
 
@@ -175,9 +184,11 @@ HWY_EXPORT(PackBytePanel);
 
 int64_t Int8PanelWidth() { return HWY_DYNAMIC_DISPATCH(BytePanelWidth)(); }
 
-PackedBytes::Panel PackInt8Panel(const ByteMatrix& b, ByteSpread a, int64_t column, int64_t first,
-                                 int8_t* weights, uint32_t* quad_rows, int32_t* column_sums) {
-  return HWY_DYNAMIC_DISPATCH(PackBytePanel)(b, a, column, first, weights, quad_rows, column_sums);
+PackedBytes::Panel PackInt8Panel(const ByteMatrix& b, ByteSpread a, ByteMethod method,
+                                 int64_t column, int64_t first, int8_t* weights,
+                                 uint32_t* quad_rows, int32_t* column_sums) {
+  return HWY_DYNAMIC_DISPATCH(PackBytePanel)(b, a, method, column, first, weights, quad_rows,
+                                             column_sums);
 }
 
 }  // namespace onnxd::simd

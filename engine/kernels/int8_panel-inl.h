@@ -1,5 +1,7 @@
 // The vectors of the 8-bit product, and the shape of its panels. Include it after
 // hwy/foreach_target.h.
+#include <cstring>
+
 #include "engine/kernels/int8_tile.h"
 
 #if defined(ONNXD_KERNELS_INT8_PANEL_INL_H_) == defined(HWY_TARGET_TOGGLE)
@@ -31,6 +33,12 @@ inline constexpr int64_t kVectorBytes = 4 * kLanes;
 inline constexpr int64_t kPanelWidth = 2 * kLanes;
 inline constexpr int64_t kQuadBytes = 4 * kPanelWidth;
 inline constexpr int64_t kStrip = kInt8StripColumns;
+
+HWY_INLINE Bytes FourBytesEverywhere(const uint8_t* from) {
+  int32_t word = 0;
+  std::memcpy(&word, from, sizeof(word));
+  return hn::BitCast(kBytes, hn::Set(kInts, word));
+}
 
 HWY_INLINE Ints AddPairs(Shorts x) {
   return hn::WidenMulPairwiseAdd(kInts, x, hn::Set(kShorts, 1));

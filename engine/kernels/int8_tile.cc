@@ -32,12 +32,6 @@ struct PanelData {
   int64_t ahead_step;
 };
 
-HWY_INLINE Bytes FourBytesEverywhere(const uint8_t* from) {
-  int32_t word = 0;
-  std::memcpy(&word, from, sizeof(word));
-  return hn::BitCast(kBytes, hn::Set(kInts, word));
-}
-
 // One row of a tile. Rows are separate variables, since GCC leaves an array of them in memory.
 struct TileRow {
   explicit TileRow(const uint8_t* start) : a(start) {
@@ -386,13 +380,16 @@ void MultiplyByteBlock(const Int8Block& block) {
   for (const HighBits& bits : needs_row_sums ? block.high_bits : block.high_bits.first(0)) {
     row_sums[bits.row] += std::accumulate(bits.bytes, bits.bytes + 4, uint32_t{0});
   }
+  const auto multiply = args.b->depthwise                     ? MultiplyDepthwise
+                        : args.b->method == ByteMethod::kDots ? MultiplyDotPanel
+                                                              : MultiplyPanel;
   const int64_t end = block.first_column + block.columns;
   for (int64_t column = block.first_column; column < end; column += kStrip) {
     const int64_t count = std::min(kStrip, end - column);
     FetchStripOfC(block, column);
     if (count < kStrip) std::fill_n(sums, block.rows * kStrip, 0);
     for (int64_t n = 0; n < count; n += kPanelWidth) {
-      (args.b->depthwise ? MultiplyDepthwise : MultiplyPanel)(block, column + n, sums + n);
+      multiply(block, column + n, sums + n);
       if (!block.high_bits.empty()) MultiplyHighBits(block, column + n, sums + n);
     }
     for (int64_t r = 0; needs_row_sums && r < block.rows; ++r) {

@@ -53,11 +53,15 @@ int64_t SplitHighBits(const Int8Block& block, int64_t width, uint8_t flip, uint8
 
 void MultiplyInt8Block(const Int8Block& block);
 
+// The block's sums for the panel at `column`, by ByteMethod::kDots, in rows a strip apart.
+void MultiplyDotPanel(const Int8Block& block, int64_t column, int32_t* sums);
+
 int64_t Int8PanelWidth();
 
 // Appends the quads of the panel that starts at `column`, from quad `first` on: at most two for
 // every four rows. Also gives the panel's column sums.
-PackedBytes::Panel PackInt8Panel(const ByteMatrix& b, ByteSpread a, int64_t column, int64_t first,
-                                 int8_t* weights, uint32_t* quad_rows, int32_t* column_sums);
+PackedBytes::Panel PackInt8Panel(const ByteMatrix& b, ByteSpread a, ByteMethod method,
+                                 int64_t column, int64_t first, int8_t* weights,
+                                 uint32_t* quad_rows, int32_t* column_sums);
 
 }  // namespace onnxd::simd

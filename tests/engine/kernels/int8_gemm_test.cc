@@ -18,10 +18,11 @@ std::vector<uint8_t> RandomBytes(int64_t count, int spread, int seed) {
 
 struct Product {
   template <typename T>
-  std::vector<T> Run(const Int8Epilogue& epilogue, ByteSpread hint = ByteSpread::kAny) const {
+  std::vector<T> Run(const Int8Epilogue& epilogue, ByteSpread hint = ByteSpread::kAny,
+                     ByteMethod method = FastestByteMethod()) const {
     const ByteMatrix matrix = {b.data(), true, depth, columns, columns, 1};
     const PackedBytes packed =
-        *(depthwise ? PackedBytes::PackDepthwise(matrix) : PackedBytes::Pack(matrix, hint));
+        *(depthwise ? PackedBytes::PackDepthwise(matrix) : PackedBytes::Pack(matrix, hint, method));
     ThreeWorkers parallel;
     const Buffer scratch = *Buffer::Allocate(Int8GemmScratchBytes(packed.a_width(), columns, 3));
     std::vector<T> c(rows * columns);
@@ -51,6 +52,17 @@ struct Product {
     return sums;
   }
 
+  void ExpectExactSums() const {
+    const std::vector<int32_t> sums = Sums();
+    OnEveryTarget([&] {
+      for (const ByteMethod method : {ByteMethod::kPairs, FastestByteMethod()}) {
+        for (const ByteSpread hint : {ByteSpread::kAny, ByteSpread::kMostlySmall}) {
+          EXPECT_EQ(Run<int32_t>({}, hint, method), sums);
+        }
+      }
+    });
+  }
+
   static constexpr int32_t kAZero = 3;
 
   int64_t rows;
@@ -69,12 +81,8 @@ TEST(Int8GemmTest, SumsAreExactWhateverTheWeights) {
                             Product{1, 1, 1, spread}, Product{5, 9, 70, spread, true}}) {
       // The first row is the one most likely to saturate.
       std::fill_n(product.a.begin(), product.depth, 255);
-      const std::vector<int32_t> sums = product.Sums();
-      OnEveryTarget([&] {
-        for (const ByteSpread hint : {ByteSpread::kAny, ByteSpread::kMostlySmall}) {
-          EXPECT_EQ(product.Run<int32_t>({}, hint), sums) << "spread " << spread;
-        }
-      });
+      SCOPED_TRACE(spread);
+      product.ExpectExactSums();
     }
   }
 }
@@ -85,13 +93,13 @@ TEST(Int8GemmTest, SumsAreExactAtTheBounds) {
     Product product = {2, 40, 3, 0};
     std::ranges::fill(product.a, 255);
     std::ranges::fill(product.b, weight);
-    const std::vector<int32_t> sums = product.Sums();
-    OnEveryTarget([&] {
-      for (const ByteSpread hint : {ByteSpread::kAny, ByteSpread::kMostlySmall}) {
-        EXPECT_EQ(product.Run<int32_t>({}, hint), sums) << "weight " << weight;
-      }
-    });
+    SCOPED_TRACE(weight);
+    product.ExpectExactSums();
   }
+}
+
+TEST(Int8GemmTest, SumsAreExactForEveryHeightOfTile) {
+  for (int64_t rows = 1; rows <= 17; ++rows) Product{rows, 21, 40, 127}.ExpectExactSums();
 }
 
 // The scales are powers of two, so that every step is exact and ties do occur.

@@ -1,0 +1,128 @@
+// The 8-bit product on CPUs with VNNI, which adds four products straight into 32 bits. The
+// instruction is written out, because it comes and goes apart from Highway's targets.
+#include <array>
+#include <utility>
+
+#include "engine/kernels/int8_tile.h"
+#include "engine/kernels/row_tiles.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "engine/kernels/int8_dot.cc"
+#include "hwy/cache_control.h"
+#include "hwy/foreach_target.h"
+// After foreach_target.h.
+#include "engine/kernels/int8_panel-inl.h"
+#include "engine/kernels/registers.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace onnxd::simd::HWY_NAMESPACE {
+namespace {
+
+using namespace int8;
+
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+constexpr int kMostRows = 8;
+bool CpuHasDots() { return __builtin_cpu_supports("avx512vnni") != 0; }
+HWY_INLINE void AddDots(Bytes x, Weights weights, Ints& sums) {
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(x.raw), "v"(weights.raw));
+}
+#elif HWY_ARCH_X86 && HWY_TARGET == HWY_AVX2
+constexpr int kMostRows = 6;
+bool CpuHasDots() { return __builtin_cpu_supports("avxvnni") != 0; }
+HWY_INLINE void AddDots(Bytes x, Weights weights, Ints& sums) {
+  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums.raw) : "x"(x.raw), "x"(weights.raw));
+}
+#else
+constexpr int kMostRows = 1;
+bool CpuHasDots() { return false; }
+HWY_INLINE void AddDots(Bytes x, Weights weights, Ints& sums) {
+  sums = hn::SumOfMulQuadAccumulate(kInts, x, weights, sums);
+}
+#endif
+
+struct DotTile {
+  const uint8_t* a;
+  int64_t a_stride;
+  const int8_t* weights;
+  int64_t quads;
+  // Each step fetches a little of the next panel.
+  const int8_t* ahead;
+  int64_t ahead_step;
+  int32_t* out;
+};
+
+template <int kRows>
+HWY_NOINLINE void MultiplyDotTile(const DotTile& tile) {
+  Ints sums[kRows][2];
+  const uint8_t* rows[kRows];
+  ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
+    sums[r][0] = sums[r][1] = hn::Zero(kInts);
+    rows[r] = tile.a + r * tile.a_stride;
+  }
+  const int8_t* weights = tile.weights;
+  const int8_t* ahead = tile.ahead;
+  for (int64_t k = 0, end = 4 * tile.quads; k < end; k += 4, weights += kQuadBytes) {
+    const Weights left = hn::Load(kWeights, weights);
+    const Weights right = hn::Load(kWeights, weights + kVectorBytes);
+    hwy::Prefetch(ahead);
+    ahead += tile.ahead_step;
+    ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
+      const Bytes x = FourBytesEverywhere(rows[r] + k);
+      AddDots(x, left, sums[r][0]);
+      AddDots(x, right, sums[r][1]);
+    }
+  }
+  int32_t* out = tile.out;
+  ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
+    hn::Store(sums[r][0], kInts, out + r * kStrip);
+    hn::Store(sums[r][1], kInts, out + r * kStrip + kLanes);
+  }
+}
+
+template <int... kIndex>
+constexpr auto DotKernels(std::integer_sequence<int, kIndex...>) {
+  return std::array{MultiplyDotTile<kIndex + 1>...};
+}
+
+void MultiplyDotsOnTarget(const Int8Block& block, int64_t column, int32_t* sums) {
+  static constexpr auto kKernels = DotKernels(std::make_integer_sequence<int, kMostRows>());
+  const PackedBytes& b = *block.args.b;
+  const PackedBytes::Panel& panel = b.panels[column / kPanelWidth];
+  const int8_t* weights = b.weights.data<int8_t>() + panel.first * kQuadBytes;
+  const RowTiles tiles(block.rows, kMostRows);
+  DotTile tile = {.a = block.a,
+                  .a_stride = block.a_stride,
+                  .weights = weights,
+                  .quads = panel.singles,
+                  .ahead = weights + panel.singles * kQuadBytes,
+                  .ahead_step = CeilDiv(kQuadBytes, tiles.count),
+                  .out = sums};
+  for (int64_t i = 0; i < tiles.count; ++i) {
+    const int64_t rows = tiles.Rows(i);
+    kKernels[rows - 1](tile);
+    tile.a += rows * tile.a_stride;
+    tile.ahead += tile.quads * tile.ahead_step;
+    tile.out += rows * kStrip;
+  }
+}
+
+}  // namespace
+}  // namespace onnxd::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace onnxd::simd {
+
+HWY_EXPORT(CpuHasDots);
+HWY_EXPORT(MultiplyDotsOnTarget);
+
+ByteMethod FastestByteMethod() {
+  return HWY_DYNAMIC_DISPATCH(CpuHasDots)() ? ByteMethod::kDots : ByteMethod::kPairs;
+}
+
+void MultiplyDotPanel(const Int8Block& block, int64_t column, int32_t* sums) {
+  HWY_DYNAMIC_DISPATCH(MultiplyDotsOnTarget)(block, column, sums);
+}
+
+}  // namespace onnxd::simd
+#endif

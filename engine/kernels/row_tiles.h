@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+
+#include "engine/base/memory.h"
+
+namespace onnxd::simd {
+
+// Rows shared out evenly among tiles, since a tile of one or two rows takes as long as one of four.
+struct RowTiles {
+  RowTiles(int64_t rows, int64_t most)
+      : count(CeilDiv(rows, most)), least(rows / count), longer(rows % count) {}
+
+  int64_t Rows(int64_t tile) const { return least + (tile < longer ? 1 : 0); }
+
+  int64_t count;
+  int64_t least;
+  // This many tiles come first, and have one more row.
+  int64_t longer;
+};
+
+}  // namespace onnxd::simd
