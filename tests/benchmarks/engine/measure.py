@@ -50,6 +50,9 @@ class Result:
 def _prepare(worker: Worker, runtime: str, row: Row, threads: int) -> Figures:
     inputs, expected = zoo.data_sets(row.model)[row.sample]
     shapes = {name: value.shape for name, value in inputs.items()} if row.fixed_shapes else {}
+    # Otherwise the first runtime alone would wait for the disk.
+    for path in zoo.model_files(row.model):
+        path.read_bytes()
     seconds, peak = worker.call("load", runtime, zoo.model_path(row.model), threads, shapes)
     outputs = map(zoo.as_tensor, worker.call("outputs", inputs))
     error = max(map(zoo.relative_error, outputs, expected.values()))
