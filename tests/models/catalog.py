@@ -14,6 +14,8 @@ class Recipe:
     builder: str  # "module.function" under builders/, called with the model's path and `arguments`.
     arguments: tuple[str, ...] = ()
     tolerance: float = FLOAT_TOLERANCE
+    # For a model on which ONNX Runtime's own rounding would use up most of the tolerance.
+    expected_in_float64: bool = False
 
 
 UNTUNED_ARCHITECTURES = (
@@ -62,7 +64,11 @@ CATALOG = {
     ),
     "whisper-encoder": Recipe("openai/whisper-tiny's encoder", "speech.whisper_encoder"),
     "whisper-decoder": Recipe("openai/whisper-tiny's decoder", "speech.whisper_decoder"),
-    "piper": Recipe("Piper's ljspeech-medium voice, its noise scaled to 0", "speech.piper"),
+    "piper": Recipe(
+        "Piper's ljspeech-medium voice, its noise scaled to 0",
+        "speech.piper",
+        expected_in_float64=True,
+    ),
     "silero-vad": Recipe("Silero VAD, from the silero-vad package", "speech.silero"),
     "minilm-optimized": Recipe(
         "MiniLM after ONNX Runtime's transformer optimizer", "optimized.fused", ("minilm",)

@@ -22,7 +22,7 @@ def server(tmp_path):
 
 
 @pytest.mark.parametrize("name", CATALOG)
-def test_agrees_with_onnx_runtime(server, name):
+def test_gives_the_expected_outputs(server, name):
     server.add(name, zoo.model_path(name))
     data_sets = zoo.data_sets(name)
     assert data_sets

@@ -3,7 +3,8 @@
     python -m tests.models.zoo [NAME...]    builds what is missing, in the models environment
 
 A model's folder holds model.onnx, any external data, and test_data_set_N/ with input_N.pb and
-ONNX Runtime's output_N.pb. Delete a folder to have it built again.
+output_N.pb. The outputs are ONNX Runtime's, unless the catalog asks for a float64 evaluation.
+Delete a folder to have it built again.
 """
 
 import importlib
@@ -36,7 +37,7 @@ def model_files(name: str) -> list[Path]:
 
 
 def data_sets(name: str) -> list[tuple[Tensors, Tensors]]:
-    """Each sample's inputs, and ONNX Runtime's outputs for them."""
+    """Each sample's inputs, and the outputs expected for them."""
     folders = sorted((CACHE / name).glob("test_data_set_*"))
     return [(_read(folder, "input"), _read(folder, "output")) for folder in folders]
 
@@ -118,7 +119,13 @@ def build(name: str) -> None:
         folder = staging / f"test_data_set_{index}"
         folder.mkdir()
         _write(folder, "input", inputs)
-        _write(folder, "output", run_reference(session, inputs))
+        if recipe.expected_in_float64:
+            from tests.models import float64
+
+            outputs = float64.run(staging / "model.onnx", inputs)
+        else:
+            outputs = run_reference(session, inputs)
+        _write(folder, "output", outputs)
     staging.rename(CACHE / name)
 
 

@@ -19,7 +19,7 @@ ROUNDS = 15
 class Figures:
     load_seconds: float
     load_peak_bytes: int
-    # Against ONNX Runtime's stored outputs, as a share of the largest.
+    # Against the stored outputs, as a share of the largest.
     error: float
     resident_bytes: int = 0
     rounds: list[float] = field(default_factory=list)
