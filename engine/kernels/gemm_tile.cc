@@ -75,6 +75,9 @@ HWY_INLINE void Advance(TileRun& run, int64_t rows, int64_t columns) {
 // Memory serves several streams faster than one. A tall tile has few loads to spare for them.
 constexpr int Streams(int64_t rows) { return rows < kMaxRows ? 4 : 2; }
 
+// A wider panel uses up more cache lines in each step.
+constexpr int kLinesPerStep = CeilDiv(kWidth * sizeof(float), kAlignment);
+
 template <int kRows, int kVectors, typename Function>
 HWY_INLINE void ForEach(V (&sums)[kRows][kVectors], Function function) {
   ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
@@ -214,7 +217,9 @@ HWY_NOINLINE void MultiplyTiles(TileRun& run, int64_t tiles) {
         if constexpr (kVectors == 2) {
           constexpr int kStreams = Streams(kRows);
           ONNXD_UNROLLED for (int i = 0; i < kStreams; ++i) {
-            __builtin_prefetch(fetch + i * run.stream_bytes, 0, 2);
+            ONNXD_UNROLLED for (int line = 0; line < kLinesPerStep; ++line) {
+              __builtin_prefetch(fetch + i * run.stream_bytes + line * kAlignment, 0, 2);
+            }
           }
           fetch += run.fetch_step;
         }
