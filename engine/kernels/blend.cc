@@ -96,7 +96,13 @@ void BlendRunOf(const BlendRun& shared, const T* in, T* out) {
     for (; c + 4 * lanes <= run.channels; c += 4 * lanes) {
       BlendChannels<kMax, 4>(d, run, reach, in, c, out);
     }
+    for (; c + 2 * lanes <= run.channels; c += 2 * lanes) {
+      BlendChannels<kMax, 2>(d, run, reach, in, c, out);
+    }
     for (; c + lanes <= run.channels; c += lanes) BlendChannels<kMax, 1>(d, run, reach, in, c, out);
+    for (constexpr int64_t kFew = 16 / sizeof(T); c + kFew <= run.channels; c += kFew) {
+      BlendChannels<kMax, 1>(hn::Full128<T>(), run, reach, in, c, out);
+    }
     for (; c < run.channels; ++c) {
       BlendChannels<kMax, 1>(hn::CappedTag<T, 1>(), run, reach, in, c, out);
     }

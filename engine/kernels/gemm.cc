@@ -110,8 +110,10 @@ void Gemm(const GemmArgs& args) {
   if (args.rows <= tile_rows) return MultiplyBlock({whole, false});
   if (depth * args.b.columns <= (args.rows > 16 * tile_rows ? cache / 2 : cache / 8)) {
     const int64_t step = EvenStep(args.rows, kMostBlockRows, tile_rows);
+    // With one panel the order is the same either way, and one call can take all the tiles.
+    const bool has_panels = args.b.columns > PanelWidth();
     for (int64_t row = 0; row < args.rows; row += step) {
-      MultiplyBlock({whole.Rows(row, std::min(step, args.rows - row)), true});
+      MultiplyBlock({whole.Rows(row, std::min(step, args.rows - row)), has_panels});
     }
     return;
   }

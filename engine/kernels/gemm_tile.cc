@@ -65,6 +65,7 @@ struct TileRun {
 // `columns` is a multiple of kWidth.
 HWY_INLINE void Advance(TileRun& run, int64_t rows, int64_t columns) {
   run.rows += rows;
+  asm("" : "+m"(run.rows));  // Otherwise GCC does this and the next line in a vector, slowly.
   run.b += (columns >> std::countr_zero(uint64_t{kWidth})) * run.panel_stride;
   run.c += rows * run.c_stride + columns;
   Epilogue& epilogue = run.epilogue;
@@ -141,10 +142,14 @@ HWY_NOINLINE void FinishNarrow(const float* sums, int rows, const TileRun& run) 
         sum =
             hn::Add(sum, hn::LoadN(d, epilogue.residual + r * epilogue.residual_stride + i, count));
       }
-      // Masked stores are very slow on some processors.
-      HWY_ALIGN float lanes[kLanes];
       sum = Between(sum, low, high);
       float* to = run.c + r * run.c_stride + i;
+      if constexpr (HWY_TARGET <= HWY_AVX3) {
+        hn::StoreN(sum, d, to, count);
+        continue;
+      }
+      // Before AVX-512, masked stores are very slow on some processors.
+      HWY_ALIGN float lanes[kLanes];
       hn::StoreU(sum, d, count == kLanes ? to : lanes);
       ONNXD_UNROLLED for (size_t lane = 0; lane + 1 < kLanes; ++lane) {
         if (count == kLanes || lane == count) break;
@@ -160,17 +165,18 @@ HWY_INLINE void Accumulate(V (&sums)[kRows][kVectors], const char* const (&rows)
   const D d;
   V weights[kVectors];
   ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
-    weights[v] = hn::LoadU(d, b + v / 2 * panel_stride + v % 2 * kLanes);
-    if (kVectors > 2 && v % 2 == 0) __builtin_prefetch(b + v / 2 * panel_stride + 256);
+    const float* from = b + v / 2 * panel_stride + v % 2 * kLanes;
+    weights[v] = hn::LoadU(d, from);
+    if (kVectors > 2 && (v % 2 == 0 || kLinesPerStep > 1)) __builtin_prefetch(from + 256);
   }
   ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
     const V a = hn::Set(d, *reinterpret_cast<const float*>(rows[r] + at));
     ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
-#if HWY_TARGET == HWY_AVX2
-      // Left to choose among the three forms, GCC moves sums between its 16 registers.
+#if HWY_TARGET <= HWY_AVX2
+      // Left to choose among the three forms, GCC moves sums between registers.
       asm volatile("vfmadd231ps %2, %1, %0"
-                   : "+x"(sums[r][v].raw)
-                   : "x"(a.raw), "x"(weights[v].raw));
+                   : "+v"(sums[r][v].raw)
+                   : "v"(a.raw), "v"(weights[v].raw));
 #else
       sums[r][v] = hn::MulAdd(a, weights[v], sums[r][v]);
 #endif
@@ -231,7 +237,7 @@ HWY_NOINLINE void MultiplyTiles(TileRun& run, int64_t tiles) {
       }
       ONNXD_ROLLED for (; k < end; k += kFloat, b += kWidth) {
         Accumulate(sums, rows, k, b, run.panel_stride);
-        asm("" : "+r"(b));
+        asm("" : "+r"(k), "+r"(b));
       }
     } while (++segment != run.segments_end);
     run.fetch = fetch;
@@ -306,14 +312,15 @@ void RunPanelsOutermost(const GemmArgs& args, TileRun& run) {
   const RowTiles tiles(args.rows, kMaxRows);
   int64_t column = 0;
   // One or two rows have too few sums to keep the multipliers busy, so they take several panels.
-  if (args.rows <= 2) {
-    const int64_t shift = args.rows == 1 ? 2 : 1;
-    const int64_t count = args.b.columns / kWidth >> shift;
+  const auto take_panels = [&](int64_t panels, TileKernel kernel) {
     run.row_step = 0;
-    run.column_step = kWidth << shift;
-    (args.rows == 1 ? MultiplyTiles<1, 8> : MultiplyTiles<2, 4>)(run, count);
-    column = count * run.column_step;
-  }
+    run.column_step = panels * kWidth;
+    const int64_t count = (args.b.columns - column) / (panels * kWidth);
+    kernel(run, count);
+    column += count * run.column_step;
+  };
+  if (args.rows == 1) take_panels(4, MultiplyTiles<1, 8>);
+  if (args.rows <= 2) take_panels(2, args.rows == 1 ? MultiplyTiles<1, 4> : MultiplyTiles<2, 4>);
   const int64_t bytes = CeilDiv(kWidth * sizeof(float), tiles.count);
   run.column_step = 0;
   for (; column < args.b.columns; column += kWidth) {

@@ -51,8 +51,8 @@ constexpr int64_t kLanes = hn::MaxLanes(D());
 // Neighbouring outputs share their inputs. Seven sums and a line of seven taps fit 16 registers.
 constexpr int kPixels = 7;
 
-// kPixels outputs from `pixel` on, for the channels that fill whole vectors. At most half a window
-// at either end may be padding.
+// kPixels outputs from `pixel` on, with at least a vector of channels. At most half a window at
+// either end may be padding.
 template <int kTaps, int kStride>
 void ConvolvePixels(const DepthwiseLine& line, int64_t pixel) {
   constexpr int kColumns = (kPixels - 1) * kStride + kTaps;
@@ -71,7 +71,9 @@ void ConvolvePixels(const DepthwiseLine& line, int64_t pixel) {
   const int64_t lines = line.lines;
   const int64_t line_stride = line.line_stride;
 
-  for (int64_t c = 0; c + kLanes <= channels; c += kLanes) {
+  for (int64_t next = 0; next < channels; next += kLanes) {
+    // The last step may go over some channels again.
+    const int64_t c = std::min(next, channels - kLanes);
     V sums[kPixels];
     const V bias = biases ? hn::LoadU(d, biases + c) : hn::Zero(d);
     ONNXD_UNROLLED for (V& sum : sums) sum = bias;
@@ -127,6 +129,21 @@ HWY_INLINE void ConvolveChannels(AnyD d, const DepthwiseLine& line, int64_t pixe
   for (int v = 0; v < kVectors; ++v) hn::StoreU(Between(sums[v], low, high), d, out + v * lanes);
 }
 
+void ConvolvePixel(const DepthwiseLine& line, int64_t pixel) {
+  const WindowAxis::Taps taps = line.x.TapsInside(pixel);
+  int64_t c = 0;
+  for (; c + 4 * kLanes <= line.channels; c += 4 * kLanes) {
+    ConvolveChannels<4>(D(), line, pixel, taps, c);
+  }
+  for (; c + kLanes <= line.channels; c += kLanes) ConvolveChannels<1>(D(), line, pixel, taps, c);
+  for (; c + 4 <= line.channels; c += 4) {
+    ConvolveChannels<1>(hn::Full128<float>(), line, pixel, taps, c);
+  }
+  for (; c < line.channels; ++c) {
+    ConvolveChannels<1>(hn::CappedTag<float, 1>(), line, pixel, taps, c);
+  }
+}
+
 using PixelsKernel = void (*)(const DepthwiseLine&, int64_t);
 
 // Null for an uncommon window.
@@ -139,27 +156,14 @@ PixelsKernel KernelFor(const WindowAxis& x) {
 }
 
 void ConvolveLineOnTarget(const DepthwiseLine& line) {
-  int64_t done = 0;
   const PixelsKernel kernel = KernelFor(line.x);
-  if (kernel != nullptr && line.end - line.begin >= kPixels) {
+  if (kernel != nullptr && line.end - line.begin >= kPixels && line.channels >= kLanes) {
     for (int64_t pixel = line.begin; pixel < line.end; pixel += kPixels) {
       // The last step may go over some pixels again.
       kernel(line, std::min(pixel, line.end - kPixels));
     }
-    done = line.channels / kLanes * kLanes;
-  }
-  for (int64_t pixel = line.begin; pixel < line.end && done < line.channels; ++pixel) {
-    const WindowAxis::Taps taps = line.x.TapsInside(pixel);
-    int64_t c = done;
-    for (; c + 4 * kLanes <= line.channels; c += 4 * kLanes) {
-      ConvolveChannels<4>(D(), line, pixel, taps, c);
-    }
-    for (; c + 4 <= line.channels; c += 4) {
-      ConvolveChannels<1>(hn::Full128<float>(), line, pixel, taps, c);
-    }
-    for (; c < line.channels; ++c) {
-      ConvolveChannels<1>(hn::CappedTag<float, 1>(), line, pixel, taps, c);
-    }
+  } else {
+    for (int64_t pixel = line.begin; pixel < line.end; ++pixel) ConvolvePixel(line, pixel);
   }
   if (line.activation.needs_sweep()) {
     Activate(line.activation, line.out, (line.end - line.begin) * line.channels, line.out);

@@ -275,15 +275,15 @@ FilterOr PackWinograd(const ConvWeights& weights, int tile, int64_t stride) {
 
 ConvCost CostOf3x3(const ConvWeights& weights, int64_t images, int64_t height, int64_t width,
                    int tile, int64_t stride) {
-  // A core multiplies a panel's width each cycle, and draws a weight a cycle from memory. A
-  // transform takes about three cycles for each vector that it stores.
+  // A core multiplies a panel's width each cycle, and fetching a weight takes as long as using it
+  // for up to 16 rows. A transform takes about three cycles for each vector that it stores.
   const ConvWeights used = tile == 0 ? weights : WithWideGroups(weights);
   const int64_t per_weight = tile == 0 ? 9 : Positions(SizeOf(tile, stride));
   const int64_t floats = per_weight * used.groups * PackedSize(used.inputs, used.outputs);
   const int64_t step = std::max(tile, 1);
   const double rows = static_cast<double>(images) * CeilDiv(height, step) * CeilDiv(width, step);
   const auto panel = static_cast<double>(PanelWidth());
-  double cycles = std::max(rows / panel, 1.0) * floats;
+  double cycles = std::max(rows, std::min(panel, 16.0)) / panel * floats;
   if (tile != 0) {
     cycles += rows * per_weight * (used.in_channels() + used.out_channels()) * 6 / panel;
   }
