@@ -72,11 +72,11 @@ void GatherAlongLine(const ByteImages images, const WindowAxis axis, const uint8
   }
 }
 
-}  // namespace
-
-void GatherPatches(const ByteImages& images, const WindowAxes& axes, int64_t first, int64_t count,
-                   uint8_t* to, int64_t stride) {
-  if (images.channels == 0) return;
+// Cuts `count` output pixels from `first` on into runs along the last axis. Calls `visit` for each
+// run and each tap of the other axes, with the input line that they read, or null for padding.
+template <typename Visit>
+void ForLines(const ByteImages& images, const WindowAxes& axes, int64_t first, int64_t count,
+              Visit visit) {
   const WindowAxis& last = axes.back();
   const int64_t line_taps = Product(axes, &WindowAxis::kernel) / last.kernel;
   for (int64_t done = 0; done < count;) {
@@ -84,13 +84,39 @@ void GatherPatches(const ByteImages& images, const WindowAxes& axes, int64_t fir
     const int64_t pixels = std::min(count - done, last.output - x);
     for (int64_t tap = 0; tap < line_taps; ++tap) {
       const int64_t line = InputLine(axes, (first + done) / last.output, tap);
-      const uint8_t* from =
-          line == kPadding ? nullptr : images.data + line * last.input * images.pixel_stride;
-      GatherAlongLine(images, last, from, x, pixels,
-                      to + done * stride + tap * last.kernel * images.channels, stride);
+      visit(line == kPadding ? nullptr : images.data + line * last.input * images.pixel_stride,
+            tap * last.kernel, done, x, pixels);
     }
     done += pixels;
   }
+}
+
+}  // namespace
+
+void GatherPatches(const ByteImages& images, const WindowAxes& axes, int64_t first, int64_t count,
+                   uint8_t* to, int64_t stride) {
+  if (images.channels == 0) return;
+  ForLines(images, axes, first, count,
+           [&](const uint8_t* line, int64_t tap, int64_t done, int64_t x, int64_t pixels) {
+             GatherAlongLine(images, axes.back(), line, x, pixels,
+                             to + done * stride + tap * images.channels, stride);
+           });
+}
+
+void LocatePatches(const ByteImages& images, const WindowAxes& axes, int64_t first, int64_t count,
+                   const uint8_t** to, int64_t stride) {
+  const WindowAxis axis = axes.back();
+  const int64_t pixel_stride = images.pixel_stride;
+  ForLines(images, axes, first, count,
+           [&](const uint8_t* line, int64_t tap, int64_t done, int64_t x, int64_t pixels) {
+             for (int64_t t = 0; t < axis.kernel && line != nullptr; ++t) {
+               const uint8_t** places = to + (tap + t) * stride + done;
+               for (int64_t i = 0; i < pixels; ++i) {
+                 const int64_t at = axis.start(x + i) + t * axis.dilation;
+                 if (at >= 0 && at < axis.input) places[i] = line + at * pixel_stride;
+               }
+             }
+           });
 }
 
 }  // namespace onnxd::simd

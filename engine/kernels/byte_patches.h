@@ -24,4 +24,9 @@ struct ByteImages {
 void GatherPatches(const ByteImages& images, const WindowAxes& axes, int64_t first, int64_t count,
                    uint8_t* to, int64_t stride);
 
+// Copies nothing, but writes where tap t of output pixel `first + i` lies to `to[t * stride + i]`.
+// It leaves alone the places of taps that fall on padding.
+void LocatePatches(const ByteImages& images, const WindowAxes& axes, int64_t first, int64_t count,
+                   const uint8_t** to, int64_t stride);
+
 }  // namespace onnxd::simd

@@ -35,7 +35,7 @@ int64_t MostBlockRows(int64_t a_width) {
 // One worker's copy of a block's rows, and then room for their high bits.
 int64_t StagedBytes(int64_t a_width) { return MostBlockRows(a_width) * StagedStride(a_width); }
 int64_t WorkerBytes(int64_t a_width) { return StagedBytes(a_width) * (1 + sizeof(HighBits) / 4); }
-int64_t TermBytes(int64_t columns) { return 4 * RoundUp(columns, kInt8StripColumns) * 4; }
+int64_t TermBytes(int64_t columns) { return (4 * 4 + 1) * RoundUp(columns, kInt8StripColumns); }
 
 template <typename T, typename To, typename Function>
 void FillColumns(PerColumn<T> from, T otherwise, int64_t columns, To* to, Function function) {
@@ -54,7 +54,9 @@ ColumnTerms ComputeTerms(const Int8GemmArgs& args, std::byte* memory) {
   const int64_t padded = RoundUp(columns, kInt8StripColumns);
   auto* ints = reinterpret_cast<int32_t*>(memory);
   auto* floats = reinterpret_cast<float*>(ints + 2 * padded);
-  ColumnTerms terms = {ints, ints + padded, floats, floats + padded};
+  auto* padding = reinterpret_cast<uint8_t*>(floats + 2 * padded);
+  ColumnTerms terms = {ints, ints + padded, floats, floats + padded, padding};
+  if (b.depthwise) std::fill_n(padding, columns, args.a_quantization.zero_point);
 
   const uint8_t flip = b.was_signed ? 0 : 0x80;
   FillColumns<uint8_t>(args.b_zeros, 0, columns, terms.b_zeros,
@@ -81,6 +83,14 @@ ColumnTerms ComputeTerms(const Int8GemmArgs& args, std::byte* memory) {
   return terms;
 }
 
+void StageTaps(Int8Block& block, uint8_t* staging) {
+  auto* taps = reinterpret_cast<const uint8_t**>(staging);
+  const int64_t stride = RoundUp(block.rows, kInt8TileRows);
+  std::fill_n(taps, block.args.b->depth * stride, block.terms.padding);
+  block.args.locate(block.first_row, block.rows, taps, stride);
+  block.taps = taps;
+}
+
 // Points the block at its rows of A, which are copied unless the kernel can read them in place.
 void StageRows(Int8Block& block, uint8_t* staging) {
   const Int8GemmArgs& args = block.args;
@@ -90,7 +100,7 @@ void StageRows(Int8Block& block, uint8_t* staging) {
   if (args.gather) args.gather(block.first_row, block.rows, staging, stride);
   block.a = args.gather ? staging : args.a + block.first_row * args.a_stride;
   block.a_stride = args.gather ? stride : args.a_stride;
-  const bool has_slack = args.gather || (width % 4 == 0 && !args.b->depthwise);
+  const bool has_slack = args.gather || width % 4 == 0;
   if (args.b->splits_a) {
     auto* found = reinterpret_cast<HighBits*>(staging + StagedBytes(width));
     block.high_bits = {found, found + SplitHighBits(block, width, flip, staging, stride, found)};
@@ -213,7 +223,7 @@ void Int8Gemm(const Int8GemmArgs& args, std::byte* scratch, Parallel& parallel) 
                        .rows = row(row_part + 1) - row(row_part),
                        .first_column = column(column_part),
                        .columns = column(column_part + 1) - column(column_part)};
-    StageRows(block, staging + worker * WorkerBytes(b.a_width()));
+    (b.depthwise ? StageTaps : StageRows)(block, staging + worker * WorkerBytes(b.a_width()));
     MultiplyInt8Block(block);
   };
   if (workers == 1) {

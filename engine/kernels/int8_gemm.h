@@ -48,12 +48,13 @@ ByteMethod FastestByteMethod();
 struct PackedBytes {
   static absl::StatusOr<PackedBytes> Pack(const ByteMatrix& b, ByteSpread a = ByteSpread::kAny,
                                           ByteMethod method = FastestByteMethod());
-  // For depthwise convolution: A's rows are then [depth, columns], and each column of B meets only
-  // the same column of those.
+  // For depthwise convolution: a row of A is then `depth` pixels, which `locate` finds, and each
+  // column of B meets only the same channel of those.
   static absl::StatusOr<PackedBytes> PackDepthwise(const ByteMatrix& b);
 
-  // The bytes in a row of A.
-  int64_t a_width() const { return depthwise ? depth * columns : depth; }
+  // The bytes that a row of A takes while it is multiplied.
+  int64_t a_width() const { return depthwise ? DepthwiseWidth(depth) : depth; }
+  static int64_t DepthwiseWidth(int64_t depth) { return depth * int64_t{sizeof(uint8_t*)}; }
 
   // A run of quads: first the fours, then the pairs, then those that stand alone. For
   // ByteMethod::kDots they all stand alone, in order.
@@ -115,6 +116,9 @@ struct Int8GemmArgs {
   const uint8_t* a = nullptr;
   int64_t a_stride = 0;
   std::function<void(int64_t first, int64_t count, uint8_t* to, int64_t stride)> gather;
+  // For a depthwise B: writes the address of pixel k of row `first + i` to `to[k * stride + i]`,
+  // unless it is padding.
+  std::function<void(int64_t first, int64_t count, const uint8_t** to, int64_t stride)> locate;
   ByteQuantization a_quantization;
 
   const PackedBytes* b = nullptr;

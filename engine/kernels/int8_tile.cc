@@ -210,32 +210,17 @@ int64_t SplitRows(const Int8Block& block, int64_t width, uint8_t flip, uint8_t* 
   return next - found;
 }
 
-// The weights are int32, [depth, columns filled up to whole strips].
-void MultiplyDepthwise(const Int8Block& block, int64_t column, int32_t* sums) {
-  const PackedBytes& b = *block.args.b;
-  const hn::Rebind<uint8_t, decltype(kInts)> narrow;
-  const int64_t stride = RoundUp(b.columns, kStrip);
-  Ints zeros[2];
-  for (int v = 0; v < 2; ++v) {
-    const int32_t* given = block.terms.b_zeros;
-    zeros[v] = given == nullptr ? hn::Zero(kInts) : hn::Load(kInts, given + column + v * kLanes);
+// The ColumnTerms of one vector of columns.
+struct VectorTerms {
+  HWY_INLINE Ints Sum(Ints raw) const { return hn::Add(raw, offsets); }
+  HWY_INLINE Floats Scaled(Ints raw) const {
+    return hn::MulAdd(hn::ConvertTo(kFloats, Sum(raw)), scales, biases);
   }
-  for (int64_t r = 0; r < block.rows; ++r) {
-    const uint8_t* a = block.a + r * block.a_stride + column;
-    const int32_t* weights = b.weights.data<int32_t>() + column;
-    Ints totals[2] = {hn::Zero(kInts), hn::Zero(kInts)};
-    for (int64_t k = 0; k < b.depth; ++k, a += b.columns, weights += stride) {
-      for (int v = 0; v < 2; ++v) {
-        // The upper half of each lane of `x` is 0, so a 16-bit product is the whole product.
-        const Ints x = hn::PromoteTo(kInts, hn::LoadU(narrow, a + v * kLanes));
-        const Ints w = hn::Sub(hn::Load(kInts, weights + v * kLanes), zeros[v]);
-        totals[v] = hn::Add(totals[v], hn::WidenMulPairwiseAdd(kInts, hn::BitCast(kShorts, x),
-                                                               hn::BitCast(kShorts, w)));
-      }
-    }
-    for (int v = 0; v < 2; ++v) hn::Store(totals[v], kInts, sums + r * kStrip + v * kLanes);
-  }
-}
+
+  Ints offsets;
+  Floats scales;
+  Floats biases;
+};
 
 // The sums of a block's rows for one strip, on their way to C.
 struct Strip {
@@ -249,12 +234,10 @@ struct Strip {
         stride(block.args.c_stride),
         first(block.first_row * stride + column) {}
 
-  HWY_INLINE Ints Sum(int64_t r, int64_t n) const {
-    return hn::Add(hn::Load(kInts, sums + r * kStrip + n), hn::Load(kInts, offsets + n));
-  }
-  HWY_INLINE Floats Scaled(int64_t r, int64_t n) const {
-    return hn::MulAdd(hn::ConvertTo(kFloats, Sum(r, n)), hn::Load(kFloats, scales + n),
-                      hn::Load(kFloats, biases + n));
+  HWY_INLINE Ints Raw(int64_t r, int64_t n) const { return hn::Load(kInts, sums + r * kStrip + n); }
+  HWY_INLINE VectorTerms TermsAt(int64_t n) const {
+    return {hn::Load(kInts, offsets + n), hn::Load(kFloats, scales + n),
+            hn::Load(kFloats, biases + n)};
   }
 
   const int32_t* sums;
@@ -280,7 +263,8 @@ HWY_INLINE void StoreUpTo(hn::Vec<D> v, D d, hn::TFromD<D>* to, int64_t room) {
 void StoreInts(const Strip strip, int32_t* c) {
   for (int64_t r = 0; r < strip.rows; ++r) {
     for (int64_t n = 0; n < strip.columns; n += kLanes) {
-      StoreUpTo(strip.Sum(r, n), kInts, c + strip.first + r * strip.stride + n, strip.columns - n);
+      StoreUpTo(strip.TermsAt(n).Sum(strip.Raw(r, n)), kInts,
+                c + strip.first + r * strip.stride + n, strip.columns - n);
     }
   }
 }
@@ -291,7 +275,7 @@ void StoreFloats(const Strip strip, const Int8Epilogue& epilogue, float* c) {
     const int64_t start = strip.first + r * strip.stride;
     for (int64_t n = 0; n < strip.columns; n += kLanes) {
       const int64_t room = strip.columns - n;
-      Floats y = strip.Scaled(r, n);
+      Floats y = strip.TermsAt(n).Scaled(strip.Raw(r, n));
       if (addend != nullptr) {
         y = hn::Add(y, room >= kLanes ? hn::LoadU(kFloats, addend + start + n)
                                       : hn::LoadN(kFloats, addend + start + n, room));
@@ -322,37 +306,48 @@ struct Bounds {
   Floats high;
 };
 
-template <bool kAdds>
-void StoreBytes(const Strip strip, const Int8Epilogue epilogue, uint8_t* c) {
+// Up to a vector of bytes in each row, from column `n` of the strip on. They come from kParts
+// vectors of sums.
+template <bool kAdds, int kParts>
+void StoreByteColumns(const Strip strip, int64_t n, const Int8Epilogue epilogue, uint8_t* c) {
   const ByteQuantization& output = epilogue.output;
   const ByteQuantization& other = epilogue.addend_quantization;
   const Bounds bounds(output, epilogue.activation);
   const Bounds product_bounds(epilogue.product, {});
   const Floats product_ratio = hn::Set(kFloats, epilogue.product.scale / output.scale);
   const Floats addend_ratio = hn::Set(kFloats, other.scale / output.scale);
+  const int64_t room = strip.columns - n;
+  VectorTerms terms[kParts];
+  ONNXD_UNROLLED for (int i = 0; i < kParts; ++i) terms[i] = strip.TermsAt(n + i * kLanes);
   HWY_ALIGN uint8_t short_addend[kVectorBytes] = {};
   for (int64_t r = 0; r < strip.rows; ++r) {
-    for (int64_t n = 0; n < strip.columns; n += kVectorBytes) {
-      const int64_t start = strip.first + r * strip.stride + n;
-      const int64_t room = strip.columns - n;
-      const uint8_t* addend =
-          kAdds ? static_cast<const uint8_t*>(epilogue.addend) + start : nullptr;
-      if (kAdds && HWY_UNLIKELY(room < kVectorBytes)) {
-        hn::Store(hn::LoadN(kBytes, addend, room), kBytes, short_addend);
-        addend = short_addend;
-      }
-      const auto part = [&](int i) HWY_ATTR {
-        Floats y = strip.Scaled(r, n + i * kLanes);
-        if constexpr (kAdds) {
-          const Floats steps =
-              BytesToFloats(kFloats, addend + i * kLanes, other.unsigned_zero(), other.flip());
-          y = hn::MulAdd(hn::Round(product_bounds.Clamp(y)), product_ratio,
-                         hn::Mul(steps, addend_ratio));
-        }
-        return bounds.Clamp(y);
-      };
-      StoreUpTo(RoundToBytes(part, output.unsigned_zero(), output.flip()), kBytes, c + start, room);
+    const int64_t start = strip.first + r * strip.stride + n;
+    const uint8_t* addend = kAdds ? static_cast<const uint8_t*>(epilogue.addend) + start : nullptr;
+    if (kAdds && room < kParts * kLanes) {
+      hn::Store(hn::LoadN(kBytes, addend, room), kBytes, short_addend);
+      addend = short_addend;
     }
+    const auto part = [&](int i) HWY_ATTR {
+      if (i >= kParts) return hn::Zero(kFloats);
+      Floats y = terms[i].Scaled(strip.Raw(r, n + i * kLanes));
+      if constexpr (kAdds) {
+        const Floats steps =
+            BytesToFloats(kFloats, addend + i * kLanes, other.unsigned_zero(), other.flip());
+        y = hn::MulAdd(hn::Round(product_bounds.Clamp(y)), product_ratio,
+                       hn::Mul(steps, addend_ratio));
+      }
+      return bounds.Clamp(y);
+    };
+    StoreUpTo(RoundToBytes(part, output.unsigned_zero(), output.flip()), kBytes, c + start, room);
+  }
+}
+
+template <bool kAdds>
+void StoreBytes(const Strip& strip, const Int8Epilogue& epilogue, uint8_t* c) {
+  // Only whole panels of the strip's sums are there to be read.
+  for (int64_t n = 0; n < strip.columns; n += kVectorBytes) {
+    (strip.columns - n <= kPanelWidth ? StoreByteColumns<kAdds, 2>
+                                      : StoreByteColumns<kAdds, 4>)(strip, n, epilogue, c);
   }
 }
 
@@ -380,14 +375,13 @@ void MultiplyByteBlock(const Int8Block& block) {
   for (const HighBits& bits : needs_row_sums ? block.high_bits : block.high_bits.first(0)) {
     row_sums[bits.row] += std::accumulate(bits.bytes, bits.bytes + 4, uint32_t{0});
   }
-  const auto multiply = args.b->depthwise                     ? MultiplyDepthwise
+  const auto multiply = args.b->depthwise                     ? MultiplyDepthwisePanel
                         : args.b->method == ByteMethod::kDots ? MultiplyDotPanel
                                                               : MultiplyPanel;
   const int64_t end = block.first_column + block.columns;
   for (int64_t column = block.first_column; column < end; column += kStrip) {
     const int64_t count = std::min(kStrip, end - column);
     FetchStripOfC(block, column);
-    if (count < kStrip) std::fill_n(sums, block.rows * kStrip, 0);
     for (int64_t n = 0; n < count; n += kPanelWidth) {
       multiply(block, column + n, sums + n);
       if (!block.high_bits.empty()) MultiplyHighBits(block, column + n, sums + n);

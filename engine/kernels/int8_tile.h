@@ -20,6 +20,8 @@ struct ColumnTerms {
   int32_t* b_zeros;
   float* scales;
   float* biases;
+  // For a depthwise B, a pixel of A's zero point.
+  const uint8_t* padding;
 };
 
 // The high bits of four neighbouring bytes of A.
@@ -33,10 +35,11 @@ struct HighBits {
 struct Int8Block {
   const Int8GemmArgs& args;
   const ColumnTerms& terms;
-  // The block's rows of A, unsigned. Each can be read up to a multiple of 4 bytes or, if B is
-  // depthwise, for kInt8StripColumns bytes past its end.
+  // The block's rows of A, unsigned. Each can be read up to a multiple of 4 bytes.
   const uint8_t* a;
   int64_t a_stride;
+  // In their place if B is depthwise: the pixels, as [depth, rows filled up to whole tiles].
+  const uint8_t* const* taps;
   int64_t first_row;
   int64_t rows;
   // Starts a strip.
@@ -53,8 +56,9 @@ int64_t SplitHighBits(const Int8Block& block, int64_t width, uint8_t flip, uint8
 
 void MultiplyInt8Block(const Int8Block& block);
 
-// The block's sums for the panel at `column`, by ByteMethod::kDots, in rows a strip apart.
+// The block's sums for the whole panel at `column`, in rows a strip apart.
 void MultiplyDotPanel(const Int8Block& block, int64_t column, int32_t* sums);
+void MultiplyDepthwisePanel(const Int8Block& block, int64_t column, int32_t* sums);
 
 int64_t Int8PanelWidth();
 

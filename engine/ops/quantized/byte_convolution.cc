@@ -108,7 +108,11 @@ absl::Status ByteConvolution::Run(const simd::ConvShape& shape, RunContext& run)
     }
     const simd::ByteImages images = {args.a, image + x.size(), args.a_stride, channels,
                                      static_cast<uint8_t>(args.a_quantization.zero_point)};
-    if (!shape.is_pointwise()) {
+    if (args.b->depthwise) {
+      args.locate = [&](int64_t first, int64_t count, const uint8_t** to, int64_t stride) {
+        simd::LocatePatches(images, shape.axes, first, count, to, stride);
+      };
+    } else if (!shape.is_pointwise()) {
       args.gather = [&](int64_t first, int64_t count, uint8_t* to, int64_t stride) {
         simd::GatherPatches(images, shape.axes, first, count, to, stride);
       };
@@ -128,14 +132,17 @@ Kernel ByteConvolution::Prepare(const PrepareContext& ctx) const {
   const ValueInfo& y = ctx.output(0);
   const Shape& weights = ctx.input(form_[kB]).shape;
   const simd::ConvWeights sizes = geometry_.SizesOf(weights);
-  const int64_t together = geometry_.IsDepthwise(weights) ? sizes.groups : 1;
+  const int64_t product_bytes =
+      geometry_.IsDepthwise(weights)
+          ? simd::Int8GemmScratchBytes(simd::PackedBytes::DepthwiseWidth(sizes.taps), sizes.groups,
+                                       ctx.workers())
+          : simd::Int8GemmScratchBytes(sizes.taps * sizes.inputs, sizes.outputs, ctx.workers());
   const Copies copies(!channels_last(), x.size(), y.size() * ElementSize(y.dtype), nullptr);
-  return Kernel([this, shape = geometry_.GeometryOf(x.shape, weights)](RunContext& run) {
-           return Run(shape, run);
-         })
-      .WithScratch(copies.layout.bytes() +
-                   simd::Int8GemmScratchBytes(together * sizes.taps * sizes.inputs,
-                                              together * sizes.outputs, ctx.workers()));
+  Kernel kernel([this, shape = geometry_.GeometryOf(x.shape, weights)](RunContext& run) {
+    return Run(shape, run);
+  });
+  kernel.scratch_bytes = copies.layout.bytes() + product_bytes;
+  return kernel;
 }
 
 absl::StatusOr<Binding> ByteConvolution::BindConstants(const NodeInfo& node) const {

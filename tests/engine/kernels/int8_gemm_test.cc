@@ -26,9 +26,15 @@ struct Product {
     ThreeWorkers parallel;
     const Buffer scratch = *Buffer::Allocate(Int8GemmScratchBytes(packed.a_width(), columns, 3));
     std::vector<T> c(rows * columns);
+    const auto locate = [&](int64_t first, int64_t count, const uint8_t** to, int64_t stride) {
+      for (int64_t i = 0; i < count * depth; ++i) {
+        to[i % depth * stride + i / depth] = &a[(first * depth + i) * columns];
+      }
+    };
     Int8Gemm({.rows = rows,
               .a = a.data(),
-              .a_stride = packed.a_width(),
+              .a_stride = depth,
+              .locate = locate,
               .a_quantization = {0.25f, kAZero},
               .b = &packed,
               .b_zeros = {b_zeros.data(), true},
@@ -96,6 +102,11 @@ TEST(Int8GemmTest, SumsAreExactAtTheBounds) {
     SCOPED_TRACE(weight);
     product.ExpectExactSums();
   }
+}
+
+TEST(Int8GemmTest, DepthwiseSumsAreExactForEveryCountOfChannels) {
+  for (int64_t columns = 1; columns <= 97; ++columns)
+    Product{66, 3, columns, 127, true}.ExpectExactSums();
 }
 
 TEST(Int8GemmTest, SumsAreExactForEveryHeightOfTile) {
