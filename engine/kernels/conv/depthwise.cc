@@ -45,7 +45,6 @@ namespace onnxd::simd::HWY_NAMESPACE {
 namespace {
 
 using D = hn::ScalableTag<float>;
-using V = hn::Vec<D>;
 constexpr int64_t kLanes = hn::MaxLanes(D());
 
 // Neighbouring outputs share their inputs. Seven sums and a line of seven taps fit 16 registers.
@@ -53,11 +52,13 @@ constexpr int kPixels = 7;
 
 // kPixels outputs from `pixel` on, with at least a vector of channels. At most half a window at
 // either end may be padding.
-template <int kTaps, int kStride>
+template <class AnyD, int kTaps, int kStride>
 void ConvolvePixels(const DepthwiseLine& line, int64_t pixel) {
+  using V = hn::Vec<AnyD>;
   constexpr int kColumns = (kPixels - 1) * kStride + kTaps;
   constexpr int kMargin = kTaps / 2;
-  const D d;
+  const AnyD d;
+  const int64_t lanes = hn::Lanes(d);
   const int64_t channels = line.channels;
   const int64_t start = line.x.start(pixel);
   const int64_t first_inside = -start;
@@ -71,9 +72,9 @@ void ConvolvePixels(const DepthwiseLine& line, int64_t pixel) {
   const int64_t lines = line.lines;
   const int64_t line_stride = line.line_stride;
 
-  for (int64_t next = 0; next < channels; next += kLanes) {
+  for (int64_t next = 0; next < channels; next += lanes) {
     // The last step may go over some channels again.
-    const int64_t c = std::min(next, channels - kLanes);
+    const int64_t c = std::min(next, channels - lanes);
     V sums[kPixels];
     const V bias = biases ? hn::LoadU(d, biases + c) : hn::Zero(d);
     ONNXD_UNROLLED for (V& sum : sums) sum = bias;
@@ -147,17 +148,19 @@ void ConvolvePixel(const DepthwiseLine& line, int64_t pixel) {
 using PixelsKernel = void (*)(const DepthwiseLine&, int64_t);
 
 // Null for an uncommon window.
+template <class AnyD>
 PixelsKernel KernelFor(const WindowAxis& x) {
   const int64_t overhang = std::max(x.pad_begin, x.start(x.output - 1) + x.kernel - x.input);
   if (x.dilation != 1 || x.stride > 2 || overhang > x.kernel / 2) return nullptr;
-  if (x.kernel == 3) return x.stride == 1 ? ConvolvePixels<3, 1> : ConvolvePixels<3, 2>;
-  if (x.kernel == 5) return x.stride == 1 ? ConvolvePixels<5, 1> : ConvolvePixels<5, 2>;
-  return x.kernel == 7 && x.stride == 1 ? ConvolvePixels<7, 1> : nullptr;
+  if (x.kernel == 3) return x.stride == 1 ? ConvolvePixels<AnyD, 3, 1> : ConvolvePixels<AnyD, 3, 2>;
+  if (x.kernel == 5) return x.stride == 1 ? ConvolvePixels<AnyD, 5, 1> : ConvolvePixels<AnyD, 5, 2>;
+  return x.kernel == 7 && x.stride == 1 ? ConvolvePixels<AnyD, 7, 1> : nullptr;
 }
 
 void ConvolveLineOnTarget(const DepthwiseLine& line) {
-  const PixelsKernel kernel = KernelFor(line.x);
-  if (kernel != nullptr && line.end - line.begin >= kPixels && line.channels >= kLanes) {
+  const PixelsKernel kernel =
+      line.channels >= kLanes ? KernelFor<D>(line.x) : KernelFor<hn::Full128<float>>(line.x);
+  if (kernel != nullptr && line.end - line.begin >= kPixels && line.channels >= 4) {
     for (int64_t pixel = line.begin; pixel < line.end; pixel += kPixels) {
       // The last step may go over some pixels again.
       kernel(line, std::min(pixel, line.end - kPixels));

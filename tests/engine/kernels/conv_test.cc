@@ -114,7 +114,10 @@ TEST(ConvTest, DirectMatchesAScalarLoop) {
 TEST(ConvTest, DepthwiseMatchesAScalarLoop) {
   for (const int64_t kernel : {2, 3, 5, 7}) {
     for (const int64_t stride : {1, 2}) {
-      Check({.groups = 77, .kernel = kernel, .stride = stride, .pad = kernel / 2}, PackDepthwise);
+      for (const int64_t groups : {3, 6, 12, 77}) {
+        Check({.groups = groups, .kernel = kernel, .stride = stride, .pad = kernel / 2},
+              PackDepthwise);
+      }
     }
   }
   Check({.groups = 16, .height = 3, .width = 600, .pad = 4}, PackDepthwise);
