@@ -158,8 +158,8 @@ PixelsKernel KernelFor(const WindowAxis& x) {
 }
 
 void ConvolveLineOnTarget(const DepthwiseLine& line) {
-  const PixelsKernel kernel =
-      line.channels >= kLanes ? KernelFor<D>(line.x) : KernelFor<hn::Full128<float>>(line.x);
+  PixelsKernel kernel = KernelFor<D>(line.x);
+  if (line.channels < kLanes) kernel = KernelFor<hn::Full128<float>>(line.x);
   if (kernel != nullptr && line.end - line.begin >= kPixels && line.channels >= 4) {
     for (int64_t pixel = line.begin; pixel < line.end; pixel += kPixels) {
       // The last step may go over some pixels again.
