@@ -30,6 +30,20 @@ def test_every_set_of_axes(name, dtype):
             assert_same(run_node(name, x, np.array(axes), keepdims=count % 2), wanted, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("axes", "shape"), [([1, 1], [2, 4, 5]), ([3, -1], [2, 3, 4]), ([0, 2], [3, 5])]
+)
+def test_the_rank_left_by_axes_given_at_run_time(axes, shape):
+    model = engine.load(
+        engine.text_model("""g (float[2,3,4,5] x, int64[2] axes) => (int64[n] shape) {
+            y = ReduceMin <keepdims = 0> (x, axes)
+            shape = Shape(y)
+        }""")
+    )
+    (actual,) = model.run({"x": normal(2, 3, 4, 5), "axes": np.array(axes)})
+    assert actual.tolist() == shape
+
+
 def test_no_axes_mean_all_or_none():
     x, no_axes = normal(2, 3), np.zeros(0, np.int64)
     assert_same(run_node("ReduceSum", x, no_axes), x.sum(keepdims=True))
