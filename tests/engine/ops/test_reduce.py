@@ -36,7 +36,7 @@ def test_every_set_of_axes(name, dtype):
 def test_the_rank_left_by_axes_given_at_run_time(axes, shape):
     model = engine.load(
         engine.text_model("""g (float[2,3,4,5] x, int64[2] axes) => (int64[n] shape) {
-            y = ReduceMin <keepdims = 0> (x, axes)
+            y = ReduceSum <keepdims = 0> (x, axes)
             shape = Shape(y)
         }""")
     )
