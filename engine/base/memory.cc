@@ -8,6 +8,8 @@
 #include <mutex>
 #include <set>
 
+#include "absl/container/inlined_vector.h"
+#include "engine/base/poison.h"
 #include "engine/base/resources.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
@@ -37,14 +39,92 @@ Ledger& TheLedger() {
   return *ledger;
 }
 
+struct Free {
+  void operator()(void* memory) const { std::free(memory); }
+};
+
 struct Block {
   Reservation reservation;
-  void* memory = nullptr;
+  std::unique_ptr<void, Free> memory;
 
-  ~Block() { std::free(memory); }
+  int64_t size() const { return reservation.bytes(); }
+};
+
+absl::StatusOr<Block> NewBlock(int64_t bytes) {
+  ASSIGN_OR_RETURN(Reservation reservation, Reservation::Make(bytes));
+  // Huge pages spare large blocks most of their page faults and TLB misses.
+  const bool huge = bytes >= kHugePage;
+  void* memory = nullptr;
+  if (posix_memalign(&memory, huge ? kHugePage : kAlignment, std::max<int64_t>(bytes, 1)) != 0) {
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("the system refused %s of memory", HumanBytes(bytes)));
+  }
+  if (huge) madvise(memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  return Block{std::move(reservation), std::unique_ptr<void, Free>(memory)};
+}
+
+}  // namespace
+
+struct SpareBlocks::Shelf {
+  // Smaller blocks stay with malloc anyway.
+  static constexpr int64_t kLeastBytes = 128 << 10;
+  static constexpr int64_t kMostBytes = 64 << 20;
+  static constexpr size_t kMostBlocks = 16;
+
+  // The latest block that is large enough, and at most twice that. It may have no memory.
+  Block Take(int64_t bytes) {
+    for (size_t i = blocks.size(); bytes >= kLeastBytes && i-- > 0;) {
+      if (blocks[i].size() < bytes || blocks[i].size() / 2 > bytes) continue;
+      Unpoison(blocks[i].memory.get(), bytes);
+      return Remove(i);
+    }
+    return {};
+  }
+
+  void Keep(Block block) {
+    if (block.size() < kLeastBytes || block.size() > kMostBytes) return;
+    while (blocks.size() == kMostBlocks || held + block.size() > kMostBytes) Remove(0);
+    Poison(block.memory.get(), block.size());
+    held += block.size();
+    blocks.push_back(std::move(block));
+  }
+
+  Block Remove(size_t index) {
+    Block block = std::move(blocks[index]);
+    blocks.erase(blocks.begin() + index);
+    held -= block.size();
+    return block;
+  }
+
+  // Oldest first. Keep runs in a destructor, so this never allocates.
+  absl::InlinedVector<Block, kMostBlocks> blocks;
+  int64_t held = 0;
+};
+
+namespace {
+
+thread_local SpareBlocks::Shelf* shelf_in_use = nullptr;
+
+struct SharedBlock {
+  ~SharedBlock() {
+    if (shelf_in_use != nullptr) shelf_in_use->Keep(std::move(block));
+  }
+
+  Block block;
 };
 
 }  // namespace
+
+SpareBlocks::SpareBlocks() : shelf_(std::make_unique<Shelf>()) {}
+SpareBlocks::~SpareBlocks() = default;
+
+SpareBlocks::Use::Use(SpareBlocks& spares) : outermost_(shelf_in_use == nullptr) {
+  if (outermost_) shelf_in_use = spares.shelf_.get();
+}
+
+SpareBlocks::Use::~Use() {
+  if (outermost_) shelf_in_use = nullptr;
+}
 
 void SetMemoryBudget(int64_t bytes) { TheLedger().budget = bytes; }
 int64_t MemoryBudget() { return TheLedger().budget; }
@@ -56,6 +136,7 @@ absl::StatusOr<Reservation> Reservation::Make(int64_t bytes) {
   if (!taken && bytes >= 0 && bytes <= ledger.budget) {
     const std::lock_guard lock(ledger.mutex);
     for (const Reclaimable* memory : ledger.reclaimable) memory->Release();
+    if (shelf_in_use != nullptr) *shelf_in_use = {};
     taken = ledger.Take(bytes);
   }
   if (!taken) {
@@ -83,18 +164,13 @@ Reclaimable::~Reclaimable() {
 }
 
 absl::StatusOr<Buffer> Buffer::Allocate(int64_t bytes) {
-  auto block = std::make_shared<Block>();
-  ASSIGN_OR_RETURN(block->reservation, Reservation::Make(bytes));
-  // Huge pages spare large blocks most of their page faults and TLB misses.
-  const bool huge = bytes >= kHugePage;
-  if (posix_memalign(&block->memory, huge ? kHugePage : kAlignment, std::max<int64_t>(bytes, 1)) !=
-      0) {
-    return absl::ResourceExhaustedError(
-        absl::StrFormat("the system refused %s of memory", HumanBytes(bytes)));
+  auto shared = std::make_shared<SharedBlock>();
+  if (shelf_in_use != nullptr) shared->block = shelf_in_use->Take(bytes);
+  if (shared->block.memory == nullptr) {
+    ASSIGN_OR_RETURN(shared->block, NewBlock(bytes));
   }
-  if (huge) madvise(block->memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
   Buffer buffer;
-  buffer.memory_ = std::shared_ptr<void>(block, block->memory);
+  buffer.memory_ = std::shared_ptr<void>(shared, shared->block.memory.get());
   buffer.size_ = bytes;
   return buffer;
 }

@@ -75,4 +75,31 @@ class Buffer {
   int64_t size_ = 0;
 };
 
+// Large blocks that a run has freed, kept for its next Buffers. malloc would hand them back to the
+// system, and every page would then fault again. They stay in the budget, and the thread that uses
+// them gives them up before it is refused memory.
+class SpareBlocks {
+ public:
+  SpareBlocks();
+  ~SpareBlocks();
+
+  // While it lives, this thread's Buffers come from `spares` and go back there. Inside another
+  // Use it does nothing.
+  class Use {
+   public:
+    explicit Use(SpareBlocks& spares);
+    Use(const Use&) = delete;
+    Use& operator=(const Use&) = delete;
+    ~Use();
+
+   private:
+    bool outermost_;
+  };
+
+  struct Shelf;
+
+ private:
+  std::unique_ptr<Shelf> shelf_;
+};
+
 }  // namespace onnxd

@@ -26,6 +26,7 @@ class Program::Frame {
                                          std::span<const Value> inputs,
                                          const RunEnvironment& environment, Profile* profile) {
     RETURN_IF_ERROR(FitArena(plan.arena_bytes));
+    const SpareBlocks::Use use(spares_);
     slots_.resize(plan.infos.size());
     for (size_t i = 0; i < inputs.size(); ++i) slots_[graph.inputs[i]] = inputs[i];
 
@@ -163,6 +164,8 @@ class Program::Frame {
   std::vector<const Value*> inputs_;
   std::vector<Value*> outputs_;
   std::vector<const ValueInfo*> declared_;
+  // For the values whose shapes depend on data, which have no place in the arena.
+  SpareBlocks spares_;
 };
 
 Program::Program(const Graph& graph)
