@@ -21,24 +21,25 @@ namespace {
 using namespace int8;
 
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
-constexpr int kMostRows = 8;
 bool CpuHasDots() { return __builtin_cpu_supports("avx512vnni") != 0; }
 HWY_INLINE void AddDots(Bytes x, Weights weights, Ints& sums) {
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(x.raw), "v"(weights.raw));
 }
 #elif HWY_ARCH_X86 && HWY_TARGET == HWY_AVX2
-constexpr int kMostRows = 6;
 bool CpuHasDots() { return __builtin_cpu_supports("avxvnni") != 0; }
 HWY_INLINE void AddDots(Bytes x, Weights weights, Ints& sums) {
   asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums.raw) : "x"(x.raw), "x"(weights.raw));
 }
 #else
-constexpr int kMostRows = 1;
 bool CpuHasDots() { return false; }
 HWY_INLINE void AddDots(Bytes x, Weights weights, Ints& sums) {
   sums = hn::SumOfMulQuadAccumulate(kInts, x, weights, sums);
 }
 #endif
+
+// A tile's sums take three quarters of the registers.
+constexpr int kMostRows = 6;
+constexpr int kMostPanels = HWY_TARGET <= HWY_AVX3 ? 2 : 1;
 
 struct DotTile {
   const uint8_t* a;
@@ -51,41 +52,43 @@ struct DotTile {
   int32_t* out;
 };
 
-template <int kRows>
+template <int kRows, int kPanels>
 HWY_NOINLINE void MultiplyDotTile(const DotTile& tile) {
-  Ints sums[kRows][2];
+  constexpr int kVectors = 2 * kPanels;
+  Ints sums[kRows][kVectors];
   const uint8_t* rows[kRows];
   ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
-    sums[r][0] = sums[r][1] = hn::Zero(kInts);
+    ONNXD_UNROLLED for (Ints& sum : sums[r]) sum = hn::Zero(kInts);
     rows[r] = tile.a + r * tile.a_stride;
   }
-  const int8_t* weights = tile.weights;
+  const int8_t* quad = tile.weights;
   const int8_t* ahead = tile.ahead;
-  for (int64_t k = 0, end = 4 * tile.quads; k < end; k += 4, weights += kQuadBytes) {
-    const Weights left = hn::Load(kWeights, weights);
-    const Weights right = hn::Load(kWeights, weights + kVectorBytes);
+  const int64_t ahead_step = tile.ahead_step;
+  const int64_t panel_bytes = tile.quads * kQuadBytes;
+  for (int64_t k = 0, end = 4 * tile.quads; k < end; k += 4, quad += kQuadBytes) {
+    Weights weights[kVectors];
+    ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
+      weights[v] = hn::Load(kWeights, quad + v / 2 * panel_bytes + v % 2 * kVectorBytes);
+    }
     hwy::Prefetch(ahead);
-    ahead += tile.ahead_step;
+    ahead += ahead_step;
     ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
       const Bytes x = FourBytesEverywhere(rows[r] + k);
-      AddDots(x, left, sums[r][0]);
-      AddDots(x, right, sums[r][1]);
+      ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) AddDots(x, weights[v], sums[r][v]);
     }
   }
   int32_t* out = tile.out;
   ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
-    hn::Store(sums[r][0], kInts, out + r * kStrip);
-    hn::Store(sums[r][1], kInts, out + r * kStrip + kLanes);
+    ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
+      hn::Store(sums[r][v], kInts, out + r * kStrip + v * kLanes);
+    }
   }
 }
 
-template <int... kIndex>
-constexpr auto DotKernels(std::integer_sequence<int, kIndex...>) {
-  return std::array{MultiplyDotTile<kIndex + 1>...};
-}
-
-void MultiplyDotsOnTarget(const Int8Block& block, int64_t column, int32_t* sums) {
-  static constexpr auto kKernels = DotKernels(std::make_integer_sequence<int, kMostRows>());
+template <int kPanels, int... kIndex>
+void MultiplyPanels(const Int8Block& block, int64_t column, int32_t* sums,
+                    std::integer_sequence<int, kIndex...>) {
+  static constexpr std::array kKernels = {MultiplyDotTile<kIndex + 1, kPanels>...};
   const PackedBytes& b = *block.args.b;
   const PackedBytes::Panel& panel = b.panels[column / kPanelWidth];
   const int8_t* weights = b.weights.data<int8_t>() + panel.first * kQuadBytes;
@@ -94,8 +97,8 @@ void MultiplyDotsOnTarget(const Int8Block& block, int64_t column, int32_t* sums)
                   .a_stride = block.a_stride,
                   .weights = weights,
                   .quads = panel.singles,
-                  .ahead = weights + panel.singles * kQuadBytes,
-                  .ahead_step = CeilDiv(kQuadBytes, tiles.count),
+                  .ahead = weights + kPanels * panel.singles * kQuadBytes,
+                  .ahead_step = CeilDiv(kPanels * kQuadBytes, tiles.count),
                   .out = sums};
   for (int64_t i = 0; i < tiles.count; ++i) {
     const int64_t rows = tiles.Rows(i);
@@ -104,6 +107,15 @@ void MultiplyDotsOnTarget(const Int8Block& block, int64_t column, int32_t* sums)
     tile.ahead += tile.quads * tile.ahead_step;
     tile.out += rows * kStrip;
   }
+}
+
+void MultiplyDotsOnTarget(const Int8Block& block, int64_t column, int64_t count, int32_t* sums) {
+  constexpr auto kHeights = std::make_integer_sequence<int, kMostRows>();
+  int64_t n = 0;
+  for (; n + (kMostPanels - 1) * kPanelWidth < count; n += kMostPanels * kPanelWidth) {
+    MultiplyPanels<kMostPanels>(block, column + n, sums + n, kHeights);
+  }
+  if (n < count) MultiplyPanels<1>(block, column + n, sums + n, kHeights);
 }
 
 }  // namespace
@@ -120,8 +132,8 @@ ByteMethod FastestByteMethod() {
   return HWY_DYNAMIC_DISPATCH(CpuHasDots)() ? ByteMethod::kDots : ByteMethod::kPairs;
 }
 
-void MultiplyDotPanel(const Int8Block& block, int64_t column, int32_t* sums) {
-  HWY_DYNAMIC_DISPATCH(MultiplyDotsOnTarget)(block, column, sums);
+void MultiplyDots(const Int8Block& block, int64_t column, int64_t count, int32_t* sums) {
+  HWY_DYNAMIC_DISPATCH(MultiplyDotsOnTarget)(block, column, count, sums);
 }
 
 }  // namespace onnxd::simd

@@ -363,6 +363,15 @@ void FetchStripOfC(const Int8Block& block, int64_t column) {
   }
 }
 
+void MultiplyStrip(const Int8Block& block, int64_t column, int64_t count, int32_t* sums) {
+  const PackedBytes& b = *block.args.b;
+  if (b.method == ByteMethod::kDots) return MultiplyDots(block, column, count, sums);
+  for (int64_t n = 0; n < count; n += kPanelWidth) {
+    (b.depthwise ? MultiplyDepthwisePanel : MultiplyPanel)(block, column + n, sums + n);
+    if (!block.high_bits.empty()) MultiplyHighBits(block, column + n, sums + n);
+  }
+}
+
 void MultiplyByteBlock(const Int8Block& block) {
   const Int8GemmArgs& args = block.args;
   HWY_ALIGN int32_t sums[kInt8MaxBlockRows * kStrip];
@@ -375,17 +384,11 @@ void MultiplyByteBlock(const Int8Block& block) {
   for (const HighBits& bits : needs_row_sums ? block.high_bits : block.high_bits.first(0)) {
     row_sums[bits.row] += std::accumulate(bits.bytes, bits.bytes + 4, uint32_t{0});
   }
-  const auto multiply = args.b->depthwise                     ? MultiplyDepthwisePanel
-                        : args.b->method == ByteMethod::kDots ? MultiplyDotPanel
-                                                              : MultiplyPanel;
   const int64_t end = block.first_column + block.columns;
   for (int64_t column = block.first_column; column < end; column += kStrip) {
     const int64_t count = std::min(kStrip, end - column);
     FetchStripOfC(block, column);
-    for (int64_t n = 0; n < count; n += kPanelWidth) {
-      multiply(block, column + n, sums + n);
-      if (!block.high_bits.empty()) MultiplyHighBits(block, column + n, sums + n);
-    }
+    MultiplyStrip(block, column, count, sums);
     for (int64_t r = 0; needs_row_sums && r < block.rows; ++r) {
       for (int64_t n = 0; n < count; n += kLanes) {
         int32_t* sum = sums + r * kStrip + n;

@@ -56,8 +56,9 @@ int64_t SplitHighBits(const Int8Block& block, int64_t width, uint8_t flip, uint8
 
 void MultiplyInt8Block(const Int8Block& block);
 
-// The block's sums for the whole panel at `column`, in rows a strip apart.
-void MultiplyDotPanel(const Int8Block& block, int64_t column, int32_t* sums);
+// The block's sums, in rows a strip apart: for the panels that hold `count` columns of a strip, and
+// for the one panel at `column`.
+void MultiplyDots(const Int8Block& block, int64_t column, int64_t count, int32_t* sums);
 void MultiplyDepthwisePanel(const Int8Block& block, int64_t column, int32_t* sums);
 
 int64_t Int8PanelWidth();
