@@ -56,7 +56,7 @@ def test_refused_and_broken_uploads_and_checks_leave_the_store_as_it_was(start):
 
     with pytest.raises(grpc.RpcError):
         server.rpc("UploadModel")(never_ends())
-    wait_until(lambda: not any(server.repository.rglob(".*/**/model.onnx")))
+    wait_until(lambda: not any(server.repository.glob(".onnxd-staging-*")))
     assert contents(server.repository) == before
     assert server.infer("m", X)["y"].tolist() == [[3, 3, 3]]
 
