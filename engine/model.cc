@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <mutex>
 
+#include "engine/base/guarded.h"
 #include "engine/base/text.h"
 #include "engine/graph/controlled_serial.h"
 #include "engine/import/finding_log.h"
@@ -20,20 +21,6 @@ namespace onnxd {
 namespace {
 
 constexpr int64_t kBytesWorthTrimming = 4 << 20;
-
-// The standard containers and protobuf throw when memory runs out; nothing else does.
-template <typename Function>
-auto Guarded(Function function) -> decltype(function()) {
-  try {
-    return function();
-  } catch (const std::bad_alloc&) {
-    return absl::ResourceExhaustedError("the system ran out of memory");
-  } catch (const std::length_error&) {
-    return absl::ResourceExhaustedError("it needs more memory than any system has");
-  } catch (const std::exception& error) {
-    return absl::InternalError(error.what());
-  }
-}
 
 void WithThreads(const LoadOptions& options, const RunControl& control,
                  absl::FunctionRef<void(Parallel&)> work) {

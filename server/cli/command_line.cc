@@ -7,8 +7,10 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "engine/base/guarded.h"
 #include "server/api/version.h"
 #include "server/cli/command.h"
+#include "server/cli/output.h"
 
 namespace onnxd {
 namespace {
@@ -124,8 +126,11 @@ int Run(const Command& command, std::vector<std::string> arguments) {
   for (std::string& argument : arguments) {
     if (!command.configurable && IsBracketed(argument)) argument.insert(0, " ");
   }
-  const std::optional<int> code = Parse(app, std::move(arguments), config_path);
-  return code ? *code : command.run();
+  if (const std::optional<int> code = Parse(app, std::move(arguments), config_path)) return *code;
+  const absl::StatusOr<int> code = Guarded([&] { return absl::StatusOr<int>(command.run()); });
+  if (code.ok()) return *code;
+  const CLI::Option* json = app.get_option_no_throw("--json");
+  return Fail(code.status(), kExitRefused, json != nullptr && json->as<bool>());
 }
 
 }  // namespace

@@ -148,3 +148,23 @@ def test_a_name_in_brackets_is_taken_as_it_is(tmp_path):
 
 def test_an_unknown_name_is_wrong_usage():
     assert onnxd("tensors", CASES / "unsorted_nodes/model.onnx", "absent", code=2) == ""
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["check", "check --fix=copy.onnx", "tensors", "run --output-dir=out", "bench"],
+)
+def test_running_out_of_memory_is_an_error_and_no_abort(command, tmp_path):
+    # Each string takes two bytes in the file, and tens once it is parsed.
+    strings = onnx.TensorProto(name="s", data_type=onnx.TensorProto.STRING, dims=[5_000_000])
+    strings.string_data.extend([b""] * strings.dims[0])
+    path = saved(model_returning(strings), tmp_path)
+    result = subprocess.run(
+        ["prlimit", f"--data={100 << 20}", ONNXD, *command.split(), path, "--json"],
+        capture_output=True,
+        text=True,
+        cwd=tmp_path,
+    )
+    assert result.returncode == 1, result.stderr
+    assert "ran out of memory" in json.dumps(json.loads(result.stdout))
+    assert list(tmp_path.iterdir()) == [path]
