@@ -317,7 +317,8 @@ void StoreByteColumns(const Strip strip, int64_t n, const Int8Epilogue epilogue,
   const Floats product_ratio = hn::Set(kFloats, epilogue.product.scale / output.scale);
   const Floats addend_ratio = hn::Set(kFloats, other.scale / output.scale);
   const int64_t room = strip.columns - n;
-  VectorTerms terms[kParts];
+  // The braces avoid an implicit constructor, which GCC would not compile for this SIMD target.
+  VectorTerms terms[kParts] = {};
   ONNXD_UNROLLED for (int i = 0; i < kParts; ++i) terms[i] = strip.TermsAt(n + i * kLanes);
   HWY_ALIGN uint8_t short_addend[kVectorBytes] = {};
   for (int64_t r = 0; r < strip.rows; ++r) {
