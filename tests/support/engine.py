@@ -157,7 +157,8 @@ def _raise_failure(reply: int | None) -> None:
 @functools.lru_cache(maxsize=1024)
 def _array_header(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes | None:
     """What SessionAddArray is told of an array. None for a type that it cannot take."""
-    if dtype.kind not in "biuf" or dtype.isbuiltin != 1:
+    # A type of ml_dtypes has isbuiltin 2. One of NumPy's own has 1, but 0 once it was pickled.
+    if dtype.kind not in "biuf" or dtype.isbuiltin == 2 or not dtype.isnative:
         return None
     numbers = (helper.np_dtype_to_tensor_dtype(dtype), len(shape), *shape)
     return struct.pack(f"{len(numbers)}q", *numbers) + name.encode()
@@ -284,6 +285,10 @@ class Model:
         """The outputs in the model's order. Strings are str."""
         self.bind(inputs)
         self.execute(timeout)
+        return self.results()
+
+    def results(self) -> list[Any]:
+        """The outputs of the last call of execute()."""
         return [_to_value(raw) for raw in _read(self._library.SessionOutputs(self._session))]
 
     def profile(self, inputs: Inputs) -> list[Step]:
