@@ -48,13 +48,13 @@ else()
   target_compile_options(onnxd_ops PRIVATE -fno-sanitize-coverage=trace-cmp)
 endif()
 
-# ops/some_name.cc is a family of operators, and defines RegisterSomeNameFamily.
-file(GLOB families CONFIGURE_DEPENDS ops/*.cc)
+# ops/SUBJECT/some_name_ops.cc is a family of operators, and defines RegisterSomeNameOps.
+file(GLOB families CONFIGURE_DEPENDS ops/*/*_ops.cc)
 foreach(family ${families})
   get_filename_component(words ${family} NAME_WE)
   string(REPLACE "_" ";" words ${words})
   set(function Register)
-  foreach(word ${words} family)
+  foreach(word ${words})
     string(SUBSTRING ${word} 0 1 initial)
     string(SUBSTRING ${word} 1 -1 rest)
     string(TOUPPER ${initial} initial)

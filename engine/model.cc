@@ -10,12 +10,12 @@
 #include "engine/graph/controlled_serial.h"
 #include "engine/import/finding_log.h"
 #include "engine/import/importer.h"
-#include "engine/runtime/batching.h"
+#include "engine/runtime/batch_chunks.h"
+#include "engine/runtime/batch_proof.h"
 #include "engine/runtime/compile.h"
 #include "engine/runtime/estimate.h"
-#include "engine/runtime/program.h"
+#include "engine/runtime/executor.h"
 #include "engine/runtime/request_check.h"
-#include "engine/runtime/slicing.h"
 
 namespace onnxd {
 namespace {

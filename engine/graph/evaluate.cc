@@ -3,7 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "engine/base/memory.h"
 #include "engine/graph/graph.h"
-#include "engine/graph/string_room.h"
+#include "engine/graph/string_reservation.h"
 
 namespace onnxd {
 namespace {

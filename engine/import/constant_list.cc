@@ -1,8 +1,8 @@
 #include "engine/import/constant_list.h"
 
 #include "engine/base/text.h"
-#include "engine/import/attribute_forms.h"
-#include "engine/import/model_file.h"
+#include "engine/import/file/model_file.h"
+#include "engine/import/nodes/attribute_forms.h"
 #include "engine/import/proto_walk.h"
 
 namespace onnxd {

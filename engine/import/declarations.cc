@@ -1,7 +1,7 @@
 #include "engine/import/declarations.h"
 
 #include "absl/strings/str_cat.h"
-#include "engine/import/type_protos.h"
+#include "engine/import/tensors/type_protos.h"
 
 namespace onnxd {
 namespace {

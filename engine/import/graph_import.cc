@@ -3,9 +3,9 @@
 #include "absl/strings/str_cat.h"
 #include "engine/base/text.h"
 #include "engine/import/declarations.h"
-#include "engine/import/node_import.h"
+#include "engine/import/nodes/node_import.h"
 #include "engine/import/places.h"
-#include "engine/import/type_protos.h"
+#include "engine/import/tensors/type_protos.h"
 
 namespace onnxd {
 namespace {

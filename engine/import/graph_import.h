@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "engine/graph/subgraph.h"
-#include "engine/import/node_order.h"
+#include "engine/import/nodes/node_order.h"
 #include "engine/import/scope.h"
 
 namespace onnxd {

@@ -7,12 +7,12 @@
 #include "engine/base/text.h"
 #include "engine/graph/operator_registry.h"
 #include "engine/import/declarations.h"
-#include "engine/import/functions.h"
+#include "engine/import/file/model_file.h"
 #include "engine/import/graph_import.h"
-#include "engine/import/model_file.h"
+#include "engine/import/nodes/functions.h"
 #include "engine/import/places.h"
 #include "engine/import/proto_walk.h"
-#include "engine/import/type_protos.h"
+#include "engine/import/tensors/type_protos.h"
 
 namespace onnxd {
 namespace {

@@ -1,8 +1,8 @@
 #include "engine/import/operator_support.h"
 
-#include "engine/import/node_signature.h"
-#include "engine/import/opsets.h"
-#include "engine/import/schemas.h"
+#include "engine/import/nodes/node_signature.h"
+#include "engine/import/nodes/opsets.h"
+#include "engine/import/nodes/schemas.h"
 #include "engine/ops/common/builtin_operators.h"
 
 namespace onnxd {

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "engine/import/finding_log.h"
-#include "engine/import/opsets.h"
+#include "engine/import/nodes/opsets.h"
 
 namespace onnxd {
 

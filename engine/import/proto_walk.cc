@@ -2,7 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "engine/base/text.h"
-#include "engine/import/node_order.h"
+#include "engine/import/nodes/node_order.h"
 #include "engine/import/places.h"
 
 namespace onnxd {

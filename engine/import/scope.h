@@ -16,8 +16,8 @@
 #include "engine/graph/graph.h"
 #include "engine/graph/report.h"
 #include "engine/import/finding_log.h"
-#include "engine/import/opsets.h"
-#include "engine/import/tensor_decoder.h"
+#include "engine/import/nodes/opsets.h"
+#include "engine/import/tensors/tensor_decoder.h"
 
 namespace onnxd {
 

@@ -4,7 +4,7 @@
 #include <onnx/onnx_pb.h>
 
 #include "engine/base/status.h"
-#include "engine/import/tensor_decoder.h"
+#include "engine/import/tensors/tensor_decoder.h"
 
 namespace onnxd {
 namespace {

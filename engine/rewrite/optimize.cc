@@ -1,10 +1,10 @@
 #include "engine/rewrite/optimize.h"
 
-#include "engine/rewrite/arithmetic.h"
-#include "engine/rewrite/common_values.h"
-#include "engine/rewrite/convolution.h"
-#include "engine/rewrite/quantized.h"
-#include "engine/rewrite/winograd.h"
+#include "engine/rewrite/rules/common_values.h"
+#include "engine/rewrite/rules/convolution.h"
+#include "engine/rewrite/rules/passes.h"
+#include "engine/rewrite/rules/quantized.h"
+#include "engine/rewrite/rules/winograd.h"
 
 namespace onnxd {
 

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "engine/ops/spatial/batch_norm.h"
+#include "engine/ops/normalization/batch_norm.h"
 
 namespace onnxd {
 

@@ -5,7 +5,7 @@
 #include "engine/graph/subgraph.h"
 #include "engine/ops/common/builtin_operators.h"
 #include "engine/rewrite/optimize.h"
-#include "engine/runtime/program.h"
+#include "engine/runtime/executor.h"
 
 namespace onnxd {
 namespace {

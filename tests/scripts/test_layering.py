@@ -6,7 +6,7 @@ from scripts.layering import violations
 @pytest.mark.parametrize(
     ("path", "included"),
     [
-        ("engine/ops/conv.cc", "engine/kernels/gemm.h"),
+        ("engine/ops/conv/conv_ops.cc", "engine/kernels/gemm/gemm.h"),
         ("engine/ops/ml/trees.cc", "engine/ops/registry.h"),
         ("engine/model.cc", "engine/import/import.h"),
         ("engine/import/tensor.cc", "onnx/onnx_pb.h"),
@@ -21,11 +21,11 @@ def test_downward_include_is_allowed(path, included):
 @pytest.mark.parametrize(
     ("path", "included"),
     [
-        ("engine/kernels/gemm.cc", "engine/ops/conv.h"),
+        ("engine/kernels/gemm/gemm.cc", "engine/ops/conv.h"),
         ("engine/runtime/plan.cc", "engine/model.h"),
         ("engine/model.cc", "server/metrics/metrics.h"),
         ("server/http/routes.cc", "server/grpc/service.h"),
-        ("engine/ops/conv.cc", "onnx/onnx_pb.h"),
+        ("engine/ops/conv/conv_ops.cc", "onnx/onnx_pb.h"),
         ("server/api/infer.cc", "grpcpp/grpcpp.h"),
     ],
 )

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "engine/kernels/window.h"
+#include "engine/kernels/image/window.h"
 
 namespace onnxd::simd {
 

@@ -4,9 +4,9 @@
 
 #include "engine/base/status.h"
 #include "engine/base/work_meter.h"
+#include "engine/kernels/common/tasks.h"
 #include "engine/kernels/conv/filter.h"
-#include "engine/kernels/tasks.h"
-#include "engine/kernels/transpose.h"
+#include "engine/kernels/movement/transpose.h"
 
 #ifndef ONNXD_KERNELS_DEPTHWISE_ONCE_
 #define ONNXD_KERNELS_DEPTHWISE_ONCE_
@@ -37,8 +37,8 @@ struct DepthwiseLine {
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "engine/kernels/activation-inl.h"
-#include "engine/kernels/registers.h"
+#include "engine/kernels/common/registers.h"
+#include "engine/kernels/elementwise/activation-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onnxd::simd::HWY_NAMESPACE {

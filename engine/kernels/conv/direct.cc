@@ -6,12 +6,12 @@
 
 #include "engine/base/status.h"
 #include "engine/base/work_meter.h"
-#include "engine/kernels/cache.h"
+#include "engine/kernels/common/cache_size.h"
+#include "engine/kernels/common/scratch.h"
+#include "engine/kernels/common/tasks.h"
 #include "engine/kernels/conv/band.h"
 #include "engine/kernels/conv/filter.h"
-#include "engine/kernels/gemm.h"
-#include "engine/kernels/scratch.h"
-#include "engine/kernels/tasks.h"
+#include "engine/kernels/gemm/gemm.h"
 
 namespace onnxd::simd {
 namespace {

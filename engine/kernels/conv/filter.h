@@ -8,8 +8,8 @@
 
 #include "absl/status/statusor.h"
 #include "engine/base/parallel.h"
-#include "engine/kernels/activation.h"
-#include "engine/kernels/window.h"
+#include "engine/kernels/elementwise/activation.h"
+#include "engine/kernels/image/window.h"
 #include "engine/tensor/shape.h"
 
 namespace onnxd::simd {

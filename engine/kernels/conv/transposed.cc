@@ -8,13 +8,13 @@
 #include "absl/numeric/int128.h"
 #include "engine/base/status.h"
 #include "engine/base/work_meter.h"
-#include "engine/kernels/blend.h"
-#include "engine/kernels/cache.h"
+#include "engine/kernels/common/cache_size.h"
+#include "engine/kernels/common/scratch.h"
+#include "engine/kernels/common/tasks.h"
 #include "engine/kernels/conv/filter.h"
-#include "engine/kernels/gemm.h"
-#include "engine/kernels/scratch.h"
-#include "engine/kernels/tasks.h"
-#include "engine/kernels/transpose.h"
+#include "engine/kernels/gemm/gemm.h"
+#include "engine/kernels/image/pool_resize.h"
+#include "engine/kernels/movement/transpose.h"
 
 namespace onnxd::simd {
 namespace {

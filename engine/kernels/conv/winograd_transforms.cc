@@ -4,15 +4,15 @@
 
 #include <algorithm>
 
-#include "engine/kernels/gemm.h"
+#include "engine/kernels/gemm/gemm.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "engine/kernels/conv/winograd_transforms.cc"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "engine/kernels/activation-inl.h"
-#include "engine/kernels/registers.h"
+#include "engine/kernels/common/registers.h"
+#include "engine/kernels/elementwise/activation-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onnxd::simd::HWY_NAMESPACE {

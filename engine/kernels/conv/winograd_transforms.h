@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "engine/kernels/activation.h"
+#include "engine/kernels/elementwise/activation.h"
 
 namespace onnxd::simd {
 

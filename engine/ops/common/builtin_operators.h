@@ -4,7 +4,7 @@
 
 namespace onnxd {
 
-// Every family: engine/ops/some_name.cc defines RegisterSomeNameFamily(OperatorRegistry&), and the
+// All operators. engine/ops/SUBJECT/some_name_ops.cc defines RegisterSomeNameOps, and the
 // build generates the list of those calls from the file names.
 const OperatorRegistry& BuiltinOperators();
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "engine/base/status.h"
-#include "engine/kernels/trees.h"
+#include "engine/kernels/ml/trees.h"
 #include "engine/tensor/tensor.h"
 
 namespace onnxd {

@@ -5,7 +5,7 @@
 
 #include "engine/base/memory.h"
 #include "engine/base/text.h"
-#include "engine/ops/movement/operands.h"
+#include "engine/ops/common/operands.h"
 
 namespace onnxd {
 namespace {

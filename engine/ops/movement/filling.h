@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <optional>
 
-#include "engine/kernels/convert.h"
-#include "engine/ops/movement/operands.h"
+#include "engine/kernels/elementwise/convert.h"
+#include "engine/ops/common/operands.h"
 
 namespace onnxd {
 

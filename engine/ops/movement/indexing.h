@@ -2,7 +2,7 @@
 // into element offsets, so that the copying that follows is the same for all.
 #pragma once
 
-#include "engine/ops/movement/operands.h"
+#include "engine/ops/common/operands.h"
 
 namespace onnxd {
 

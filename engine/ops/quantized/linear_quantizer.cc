@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "engine/base/memory.h"
-#include "engine/kernels/convert.h"
+#include "engine/kernels/elementwise/convert.h"
 
 namespace onnxd {
 namespace {

@@ -5,8 +5,8 @@
 #include <span>
 
 #include "engine/base/parallel.h"
-#include "engine/kernels/quantize.h"
-#include "engine/ops/spatial/layout.h"
+#include "engine/kernels/int8/quantize.h"
+#include "engine/ops/image/layout.h"
 
 namespace onnxd {
 

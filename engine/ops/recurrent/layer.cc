@@ -1,6 +1,6 @@
 #include "engine/ops/recurrent/layer.h"
 
-#include "engine/kernels/scratch.h"
+#include "engine/kernels/common/scratch.h"
 #include "engine/ops/quantized/linear_quantizer.h"
 #include "engine/ops/recurrent/projection.h"
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "engine/graph/operator.h"
-#include "engine/kernels/recurrent_cell.h"
+#include "engine/kernels/elementwise/recurrent_cell.h"
 
 namespace onnxd {
 

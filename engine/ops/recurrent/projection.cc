@@ -3,9 +3,9 @@
 #include <atomic>
 
 #include "engine/base/status.h"
-#include "engine/kernels/cache.h"
-#include "engine/kernels/gemm.h"
-#include "engine/kernels/int8_gemm.h"
+#include "engine/kernels/common/cache_size.h"
+#include "engine/kernels/gemm/gemm.h"
+#include "engine/kernels/int8/gemm.h"
 #include "engine/ops/quantized/linear_quantizer.h"
 
 namespace onnxd {

@@ -5,10 +5,10 @@
 #include <span>
 #include <vector>
 
-#include "engine/kernels/attention.h"
-#include "engine/kernels/elementwise.h"
-#include "engine/kernels/reduce.h"
-#include "engine/kernels/row_products.h"
+#include "engine/kernels/attention/attention.h"
+#include "engine/kernels/elementwise/elementwise.h"
+#include "engine/kernels/ml/matrix_vector.h"
+#include "engine/kernels/reduction/reduce.h"
 #include "tests/engine/kernels/kernel_testing.h"
 
 namespace onnxd::simd {

@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <vector>
 
-#include "engine/kernels/blend.h"
 #include "engine/kernels/conv/filter.h"
 #include "engine/kernels/conv/winograd.h"
-#include "engine/kernels/scale_shift.h"
+#include "engine/kernels/elementwise/scale_shift.h"
+#include "engine/kernels/image/pool_resize.h"
 #include "tests/engine/kernels/kernel_testing.h"
 
 namespace onnxd::simd {

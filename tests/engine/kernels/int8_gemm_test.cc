@@ -1,4 +1,4 @@
-#include "engine/kernels/int8_gemm.h"
+#include "engine/kernels/int8/gemm.h"
 
 #include <cmath>
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "engine/base/parallel.h"
-#include "engine/kernels/targets.h"
+#include "engine/kernels/common/targets.h"
 #include "gtest/gtest.h"
 #include "hwy/targets.h"
 

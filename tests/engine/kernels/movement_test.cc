@@ -6,8 +6,8 @@
 #include <random>
 #include <vector>
 
-#include "engine/kernels/convert.h"
-#include "engine/kernels/transpose.h"
+#include "engine/kernels/elementwise/convert.h"
+#include "engine/kernels/movement/transpose.h"
 #include "tests/engine/kernels/kernel_testing.h"
 
 namespace onnxd::simd {

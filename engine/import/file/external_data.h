@@ -1,0 +1,47 @@
+// Weights that stand in files beside the model.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "engine/import/file/input_file.h"
+#include "engine/import/finding_log.h"
+
+namespace onnx {
+class TensorProto;
+}
+
+namespace onnxd {
+
+// The tensor's `location` as a plain relative path; nothing if it would leave the model's folder.
+std::optional<std::string> ExternalLocation(const onnx::TensorProto& tensor);
+
+class ExternalData {
+ public:
+  struct Slice {
+    const InputFile* file;
+    int64_t offset;
+  };
+
+  // With an empty path, the model has no folder and every external tensor is refused.
+  explicit ExternalData(std::filesystem::path model_path) : model_path_(std::move(model_path)) {}
+
+  // Where the tensor's `bytes` bytes stand, valid until the next call. Nothing, with an error in
+  // the log, if they are not all there. A bad file is reported for the first tensor in it only.
+  std::optional<Slice> Locate(const onnx::TensorProto& tensor, std::string_view type, int64_t bytes,
+                              const Place& place, FindingLog& log);
+
+ private:
+  bool Open(const std::string& location, const Place& place, FindingLog& log);
+
+  std::filesystem::path model_path_;
+  // One file is open at a time, since a model may have one for each tensor.
+  std::string open_location_;
+  std::optional<InputFile> open_file_;
+  absl::flat_hash_set<std::string> bad_locations_;
+};
+
+}  // namespace onnxd

@@ -1,0 +1,30 @@
+// Attributes: from the forms that exporters write to the ones that the schemas ask for.
+#pragma once
+
+#include <onnx/onnx_pb.h>
+
+#include <optional>
+
+#include "engine/graph/attributes.h"
+#include "engine/import/finding_log.h"
+#include "engine/import/tensors/tensor_decoder.h"
+
+namespace onnxd {
+
+using AttributeForm = onnx::AttributeProto::AttributeType;
+
+// Rewrites the attribute in the `expected` form, with a warning, if it is in another that means the
+// same: one int for a list, an int for a float, a missing type field. With UNDEFINED expected, only
+// the type field is mended. False, with an error in the log, if it has no one meaning.
+bool NormalizeAttribute(onnx::AttributeProto& attribute, AttributeForm expected,
+                        TensorDecoder& decoder, const Place& place, FindingLog& log);
+
+// The value of a normalized attribute that is not a graph. Nothing, with an error in the log, if it
+// cannot be read.
+std::optional<Attribute> DecodeAttribute(onnx::AttributeProto& attribute, TensorDecoder& decoder,
+                                         const Place& place, FindingLog& log);
+
+// Numbers, strings and lists of them as a tensor; a tensor as itself.
+absl::StatusOr<Tensor> AttributeAsTensor(const Attribute& attribute);
+
+}  // namespace onnxd

@@ -1,0 +1,113 @@
+#include "engine/import/nodes/node_emit.h"
+
+#include "absl/strings/str_cat.h"
+#include "engine/base/memory.h"
+#include "engine/base/text.h"
+#include "engine/graph/controlled_serial.h"
+#include "engine/ops/common/builtin_operators.h"
+
+namespace onnxd {
+namespace {
+
+// Stands for a node that does not fit its inputs, in a branch that is never taken. Exporters write
+// such branches for the shapes that a model was not traced with.
+class Unreachable final : public Operator {
+ public:
+  Unreachable(absl::Status fault, std::vector<ValueInfo> outputs)
+      : fault_(std::move(fault)), outputs_(std::move(outputs)) {}
+
+  absl::Status Infer(InferContext& ctx) const override {
+    for (int i = 0; i < ctx.num_outputs(); ++i) ctx.set_output(i, outputs_[i]);
+    return absl::OkStatus();
+  }
+  Kernel Prepare(const PrepareContext& /*ctx*/) const override {
+    return [this](RunContext& /*run*/) { return fault_; };
+  }
+  Folding folding() const override { return Folding::kNever; }
+
+ private:
+  absl::Status fault_;
+  std::vector<ValueInfo> outputs_;
+};
+
+Node MakeUnreachable(Graph& graph, const Node& node, const absl::Status& fault) {
+  std::vector<ValueInfo> outputs(node.outputs.size());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (node.outputs[i] == kNoValue) continue;
+    ValueInfo& info = graph.values[node.outputs[i]];
+    outputs[i] = info = ValueInfo::Unranked(info.dtype, info.kind);
+  }
+  return {.op_type = "Unreachable",
+          .place = node.place,
+          .outputs = node.outputs,
+          .op = std::make_shared<Unreachable>(fault, std::move(outputs))};
+}
+
+// True if the node has been replaced by constants.
+absl::StatusOr<bool> InferAndFold(ImportState& state, Graph& graph, const Node& node) {
+  RETURN_IF_ERROR(graph.Infer(node));
+  const NodeOperands operands(node, graph.values);
+  if (const int64_t bytes = StaticBytes(operands.outputs); bytes > MemoryBudget()) {
+    return absl::ResourceExhaustedError(absl::StrCat("its result needs ", HumanBytes(bytes),
+                                                     " of memory, but --memory-budget allows ",
+                                                     HumanBytes(MemoryBudget())));
+  }
+  if (operands.outputs_are_constant()) return true;
+  if (node.op->folding() != Folding::kAtOnce || !operands.inputs_are_constant() ||
+      !state.folding.Grant(operands)) {
+    return false;
+  }
+  ControlledSerial serial(state.folding.control());
+  return FoldOperands(*node.op, operands, {serial, state.folding.control()});
+}
+
+bool RanksWithinLimit(ImportState& state, const NodeOperands& operands, const Place& place) {
+  return std::ranges::all_of(operands.outputs, [&](const ValueInfo* output) {
+    return !output || CheckRank("its result", output->rank(), state.limits, place, state.log);
+  });
+}
+
+}  // namespace
+
+void EmitNode(ImportState& state, GraphDraft& draft, Node node, const Place& place) {
+  Graph& graph = draft.graph;
+  const NodeOperands operands(node, graph.values);
+  const auto is_faulty = [](const ValueInfo* info) { return info != nullptr && IsFaulty(*info); };
+  if (std::ranges::any_of(operands.inputs, is_faulty)) return;
+
+  const absl::StatusOr<bool> folded = InferAndFold(state, graph, node);
+  if (folded.ok() && RanksWithinLimit(state, operands, place)) {
+    if (!*folded) graph.nodes.push_back(std::move(node));
+    return;
+  }
+  if (draft.unreachable && absl::IsInvalidArgument(folded.status())) {
+    graph.nodes.push_back(MakeUnreachable(graph, node, folded.status()));
+    return;
+  }
+  if (!folded.ok()) {
+    const absl::Status& fault = folded.status();
+    state.log.Fail("node-inputs-invalid", place,
+                   {fault.code(), absl::StrCat(fault.message(), DescribeInputs(operands.info()))});
+    state.abandoned |= absl::IsDeadlineExceeded(fault);
+  }
+  for (ValueInfo* output : operands.outputs) {
+    if (output != nullptr) *output = ValueInfo();
+  }
+}
+
+void EmitCast(ImportState& state, GraphDraft& draft, ValueId from, DType type, ValueId to,
+              const Place& served) {
+  Node cast = {.op_type = "Cast",
+               .version = 13,
+               .place = served.text,
+               .inputs = {from},
+               .outputs = {to},
+               .attributes = {{"to", static_cast<int64_t>(type)}}};
+  OperatorOr op = BuiltinOperators().Make(kOnnxDomain, "Cast", cast.attributes,
+                                          NodeOperands(cast, draft.graph.values).info());
+  if (!op.ok()) return state.log.Fail("attribute-invalid", served, op.status());
+  cast.op = *std::move(op);
+  EmitNode(state, draft, std::move(cast), served);
+}
+
+}  // namespace onnxd

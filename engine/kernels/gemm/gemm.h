@@ -1,0 +1,99 @@
+// The matrix product under MatMul, convolution and recurrent layers:
+//   C = activation(alpha * A * B + bias + residual)
+// A is [rows, depth] and is read in place. B is [depth, columns] and is packed first.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "engine/base/memory.h"
+#include "engine/base/parallel.h"
+#include "engine/kernels/elementwise/activation.h"
+
+namespace onnxd::simd {
+
+// How many columns of B make a panel, and how many rows of A are multiplied at once. Both depend on
+// the SIMD target, so packed data is good only for the target that packed it.
+int64_t PanelWidth();
+int64_t TileRows();
+
+// B as it lies in memory: element (k, n) is data[k * depth_stride + n * column_stride]. Packing is
+// fast when either stride is 1.
+struct MatrixB {
+  const float* data;
+  int64_t depth;
+  int64_t columns;
+  int64_t depth_stride;
+  int64_t column_stride;
+};
+
+// B in panels, each [depth, PanelWidth()], the last one filled up with zeros. It owns nothing.
+struct PackedB {
+  // `first` must be a multiple of PanelWidth().
+  PackedB Columns(int64_t first, int64_t count) const {
+    return {data + first / PanelWidth() * panel_stride, depth, count, panel_stride};
+  }
+  PackedB Depths(int64_t first, int64_t count) const {
+    return {data + first * PanelWidth(), count, columns, panel_stride};
+  }
+
+  const float* data = nullptr;
+  int64_t depth = 0;
+  int64_t columns = 0;
+  int64_t panel_stride = 0;
+};
+
+// The floats that PackB writes, rounded up so that what follows them stays aligned.
+int64_t PackedSize(int64_t depth, int64_t columns);
+
+// `memory` has PackedSize floats, and is best aligned to kAlignment.
+PackedB PackB(const MatrixB& b, float* memory);
+PackedB PackB(const MatrixB& b, float* memory, Parallel& parallel);
+
+// A constant B with memory of its own. Copies share it.
+struct PackedWeights : PackedB {
+  static absl::StatusOr<PackedWeights> Pack(const MatrixB& b);
+
+  Buffer buffer;
+};
+
+struct Epilogue {
+  float alpha = 1;
+  // One for each column, or null.
+  const float* bias = nullptr;
+  // [rows, columns], or null. It may be C itself, to accumulate.
+  const float* residual = nullptr;
+  int64_t residual_stride = 0;
+  Activation activation;
+};
+
+// Strides are in elements. C overlaps neither A nor B. Any size may be 0.
+struct GemmArgs {
+  int64_t rows = 0;
+  const float* a = nullptr;
+  int64_t a_stride = 0;
+  PackedB b;
+  float* c = nullptr;
+  int64_t c_stride = 0;
+  Epilogue epilogue;
+
+  // For convolutions, whose A is never stored as a matrix. If given, row i starts at
+  // a + row_offsets[i], and is made of equally long pieces at `segments` from that start.
+  const int64_t* row_offsets = nullptr;
+  std::span<const int64_t> segments;
+
+  // The panel that the caller will use next, if it does not follow the last of B. Only a hint.
+  const float* next_b = nullptr;
+
+  // The same product for some of the rows, or some of the columns (from a whole panel on).
+  GemmArgs Rows(int64_t first, int64_t count) const;
+  GemmArgs Columns(int64_t first, int64_t count) const;
+};
+
+// On the calling thread, for use inside a task. Neither form needs scratch memory.
+void Gemm(const GemmArgs& args);
+// Small products stay on the calling thread. Long ones stop early once the run is interrupted.
+void Gemm(const GemmArgs& args, Parallel& parallel);
+
+}  // namespace onnxd::simd

@@ -1,0 +1,50 @@
+// Makes each pixel of a channels-last image from a box of pixels of another: their largest value,
+// or a weighted sum. Pooling, resizing and the overlap of a transposed convolution are all this.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "engine/base/parallel.h"
+#include "engine/kernels/elementwise/activation.h"
+#include "engine/tensor/dtype.h"
+
+namespace onnxd::simd {
+
+// The pixels that one output position draws on, along one axis. Offsets are in elements.
+struct Reach {
+  int64_t offset = 0;
+  int64_t count = 0;
+  // A pixel's weight is the product, over the axes, of `scale` and its entry in `weights`, if any.
+  float scale = 1;
+  const float* weights = nullptr;
+};
+
+struct BlendAxis {
+  // One for each output position.
+  std::span<const Reach> reaches;
+  // From one pixel of a reach to the next.
+  int64_t step = 0;
+};
+
+struct Blend {
+  enum class Kind : uint8_t { kSum, kMax };
+
+  Kind kind = Kind::kSum;
+  // kMax also takes int8 and uint8. Of no pixels it gives the lowest finite value.
+  DType dtype = DType::kFloat32;
+  int64_t images = 1;
+  int64_t image_stride = 0;
+  // At least one.
+  std::span<const BlendAxis> axes;
+  int64_t channels = 1;
+
+  // For sums.
+  const float* bias = nullptr;
+  Activation activation;
+};
+
+// `out` is dense: [images, reaches of each axis..., channels].
+void BlendPixels(const Blend& blend, const void* in, void* out, Parallel& parallel);
+
+}  // namespace onnxd::simd

@@ -1,0 +1,140 @@
+// The 8-bit product on CPUs with VNNI, which adds four products straight into 32 bits. The
+// instruction is written out, because it comes and goes apart from Highway's targets.
+#include <array>
+#include <utility>
+
+#include "engine/kernels/common/row_tiles.h"
+#include "engine/kernels/int8/tile.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "engine/kernels/int8/dot.cc"
+#include "hwy/cache_control.h"
+#include "hwy/foreach_target.h"
+// After foreach_target.h.
+#include "engine/kernels/common/registers.h"
+#include "engine/kernels/int8/panel-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace onnxd::simd::HWY_NAMESPACE {
+namespace {
+
+using namespace int8;
+
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+bool CpuHasDots() { return __builtin_cpu_supports("avx512vnni") != 0; }
+HWY_INLINE void AddDots(Bytes x, Weights weights, Ints& sums) {
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(x.raw), "v"(weights.raw));
+}
+#elif HWY_ARCH_X86 && HWY_TARGET == HWY_AVX2
+bool CpuHasDots() { return __builtin_cpu_supports("avxvnni") != 0; }
+HWY_INLINE void AddDots(Bytes x, Weights weights, Ints& sums) {
+  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums.raw) : "x"(x.raw), "x"(weights.raw));
+}
+#else
+bool CpuHasDots() { return false; }
+HWY_INLINE void AddDots(Bytes x, Weights weights, Ints& sums) {
+  sums = hn::SumOfMulQuadAccumulate(kInts, x, weights, sums);
+}
+#endif
+
+// A tile's sums take three quarters of the registers.
+constexpr int kMostRows = 6;
+constexpr int kMostPanels = HWY_TARGET <= HWY_AVX3 ? 2 : 1;
+
+struct DotTile {
+  const uint8_t* a;
+  int64_t a_stride;
+  const int8_t* weights;
+  int64_t quads;
+  // Each step fetches a little of the next panel.
+  const int8_t* ahead;
+  int64_t ahead_step;
+  int32_t* out;
+};
+
+template <int kRows, int kPanels>
+HWY_NOINLINE void MultiplyDotTile(const DotTile& tile) {
+  constexpr int kVectors = 2 * kPanels;
+  Ints sums[kRows][kVectors];
+  const uint8_t* rows[kRows];
+  ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
+    ONNXD_UNROLLED for (Ints& sum : sums[r]) sum = hn::Zero(kInts);
+    rows[r] = tile.a + r * tile.a_stride;
+  }
+  const int8_t* quad = tile.weights;
+  const int8_t* ahead = tile.ahead;
+  const int64_t ahead_step = tile.ahead_step;
+  const int64_t panel_bytes = tile.quads * kQuadBytes;
+  for (int64_t k = 0, end = 4 * tile.quads; k < end; k += 4, quad += kQuadBytes) {
+    Weights weights[kVectors];
+    ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
+      weights[v] = hn::Load(kWeights, quad + v / 2 * panel_bytes + v % 2 * kVectorBytes);
+    }
+    hwy::Prefetch(ahead);
+    ahead += ahead_step;
+    ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
+      const Bytes x = FourBytesEverywhere(rows[r] + k);
+      ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) AddDots(x, weights[v], sums[r][v]);
+    }
+  }
+  int32_t* out = tile.out;
+  ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
+    ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
+      hn::Store(sums[r][v], kInts, out + r * kStrip + v * kLanes);
+    }
+  }
+}
+
+template <int kPanels, int... kIndex>
+void MultiplyPanels(const Int8Block& block, int64_t column, int32_t* sums,
+                    std::integer_sequence<int, kIndex...>) {
+  static constexpr std::array kKernels = {MultiplyDotTile<kIndex + 1, kPanels>...};
+  const PackedBytes& b = *block.args.b;
+  const PackedBytes::Panel& panel = b.panels[column / kPanelWidth];
+  const int8_t* weights = b.weights.data<int8_t>() + panel.first * kQuadBytes;
+  const RowTiles tiles(block.rows, kMostRows);
+  DotTile tile = {.a = block.a,
+                  .a_stride = block.a_stride,
+                  .weights = weights,
+                  .quads = panel.singles,
+                  .ahead = weights + kPanels * panel.singles * kQuadBytes,
+                  .ahead_step = CeilDiv(kPanels * kQuadBytes, tiles.count),
+                  .out = sums};
+  for (int64_t i = 0; i < tiles.count; ++i) {
+    const int64_t rows = tiles.Rows(i);
+    kKernels[rows - 1](tile);
+    tile.a += rows * tile.a_stride;
+    tile.ahead += tile.quads * tile.ahead_step;
+    tile.out += rows * kStrip;
+  }
+}
+
+void MultiplyDotsOnTarget(const Int8Block& block, int64_t column, int64_t count, int32_t* sums) {
+  constexpr auto kHeights = std::make_integer_sequence<int, kMostRows>();
+  int64_t n = 0;
+  for (; n + (kMostPanels - 1) * kPanelWidth < count; n += kMostPanels * kPanelWidth) {
+    MultiplyPanels<kMostPanels>(block, column + n, sums + n, kHeights);
+  }
+  if (n < count) MultiplyPanels<1>(block, column + n, sums + n, kHeights);
+}
+
+}  // namespace
+}  // namespace onnxd::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace onnxd::simd {
+
+HWY_EXPORT(CpuHasDots);
+HWY_EXPORT(MultiplyDotsOnTarget);
+
+ByteMethod FastestByteMethod() {
+  return HWY_DYNAMIC_DISPATCH(CpuHasDots)() ? ByteMethod::kDots : ByteMethod::kPairs;
+}
+
+void MultiplyDots(const Int8Block& block, int64_t column, int64_t count, int32_t* sums) {
+  HWY_DYNAMIC_DISPATCH(MultiplyDotsOnTarget)(block, column, count, sums);
+}
+
+}  // namespace onnxd::simd
+#endif

@@ -1,0 +1,72 @@
+// The part of the 8-bit product that is compiled for each SIMD target. For gemm.cc alone.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "engine/kernels/int8/gemm.h"
+
+namespace onnxd::simd {
+
+// Sums are finished in strips of this many columns, a whole number of panels on every target.
+inline constexpr int64_t kInt8StripColumns = 64;
+inline constexpr int64_t kInt8TileRows = 4;
+inline constexpr int64_t kInt8MaxBlockRows = 64;
+
+// What each column adds to and makes of its sums, filled up to whole strips.
+struct ColumnTerms {
+  int32_t* offsets;
+  // As if B were signed. Null if they are all 0.
+  int32_t* b_zeros;
+  float* scales;
+  float* biases;
+  // For a depthwise B, a pixel of A's zero point.
+  const uint8_t* padding;
+};
+
+// The high bits of four neighbouring bytes of A.
+struct HighBits {
+  uint8_t bytes[4];
+  uint32_t row;
+  // The bytes' position in the row, over 4.
+  uint32_t quad;
+};
+
+struct Int8Block {
+  const Int8GemmArgs& args;
+  const ColumnTerms& terms;
+  // The block's rows of A, unsigned. Each can be read up to a multiple of 4 bytes.
+  const uint8_t* a;
+  int64_t a_stride;
+  // In their place if B is depthwise: the pixels, as [depth, rows filled up to whole tiles].
+  const uint8_t* const* taps;
+  int64_t first_row;
+  int64_t rows;
+  // Starts a strip.
+  int64_t first_column;
+  int64_t columns;
+  // What has been taken out of `a`.
+  std::span<const HighBits> high_bits;
+};
+
+// Copies `width` bytes of each of the block's rows, XORed with `flip` and without their high bits.
+// `to` may be the block's own `a`, and has room for whole vectors. Returns how many it has `found`.
+int64_t SplitHighBits(const Int8Block& block, int64_t width, uint8_t flip, uint8_t* to,
+                      int64_t to_stride, HighBits* found);
+
+void MultiplyInt8Block(const Int8Block& block);
+
+// The block's sums, in rows a strip apart: for the panels that hold `count` columns of a strip, and
+// for the one panel at `column`.
+void MultiplyDots(const Int8Block& block, int64_t column, int64_t count, int32_t* sums);
+void MultiplyDepthwisePanel(const Int8Block& block, int64_t column, int32_t* sums);
+
+int64_t Int8PanelWidth();
+
+// Appends the quads of the panel that starts at `column`, from quad `first` on: at most two for
+// every four rows. Also gives the panel's column sums.
+PackedBytes::Panel PackInt8Panel(const ByteMatrix& b, ByteSpread a, ByteMethod method,
+                                 int64_t column, int64_t first, int8_t* weights,
+                                 uint32_t* quad_rows, int32_t* column_sums);
+
+}  // namespace onnxd::simd

@@ -1,0 +1,57 @@
+// Conv, ConvTranspose, and the FusedConv that ONNX Runtime's optimizer writes.
+#include "engine/graph/operator_registry.h"
+#include "engine/ops/conv/convolution.h"
+
+namespace onnxd {
+namespace {
+
+OperatorOr MakeConv(NodeReader& node) {
+  return std::make_shared<Convolution>(Convolution::Options::Read(node));
+}
+
+OperatorOr MakeConvTranspose(NodeReader& node) {
+  Convolution::Options options = Convolution::Options::Read(node);
+  options.transposed = true;
+  return std::make_shared<Convolution>(std::move(options));
+}
+
+OperatorOr MakeFusedConv(NodeReader& node) {
+  using enum simd::ActivationKind;
+  Convolution::Options options = Convolution::Options::Read(node);
+  const auto kind =
+      node.Choice<simd::ActivationKind>("activation", {{"", kNone},
+                                                       {"Relu", kRelu},
+                                                       {"Tanh", kTanh},
+                                                       {"Sigmoid", kSigmoid},
+                                                       {"LeakyRelu", kLeakyRelu},
+                                                       {"Clip", kClip},
+                                                       {"HardSigmoid", kHardSigmoid}});
+  std::vector<float> parameters = node.Floats("activation_params");
+  const size_t needed = kind == kLeakyRelu ? 1 : kind == kClip || kind == kHardSigmoid ? 2 : 0;
+  if (parameters.size() != needed) {
+    return Invalid("activation_params needs %d values, but has %d", needed, parameters.size());
+  }
+  parameters.resize(2);
+  options.activation = {kind, parameters[0], parameters[1]};
+  return std::make_shared<Convolution>(std::move(options));
+}
+
+}  // namespace
+
+void RegisterConvOps(OperatorRegistry& ops) {
+  constexpr DTypeSet kTypes = {DType::kFloat32};
+  ops.Add({.name = "Conv", .versions = {1, 11, 22}, .types = kTypes, .make = MakeConv});
+  ops.Add({.name = "ConvTranspose",
+           .versions = {1, 11, 22},
+           .types = kTypes,
+           .make = MakeConvTranspose});
+  ops.Add({.name = "FusedConv",
+           .domain = kMicrosoftDomain,
+           .versions = {1},
+           .types = kTypes,
+           .min_inputs = 2,
+           .max_inputs = 4,
+           .make = MakeFusedConv});
+}
+
+}  // namespace onnxd

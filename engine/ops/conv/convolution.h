@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "engine/kernels/conv/filter.h"
+#include "engine/ops/image/layout.h"
+#include "engine/ops/image/window.h"
+
+namespace onnxd {
+
+// Conv and ConvTranspose: activation(convolution(x, weights) + bias + residual). The weights keep
+// ONNX's layout in either layout of the images.
+class Convolution final : public ImageOperator {
+ public:
+  enum Input : uint8_t { kImage, kWeights, kBias, kResidual };
+
+  struct Options {
+    // The window and the groups, which every kind of convolution has.
+    static Options Read(NodeReader& node);
+
+    Window window;
+    int64_t groups = 1;
+    bool transposed = false;
+    Layout layout = Layout::kChannelsFirst;
+    simd::Activation activation;
+    // The side of a Winograd tile, or 0 for the direct algorithm.
+    int winograd_tile = 0;
+  };
+
+  explicit Convolution(Options options, std::shared_ptr<const simd::Filter> filter = nullptr)
+      : options_(std::move(options)), filter_(std::move(filter)) {}
+
+  const Options& options() const { return options_; }
+
+  // These take weights of a known shape that Infer has passed. The sizes come without data.
+  simd::ConvWeights SizesOf(Dims weights) const;
+  bool IsDepthwise(Dims weights) const;
+  simd::FilterOr Pack(const Tensor& weights) const;
+
+  // Checks the shapes of the image and the weights, and gives that of the output.
+  absl::StatusOr<ImageShape> OutputShape(Dims image, Dims weights) const;
+  // For known shapes that OutputShape has passed.
+  simd::ConvShape GeometryOf(Dims image, Dims weights) const;
+
+  absl::Status Infer(InferContext& ctx) const override;
+  Kernel Prepare(const PrepareContext& ctx) const override;
+  absl::StatusOr<Binding> BindConstants(const NodeInfo& node) const override;
+  std::optional<int> RowAxis(const RowContext& ctx, int output) const override;
+  double Flops(const NodeInfo& node) const override;
+
+  OperatorPtr InChannelsLast(const NodeInfo& node) const override;
+  bool IsImageInput(int input) const override { return input == kImage || input == kResidual; }
+  bool NeedsChannelsLast(const NodeInfo& /*node*/) const override { return true; }
+
+ private:
+  absl::StatusOr<simd::WindowAxes> Slide(Dims image, Dims weights) const;
+  absl::Status RunUnplanned(const simd::ConvShape& shape, RunContext& run) const;
+
+  Options options_;
+  // Null while the weights are not bound.
+  std::shared_ptr<const simd::Filter> filter_;
+};
+
+}  // namespace onnxd

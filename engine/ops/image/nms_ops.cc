@@ -1,0 +1,180 @@
+// Operators that give the indices of the elements that they choose: NonZero and NonMaxSuppression.
+#include <algorithm>
+#include <cmath>
+
+#include "engine/base/work_meter.h"
+#include "engine/kernels/elementwise/convert.h"
+#include "engine/ops/common/operands.h"
+
+namespace onnxd {
+namespace {
+
+class NonZero final : public Operator {
+ public:
+  explicit NonZero(NodeReader& /*node*/) {}
+
+  DType OutputType(const NodeInfo& /*node*/, int /*output*/) const override {
+    return DType::kInt64;
+  }
+  bool InfersWithoutRanks() const override { return true; }
+
+  absl::Status Infer(InferContext& ctx) const override {
+    const ValueInfo& input = ctx.input(0);
+    ctx.set_output_shape(0, Shape{input.has_rank ? input.rank() : kUnknown, kUnknown});
+    return absl::OkStatus();
+  }
+
+  Kernel Prepare(const PrepareContext& ctx) const override {
+    return Kernel(Run).WithScratch(ctx.input(0).size());
+  }
+
+ private:
+  static absl::Status Run(RunContext& run) {
+    const Tensor& input = run.input_tensor(0);
+    bool* flags = run.scratch<bool>();
+    if (input.dtype() == DType::kString) {
+      std::ranges::transform(input.values<std::string>(), flags,
+                             [](const std::string& text) { return !text.empty(); });
+    } else {
+      simd::Convert(input.dtype(), input.data(), input.size(), DType::kBool, flags);
+    }
+    const int64_t count = std::count(flags, flags + input.size(), true);
+    ASSIGN_OR_RETURN(Tensor* const output,
+                     run.AllocateOutput(0, DType::kInt64, Shape{input.rank(), count}));
+    Shape position(input.rank());
+    for (int64_t i = 0, found = 0; found < count; ++i) {
+      for (int axis = 0; flags[i] && axis < input.rank(); ++axis) {
+        output->mutable_data<int64_t>()[axis * count + found] = position[axis];
+      }
+      found += flags[i] ? 1 : 0;
+      for (int axis = input.rank() - 1; axis >= 0 && ++position[axis] == input.dim(axis); --axis) {
+        position[axis] = 0;
+      }
+    }
+    return absl::OkStatus();
+  }
+};
+
+struct Box {
+  float left, top, right, bottom;
+
+  float area() const { return (right - left) * (bottom - top); }
+
+  // Whether the intersection is more than `share` of the union.
+  bool Overlaps(const Box& other, float share) const {
+    const float width = std::min(right, other.right) - std::max(left, other.left);
+    const float height = std::min(bottom, other.bottom) - std::max(top, other.top);
+    if (width <= 0 || height <= 0) return false;
+    return width * height / (area() + other.area() - width * height) > share;
+  }
+};
+
+class NonMaxSuppression final : public Operator {
+ public:
+  explicit NonMaxSuppression(NodeReader& node) : centered_(node.Bool("center_point_box", false)) {}
+
+  DType OutputType(const NodeInfo& /*node*/, int /*output*/) const override {
+    return DType::kInt64;
+  }
+
+  absl::Status Infer(InferContext& ctx) const override {
+    const ValueInfo& boxes = ctx.input(0);
+    const ValueInfo& scores = ctx.input(1);
+    if (boxes.rank() != 3 || scores.rank() != 3 || SurelyDiffer(boxes.dim(2), 4) ||
+        SurelyDiffer(boxes.dim(0), scores.dim(0)) || SurelyDiffer(boxes.dim(1), scores.dim(2))) {
+      return Invalid(
+          "boxes and scores must be [batch,boxes,4] and [batch,classes,boxes], but are %s and %s",
+          ShapeString(boxes.shape), ShapeString(scores.shape));
+    }
+    RETURN_IF_ERROR(CheckOneElement(ctx, kMostKept, "max_output_boxes_per_class"));
+    RETURN_IF_ERROR(CheckOneElement(ctx, kOverlap, "iou_threshold"));
+    RETURN_IF_ERROR(CheckOneElement(ctx, kLeastScore, "score_threshold"));
+    if (const Tensor* share = ctx.constant(kOverlap))
+      RETURN_IF_ERROR(CheckShare(share->DoubleAt(0)));
+    ctx.set_output_shape(0, Shape{ctx.input(1).size() == 0 ? 0 : kUnknown, 3});
+    return absl::OkStatus();
+  }
+
+  Kernel Prepare(const PrepareContext& ctx) const override {
+    constexpr int64_t kWord = sizeof(int64_t);
+    const int64_t bytes =
+        ctx.input(1).size() * kWord + ctx.input(0).dim(1) * (kWord + int64_t{sizeof(Box)});
+    Kernel kernel = [this](RunContext& run) { return Run(run); };
+    kernel.scratch_bytes = bytes;
+    return kernel;
+  }
+
+ private:
+  static constexpr int kMostKept = 2;
+  static constexpr int kOverlap = 3;
+  static constexpr int kLeastScore = 4;
+
+  static absl::Status CheckShare(double share) {
+    if (share >= 0 && share <= 1) return absl::OkStatus();
+    return Invalid("iou_threshold must be from 0 to 1, but is %g", share);
+  }
+
+  Box ReadBox(const float* v) const {
+    if (centered_) return {v[0] - v[2] / 2, v[1] - v[3] / 2, v[0] + v[2] / 2, v[1] + v[3] / 2};
+    return {std::min(v[1], v[3]), std::min(v[0], v[2]), std::max(v[1], v[3]), std::max(v[0], v[2])};
+  }
+
+  absl::Status Run(RunContext& run) const {
+    const Tensor& scores = run.input_tensor(1);
+    const int64_t classes = scores.dim(1);
+    const int64_t boxes = scores.dim(2);
+    const int64_t most = run.has_input(kMostKept) ? *run.input<int64_t>(kMostKept) : 0;
+    const float share = run.has_input(kOverlap) ? *run.input<float>(kOverlap) : 0;
+    const float* least = run.input<float>(kLeastScore);
+    RETURN_IF_ERROR(CheckShare(share));
+    const auto* score = scores.data<float>();
+    const auto worse = [=](int64_t a, int64_t b) {
+      return score[a] != score[b] ? score[a] < score[b] : a > b;
+    };
+    // Offsets into the scores: those that wait in the present class, and those chosen so far.
+    auto* waiting = run.scratch<int64_t>();
+    int64_t* chosen = waiting + boxes;
+    auto* kept = reinterpret_cast<Box*>(chosen + scores.size());
+    int64_t total = 0;
+    WorkMeter meter(run.parallel());
+    for (int64_t line = 0; line < scores.dim(0) * classes; ++line) {
+      int64_t* end = waiting;
+      for (int64_t i = line * boxes; i < (line + 1) * boxes; ++i) {
+        if (least != nullptr ? score[i] > *least : !std::isnan(score[i])) *end++ = i;
+      }
+      // A heap, since few of the candidates are usually looked at.
+      std::make_heap(waiting, end, worse);
+      for (int64_t count = 0; waiting != end && count < most;) {
+        if (meter.ShouldStop(count + 1)) return run.CheckInterrupt();
+        std::pop_heap(waiting, end--, worse);
+        const Box box = ReadBox(run.input<float>(0) + (line / classes * boxes + *end % boxes) * 4);
+        if (std::any_of(kept, kept + count, [&](const Box& b) { return box.Overlaps(b, share); }))
+          continue;
+        kept[count++] = box;
+        chosen[total++] = *end;
+      }
+    }
+    ASSIGN_OR_RETURN(Tensor* const output, run.AllocateOutput(0, DType::kInt64, Shape{total, 3}));
+    auto* to = output->mutable_data<int64_t>();
+    for (const int64_t offset : Dims(chosen, total)) {
+      *to++ = offset / boxes / classes;
+      *to++ = offset / boxes % classes;
+      *to++ = offset % boxes;
+    }
+    return absl::OkStatus();
+  }
+
+  bool centered_;
+};
+
+}  // namespace
+
+void RegisterNmsOps(OperatorRegistry& ops) {
+  ops.Add({.name = "NonZero",
+           .versions = {9, 13},
+           .types = kRealTypes | DTypeSet{DType::kString},
+           .make = FromNode<NonZero>});
+  ops.Add({.name = "NonMaxSuppression", .versions = {10, 11}, .make = FromNode<NonMaxSuppression>});
+}
+
+}  // namespace onnxd

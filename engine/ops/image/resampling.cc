@@ -1,0 +1,243 @@
+#include "engine/ops/image/resampling.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "engine/kernels/common/scratch.h"
+#include "engine/kernels/image/pool_resize.h"
+#include "engine/ops/image/interpolation.h"
+
+namespace onnxd {
+namespace {
+
+using Mode = ResampleMethod::Mode;
+using Coordinates = ResampleMethod::Coordinates;
+using Rounding = ResampleMethod::Rounding;
+using simd::Reach;
+using Numbers = TypeList<float, double, int8_t, uint8_t, int16_t, uint16_t, int32_t, uint32_t,
+                         int64_t, uint64_t, bool>;
+
+// Where output `o` lies in the input. Frameworks compute this in float, and ties depend on that.
+float SourceOf(Coordinates coordinates, const ResampledAxis& axis, int64_t o) {
+  const auto x = static_cast<float>(o);
+  const auto last = static_cast<float>(axis.input - 1);
+  const auto last_output = static_cast<float>(axis.output - 1);
+  const float centred = (x + 0.5f) / axis.scale - 0.5f;
+  switch (coordinates) {
+    case Coordinates::kHalfPixel:
+      return centred;
+    case Coordinates::kHalfPixelSymmetric:
+      return (last + 1) / 2 * (1 - static_cast<float>(axis.output) / axis.length) + centred;
+    case Coordinates::kPytorchHalfPixel:
+      return axis.output > 1 ? centred : 0;
+    case Coordinates::kAlignCorners:
+      // ONNX's own cases shrink by the unrounded length. Enlarging follows the frameworks.
+      return axis.output > 1 ? x * last / (axis.scale < 1 ? axis.length - 1 : last_output) : 0;
+    case Coordinates::kAsymmetric:
+      return x / axis.scale;
+    case Coordinates::kTfHalfPixel:
+      return (x + 0.5f) / axis.scale;
+    case Coordinates::kCrop:
+      if (axis.output == 1) return (axis.start + axis.end) / 2 * last;
+      return axis.start * last + x * (axis.end - axis.start) * last / last_output;
+  }
+  return 0;
+}
+
+double Rounded(Rounding rounding, double x, float scale) {
+  if (rounding == Rounding::kHalfDown) return std::ceil(x - 0.5);
+  if (rounding == Rounding::kHalfUp) return std::floor(x + 0.5);
+  const bool up = rounding == Rounding::kCeil || (rounding == Rounding::kLegacy && scale < 1);
+  return up ? std::ceil(x) : std::floor(x);
+}
+
+double Weight(const ResampleMethod& method, double distance) {
+  if (method.mode == Mode::kCubic) return CubicWeight(distance, method.cubic_a);
+  return std::max(1 - std::abs(distance), 0.0);
+}
+
+// Antialiasing widens the filter by as much as the axis shrinks.
+double Stretch(const ResampleMethod& method, const ResampledAxis& axis) {
+  return method.antialias && axis.scale < 1 ? 1.0 / axis.scale : 1;
+}
+
+double Radius(const ResampleMethod& method, const ResampledAxis& axis) {
+  return (method.mode == Mode::kCubic ? 2 : 1) * Stretch(method, axis);
+}
+
+int64_t MostTaps(const ResampleMethod& method, const ResampledAxis& axis) {
+  if (method.mode == Mode::kNearest || axis.is_identity()) return 0;
+  return static_cast<int64_t>(std::min<double>(2 * Radius(method, axis) + 2, axis.input));
+}
+
+// The offset counts pixels. A point outside the region of interest reaches none.
+Reach ReachOf(const ResampleMethod& method, const ResampledAxis& axis, int64_t o, float* weights) {
+  if (axis.is_identity()) return {o, 1};
+  const double x = SourceOf(method.coordinates, axis, o);
+  const int64_t last = axis.input - 1;
+  if (method.coordinates == Coordinates::kCrop && !(x >= 0 && x <= static_cast<double>(last))) {
+    return {};
+  }
+  const auto inside = [last](int64_t i) { return std::clamp<int64_t>(i, 0, last); };
+  if (method.mode == Mode::kNearest) {
+    return {inside(static_cast<int64_t>(Rounded(method.rounding, x, axis.scale))), 1};
+  }
+  const double radius = Radius(method, axis);
+  const auto begin = static_cast<int64_t>(std::floor(x - radius)) + 1;
+  const auto end = static_cast<int64_t>(std::ceil(x + radius));
+  const int64_t first = inside(begin);
+  const int64_t count = inside(end - 1) - first + 1;
+  std::fill_n(weights, count, 0.0f);
+  double total = 0;
+  for (int64_t i = begin; i < end; ++i) {
+    if (method.exclude_outside && i != inside(i)) continue;
+    const double weight = Weight(method, (static_cast<double>(i) - x) / Stretch(method, axis));
+    weights[inside(i) - first] += static_cast<float>(weight);
+    total += weight;
+  }
+  return {first, count, total == 0 ? 1 : static_cast<float>(1 / total), weights};
+}
+
+// Axes at either end that do not change need no tables: they are the images and the channels.
+struct Plan {
+  Plan(const ResampleMethod& method, const ResampledAxes& all, DType dtype, std::byte* memory)
+      : axes(all), layout(memory) {
+    for (; axes.size() > 1 && axes.front().is_identity(); axes.erase(axes.begin())) {
+      images *= axes.front().input;
+    }
+    for (; axes.size() > 1 && axes.back().is_identity(); axes.pop_back()) {
+      channels *= axes.back().input;
+    }
+    if (axes.empty()) axes.emplace_back();
+    int64_t in_size = images * channels;
+    int64_t out_size = in_size;
+    for (const ResampledAxis& axis : axes) {
+      reaches.push_back(layout.Take<Reach>(axis.output));
+      weights.push_back(layout.Take<float>(MultiplySizes(axis.output, MostTaps(method, axis))));
+      in_size *= axis.input;
+      out_size *= axis.output;
+    }
+    if (method.mode == Mode::kNearest || dtype == DType::kFloat32) return;
+    float_in = layout.Take<float>(in_size);
+    float_out = layout.Take<float>(out_size);
+  }
+
+  int64_t images = 1;
+  ResampledAxes axes;
+  int64_t channels = 1;
+  simd::ScratchLayout layout;
+  absl::InlinedVector<Reach*, 4> reaches;
+  absl::InlinedVector<float*, 4> weights;
+  float* float_in = nullptr;
+  float* float_out = nullptr;
+};
+
+// Where an output line starts in the input; nothing if it lies outside the region of interest.
+std::optional<int64_t> SourceOfLine(const simd::Blend& blend, int64_t line) {
+  int64_t offset = 0;
+  for (size_t i = blend.axes.size() - 1; i-- > 0;) {
+    const std::span<const Reach> reaches = blend.axes[i].reaches;
+    const Reach& reach = reaches[line % std::ssize(reaches)];
+    if (reach.count == 0) return std::nullopt;
+    offset += reach.offset;
+    line /= std::ssize(reaches);
+  }
+  return offset + line * blend.image_stride;
+}
+
+void CopyNearest(const simd::Blend& blend, const Tensor& x, Tensor& y, Parallel& parallel) {
+  const std::span<const Reach> reaches = blend.axes.back().reaches;
+  const int64_t width = ElementSize(x.dtype());
+  const int64_t pixel_bytes = blend.channels * width;
+  const int64_t line_size = std::ssize(reaches) * blend.channels;
+  parallel.ForRanges(
+      y.size() / line_size, (1 << 14) / line_size, [&](int64_t begin, int64_t end, int) {
+        for (int64_t line = begin; line < end; ++line) {
+          const std::byte* from = x.data() + SourceOfLine(blend, line).value_or(0) * width;
+          std::byte* to = y.mutable_data() + line * line_size * width;
+          for (const Reach& reach : reaches) {
+            if (pixel_bytes == sizeof(float)) {
+              std::memcpy(to, from + reach.offset * width, sizeof(float));
+            } else {
+              CopyElements(x.dtype(), from + reach.offset * width, blend.channels, to);
+            }
+            to += pixel_bytes;
+          }
+        }
+      });
+}
+
+template <typename T>
+T Saturated(double value) {
+  if constexpr (std::is_integral_v<T>) {
+    using Limits = std::numeric_limits<T>;
+    if (std::isnan(value)) return 0;
+    if (value >= static_cast<double>(Limits::max())) return Limits::max();
+    value = std::nearbyint(std::max(value, static_cast<double>(Limits::lowest())));
+  }
+  return static_cast<T>(value);
+}
+
+void Interpolate(const simd::Blend& blend, const Plan& plan, const Tensor& x, Tensor& y,
+                 Parallel& parallel) {
+  if (x.dtype() == DType::kFloat32) return BlendPixels(blend, x.data(), y.mutable_data(), parallel);
+  TypeList<int8_t, uint8_t, int32_t>::Visit(x.dtype(), [&]<typename T>() {
+    std::copy_n(x.data<T>(), x.size(), plan.float_in);
+    BlendPixels(blend, plan.float_in, plan.float_out, parallel);
+    std::transform(plan.float_out, plan.float_out + y.size(), y.mutable_data<T>(), Saturated<T>);
+  });
+}
+
+void Extrapolate(const simd::Blend& blend, float value, Tensor& y) {
+  const int64_t width = ElementSize(y.dtype());
+  std::byte filling[sizeof(double)];
+  Numbers::Visit(y.dtype(), [&]<typename T>() {
+    const T number = Saturated<T>(value);
+    std::memcpy(filling, &number, sizeof(T));
+  });
+  std::byte* to = y.mutable_data();
+  for (int64_t line = 0; to < y.mutable_data() + y.byte_size(); ++line) {
+    const bool outside = !SourceOfLine(blend, line).has_value();
+    for (const Reach& reach : blend.axes.back().reaches) {
+      for (int64_t c = 0; (outside || reach.count == 0) && c < blend.channels; ++c) {
+        std::memcpy(to + c * width, filling, width);
+      }
+      to += blend.channels * width;
+    }
+  }
+}
+
+}  // namespace
+
+int64_t ResampleScratchBytes(const ResampleMethod& method, const ResampledAxes& axes, DType dtype) {
+  return Plan(method, axes, dtype, nullptr).layout.bytes();
+}
+
+void Resample(const ResampleMethod& method, const ResampledAxes& axes, RunContext& run) {
+  const Tensor& x = run.input_tensor(0);
+  Tensor& y = run.output_tensor(0);
+  const Plan plan(method, axes, x.dtype(), run.scratch());
+  absl::InlinedVector<simd::BlendAxis, 4> tables(plan.axes.size());
+  int64_t pitch = plan.channels;
+  for (size_t i = tables.size(); i-- > 0; pitch *= plan.axes[i].input) {
+    const ResampledAxis& axis = plan.axes[i];
+    const int64_t taps = MostTaps(method, axis);
+    for (int64_t o = 0; o < axis.output; ++o) {
+      plan.reaches[i][o] = ReachOf(method, axis, o, plan.weights[i] + o * taps);
+      plan.reaches[i][o].offset *= pitch;
+    }
+    tables[i] = {{plan.reaches[i], static_cast<size_t>(axis.output)}, pitch};
+  }
+  const simd::Blend blend = {
+      .images = plan.images, .image_stride = pitch, .axes = tables, .channels = plan.channels};
+  if (method.mode == Mode::kNearest) {
+    CopyNearest(blend, x, y, run.parallel());
+  } else {
+    Interpolate(blend, plan, x, y, run.parallel());
+  }
+  if (method.coordinates == Coordinates::kCrop) Extrapolate(blend, method.extrapolation, y);
+}
+
+}  // namespace onnxd

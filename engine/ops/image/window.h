@@ -1,0 +1,37 @@
+// The attributes that convolutions and pools share, and the sizes that follow from them.
+#pragma once
+
+#include <cstdint>
+
+#include "engine/graph/node_reader.h"
+#include "engine/kernels/image/window.h"
+
+namespace onnxd {
+
+enum class AutoPad : uint8_t { kNotSet, kValid, kSameUpper, kSameLower };
+
+// Each list is empty when the file leaves it out.
+struct Window {
+  // Reads whichever of the attributes the node has, and refuses values out of range.
+  static Window Read(NodeReader& node);
+
+  // The geometry for an image and a kernel of these sizes. Where either is not known, `output` is
+  // not known either, and the axis is good for nothing else.
+  absl::StatusOr<simd::WindowAxes> Slide(Dims image, Dims kernel) const;
+  absl::StatusOr<simd::WindowAxes> SlideTransposed(Dims image, Dims kernel) const;
+
+  Shape kernel_shape;
+  Shape strides;
+  Shape dilations;
+  // All the beginnings, then all the ends.
+  Shape pads;
+  AutoPad auto_pad = AutoPad::kNotSet;
+  bool ceil_mode = false;
+  // For a transposed convolution.
+  Shape output_padding;
+  Shape output_shape;
+};
+
+Shape OutputSizes(const simd::WindowAxes& axes);
+
+}  // namespace onnxd

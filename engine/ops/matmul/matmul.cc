@@ -1,0 +1,363 @@
+#include "engine/ops/matmul/matmul.h"
+
+#include <algorithm>
+
+#include "engine/kernels/movement/transpose.h"
+#include "engine/ops/common/numbers.h"
+#include "engine/ops/common/strided_offset.h"
+#include "engine/ops/elementwise/broadcast_loop.h"
+
+namespace onnxd {
+namespace {
+
+using Options = MatrixProduct::Options;
+using enum MatrixProduct::Input;
+
+// Multiplications that take a few microseconds, and some tens of milliseconds.
+constexpr double kWorkGrain = 1 << 17;
+constexpr double kLongWork = 1 << 28;
+
+// The sizes of a product. At load any of them may be symbolic.
+struct Geometry {
+  // The operands' leading axes, and what they broadcast to.
+  Dims a_stack;
+  Dims b_stack;
+  Shape stack;
+  int64_t rows;
+  int64_t depth;
+  int64_t columns;
+  // Of the product, which lacks the axis that was added to a vector.
+  Shape shape;
+};
+
+absl::StatusOr<Geometry> Measure(const Options& options, Dims a, Dims b) {
+  if (options.is_gemm && (a.size() != 2 || b.size() != 2))
+    return Invalid("A and B must be matrices");
+  if (a.empty() || b.empty()) return Invalid("A and B must each have at least one axis");
+  Geometry sizes = {.rows = 1, .depth = a.back(), .columns = 1};
+  int64_t b_depth = b.back();
+  if (a.size() > 1) {
+    sizes.a_stack = a.first(a.size() - 2);
+    sizes.rows = a[a.size() - 2];
+    if (options.transpose_a) std::swap(sizes.rows, sizes.depth);
+  }
+  if (b.size() > 1) {
+    sizes.b_stack = b.first(b.size() - 2);
+    sizes.columns = b[b.size() - 2];
+    if (!options.transpose_b) std::swap(sizes.columns, b_depth);
+  }
+  if (SurelyDiffer(sizes.depth, b_depth)) {
+    return Invalid("the rows of A have %d elements, but the columns of B have %d", sizes.depth,
+                   b_depth);
+  }
+  ASSIGN_OR_RETURN(sizes.stack, Broadcast(sizes.a_stack, sizes.b_stack));
+  sizes.shape = sizes.stack;
+  if (a.size() > 1) sizes.shape.push_back(sizes.rows);
+  if (b.size() > 1) sizes.shape.push_back(sizes.columns);
+  return sizes;
+}
+
+Geometry GeometryOf(const Options& options, const NodeInfo& node) {
+  return *Measure(options, node.input(kA).shape, node.input(kB).shape);
+}
+
+// The matrix products of one node, with every size known.
+class Products {
+ public:
+  Products(const Options& options, const Geometry& sizes)
+      : transpose_a_(options.transpose_a && sizes.rows > 1 && sizes.depth > 1),
+        transpose_b_(options.transpose_b),
+        rows_(sizes.rows),
+        depth_(sizes.depth),
+        columns_(sizes.columns) {
+    // With one B for all, the matrices of A are one tall matrix.
+    if (ElementCount(sizes.b_stack) == 1 && !transpose_a_) {
+      rows_ *= ElementCount(sizes.stack);
+      return;
+    }
+    stack_ = sizes.stack;
+    a_strides_ = BroadcastStrides(sizes.a_stack, std::ssize(stack_));
+    b_strides_ = BroadcastStrides(sizes.b_stack, std::ssize(stack_));
+  }
+
+  int64_t count() const { return ElementCount(stack_); }
+  double work() const { return static_cast<double>(rows_) * depth_ * columns_; }
+
+  // Whole products go to the threads if there are enough, or if one is too small to share.
+  bool SharedOutWhole(int workers) const {
+    return count() > 1 && work() < kLongWork && (count() >= 2 * workers || work() < 4 * kWorkGrain);
+  }
+
+  // What one thread needs for a transposed A and a packed B.
+  int64_t ScratchFloats(bool b_is_packed) const {
+    return (b_is_packed ? 0 : simd::PackedSize(depth_, columns_)) +
+           (transpose_a_ ? RoundUp(rows_ * depth_, kAlignment) : 0);
+  }
+
+  // The epilogue's residual, if it has one, is as large as the whole output.
+  void RunFloat(const float* a, const float* b, const simd::PackedB* packed,
+                const simd::Epilogue& epilogue, float* c, float* scratch,
+                Parallel& parallel) const {
+    const auto multiply = [&](int64_t index, float* memory, Parallel& threads) {
+      simd::GemmArgs args = {.rows = rows_,
+                             .a = a + OffsetOfA(index),
+                             .a_stride = depth_,
+                             .c = c + index * rows_ * columns_,
+                             .c_stride = columns_,
+                             .epilogue = epilogue};
+      args.epilogue.residual_stride = columns_;
+      if (epilogue.residual != nullptr) args.epilogue.residual += args.c - c;
+      if (transpose_a_) {
+        simd::Transpose(DType::kFloat32, args.a, Shape{depth_, rows_}, Shape{1, 0}, memory,
+                        threads);
+        args.a = memory;
+        memory += RoundUp(rows_ * depth_, kAlignment);
+      }
+      args.b =
+          packed != nullptr ? *packed : simd::PackB(MatrixB(b + OffsetOfB(index)), memory, threads);
+      simd::Gemm(args, threads);
+    };
+    if (!SharedOutWhole(parallel.workers())) {
+      for (int64_t i = 0; i < count() && (i == 0 || !parallel.Interrupted()); ++i) {
+        multiply(i, scratch, parallel);
+      }
+      return;
+    }
+    const int64_t share = ScratchFloats(packed != nullptr);
+    ForEach(count(), work(), parallel, [&](int64_t index, int worker) {
+      Serial serial;
+      multiply(index, scratch + worker * share, serial);
+    });
+  }
+
+  template <typename T>
+  void RunScalar(const T* a, const T* b, T* c, Parallel& parallel) const {
+    const simd::MatrixB layout = MatrixB(nullptr);
+    const double row_work = static_cast<double>(depth_) * columns_;
+    ForEach(count() * rows_, 8 * row_work, parallel, [&](int64_t line, int) {
+      const T* a_row = a + OffsetOfA(line / rows_) + line % rows_ * (transpose_a_ ? 1 : depth_);
+      const T* b_row = b + OffsetOfB(line / rows_);
+      T* sums = c + line * columns_;
+      std::fill_n(sums, columns_, T{0});
+      for (int64_t k = 0; k < depth_; ++k, b_row += layout.depth_stride) {
+        const T factor = a_row[k * (transpose_a_ ? rows_ : 1)];
+        for (int64_t n = 0; n < layout.columns; ++n) {
+          sums[n] = WrappingAdd(sums[n], WrappingMul(factor, b_row[n * layout.column_stride]));
+        }
+      }
+    });
+  }
+
+ private:
+  // Calls `body` for `items` items of `work` multiplications each, unless the run is interrupted.
+  static void ForEach(int64_t items, double work, Parallel& parallel,
+                      absl::FunctionRef<void(int64_t item, int worker)> body) {
+    const auto items_in = [work](double total) {
+      return static_cast<int64_t>(total / (work + 64)) + 1;
+    };
+    const int64_t between_checks = items_in(kLongWork);
+    parallel.ForRanges(items, items_in(kWorkGrain), [&](int64_t begin, int64_t end, int worker) {
+      for (int64_t item = begin; item < end; ++item) {
+        if ((item + 1) % between_checks == 0 && parallel.Interrupted()) return;
+        body(item, worker);
+      }
+    });
+  }
+
+  int64_t OffsetOfA(int64_t index) const {
+    return StridedOffset(stack_, a_strides_, index) * rows_ * depth_;
+  }
+  int64_t OffsetOfB(int64_t index) const {
+    return StridedOffset(stack_, b_strides_, index) * depth_ * columns_;
+  }
+
+  simd::MatrixB MatrixB(const float* data) const {
+    return {data, depth_, columns_, transpose_b_ ? 1 : columns_, transpose_b_ ? depth_ : 1};
+  }
+
+  bool transpose_a_;
+  bool transpose_b_;
+  int64_t rows_;
+  int64_t depth_;
+  int64_t columns_;
+  Shape stack_;
+  Shape a_strides_;
+  Shape b_strides_;
+};
+
+bool IsWhole(float factor) { return factor == std::trunc(factor) && std::abs(factor) < 0x1p31f; }
+
+// alpha * a + beta * b. For integers it is exact with whole factors, and otherwise rounded once,
+// towards zero.
+template <typename T>
+T WeightedSum(float alpha, T a, float beta, T b) {
+  if (std::is_floating_point_v<T> || (IsWhole(alpha) && IsWhole(beta))) {
+    using Exact = std::conditional_t<std::is_integral_v<T>, int64_t, T>;
+    return WrappingAdd(WrappingMul(a, static_cast<T>(static_cast<Exact>(alpha))),
+                       WrappingMul(b, static_cast<T>(static_cast<Exact>(beta))));
+  }
+  return FromDouble<T>(static_cast<double>(a) * alpha + static_cast<double>(b) * beta);
+}
+
+template <typename T>
+Kernel ScalarKernel(const Options& options, const Products& products, const NodeInfo& node) {
+  const ValueInfo& y = node.output(0);
+  const BroadcastLoop loop(y, {y, node.has_input(kBias) ? node.input(kBias) : y});
+  return [&options, products, loop](RunContext& run) {
+    T* out = run.output<T>(0);
+    products.RunScalar(run.input<T>(kA), run.input<T>(kB), out, run.parallel());
+    const bool adds = run.has_input(kBias) && options.beta != 0;
+    if (!adds && options.alpha == 1) return absl::OkStatus();
+    loop.Run({out, run.has_input(kBias) ? run.input<T>(kBias) : out}, out, run.parallel(),
+             [&](const simd::ElementBlock& block) {
+               ForEachPair<T, T>(block, [&](T product, T bias) {
+                 return WeightedSum(options.alpha, product, adds ? options.beta : 0,
+                                    adds ? bias : T{0});
+               });
+             });
+    return absl::OkStatus();
+  };
+}
+
+Kernel FloatKernel(const Options& options, const simd::PackedB* packed, const Geometry& sizes,
+                   const PrepareContext& ctx) {
+  const ValueInfo& y = ctx.output(0);
+  const int64_t product_size = ElementCount(sizes.shape);
+  const bool enlarged = y.size() != product_size;
+
+  // The epilogue takes one term that is a row and one that is as large as the product. Any other is
+  // added in a pass of its own.
+  struct Pass {
+    int input;
+    float factor;
+    BroadcastLoop loop;
+  };
+  int row_input = ctx.num_inputs();
+  int full_input = ctx.num_inputs();
+  std::vector<Pass> passes;
+  for (const int i : {kBias, kResidual}) {
+    const float factor = i == kBias ? options.beta : 1;
+    if (!ctx.has_input(i) || (factor == 0 && !enlarged)) continue;
+    const ValueInfo& term = ctx.input(i);
+    const bool fusable = factor == 1 && !enlarged;
+    const bool is_row =
+        term.size() == sizes.columns && (term.size() == 1 || term.dim(-1) == sizes.columns);
+    if (fusable && is_row && !ctx.has_input(row_input)) {
+      row_input = i;
+    } else if (fusable && term.size() == y.size() && !ctx.has_input(full_input)) {
+      full_input = i;
+    } else {
+      const BroadcastLoop::Array so_far(y.dtype,
+                                        enlarged && passes.empty() ? sizes.shape : y.shape);
+      passes.push_back({i, factor, BroadcastLoop(y, {so_far, term})});
+    }
+  }
+
+  const Products products(options, sizes);
+  const int64_t product_floats = enlarged ? RoundUp(product_size, kAlignment) : 0;
+  const int64_t sharers = products.SharedOutWhole(ctx.workers()) ? ctx.workers() : 1;
+  Kernel kernel = [=, &options](RunContext& run) {
+    float* out = run.output<float>(0);
+    float* sums = enlarged ? run.scratch<float>() : out;
+    const simd::Epilogue epilogue = {
+        .alpha = options.alpha,
+        .bias = run.input<float>(row_input),
+        .residual = run.input<float>(full_input),
+        .activation = passes.empty() ? options.activation : simd::Activation()};
+    products.RunFloat(run.input<float>(kA), run.input<float>(kB), packed, epilogue, sums,
+                      run.scratch<float>() + product_floats, run.parallel());
+    for (const Pass& pass : passes) {
+      pass.loop.Run({std::exchange(sums, out), run.input<float>(pass.input)}, out, run.parallel(),
+                    [factor = pass.factor](const simd::ElementBlock& block) {
+                      if (factor == 1) return simd::Binary(simd::BinaryKind::kAdd, block);
+                      ForEachPair<float, float>(block,
+                                                [=](float a, float b) { return a + factor * b; });
+                    });
+    }
+    if (!passes.empty()) simd::Activate(options.activation, out, run.output_tensor(0).size(), out);
+    return absl::OkStatus();
+  };
+  if (ctx.has_input(full_input)) kernel.overwritable_inputs = 1U << full_input;
+  const int64_t floats = product_floats + sharers * products.ScratchFloats(packed != nullptr);
+  return std::move(kernel).WithScratch(floats * sizeof(float));
+}
+
+}  // namespace
+
+absl::Status MatrixProduct::Infer(InferContext& ctx) const {
+  ASSIGN_OR_RETURN(const Geometry sizes,
+                   Measure(options_, ctx.input(kA).shape, ctx.input(kB).shape));
+  Shape shape = sizes.shape;
+  for (const int i : {kB, kBias, kResidual}) {
+    if (!ctx.has_input(i)) continue;
+    if (ctx.input(i).dtype != ctx.input(kA).dtype) return Invalid("the inputs must have one type");
+    if (i == kBias && options_.is_gemm) {
+      RETURN_IF_ERROR(CheckBroadcastsTo("C", ctx.input(i).shape, shape));
+    } else if (i != kB) {
+      ASSIGN_OR_RETURN(shape, Broadcast(shape, ctx.input(i).shape));
+    }
+  }
+  ctx.set_output_shape(0, shape);
+  return absl::OkStatus();
+}
+
+Kernel MatrixProduct::Prepare(const PrepareContext& ctx) const {
+  const Geometry sizes = GeometryOf(options_, ctx);
+  if (ctx.input(kA).dtype == DType::kFloat32) {
+    return FloatKernel(options_, weights_ ? &*weights_ : nullptr, sizes, ctx);
+  }
+  return TypeList<double, int32_t, int64_t, uint64_t>::Visit(
+      ctx.input(kA).dtype,
+      [&]<typename T>() { return ScalarKernel<T>(options_, Products(options_, sizes), ctx); });
+}
+
+absl::StatusOr<Binding> MatrixProduct::BindConstants(const NodeInfo& node) const {
+  const Tensor* b = node.constant(kB);
+  if (b == nullptr || b->dtype() != DType::kFloat32 || b->rank() < 2 || b->size() == 0 ||
+      b->size() != b->dim(-2) * b->dim(-1)) {
+    return Binding{};
+  }
+  simd::MatrixB matrix = {b->data<float>(), b->dim(-2), b->dim(-1), b->dim(-1), 1};
+  if (options_.transpose_b) matrix = {matrix.data, b->dim(-1), b->dim(-2), 1, b->dim(-1)};
+  auto bound = std::make_shared<MatrixProduct>(options_);
+  ASSIGN_OR_RETURN(bound->weights_, simd::PackedWeights::Pack(matrix));
+  return Binding{bound, {kB}};
+}
+
+std::optional<int> MatrixProduct::RowAxis(const RowContext& ctx, int output) const {
+  // Seen from the output, A and B are operands that broadcast, once the depth axis of each is given
+  // size 1 and put where the other has its rows or columns.
+  const bool has_vector = ctx.input(kA).rank() == 1 || ctx.input(kB).rank() == 1;
+  if (has_vector) {
+    const std::optional<int> rows = ctx.OnlyRowsOf(kA);
+    const bool plain = !options_.transpose_a && !ctx.has_input(kBias) && !ctx.has_input(kResidual);
+    return plain && rows && *rows < ctx.input(kA).rank() - 1 ? rows : std::nullopt;
+  }
+  std::array<ValueInfo, 4> infos;
+  std::array<const ValueInfo*, 4> operands = {};
+  std::array<int, 4> row_axes = {};
+  for (int i = 0; i < ctx.num_inputs(); ++i) {
+    if (!ctx.has_input(i)) continue;
+    operands[i] = &(infos[i] = ctx.input(i).WithoutContent());
+    row_axes[i] = ctx.row_axis(i);
+    if (i != kA && i != kB) continue;
+    const int last = infos[i].rank() - 1;
+    if (i == kA ? options_.transpose_a : options_.transpose_b) {
+      std::swap(infos[i].shape[last - 1], infos[i].shape[last]);
+      if (row_axes[i] >= last - 1) row_axes[i] = 2 * last - 1 - row_axes[i];
+    }
+    const int depth_axis = i == kA ? last : last - 1;
+    if (row_axes[i] == depth_axis) return std::nullopt;
+    infos[i].shape[depth_axis] = 1;
+  }
+  ValueInfo result = ctx.output(output);
+  const std::array<ValueInfo*, 1> outputs = {&result};
+  return RowContext(NodeInfo(operands, outputs), row_axes, ctx.batch_symbol()).BroadcastRows();
+}
+
+double MatrixProduct::Flops(const NodeInfo& node) const {
+  const Geometry sizes = GeometryOf(options_, node);
+  return 2.0 * static_cast<double>(ElementCount(sizes.shape)) * static_cast<double>(sizes.depth);
+}
+
+}  // namespace onnxd

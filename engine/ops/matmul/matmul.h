@@ -1,0 +1,45 @@
+#pragma once
+
+#include <optional>
+
+#include "engine/graph/operator.h"
+#include "engine/kernels/gemm/gemm.h"
+
+namespace onnxd {
+
+// MatMul, Gemm and whatever is fused into them:
+//   activation(alpha * A * B + beta * bias + residual)
+// A and B are stacks of matrices that broadcast, or vectors, as in NumPy's matmul. The bias and the
+// residual are optional, and broadcast with the product. A residual and an activation need float32.
+class MatrixProduct final : public Operator {
+ public:
+  enum Input : uint8_t { kA, kB, kBias, kResidual };
+
+  struct Options {
+    // Of the last two axes.
+    bool transpose_a = false;
+    bool transpose_b = false;
+    float alpha = 1;
+    float beta = 1;
+    simd::Activation activation;
+    // Gemm takes only matrices, and a bias that does not enlarge the product.
+    bool is_gemm = false;
+  };
+
+  explicit MatrixProduct(const Options& options) : options_(options) {}
+
+  const Options& options() const { return options_; }
+
+  absl::Status Infer(InferContext& ctx) const override;
+  Kernel Prepare(const PrepareContext& ctx) const override;
+  absl::StatusOr<Binding> BindConstants(const NodeInfo& node) const override;
+  std::optional<int> RowAxis(const RowContext& ctx, int output) const override;
+  double Flops(const NodeInfo& node) const override;
+
+ private:
+  Options options_;
+  // B, once it is bound.
+  std::optional<simd::PackedWeights> weights_;
+};
+
+}  // namespace onnxd

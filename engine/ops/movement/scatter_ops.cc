@@ -1,0 +1,240 @@
+// Scatter, ScatterElements, ScatterND and TensorScatter. Updates are applied in order, so the last
+// of several to one place wins.
+#include <algorithm>
+
+#include "engine/kernels/elementwise/convert.h"
+#include "engine/ops/common/input_shapes.h"
+#include "engine/ops/common/numbers.h"
+#include "engine/ops/movement/indexing.h"
+#include "engine/tensor/element_width.h"
+
+namespace onnxd {
+namespace {
+
+constexpr int kNoRows = RowContext::kNoRows;
+
+enum class Reduction : uint8_t { kNone, kAdd, kMul, kMax, kMin };
+
+// Run i of the updates goes to run `places[i]` of the output.
+struct Runs {
+  Dims places;
+  int64_t length;
+};
+
+template <typename T>
+T Reduce(Reduction reduction, T old, T update) {
+  switch (reduction) {
+    case Reduction::kAdd:
+      return WrappingAdd(old, update);
+    case Reduction::kMul:
+      return WrappingMul(old, update);
+    case Reduction::kMax:
+      return Larger(update, old);
+    default:
+      return Smaller(update, old);
+  }
+}
+
+absl::Status ReduceRuns(Reduction reduction, Runs runs, const Tensor& updates, Tensor& output) {
+  using Types = TypeList<float, double, int64_t, uint64_t>;
+  if (!Types::kSet.contains(output.dtype())) {
+    const DType wide = IsFloat(output.dtype()) ? DType::kFloat32 : DType::kInt64;
+    ASSIGN_OR_RETURN(const Tensor wide_updates, Converted(updates, wide));
+    ASSIGN_OR_RETURN(Tensor wide_output, Converted(output, wide));
+    RETURN_IF_ERROR(ReduceRuns(reduction, runs, wide_updates, wide_output));
+    simd::Convert(wide, wide_output.data(), output.size(), output.dtype(), output.mutable_data());
+    return absl::OkStatus();
+  }
+  Types::Visit(output.dtype(), [&]<typename T>() {
+    const T* from = updates.data<T>();
+    for (const int64_t place : runs.places) {
+      T* to = output.mutable_data<T>() + place * runs.length;
+      for (int64_t i = 0; i < runs.length; ++i) to[i] = Reduce(reduction, to[i], *from++);
+    }
+  });
+  return absl::OkStatus();
+}
+
+// Output 0 becomes input 0, whose memory it may have, with the updates applied.
+absl::Status Update(RunContext& run, Reduction reduction, Runs runs, const Tensor& updates) {
+  const Tensor& data = run.input_tensor(0);
+  Tensor& output = run.output_tensor(0);
+  if (data.data() != output.data()) {
+    CopyElements(data.dtype(), data.data(), data.size(), output.mutable_data());
+  }
+  if (reduction != Reduction::kNone) return ReduceRuns(reduction, runs, updates, output);
+  VisitWidth(data.dtype(), [&]<typename T>() {
+    const T* from = updates.data<T>();
+    T* to = output.mutable_data<T>();
+    for (const int64_t place : runs.places) {
+      if (runs.length == 1) {
+        to[place] = *from;
+      } else {
+        std::copy_n(from, runs.length, to + place * runs.length);
+      }
+      from += runs.length;
+    }
+  });
+  return absl::OkStatus();
+}
+
+class Scattering : public Operator {
+ public:
+  explicit Scattering(NodeReader& node)
+      : reduction_(node.Choice<Reduction>("reduction", {{"none", Reduction::kNone},
+                                                        {"add", Reduction::kAdd},
+                                                        {"mul", Reduction::kMul},
+                                                        {"max", Reduction::kMax},
+                                                        {"min", Reduction::kMin}})) {}
+
+  absl::Status Infer(InferContext& ctx) const final {
+    if (reduction_ != Reduction::kNone && !kRealTypes.contains(ctx.input(0).dtype)) {
+      return Unsupported("a reduction needs real numbers, but the data is %v", ctx.input(0).dtype);
+    }
+    ctx.set_output_shape(0, ctx.input(0).shape);
+    return CheckShapes(ctx);
+  }
+
+  Kernel Prepare(const PrepareContext& ctx) const final {
+    Kernel kernel = [this](RunContext& run) {
+      const Tensor& updates = run.input_tensor(2);
+      auto* places = run.scratch<int64_t>();
+      ASSIGN_OR_RETURN(const int64_t length,
+                       Locate(run.input_tensor(0).shape(), run.input_tensor(1), places));
+      return Update(run, reduction_, {Dims(places, updates.size() / length), length}, updates);
+    };
+    return std::move(kernel).WithScratch(OffsetsBytes(ctx.input(1))).MayOverwrite(0);
+  }
+
+ private:
+  virtual absl::Status CheckShapes(const NodeInfo& node) const = 0;
+  // Writes the places of the runs, and returns their length.
+  virtual absl::StatusOr<int64_t> Locate(Dims data, const Tensor& indices,
+                                         int64_t* places) const = 0;
+
+  Reduction reduction_;
+};
+
+class ScatterElements final : public Scattering {
+ public:
+  explicit ScatterElements(NodeReader& node) : Scattering(node), axis_(node.Int("axis", 0)) {}
+
+  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
+    const int rows = ctx.row_axis(0);
+    const bool apart = rows != kNoRows && rows != *ResolveAxis(axis_, ctx.input(0).rank()) &&
+                       ctx.row_axis(1) == rows && ctx.row_axis(2) == rows &&
+                       SurelyEqual(ctx.input(0).dim(rows), ctx.input(1).dim(rows));
+    return apart ? std::optional(rows) : std::nullopt;
+  }
+
+ private:
+  absl::Status CheckShapes(const NodeInfo& node) const override {
+    RETURN_IF_ERROR(CheckElementIndices(node.input(0), node.input(1), axis_));
+    return CheckShape("the updates", node.input(2).shape, node.input(1).shape);
+  }
+
+  absl::StatusOr<int64_t> Locate(Dims data, const Tensor& indices, int64_t* places) const override {
+    RETURN_IF_ERROR(ElementOffsets(data, indices, axis_).Write(0, indices.size(), places));
+    return 1;
+  }
+
+  int64_t axis_;
+};
+
+class ScatterND final : public Scattering {
+ public:
+  using Scattering::Scattering;
+
+ private:
+  absl::Status CheckShapes(const NodeInfo& node) const override {
+    ASSIGN_OR_RETURN(const std::optional<Shape> shape,
+                     SlicesShape(node.input(0), node.input(1), 0));
+    return shape ? CheckShape("the updates", node.input(2).shape, *shape) : absl::OkStatus();
+  }
+
+  absl::StatusOr<int64_t> Locate(Dims data, const Tensor& indices, int64_t* places) const override {
+    return SliceNumbers(data, indices, 0, places);
+  }
+};
+
+// Writes new positions into a key-value cache.
+class TensorScatter final : public Operator {
+ public:
+  explicit TensorScatter(NodeReader& node)
+      : axis_(node.Int("axis", -2)),
+        circular_(node.Choice<bool>("mode", {{"linear", false}, {"circular", true}})) {}
+
+  absl::Status Infer(InferContext& ctx) const override {
+    const ValueInfo& cache = ctx.input(0);
+    const ValueInfo& update = ctx.input(1);
+    ASSIGN_OR_RETURN(const int axis, ResolveAxis(axis_, cache.rank()));
+    if (axis == 0) return Invalid("axis %d must not be the batch axis", axis_);
+    Shape expected = cache.shape;
+    expected[axis] = kUnknown;
+    RETURN_IF_ERROR(CheckShape("the updates", update.shape, expected));
+    if (IsKnown(cache.dim(axis)) && update.dim(axis) > cache.dim(axis)) {
+      return Invalid("the cache holds %d positions, but the update has %d", cache.dim(axis),
+                     update.dim(axis));
+    }
+    if (ctx.has_input(2) && SurelyDiffer(ctx.input(2).size(), cache.dim(0))) {
+      return Invalid("write_indices must hold %d positions, but is %s", cache.dim(0),
+                     ctx.input(2).ToString());
+    }
+    ctx.set_output_shape(0, cache.shape);
+    return absl::OkStatus();
+  }
+
+  Kernel Prepare(const PrepareContext& ctx) const override {
+    const int axis = *ResolveAxis(axis_, ctx.input(0).rank());
+    const AxisSplit update = SplitAt(ctx.input(1).shape, axis);
+    Kernel kernel = [this, update, capacity = ctx.input(0).dim(axis)](RunContext& run) {
+      auto* places = run.scratch<int64_t>();
+      const int64_t lines_per_row = update.outer / run.input_tensor(0).dim(0);
+      for (int64_t line = 0; line < update.outer; ++line) {
+        int64_t start = run.has_input(2) ? run.input<int64_t>(2)[line / lines_per_row] : 0;
+        if (circular_) {
+          start = start % capacity + capacity;
+        } else if (start < 0 || start > capacity - update.size) {
+          return Invalid("write index %d is out of range: expected [0, %d] for %d new positions",
+                         start, capacity - update.size, update.size);
+        }
+        for (int64_t i = 0; i < update.size; ++i) {
+          places[line * update.size + i] = line * capacity + (start + i) % capacity;
+        }
+      }
+      return Update(run, Reduction::kNone, {Dims(places, update.outer * update.size), update.inner},
+                    run.input_tensor(1));
+    };
+    return std::move(kernel)
+        .WithScratch(update.outer * update.size * int64_t{sizeof(int64_t)})
+        .MayOverwrite(0);
+  }
+
+  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
+    const bool apart =
+        ctx.row_axis(0) == 0 && ctx.row_axis(1) == 0 && (!ctx.has_input(2) || ctx.row_axis(2) == 0);
+    return apart ? std::optional(0) : std::nullopt;
+  }
+
+ private:
+  int64_t axis_;
+  bool circular_;
+};
+
+}  // namespace
+
+void RegisterScatterOps(OperatorRegistry& ops) {
+  constexpr std::string_view kNote = "Strings and complex numbers take no reduction.";
+  ops.Add({.name = "Scatter", .versions = {9, 11}, .make = FromNode<ScatterElements>});
+  ops.Add({.name = "ScatterElements",
+           .versions = {11, 13, 16, 18},
+           .make = FromNode<ScatterElements>,
+           .note = kNote});
+  ops.Add({.name = "ScatterND",
+           .versions = {11, 13, 16, 18},
+           .make = FromNode<ScatterND>,
+           .note = kNote});
+  ops.Add({.name = "TensorScatter", .versions = {24}, .make = FromNode<TensorScatter>});
+}
+
+}  // namespace onnxd

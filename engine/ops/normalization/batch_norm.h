@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+
+#include "engine/kernels/elementwise/activation.h"
+#include "engine/ops/image/layout.h"
+
+namespace onnxd {
+
+// With the stored statistics, as in inference.
+class BatchNormalization final : public ImageOperator {
+ public:
+  struct Options {
+    float epsilon = 0;
+    // Before opset 9, each element of an image could have statistics of its own.
+    bool per_channel = true;
+    Layout layout = Layout::kChannelsFirst;
+    simd::Activation activation;
+  };
+
+  explicit BatchNormalization(Options options) : options_(options) {}
+
+  const Options& options() const { return options_; }
+
+  // The same function as x * scale + shift, from the node's inputs 1 to 4.
+  void ToScaleAndShift(std::span<const Tensor* const, 4> statistics, float* scale,
+                       float* shift) const;
+
+  absl::Status Infer(InferContext& ctx) const override;
+  Kernel Prepare(const PrepareContext& ctx) const override;
+  std::optional<int> RowAxis(const RowContext& ctx, int) const override {
+    return RowsOfImages(ctx);
+  }
+  OperatorPtr InChannelsLast(const NodeInfo& node) const override;
+
+ private:
+  int64_t Channels(const ValueInfo& x) const;
+
+  Options options_;
+};
+
+}  // namespace onnxd

@@ -1,0 +1,183 @@
+#include "engine/ops/quantized/int8_convolution.h"
+
+#include "engine/kernels/common/scratch.h"
+#include "engine/kernels/int8/im2col.h"
+#include "engine/kernels/movement/transpose.h"
+#include "engine/ops/quantized/linear_quantizer.h"
+
+namespace onnxd {
+namespace {
+
+using enum Role;
+
+// The kernel is channels-last, so a node in the file's layout works on transposed copies.
+struct Copies {
+  Copies(bool needed, int64_t in_bytes, int64_t out_bytes, std::byte* memory)
+      : layout(memory),
+        image(layout.Take<uint8_t>(needed ? in_bytes : 0)),
+        addend(layout.Take<std::byte>(needed ? out_bytes : 0)),
+        output(layout.Take<std::byte>(needed ? out_bytes : 0)) {}
+
+  simd::ScratchLayout layout;
+  uint8_t* image;
+  std::byte* addend;
+  std::byte* output;
+};
+
+void MoveChannelsLast(const Tensor& tensor, void* to, Parallel& parallel) {
+  if (tensor.size() == 0) return;
+  simd::Transpose(tensor.dtype(), tensor.data(), tensor.shape(), ToChannelsLast(tensor.rank()), to,
+                  parallel);
+}
+
+}  // namespace
+
+OperatorPtr ByteConvolution::WithForm(const ProductForm& form) const {
+  return std::make_shared<ByteConvolution>(form, geometry_.options());
+}
+
+DType ByteConvolution::OutputType(const NodeInfo& node, int /*output*/) const {
+  return form_.OutputType(node);
+}
+
+absl::Status ByteConvolution::Infer(InferContext& ctx) const {
+  const ValueInfo& x = ctx.input(form_[kA]);
+  RETURN_IF_ERROR(CheckIsImage(x));
+  ASSIGN_OR_RETURN(const ImageShape y, geometry_.OutputShape(x.shape, ctx.input(form_[kB]).shape));
+  const Shape shape = y.In(geometry_.options().layout);
+  RETURN_IF_ERROR(form_.Check(ctx, shape, Shape{y.channels}, {}));
+  ctx.set_output_shape(0, shape);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<ByteConvolution::Filters> ByteConvolution::Pack(const Tensor& weights,
+                                                               simd::ByteSpread a) const {
+  const simd::ConvWeights sizes = geometry_.SizesOf(weights.shape());
+  const bool is_signed = weights.dtype() == DType::kInt8;
+  Filters filters;
+  if (geometry_.IsDepthwise(weights.shape())) {
+    ASSIGN_OR_RETURN(filters.emplace_back(),
+                     simd::PackedBytes::PackDepthwise({weights.data<uint8_t>(), is_signed,
+                                                       sizes.taps, sizes.groups, 1, sizes.taps}));
+    return filters;
+  }
+  ASSIGN_OR_RETURN(const Buffer moved, Buffer::Allocate(weights.size()));
+  Serial serial;
+  MoveChannelsLast(weights, moved.data(), serial);
+  const int64_t depth = sizes.taps * sizes.inputs;
+  for (int64_t group = 0; group < sizes.groups; ++group) {
+    const uint8_t* data = moved.data<uint8_t>() + group * sizes.outputs * depth;
+    ASSIGN_OR_RETURN(filters.emplace_back(),
+                     simd::PackedBytes::Pack({data, is_signed, depth, sizes.outputs, 1, depth}, a));
+  }
+  return filters;
+}
+
+absl::Status ByteConvolution::Run(const simd::ConvShape& shape, RunContext& run) const {
+  Filters unbound;
+  if (filters_ == nullptr) {
+    ASSIGN_OR_RETURN(unbound, Pack(run.input_tensor(form_[kB]), simd::ByteSpread::kAny));
+  }
+  const Filters& filters = filters_ != nullptr ? *filters_ : unbound;
+  const Tensor& x = run.input_tensor(form_[kA]);
+  Tensor& y = run.output_tensor(0);
+  Parallel& parallel = run.parallel();
+  const Copies copies(!channels_last(), x.size(), y.byte_size(), run.scratch());
+  if (!channels_last()) {
+    MoveChannelsLast(x, copies.image, parallel);
+    if (run.has_input(form_[kAddend])) {
+      MoveChannelsLast(run.input_tensor(form_[kAddend]), copies.addend, parallel);
+    }
+  }
+  const uint8_t* image = channels_last() ? x.data<uint8_t>() : copies.image;
+  const int channel_axis = channels_last() ? -1 : 1;
+  const int64_t channels = x.dim(channel_axis) / std::ssize(filters);
+
+  for (int64_t group = 0; group < std::ssize(filters); ++group) {
+    const int64_t column = group * filters[group].columns;
+    simd::Int8GemmArgs args = form_.Arguments(run, {.column = column, .output = column});
+    args.rows = shape.out_pixels();
+    args.a = image + group * channels;
+    args.a_stride = x.dim(channel_axis);
+    args.b = &filters[group];
+    args.c_stride = y.dim(channel_axis);
+    if (!channels_last()) {
+      const int64_t offset = column * ElementSize(y.dtype());
+      args.c = copies.output + offset;
+      if (args.epilogue.addend != nullptr) args.epilogue.addend = copies.addend + offset;
+    }
+    const simd::ByteImages images = {args.a, image + x.size(), args.a_stride, channels,
+                                     static_cast<uint8_t>(args.a_quantization.zero_point)};
+    if (args.b->depthwise) {
+      args.locate = [&](int64_t first, int64_t count, const uint8_t** to, int64_t stride) {
+        simd::LocatePatches(images, shape.axes, first, count, to, stride);
+      };
+    } else if (!shape.is_pointwise()) {
+      args.gather = [&](int64_t first, int64_t count, uint8_t* to, int64_t stride) {
+        simd::GatherPatches(images, shape.axes, first, count, to, stride);
+      };
+    }
+    simd::Int8Gemm(args, run.scratch() + copies.layout.bytes(), parallel);
+    RETURN_IF_ERROR(run.CheckInterrupt());
+  }
+  if (channels_last()) return absl::OkStatus();
+  const Shape moved = ImageShape::Of(y.shape(), Layout::kChannelsFirst).In(Layout::kChannelsLast);
+  simd::Transpose(y.dtype(), copies.output, moved, ToChannelsFirst(y.rank()), y.mutable_data(),
+                  parallel);
+  return absl::OkStatus();
+}
+
+Kernel ByteConvolution::Prepare(const PrepareContext& ctx) const {
+  const ValueInfo& x = ctx.input(form_[kA]);
+  const ValueInfo& y = ctx.output(0);
+  const Shape& weights = ctx.input(form_[kB]).shape;
+  const simd::ConvWeights sizes = geometry_.SizesOf(weights);
+  const int64_t product_bytes =
+      geometry_.IsDepthwise(weights)
+          ? simd::Int8GemmScratchBytes(simd::PackedBytes::DepthwiseWidth(sizes.taps), sizes.groups,
+                                       ctx.workers())
+          : simd::Int8GemmScratchBytes(sizes.taps * sizes.inputs, sizes.outputs, ctx.workers());
+  const Copies copies(!channels_last(), x.size(), y.size() * ElementSize(y.dtype), nullptr);
+  Kernel kernel([this, shape = geometry_.GeometryOf(x.shape, weights)](RunContext& run) {
+    return Run(shape, run);
+  });
+  kernel.scratch_bytes = copies.layout.bytes() + product_bytes;
+  return kernel;
+}
+
+absl::StatusOr<Binding> ByteConvolution::BindConstants(const NodeInfo& node) const {
+  const Tensor* weights = node.constant(form_[kB]);
+  // Infer has not seen the weights if the image's rank is unknown.
+  if (weights == nullptr || weights->size() == 0 || weights->rank() < 3 ||
+      !kByteTypes.contains(weights->dtype()) || weights->dim(0) % geometry_.options().groups != 0) {
+    return Binding{};
+  }
+  // A picture starts from 0 too, but fills its range.
+  const bool reads_picture = weights->dim(1) <= 4;
+  ASSIGN_OR_RETURN(Filters filters,
+                   Pack(*weights, reads_picture ? simd::ByteSpread::kAny : form_.SpreadOfA(node)));
+  auto bound = std::make_shared<ByteConvolution>(*this);
+  bound->filters_ = std::make_shared<Filters>(std::move(filters));
+  return Binding{bound, {form_[kB]}};
+}
+
+std::optional<int> ByteConvolution::RowAxis(const RowContext& ctx, int /*output*/) const {
+  return ctx.row_axis(form_[kA]) == 0 && form_.KeepsRows(ctx, 0) ? std::optional(0) : std::nullopt;
+}
+
+double ByteConvolution::Flops(const NodeInfo& node) const {
+  return 2.0 * node.output(0).size() * ElementCount(Dims(node.input(form_[kB]).shape).subspan(1));
+}
+
+OperatorPtr ByteConvolution::InChannelsLast(const NodeInfo& /*node*/) const {
+  if (channels_last()) return nullptr;
+  Convolution::Options options = geometry_.options();
+  options.layout = Layout::kChannelsLast;
+  return std::make_shared<ByteConvolution>(form_, std::move(options));
+}
+
+bool ByteConvolution::IsImageInput(int input) const {
+  return input == form_[kA] || input == form_[kAddend];
+}
+
+}  // namespace onnxd

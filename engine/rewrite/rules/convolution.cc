@@ -1,0 +1,295 @@
+#include "engine/rewrite/rules/convolution.h"
+
+#include <algorithm>
+
+#include "engine/ops/conv/convolution.h"
+#include "engine/ops/conv/separable.h"
+#include "engine/ops/elementwise/elementwise.h"
+#include "engine/ops/normalization/batch_norm.h"
+#include "engine/rewrite/queries.h"
+#include "engine/rewrite/rewrite.h"
+
+namespace onnxd {
+namespace {
+
+using enum Convolution::Input;
+
+// A node of class T that computes a float32 value for one reader, and has no activation yet.
+template <typename T>
+const Node* OpenProducer(const GraphEditor& graph, ValueId value) {
+  const Node* node = graph.Producer(value);
+  const T* op = node != nullptr ? node->As<T>() : nullptr;
+  const bool open = op != nullptr && op->options().activation.is_none() &&
+                    op->options().layout == Layout::kChannelsLast && graph.UseCount(value) == 1 &&
+                    graph.info(value).dtype == DType::kFloat32;
+  return open ? node : nullptr;
+}
+
+// What `node` does to its channels-last input `x`, if that is affine with constant terms.
+std::optional<Affine> AffineOf(const GraphEditor& graph, const Node& node, ValueId x,
+                               int64_t channels) {
+  if (const auto* norm = node.As<BatchNormalization>()) {
+    const bool plain =
+        norm->options().layout == Layout::kChannelsLast && norm->options().activation.is_none();
+    return plain ? AffineOfBatchNorm(graph, node, channels) : std::nullopt;
+  }
+  const bool x_first = node.inputs[0] == x;
+  const Tensor* term = graph.constant(node.inputs[x_first ? 1 : 0]);
+  if (term == nullptr || term->rank() > graph.info(x).rank()) return std::nullopt;
+  const bool per_channel =
+      term->size() == channels && term->rank() > 0 && term->dim(-1) == channels;
+  if ((term->size() != 1 && !per_channel) || (IsOp(node, "Div") && !x_first)) return std::nullopt;
+  Affine affine(channels);
+  for (int64_t c = 0; c < channels; ++c) {
+    const float value = term->data<float>()[per_channel ? c : 0];
+    if (IsOp(node, "Mul")) affine.scale[c] = value;
+    if (IsOp(node, "Div")) affine.scale[c] = 1 / value;
+    if (IsOp(node, "Add")) affine.shift[c] = value;
+    if (IsOp(node, "Sub")) affine.shift[c] = x_first ? -value : value;
+    if (IsOp(node, "Sub") && !x_first) affine.scale[c] = -1;
+  }
+  return affine;
+}
+
+absl::StatusOr<Tensor> ScaledWeights(const Convolution& conv, const Tensor& weights,
+                                     const std::vector<float>& scale) {
+  ASSIGN_OR_RETURN(Tensor scaled, Tensor::Allocate(weights.dtype(), weights.shape()));
+  const simd::ConvWeights sizes = conv.SizesOf(weights.shape());
+  const bool transposed = conv.options().transposed;
+  const int64_t length = transposed ? sizes.taps : sizes.inputs * sizes.taps;
+  for (int64_t run = 0; run * length < weights.size(); ++run) {
+    const int64_t group = run / sizes.outputs / sizes.inputs;
+    const float factor = scale[transposed ? group * sizes.outputs + run % sizes.outputs : run];
+    const float* from = weights.data<float>() + run * length;
+    float* to = scaled.mutable_data<float>() + run * length;
+    for (int64_t i = 0; i < length; ++i) to[i] = from[i] * factor;
+  }
+  return scaled;
+}
+
+// `values` * scale, plus the shift if asked for. Absent values are zeros.
+ValueId Mapped(const Tensor* values, const Affine& affine, bool shifted, GraphPatch& patch) {
+  std::vector<float> result = shifted ? affine.shift : std::vector<float>(affine.shift.size());
+  for (int64_t c = 0; values != nullptr && c < values->size(); ++c) {
+    result[c] += static_cast<float>(values->DoubleAt(c)) * affine.scale[c];
+  }
+  return patch.Constant(Tensor::Vector<float>(result));
+}
+
+ValueId FoldIntoConv(const GraphEditor& graph, const Node& root, Node conv, GraphPatch& patch) {
+  const Tensor* weights = graph.constant(conv.inputs[kWeights]);
+  const Tensor* bias = graph.constant(InputOf(conv, kBias));
+  if (weights == nullptr || weights->size() == 0 || InputOf(conv, kResidual) != kNoValue ||
+      (bias == nullptr && InputOf(conv, kBias) != kNoValue)) {
+    return kNoValue;
+  }
+  const ValueId x = conv.outputs[0];
+  const std::optional<Affine> affine = AffineOf(graph, root, x, graph.info(x).dim(-1));
+  if (!affine || !AllFinite(affine->scale)) return kNoValue;
+  conv.inputs.resize(kBias + 1);
+  conv.inputs[kBias] = Mapped(bias, *affine, true, patch);
+  if (std::ranges::any_of(affine->scale, [](float factor) { return factor != 1; })) {
+    conv.inputs[kWeights] =
+        patch.Constant(ScaledWeights(*conv.As<Convolution>(), *weights, affine->scale));
+  }
+  return patch.AddNode(std::move(conv))[0];
+}
+
+// Caffe's models scale and shift once more after each normalization.
+ValueId FoldIntoBatchNorm(const GraphEditor& graph, const Node& root, Node norm,
+                          GraphPatch& patch) {
+  const Tensor* scale = graph.constant(norm.inputs[1]);
+  const Tensor* shift = graph.constant(norm.inputs[2]);
+  const ValueId x = norm.outputs[0];
+  if (scale == nullptr || shift == nullptr || !IsKnown(graph.info(x).dim(-1))) return kNoValue;
+  const std::optional<Affine> affine = AffineOf(graph, root, x, scale->size());
+  if (!affine || !AllFinite(affine->scale)) return kNoValue;
+  norm.inputs[1] = Mapped(scale, *affine, false, patch);
+  norm.inputs[2] = Mapped(shift, *affine, true, patch);
+  return patch.AddNode(std::move(norm))[0];
+}
+
+Rewrite FoldAffine() {
+  return {
+      .name = "fold-affine-into-conv",
+      .pattern = AnyOf({Op("BatchNormalization"), Op("Mul"), Op("Div"), Op("Add"), Op("Sub")}),
+      .replace =
+          [](const Match& match, GraphPatch& patch) {
+            const GraphEditor& graph = match.graph();
+            const Node& root = match.root();
+            const bool swapped = !root.As<BatchNormalization>() && graph.constant(root.inputs[0]);
+            const ValueId x = root.inputs[swapped ? 1 : 0];
+            if (const Node* conv = OpenProducer<Convolution>(graph, x)) {
+              return FoldIntoConv(graph, root, *conv, patch);
+            }
+            const Node* norm = OpenProducer<BatchNormalization>(graph, x);
+            return norm ? FoldIntoBatchNorm(graph, root, *norm, patch) : kNoValue;
+          },
+  };
+}
+
+bool TakesResidual(const GraphEditor& graph, const Node& conv, ValueId residual) {
+  const Convolution& op = *conv.As<Convolution>();
+  const ValueInfo& weights = graph.info(conv.inputs[kWeights]);
+  return InputOf(conv, kResidual) == kNoValue && !op.options().transposed && weights.is_static() &&
+         !op.IsDepthwise(weights.shape) &&
+         SurelySame(graph.info(conv.outputs[0]), graph.info(residual));
+}
+
+Rewrite FuseResidual() {
+  return {
+      .name = "fuse-conv-residual",
+      .pattern = AnyOf({Op("Add"), Op("Sum")}),
+      .replace =
+          [](const Match& match, GraphPatch& patch) {
+            const ValueIds& terms = match.root().inputs;
+            for (size_t i = 0; i < 2 && terms.size() == 2; ++i) {
+              const Node* conv = OpenProducer<Convolution>(match.graph(), terms[i]);
+              if (conv == nullptr || !TakesResidual(match.graph(), *conv, terms[1 - i])) continue;
+              Node fused = *conv;
+              fused.inputs.resize(kResidual + 1, kNoValue);
+              fused.inputs[kResidual] = terms[1 - i];
+              return patch.AddNode(std::move(fused))[0];
+            }
+            return kNoValue;
+          },
+  };
+}
+
+template <typename T>
+Rewrite FuseActivation(std::string_view name, const Graph& graph) {
+  return {
+      .name = name,
+      .pattern = Op(""),
+      .replace =
+          [&graph](const Match& match, GraphPatch& patch) {
+            const Node* producer = OpenProducer<T>(match.graph(), InputOf(match.root(), 0));
+            if (producer == nullptr) return kNoValue;
+            const std::optional<simd::Activation> activation = ActivationOf(match.root(), graph);
+            if (!activation) return kNoValue;
+            typename T::Options options = producer->As<T>()->options();
+            options.activation = *activation;
+            Node fused = *producer;
+            fused.op = std::make_shared<T>(std::move(options));
+            return patch.AddNode(std::move(fused))[0];
+          },
+  };
+}
+
+// The amounts of a Pad that adds zeros to the spatial axes of a channels-last image, and does no
+// more: all the beginnings, then all the ends.
+std::optional<Shape> SpatialZeros(const GraphEditor& graph, const Node& pad) {
+  const auto* mode = FindAttribute<std::string>(pad.attributes, "mode");
+  const auto* value = FindAttribute<float>(pad.attributes, "value");
+  if ((mode && *mode != "constant") || (value && *value != 0) || InputOf(pad, 3) != kNoValue ||
+      (InputOf(pad, 2) != kNoValue && graph.Scalar(pad.inputs[2]) != 0.0)) {
+    return std::nullopt;
+  }
+  const Shape all = ListOf(graph, pad, "pads", 1).value_or(Shape());
+  const int64_t rank = graph.info(pad.inputs[0]).rank();
+  if (rank < 3 || std::ssize(all) != 2 * rank) return std::nullopt;
+  Shape spatial;
+  for (int64_t i = 0; i < 2 * rank; ++i) {
+    const bool is_spatial = i % rank != 0 && i % rank != rank - 1;
+    if (all[i] < 0 || all[i] > (is_spatial ? kMaxElements : 0)) return std::nullopt;
+    if (is_spatial) spatial.push_back(all[i]);
+  }
+  return spatial;
+}
+
+Rewrite FoldPad() {
+  return {
+      .name = "fold-pad-into-conv",
+      .pattern = Op("Conv", Op("Pad").Shared()),
+      .replace =
+          [](const Match& match, GraphPatch& patch) {
+            Node conv = match.root();
+            const Node& pad = *match.graph().Producer(conv.inputs[kImage]);
+            const std::optional<Shape> added = SpatialZeros(match.graph(), pad);
+            if (!added || !conv.As<Convolution>()) return kNoValue;
+            Convolution::Options options = conv.As<Convolution>()->options();
+            Window& window = options.window;
+            if (options.layout != Layout::kChannelsLast ||
+                (window.auto_pad != AutoPad::kNotSet && window.auto_pad != AutoPad::kValid)) {
+              return kNoValue;
+            }
+            window.auto_pad = AutoPad::kNotSet;
+            window.pads.resize(added->size());
+            std::ranges::transform(window.pads, *added, window.pads.begin(), std::plus());
+            conv.inputs[kImage] = pad.inputs[0];
+            conv.op = std::make_shared<Convolution>(std::move(options));
+            return patch.AddNode(std::move(conv))[0];
+          },
+  };
+}
+
+// A channels-last convolution over two axes, with constant weights and bias.
+std::optional<SeparableConvolution::Part> PartOf(const GraphEditor& graph, const Node* node) {
+  const auto* conv = node != nullptr ? node->As<Convolution>() : nullptr;
+  if (conv == nullptr || conv->options().layout != Layout::kChannelsLast) return std::nullopt;
+  const Tensor* weights = graph.constant(node->inputs[kWeights]);
+  const Tensor* bias = graph.constant(InputOf(*node, kBias));
+  if (weights == nullptr || weights->rank() != 4 || weights->size() == 0 ||
+      (bias == nullptr && InputOf(*node, kBias) != kNoValue)) {
+    return std::nullopt;
+  }
+  return SeparableConvolution::Part{conv->options(), *weights, bias ? *bias : Tensor()};
+}
+
+std::optional<SeparableConvolution::Part> PointwisePartOf(const GraphEditor& graph,
+                                                          const Node* node) {
+  std::optional<SeparableConvolution::Part> part = PartOf(graph, node);
+  const bool pointwise = part && !part->options.transposed && part->options.groups == 1 &&
+                         AllAre(Dims(part->weights.shape()).subspan(2), 1) &&
+                         AllAre(part->options.window.strides, 1) &&
+                         AllAre(part->options.window.pads, 0);
+  return pointwise ? part : std::nullopt;
+}
+
+Rewrite FuseSeparable() {
+  return {
+      .name = "fuse-separable-conv",
+      .pattern = Op("Conv"),
+      .replace =
+          [](const Match& match, GraphPatch& patch) {
+            const GraphEditor& graph = match.graph();
+            const Node& root = match.root();
+            const auto depthwise = PartOf(graph, &root);
+            if (!depthwise || !root.As<Convolution>()->IsDepthwise(depthwise->weights.shape()))
+              return kNoValue;
+
+            const Node* before = graph.Producer(root.inputs[kImage]);
+            auto expand = PointwisePartOf(graph, before);
+            if (expand && (graph.UseCount(root.inputs[kImage]) != 1 ||
+                           InputOf(*before, kResidual) != kNoValue)) {
+              expand.reset();
+            }
+            const Node* after = graph.SoleConsumer(root.outputs[0]);
+            auto project = PointwisePartOf(graph, after);
+            if (project && after->inputs[kImage] != root.outputs[0]) project.reset();
+            if (!expand && !project) return kNoValue;
+
+            const OperatorOr op = SeparableConvolution::Make(expand, *depthwise, project);
+            if (!op.ok()) return kNoValue;
+            const ValueId fused = patch.Add("SeparableConv", *op,
+                                            {(expand ? before : &root)->inputs[kImage],
+                                             project ? InputOf(*after, kResidual) : kNoValue});
+            if (!project) return fused;
+            patch.Replace(after->outputs[0], fused);
+            return root.outputs[0];
+          },
+  };
+}
+
+}  // namespace
+
+void FuseConvolutions(Graph& graph, const OperatorRegistry& operators) {
+  if (std::ranges::none_of(graph.nodes, &Node::As<Convolution>)) return;
+  ApplyRewrites(graph, operators,
+                {FoldPad(), FoldAffine(), FuseResidual(),
+                 FuseActivation<Convolution>("fuse-conv-activation", graph),
+                 FuseActivation<BatchNormalization>("fuse-batch-norm-activation", graph)});
+  ApplyRewrites(graph, operators, {FuseSeparable()});
+}
+
+}  // namespace onnxd

@@ -1,0 +1,83 @@
+#include "engine/rewrite/rules/winograd.h"
+
+#include <algorithm>
+
+#include "engine/kernels/conv/winograd.h"
+#include "engine/ops/conv/convolution.h"
+#include "engine/rewrite/queries.h"
+
+namespace onnxd {
+namespace {
+
+using enum Convolution::Input;
+
+// Moving one convolution to a tile size.
+struct WinogradStep {
+  Node* node;
+  int tile;
+  double cycles_saved_per_byte;
+};
+
+int64_t StrideOf(const Convolution& conv) {
+  const Shape& strides = conv.options().window.strides;
+  return strides.empty() ? 1 : strides[0];
+}
+
+bool SuitsWinograd(const Convolution& conv, const Tensor* weights) {
+  const Convolution::Options& options = conv.options();
+  return weights != nullptr && options.layout == Layout::kChannelsLast && !options.transposed &&
+         weights->rank() == 4 && weights->dim(2) == 3 && StrideOf(conv) <= 2 &&
+         AllAre(options.window.strides, StrideOf(conv)) && AllAre(options.window.dilations, 1) &&
+         simd::FitsWinograd(conv.SizesOf(weights->shape()));
+}
+
+simd::ConvCost CostOf(const Graph& graph, const Node& node, int tile) {
+  const auto size = [&](int axis, int64_t guess) {
+    const int64_t known = graph.values[node.outputs[0]].dim(axis);
+    return known > 0 ? known : guess;
+  };
+  // A free batch is most often 1, and a free image of middling size.
+  return simd::CostOf3x3(node.As<Convolution>()->SizesOf(graph.values[node.inputs[kWeights]].shape),
+                         size(0, 1), size(1, 20), size(2, 20), tile,
+                         StrideOf(*node.As<Convolution>()));
+}
+
+}  // namespace
+
+void ChooseWinograd(Graph& graph) {
+  std::vector<WinogradStep> steps;
+  for (Node& node : graph.nodes) {
+    const auto* conv = node.As<Convolution>();
+    const Tensor* weights = conv ? &graph.values[node.inputs[kWeights]].constant : nullptr;
+    if (conv == nullptr || !*weights || !SuitsWinograd(*conv, weights)) continue;
+    simd::ConvCost before = CostOf(graph, node, 0);
+    for (const int tile : {2, 4}) {
+      if (tile * StrideOf(*conv) > 4) continue;
+      const simd::ConvCost after = CostOf(graph, node, tile);
+      if (after.cycles > 0.9 * before.cycles) continue;
+      const int64_t added = std::max<int64_t>(after.packed_bytes - before.packed_bytes, 1);
+      steps.push_back({&node, tile, (before.cycles - after.cycles) / static_cast<double>(added)});
+      before = after;
+    }
+  }
+  if (steps.empty()) return;
+
+  // A loaded model may take half as much again as its weights, and a small one some more.
+  int64_t allowance = int64_t{24} << 20;
+  for (const ValueInfo& value : graph.values) {
+    if (value.constant) allowance += value.constant.byte_size() / 2;
+  }
+  std::ranges::stable_sort(steps, std::greater(), &WinogradStep::cycles_saved_per_byte);
+  for (const WinogradStep& step : steps) {
+    Convolution::Options options = step.node->As<Convolution>()->options();
+    const int64_t added = CostOf(graph, *step.node, step.tile).packed_bytes -
+                          CostOf(graph, *step.node, options.winograd_tile).packed_bytes;
+    if (step.tile < options.winograd_tile || added > allowance) continue;
+    allowance -= added;
+    options.winograd_tile = step.tile;
+    step.node->op = std::make_shared<Convolution>(std::move(options));
+    step.node->op_type = "WinogradConv";
+  }
+}
+
+}  // namespace onnxd
