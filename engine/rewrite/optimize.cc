@@ -1,10 +1,6 @@
 #include "engine/rewrite/optimize.h"
 
-#include "engine/rewrite/rules/common_values.h"
-#include "engine/rewrite/rules/convolution.h"
 #include "engine/rewrite/rules/passes.h"
-#include "engine/rewrite/rules/quantized.h"
-#include "engine/rewrite/rules/winograd.h"
 
 namespace onnxd {
 
@@ -16,8 +12,8 @@ void Optimize(Graph& graph, const OperatorRegistry& operators) {
   MoveChannelsLast(graph, operators);
   FuseConvolutions(graph, operators);
   FuseAttention(graph, operators);
-  FuseProducts(graph, operators);
-  HoistSelections(graph, operators);
+  FuseMatMuls(graph, operators);
+  HoistGathers(graph, operators);
   ChooseWinograd(graph);
 }
 

@@ -9,8 +9,7 @@
 #include "engine/ops/image/layout.h"
 #include "engine/rewrite/queries.h"
 #include "engine/rewrite/rewrite.h"
-#include "engine/rewrite/rules/common_values.h"
-#include "engine/rewrite/rules/convolution.h"
+#include "engine/rewrite/rules/passes.h"
 
 namespace onnxd {
 namespace {

@@ -1,4 +1,4 @@
-#include "engine/rewrite/rules/common_values.h"
+#include "engine/rewrite/rules/passes.h"
 
 #include <algorithm>
 #include <memory_resource>

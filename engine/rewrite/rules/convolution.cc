@@ -1,4 +1,4 @@
-#include "engine/rewrite/rules/convolution.h"
+#include "engine/rewrite/rules/passes.h"
 
 #include <algorithm>
 

@@ -113,7 +113,7 @@ Rewrite SelectBeforeComputing() {
 
 }  // namespace
 
-void HoistSelections(Graph& graph, const OperatorRegistry& operators) {
+void HoistGathers(Graph& graph, const OperatorRegistry& operators) {
   ApplyRewrites(graph, operators, {SelectBeforeComputing()});
 }
 

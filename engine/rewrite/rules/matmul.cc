@@ -213,7 +213,7 @@ Rewrite FuseActivation(const Graph& graph) {
 
 }  // namespace
 
-void FuseProducts(Graph& graph, const OperatorRegistry& operators) {
+void FuseMatMuls(Graph& graph, const OperatorRegistry& operators) {
   ApplyRewrites(graph, operators,
                 {FoldTranspose(), DropFlattening(), FuseSum(), FoldScale(), FoldBatchNorm(),
                  FuseActivation(graph)});

@@ -1,4 +1,4 @@
-#include "engine/rewrite/rules/quantized.h"
+#include "engine/rewrite/rules/passes.h"
 
 #include <array>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "engine/rewrite/rules/winograd.h"
+#include "engine/rewrite/rules/passes.h"
 
 #include <algorithm>
 
