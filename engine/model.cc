@@ -43,7 +43,7 @@ ImportedModel ImportAndDescribe(const ImportSource& source, const LoadOptions& o
     ModelSummary& summary = model.report.summary;
     std::vector<ValueSpec> fed;
     for (const ImportedModel::Feed& feed : model.feeds) fed.push_back(summary.inputs[feed.spec]);
-    summary.batching = ProveRowsIndependent(model.graph, fed, summary.outputs);
+    summary.batching = ProveSamplesIndependent(model.graph, fed, summary.outputs);
     EstimateCost(model.graph, summary);
     return absl::OkStatus();
   });
@@ -70,7 +70,7 @@ absl::StatusOr<std::unique_ptr<Variant>> CompileVariant(ImportedModel& imported,
 }
 
 // Tells whether a file is still the one that was loaded.
-std::pair<uintmax_t, std::filesystem::file_time_type> FileStamp(const std::string& path) {
+std::pair<uintmax_t, std::filesystem::file_time_type> FileFingerprint(const std::string& path) {
   std::error_code error;
   return {std::filesystem::file_size(path, error), std::filesystem::last_write_time(path, error)};
 }
@@ -80,7 +80,7 @@ class LoadedModel final : public Model {
   LoadedModel(ImportSource source, LoadOptions options, Report report,
               std::unique_ptr<Variant> variant)
       : source_(std::move(source)),
-        stamp_(FileStamp(source_.path)),
+        stamp_(FileFingerprint(source_.path)),
         options_(std::move(options)),
         report_(std::move(report)),
         input_index_(report_.summary.inputs, "input"),
@@ -176,7 +176,7 @@ class LoadedModel final : public Model {
     const auto file_changed = [&] {
       return At(kDoing, absl::FailedPreconditionError("its file has changed since it was loaded"));
     };
-    if (!source_.bytes && FileStamp(source_.path) != stamp_) return file_changed();
+    if (!source_.bytes && FileFingerprint(source_.path) != stamp_) return file_changed();
     ImportedModel imported =
         Import(source_, {.limits = options_.limits, .defaults_are_inputs = true});
     for (const Finding& finding : imported.report.findings) {

@@ -19,7 +19,7 @@ namespace {
 
 constexpr int64_t kHugePage = 2 << 20;
 
-struct Ledger {
+struct MemoryTracker {
   std::atomic<int64_t> budget{AvailableMemory() / 10 * 9};
   std::atomic<int64_t> in_use{0};
   std::mutex mutex;
@@ -34,9 +34,9 @@ struct Ledger {
   }
 };
 
-Ledger& TheLedger() {
-  static auto* const ledger = new Ledger;  // Outlives every static that holds memory.
-  return *ledger;
+MemoryTracker& Tracker() {
+  static auto* const tracker = new MemoryTracker;  // Outlives every static that holds memory.
+  return *tracker;
 }
 
 struct Free {
@@ -65,7 +65,7 @@ absl::StatusOr<Block> NewBlock(int64_t bytes) {
 
 }  // namespace
 
-struct SpareBlocks::Shelf {
+struct SpareBlocks::FreeList {
   // Smaller blocks stay with malloc anyway.
   static constexpr int64_t kLeastBytes = 128 << 10;
   static constexpr int64_t kMostBytes = 64 << 20;
@@ -103,11 +103,11 @@ struct SpareBlocks::Shelf {
 
 namespace {
 
-thread_local SpareBlocks::Shelf* shelf_in_use = nullptr;
+thread_local SpareBlocks::FreeList* active_free_list = nullptr;
 
 struct SharedBlock {
   ~SharedBlock() {
-    if (shelf_in_use != nullptr) shelf_in_use->Keep(std::move(block));
+    if (active_free_list != nullptr) active_free_list->Keep(std::move(block));
   }
 
   Block block;
@@ -115,34 +115,34 @@ struct SharedBlock {
 
 }  // namespace
 
-SpareBlocks::SpareBlocks() : shelf_(std::make_unique<Shelf>()) {}
+SpareBlocks::SpareBlocks() : free_list_(std::make_unique<FreeList>()) {}
 SpareBlocks::~SpareBlocks() = default;
 
-SpareBlocks::Use::Use(SpareBlocks& spares) : outermost_(shelf_in_use == nullptr) {
-  if (outermost_) shelf_in_use = spares.shelf_.get();
+SpareBlocks::Use::Use(SpareBlocks& spares) : outermost_(active_free_list == nullptr) {
+  if (outermost_) active_free_list = spares.free_list_.get();
 }
 
 SpareBlocks::Use::~Use() {
-  if (outermost_) shelf_in_use = nullptr;
+  if (outermost_) active_free_list = nullptr;
 }
 
-void SetMemoryBudget(int64_t bytes) { TheLedger().budget = bytes; }
-int64_t MemoryBudget() { return TheLedger().budget; }
-int64_t MemoryInUse() { return TheLedger().in_use; }
+void SetMemoryBudget(int64_t bytes) { Tracker().budget = bytes; }
+int64_t MemoryBudget() { return Tracker().budget; }
+int64_t MemoryInUse() { return Tracker().in_use; }
 
 absl::StatusOr<Reservation> Reservation::Make(int64_t bytes) {
-  Ledger& ledger = TheLedger();
-  bool taken = bytes >= 0 && ledger.Take(bytes);
-  if (!taken && bytes >= 0 && bytes <= ledger.budget) {
-    const std::lock_guard lock(ledger.mutex);
-    for (const Reclaimable* memory : ledger.reclaimable) memory->Release();
-    if (shelf_in_use != nullptr) *shelf_in_use = {};
-    taken = ledger.Take(bytes);
+  MemoryTracker& tracker = Tracker();
+  bool taken = bytes >= 0 && tracker.Take(bytes);
+  if (!taken && bytes >= 0 && bytes <= tracker.budget) {
+    const std::lock_guard lock(tracker.mutex);
+    for (const Reclaimable* memory : tracker.reclaimable) memory->Release();
+    if (active_free_list != nullptr) *active_free_list = {};
+    taken = tracker.Take(bytes);
   }
   if (!taken) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "needs %s of memory, but %s of the %s that --memory-budget allows are in use",
-        HumanBytes(bytes), HumanBytes(ledger.in_use), HumanBytes(ledger.budget)));
+        HumanBytes(bytes), HumanBytes(tracker.in_use), HumanBytes(tracker.budget)));
   }
   Reservation reservation;
   reservation.bytes_ = bytes;
@@ -150,22 +150,22 @@ absl::StatusOr<Reservation> Reservation::Make(int64_t bytes) {
 }
 
 Reservation::~Reservation() {
-  if (bytes_ != 0) TheLedger().in_use -= bytes_;
+  if (bytes_ != 0) Tracker().in_use -= bytes_;
 }
 
 Reclaimable::Reclaimable(void (*release)(void*), void* owner) : release_(release), owner_(owner) {
-  const std::lock_guard lock(TheLedger().mutex);
-  TheLedger().reclaimable.insert(this);
+  const std::lock_guard lock(Tracker().mutex);
+  Tracker().reclaimable.insert(this);
 }
 
 Reclaimable::~Reclaimable() {
-  const std::lock_guard lock(TheLedger().mutex);
-  TheLedger().reclaimable.erase(this);
+  const std::lock_guard lock(Tracker().mutex);
+  Tracker().reclaimable.erase(this);
 }
 
 absl::StatusOr<Buffer> Buffer::Allocate(int64_t bytes) {
   auto shared = std::make_shared<SharedBlock>();
-  if (shelf_in_use != nullptr) shared->block = shelf_in_use->Take(bytes);
+  if (active_free_list != nullptr) shared->block = active_free_list->Take(bytes);
   if (shared->block.memory == nullptr) {
     ASSIGN_OR_RETURN(shared->block, NewBlock(bytes));
   }

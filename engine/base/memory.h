@@ -42,8 +42,8 @@ class Reservation {
   int64_t bytes_ = 0;
 };
 
-// Memory that can be had back at any time, such as idle arenas. Make() calls every live one
-// before it refuses. `release` must not reserve memory.
+// Memory that can be freed at any time, such as idle arenas. Reservation::Make releases it before
+// it refuses. `release` must not reserve memory.
 class Reclaimable {
  public:
   Reclaimable(void (*release)(void*), void* owner);
@@ -76,8 +76,8 @@ class Buffer {
 };
 
 // Large blocks that a run has freed, kept for its next Buffers. malloc would hand them back to the
-// system, and every page would then fault again. They stay in the budget, and the thread that uses
-// them gives them up before it is refused memory.
+// system, and every page would then fault again. They count against the budget, and are freed
+// before a reservation on their thread fails.
 class SpareBlocks {
  public:
   SpareBlocks();
@@ -96,10 +96,11 @@ class SpareBlocks {
     bool outermost_;
   };
 
-  struct Shelf;
+  struct FreeList;
+  using Shelf = FreeList;  // The name in earlier releases.
 
  private:
-  std::unique_ptr<Shelf> shelf_;
+  std::unique_ptr<FreeList> free_list_;
 };
 
 }  // namespace onnxd

@@ -12,8 +12,8 @@ class Parallel {
  public:
   virtual ~Parallel() = default;
 
-  // The most threads that work on one call at a time. It never changes, so scratch memory can be
-  // sized by it.
+  // The most threads that work on one call at a time. This is the run's thread grant. It does
+  // not change during a run, so scratch memory can be sized by it.
   virtual int workers() const = 0;
 
   // Calls `body` once for each task in [0, tasks), and returns when all have ended. Calls that run

@@ -1,5 +1,5 @@
-// For loops whose steps range from a few operations to billions, so that no fixed number of steps
-// between two interruption checks will do.
+// Paces cancellation checks by the work done. It is for loops in which one iteration may cost a few
+// operations or billions, so that checking every N iterations would not do.
 #pragma once
 
 #include <cstdint>
@@ -8,12 +8,12 @@
 
 namespace onnxd {
 
-// Each thread needs its own. An operator that it has stopped returns RunContext::CheckInterrupt().
+// Each thread needs its own. Once it says to stop, return RunContext::CheckInterrupt().
 class WorkMeter {
  public:
   explicit WorkMeter(const Parallel& parallel) : parallel_(parallel) {}
 
-  // Counts `operations` more, and asks the run once they add up to about a millisecond.
+  // Counts `operations` more, and checks for cancellation about once a millisecond.
   bool ShouldStop(int64_t operations) {
     operations_ += operations;
     if (operations_ < kBetweenChecks) return false;

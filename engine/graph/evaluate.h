@@ -1,4 +1,4 @@
-// One operator, driven through its steps with no plan: for constant folding, for nodes whose shapes
+// Runs one operator eagerly, without a plan: for constant folding, for nodes whose shapes
 // depend on data, and for operators that are made of others.
 #pragma once
 

@@ -1,4 +1,4 @@
-// What the importer has to say about a model.
+// A warning or an error about a model.
 #pragma once
 
 #include <cstdint>

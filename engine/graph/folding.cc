@@ -33,7 +33,7 @@ int64_t StaticBytes(std::span<const ValueInfo* const> infos) {
   return bytes;
 }
 
-bool FoldingAllowance::Grant(const NodeOperands& operands) {
+bool FoldingBudget::Grant(const NodeOperands& operands) {
   constexpr int64_t kSmall = 4 << 20;
   constexpr int64_t kMostGrowth = 8;  // From 4-bit weights to float32.
   const int64_t input_bytes = StaticBytes(operands.inputs);

@@ -1,4 +1,4 @@
-// Computing ahead of time what does not depend on a request.
+// Constant folding.
 #pragma once
 
 #include <chrono>
@@ -18,11 +18,11 @@ absl::StatusOr<bool> FoldOperands(const Operator& op, const NodeOperands& operan
 // The bytes of those values whose shapes are known.
 int64_t StaticBytes(std::span<const ValueInfo* const> infos);
 
-// The memory and time that folding may take in one load. A node that makes much of little, such as
-// a large ConstantOfShape, is cheaper to run than to keep.
-class FoldingAllowance {
+// The memory and time that folding may take in one load. A node whose output is far larger than
+// its inputs, such as a large ConstantOfShape, is cheaper to run each time than to keep.
+class FoldingBudget {
  public:
-  explicit FoldingAllowance(const ModelLimits& limits)
+  explicit FoldingBudget(const ModelLimits& limits)
       : bytes_left_(limits.max_folded_bytes),
         control_{RunControl::Clock::now() + std::chrono::seconds(limits.max_folding_seconds)} {}
 

@@ -1,4 +1,4 @@
-// A model as the importer leaves it, the rewrites change it and the runtime plans it.
+// The graph IR: the importer builds it, the rewrites change it and the runtime plans it.
 #pragma once
 
 #include <cstdint>
@@ -63,9 +63,9 @@ struct Graph {
   // new symbols, so that later nodes can tell when they are equal.
   absl::Status Infer(const Node& node);
 
-  // By value: how many node inputs and graph outputs it is.
+  // Indexed by ValueId: the number of node inputs and graph outputs that read the value.
   std::vector<int32_t> CountReaders() const;
-  // By value: whether it is a graph output, or a node that leads to one reads it.
+  // Indexed by ValueId: whether a graph output depends on the value.
   std::vector<bool> NeededValues() const;
 
   // Drops the nodes that no graph output needs, and frees the constants that nothing reads.
@@ -84,7 +84,7 @@ class NodeOperands {
 
   NodeInfo info() const { return {inputs, outputs}; }
 
-  // Each speaks of all the operands that are present.
+  // Absent operands are ignored.
   bool inputs_are_constant() const;
   bool outputs_are_constant() const;
   bool outputs_are_static() const;
@@ -94,7 +94,7 @@ class NodeOperands {
   absl::InlinedVector<ValueInfo*, 2> outputs;
 };
 
-// Adds the node's place, and the types of its inputs, to a fault of its Infer.
+// Adds the node's place, and the types of its inputs, to an error from its Infer.
 absl::Status AtNode(const Node& node, const NodeInfo& operands, const absl::Status& fault);
 // "; the inputs are float32[2,3] and int64[1]", or nothing for a node without inputs.
 std::string DescribeInputs(const NodeInfo& operands);

@@ -1,4 +1,4 @@
-// What is known of a graph's values when its inputs are other than those it was imported with.
+// Shape inference over a whole graph, for inputs other than those that it was imported with.
 #pragma once
 
 #include <functional>
@@ -9,7 +9,8 @@
 
 namespace onnxd {
 
-// Sees each node once it is inferred. The operands end with the call, and a fault ends the walk.
+// Sees each node once it is inferred. The operands are valid only during the call. An error stops
+// the inference.
 using NodeVisitor = std::function<absl::Status(const Node&, const NodeOperands&)>;
 
 // Gives the infos of the graph's outputs. Sizes that remain unknown get symbols below every one in

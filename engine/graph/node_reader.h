@@ -19,10 +19,10 @@ namespace onnxd {
 class Subgraph;
 
 // For an ONNX operator the importer has already checked arity, operand types and attribute types
-// against the schema, repaired neighbouring forms, and added the schema's defaults.
+// against the schema, repaired forms of other opsets, and added the schema's defaults.
 //
-// Reading never fails on the spot: a fault is recorded and a zero value returned, so that a factory
-// reads straight through and all its faults are reported together. An attribute in the file that
+// Reading never fails at once: the error is recorded and a zero value returned, so that a factory
+// needs no error handling and all its errors are reported together. An attribute in the file that
 // the factory never reads refuses the model.
 //
 // Inputs may be asked for their presence. Their types are kUndefined when an earlier node was
@@ -77,7 +77,7 @@ class NodeReader : public NodeInfo {
   void Ignore(std::string_view name);
 
   // Records an Invalid or Unsupported status and goes on. Returning it from the factory does the
-  // same, for the last fault.
+  // same, for the last error.
   void Refuse(absl::Status fault);
 
   const std::vector<absl::Status>& faults() const { return faults_; }

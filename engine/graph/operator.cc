@@ -36,30 +36,30 @@ absl::Status InferContext::set_output_sizes(int i, const ValueInfo::Elements& el
   return absl::OkStatus();
 }
 
-std::optional<int> RowContext::OnlyRowsOf(int input) const {
+std::optional<int> BatchContext::SoleBatchAxis(int input) const {
   for (int i = 0; i < num_inputs(); ++i) {
-    if ((row_axis(i) != kNoRows) != (i == input)) return std::nullopt;
+    if ((batch_axis(i) != kNoBatchAxis) != (i == input)) return std::nullopt;
   }
-  return row_axis(input);
+  return batch_axis(input);
 }
 
-std::optional<int> RowContext::BroadcastRows(int output_index) const {
+std::optional<int> BatchContext::BroadcastBatchAxis(int output_index) const {
   const int rank = output(output_index).rank();
   std::optional<int> axis;
   int64_t size = kUnknown;
   for (int i = 0; i < num_inputs(); ++i) {
-    if (row_axis(i) == kNoRows) continue;
-    const int aligned = row_axis(i) + rank - input(i).rank();
-    if (axis && (aligned != *axis || !SurelyEqual(size, input(i).dim(row_axis(i))))) {
+    if (batch_axis(i) == kNoBatchAxis) continue;
+    const int aligned = batch_axis(i) + rank - input(i).rank();
+    if (axis && (aligned != *axis || !SurelyEqual(size, input(i).dim(batch_axis(i))))) {
       return std::nullopt;
     }
     axis = aligned;
-    size = input(i).dim(row_axis(i));
+    size = input(i).dim(batch_axis(i));
   }
   if (!axis) return std::nullopt;
   // An operand without rows must be the same for every row.
   for (int i = 0; i < num_inputs(); ++i) {
-    if (!has_input(i) || row_axis(i) != kNoRows) continue;
+    if (!has_input(i) || batch_axis(i) != kNoBatchAxis) continue;
     const int own_axis = *axis - rank + input(i).rank();
     if (own_axis >= 0 && input(i).dim(own_axis) != 1) return std::nullopt;
   }
@@ -74,7 +74,7 @@ absl::StatusOr<Binding> Operator::BindConstants(const NodeInfo& /*node*/) const 
   return Binding{};
 }
 
-std::optional<int> Operator::RowAxis(const RowContext& /*ctx*/, int /*output*/) const {
+std::optional<int> Operator::BatchAxis(const BatchContext& /*ctx*/, int /*output*/) const {
   return std::nullopt;
 }
 

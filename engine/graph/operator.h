@@ -73,7 +73,7 @@ struct Kernel {
   Kernel(Function function) : run(std::move(function)) {}  // NOLINT(google-explicit-constructor)
   Kernel() = default;
 
-  // No work at all: output k is the run of input 0's elements that starts at `first_elements[k]`.
+  // No work at all: output k is a view of input 0, starting at its element `first_elements[k]`.
   static Kernel View(Shape first_elements = {0}) {
     Kernel kernel;
     kernel.view_starts = std::move(first_elements);
@@ -85,8 +85,8 @@ struct Kernel {
     return std::move(*this);
   }
 
-  // Output 0 may be given the very memory of input `i`, when the two have the same byte size and
-  // nothing else needs that input. Call it once for each input that would do.
+  // Output 0 may reuse the memory of input `i`, when the two have the same byte size and
+  // nothing else needs that input. Call it once for each input that allows it.
   Kernel&& MayOverwrite(int i) && {
     overwritable_inputs |= uint32_t{1} << i;
     return std::move(*this);
@@ -98,28 +98,28 @@ struct Kernel {
   uint32_t overwritable_inputs = 0;
 };
 
-// A question of the proof that requests can be batched. A value "has rows" on an axis if that axis
-// is made of equal, consecutive blocks, one for each row of the batch, and each block depends on
-// that row alone.
-class RowContext : public NodeInfo {
+// What Operator::BatchAxis is told during the proof that requests can be batched. An axis of a
+// value is its batch axis if it consists of equal, consecutive blocks, one for each sample of the
+// batch, and each block depends on that sample alone.
+class BatchContext : public NodeInfo {
  public:
-  static constexpr int kNoRows = -1;
+  static constexpr int kNoBatchAxis = -1;
 
-  RowContext(const NodeInfo& node, std::span<const int> row_axes, int64_t batch_symbol)
-      : NodeInfo(node), row_axes_(row_axes), batch_symbol_(batch_symbol) {}
+  BatchContext(const NodeInfo& node, std::span<const int> batch_axes, int64_t batch_symbol)
+      : NodeInfo(node), batch_axes_(batch_axes), batch_symbol_(batch_symbol) {}
 
-  // kNoRows for an input that is absent, or is the same whatever the batch holds.
-  int row_axis(int input) const { return has_input(input) ? row_axes_[input] : kNoRows; }
-  // The symbol that stands for the number of rows in this node's shapes.
+  // kNoBatchAxis for an input that is absent, or is the same whatever the batch holds.
+  int batch_axis(int input) const { return has_input(input) ? batch_axes_[input] : kNoBatchAxis; }
+  // The symbol that stands for the batch size in this node's shapes.
   int64_t batch_symbol() const { return batch_symbol_; }
 
-  // The row axis of `input`, provided that it has rows and no other input does.
-  std::optional<int> OnlyRowsOf(int input) const;
-  // The row axis of `output`, for an operator that works element by element with broadcasting.
-  std::optional<int> BroadcastRows(int output = 0) const;
+  // The batch axis of `input`, provided that it has one and no other input does.
+  std::optional<int> SoleBatchAxis(int input) const;
+  // The batch axis of `output`, for an elementwise operator with broadcasting.
+  std::optional<int> BroadcastBatchAxis(int output = 0) const;
 
  private:
-  std::span<const int> row_axes_;
+  std::span<const int> batch_axes_;
   int64_t batch_symbol_;
 };
 
@@ -152,10 +152,10 @@ class Operator {
   virtual DType OutputType(const NodeInfo& node, int output) const;
 
   // Refuses inputs that the kernel could not take, and sets as much of the outputs' shapes as can
-  // be told. It is called at load, where sizes may be symbolic (refuse only what SurelyDiffer), and
-  // again with every size known before Prepare. If the shapes are then still open, as when they
-  // depend on an input's content, it is called during the run with that content. What is open
-  // after that, the kernel settles through AllocateOutput or SetOutput.
+  // be known. It is called at load, where sizes may be symbolic (refuse only what SurelyDiffer),
+  // and again with every size known before Prepare. If the shapes are then still unknown, as when
+  // they depend on an input's content, it is called during the run with that content. Shapes that
+  // are still unknown after that are set by the kernel, through AllocateOutput or SetOutput.
   virtual absl::Status Infer(InferContext& ctx) const = 0;
 
   // Infer has passed on these inputs, whose shapes are all known. Neither this nor the kernel is
@@ -171,13 +171,14 @@ class Operator {
 
   virtual Folding folding() const { return Folding::kAtOnce; }
 
-  // The axis on which `output` has rows, given those of the inputs; nothing if rows are mixed.
+  // The batch axis of `output`, given those of the inputs; nothing if the operator mixes samples.
   // Every rank is known. Constants have not been bound.
-  virtual std::optional<int> RowAxis(const RowContext& ctx, int output) const;
-  // The input that does no more than give the output's shape, and so may hold the batch size.
+  virtual std::optional<int> BatchAxis(const BatchContext& ctx, int output) const;
+  // The input that only gives the output's shape, and so may hold the batch size.
   virtual std::optional<int> ShapeOperand() const { return std::nullopt; }
 
-  // Arithmetic operations of one run, with all shapes known. By default one an output element.
+  // Arithmetic operations of one run, with all shapes known. By default one for each output
+  // element.
   virtual double Flops(const NodeInfo& node) const;
 };
 

@@ -31,7 +31,7 @@ struct OperatorSpec {
   DTypeSet types = DTypeSet::All();
   int typed_input = 0;
 
-  // For an operator that ONNX has no schema for, and whose operands are all tensors: the first
+  // For an operator that has no ONNX schema, and whose operands are all tensors: the first
   // `min_inputs` inputs and output 0 must be present.
   int min_inputs = 1;
   int max_inputs = 1;

@@ -23,7 +23,7 @@ struct ValueSpec {
   bool has_default = false;
   DType dtype = DType::kUndefined;
   bool has_rank = false;
-  // -1 where the size is free.
+  // -1 for a dynamic dimension.
   Shape shape;
   // One for each axis; empty where the file gives no name.
   std::vector<std::string> dim_names;
@@ -35,10 +35,10 @@ struct ValueSpec {
   std::string TypeString() const;
 };
 
-// Whether requests can be joined along their first axis, with each getting the answer that it would
-// get alone. It holds when all inputs of a request agree on that axis, the joined requests agree on
-// every other axis, and no default is overridden. Each output then splits along its first axis, in
-// proportion to the rows.
+// Whether requests can be concatenated along their first axis, with each getting the answer that it
+// would get alone. It holds when all inputs of a request agree on that axis, the batched requests
+// agree on every other axis, and no default is overridden. Each output then splits along its first
+// axis, in proportion to the requests' batch sizes.
 struct Batching {
   bool rows_independent = false;
   // If not: the input, output or node that prevents it.
@@ -58,7 +58,7 @@ struct ModelSummary {
   // The elements of all constants, and their bytes once decoded.
   int64_t parameters = 0;
   int64_t parameter_bytes = 0;
-  // Estimates for one run with every free size at 1; 0 if they cannot be told.
+  // Estimates for one run with every dynamic dimension at 1; 0 if unknown.
   double flops = 0;
   int64_t activation_bytes = 0;
   Batching batching;

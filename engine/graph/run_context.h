@@ -32,7 +32,8 @@ struct RunEnvironment {
 
 class RunContext {
  public:
-  // Absent inputs and outputs are null. Outputs whose shapes Infer settled are already allocated.
+  // Absent inputs and outputs are null. Outputs whose shapes Infer determined are already
+  // allocated.
   RunContext(std::span<const Value* const> inputs, std::span<Value* const> outputs,
              std::byte* scratch, const RunEnvironment& environment)
       : inputs_(inputs), outputs_(outputs), scratch_(scratch), environment_(environment) {}
@@ -56,7 +57,7 @@ class RunContext {
     return has_output(i) ? output_tensor(i).mutable_data<T>() : nullptr;
   }
 
-  // For outputs whose shapes only the kernel can tell. Both also work where Infer could tell.
+  // For outputs whose shapes depend on the data. Both also work for any other output.
   // SetOutput copies a borrowed tensor, and ignores an absent output.
   absl::StatusOr<Tensor*> AllocateOutput(int i, DType dtype, Dims shape);
   absl::Status SetOutput(int i, const Value& value);
@@ -70,8 +71,8 @@ class RunContext {
   Parallel& parallel() const { return environment_.parallel; }
   const RunEnvironment& environment() const { return environment_; }
 
-  // The executor asks between nodes. A kernel asks in any loop that can run much longer than its
-  // inputs and outputs are large.
+  // The executor checks between nodes. A kernel checks in any loop whose work can grow much faster
+  // than the size of its inputs and outputs.
   absl::Status CheckInterrupt() const { return environment_.control.Check(); }
 
  private:

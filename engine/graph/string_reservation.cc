@@ -2,8 +2,8 @@
 
 namespace onnxd {
 
-absl::StatusOr<Reservation> ReserveStringRoom(std::span<const Value* const> inputs,
-                                              std::span<Value* const> outputs) {
+absl::StatusOr<Reservation> ReserveStringOutputs(std::span<const Value* const> inputs,
+                                                 std::span<Value* const> outputs) {
   int64_t written = 0;
   for (const Value* output : outputs) {
     if (output != nullptr && output->dtype() == DType::kString) written += output->tensor().size();

@@ -27,7 +27,7 @@ struct ValueInfo {
   // a node that is inferred during the run.
   Tensor constant;
   // For a short integer or bool tensor that is only partly known, such as the Shape of a value with
-  // a free batch size: its elements. See Sizes().
+  // a dynamic batch size: its elements. See Sizes().
   struct Element {
     int64_t value;  // If not `known`: a symbol, or kUnknown.
     bool known;
@@ -57,8 +57,8 @@ struct ValueInfo {
   std::string ToString() const;
 };
 
-// What holds for both: for the two branches of an If, or every turn of a Loop. The kinds and
-// element types must agree.
+// What is true of both values: the two branches of an If, or every iteration of a Loop. The kinds
+// and element types must agree.
 absl::StatusOr<ValueInfo> EitherOf(const ValueInfo& a, const ValueInfo& b);
 
 }  // namespace onnxd

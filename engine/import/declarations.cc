@@ -43,7 +43,7 @@ absl::StatusOr<ValueInfo> ReadDeclaredType(onnx::ValueInfoProto& declaration, co
 
 void CheckDeclaration(onnx::ValueInfoProto& declaration, const ValueInfo& actual,
                       bool is_model_output, const Place& place, FindingLog& log) {
-  if (IsFaulty(actual)) return;
+  if (IsInvalid(actual)) return;
   const absl::StatusOr<ValueInfo> declared = ReadDeclaredType(declaration, place, log, &actual);
   if (!declared.ok()) {
     if (!is_model_output) return;

@@ -18,7 +18,7 @@ void CheckDeclarations(ImportState& state, Scope& scope, const std::string& name
   if (id == kNoValue || scope.draft().class_labels.contains(id)) return;
   ValueInfo& actual = scope.graph().values[id];
   for (const auto& [proto, field, index] : found->second) {
-    if (IsFaulty(actual)) {
+    if (IsInvalid(actual)) {
       // The declared type lets the nodes after a refused one be checked too.
       const absl::StatusOr<ValueInfo> declared = ReadType(proto->type());
       if (declared.ok() && declared->is_tensor() && field == "value_info")
@@ -41,7 +41,7 @@ bool DefineInitializer(ImportState& state, Scope& scope, const std::string& name
     return true;
   }
   const ValueInfo& earlier = scope.graph().values[scope.Find(name).value_or(kNoValue)];
-  if (!tensor || IsFaulty(earlier)) return true;
+  if (!tensor || IsInvalid(earlier)) return true;
   if (Identical(earlier.constant, tensor)) {
     state.log.Warn("initializer-repeated", place, "an earlier initializer has the same name",
                    "They hold the same values, so one is kept");
@@ -49,7 +49,7 @@ bool DefineInitializer(ImportState& state, Scope& scope, const std::string& name
   }
   state.log.Error("value-defined-twice", place,
                   "an earlier initializer has the same name and different values");
-  scope.DefineFaulty(name);
+  scope.DefineInvalid(name);
   return true;
 }
 
@@ -173,8 +173,8 @@ std::shared_ptr<Subgraph> ImportSubgraph(ImportState& state, Scope& outer, onnx:
   ImportOutputs(state, scope, proto, place);
   --state.subgraph_depth;
 
-  const auto is_faulty = [&](ValueId id) { return IsFaulty(draft.graph.values[id]); };
-  if (!fits || std::ranges::any_of(draft.graph.outputs, is_faulty)) return nullptr;
+  const auto is_invalid = [&](ValueId id) { return IsInvalid(draft.graph.values[id]); };
+  if (!fits || std::ranges::any_of(draft.graph.outputs, is_invalid)) return nullptr;
   auto subgraph = std::make_shared<Subgraph>();
   subgraph->graph = std::move(draft.graph);
   subgraph->graph.RemoveUnused();

@@ -33,7 +33,7 @@ class ModelImport {
         state_{.limits = options.limits,
                .log = log,
                .decoder = {path, options.limits, log, std::move(unread)},
-               .folding = FoldingAllowance(options.limits),
+               .folding = FoldingBudget(options.limits),
                .summary = summary_,
                .saves_model = options.repaired != nullptr},
         scope_(draft_, opsets_, nullptr) {}
@@ -133,14 +133,14 @@ class ModelImport {
     } else if (CheckRank("it", info->rank(), options_.limits, place, log_)) {
       return scope_.Define(input.name(), AddInput(MakeSpec(input, *info), *info));
     }
-    scope_.DefineFaulty(input.name());
+    scope_.DefineInvalid(input.name());
   }
 
   // From IR 4, an input that is also an initializer may be left out or overridden. Before, every
   // initializer had to be listed as an input.
   void ImportDefault(onnx::ValueInfoProto& input, const Place& place) {
     const ValueInfo constant = draft_.graph.values[scope_.Find(input.name()).value_or(kNoValue)];
-    if (IsFaulty(constant)) return;
+    if (IsInvalid(constant)) return;
     CheckDeclaration(input, constant, false, place, log_);
     if (proto_.ir_version() < 4) return;
     ValueInfo info = ReadType(input.type()).value_or(constant.WithoutContent());
@@ -161,7 +161,7 @@ class ModelImport {
     const absl::StatusOr<ValueInfo> value_type = ReadType(input.type().map_type().value_type());
     if (!key_type || !value_type.ok() || !value_type->is_tensor()) {
       log_.Error("unsupported-type", place, "a map must have plain keys and values");
-      return scope_.DefineFaulty(input.name());
+      return scope_.DefineInvalid(input.name());
     }
     const auto add_half = [&](std::string_view suffix, DType type) {
       const ValueInfo info = ValueInfo::Of(type, Shape{kUnknown});
@@ -185,7 +185,7 @@ class ModelImport {
       if (const auto labels = draft_.class_labels.find(id); labels != draft_.class_labels.end()) {
         spec.class_labels = labels->second;
       }
-      if (IsFaulty(draft_.graph.values[id]) && !log_.refused()) {
+      if (IsInvalid(draft_.graph.values[id]) && !log_.refused()) {
         log_.Error("load-failed", PlaceOf("output", output, index), "its type cannot be told");
       }
       if (draft_.map_values.contains(id)) {
@@ -202,7 +202,7 @@ class ModelImport {
     ValueInfo info = inferred.WithoutContent();
     const absl::StatusOr<ValueInfo> declared = ReadType(output.type());
     if (!declared.ok()) return info;
-    if (IsFaulty(info) || (!info.has_rank && declared->rank() > 0)) return *declared;
+    if (IsInvalid(info) || (!info.has_rank && declared->rank() > 0)) return *declared;
     for (int axis = 0; declared->rank() == info.rank() && axis < info.rank(); ++axis) {
       if (info.dim(axis) <= first_inner_symbol_) info.shape[axis] = declared->dim(axis);
     }

@@ -33,7 +33,7 @@ struct ImportState {
   const ModelLimits& limits;
   FindingLog& log;
   TensorDecoder decoder;
-  FoldingAllowance folding;
+  FoldingBudget folding;
   ModelSummary& summary;
   // True to leave the model's proto whole, with every repair made in it.
   bool saves_model = false;
@@ -78,7 +78,7 @@ struct GraphDraft {
 };
 
 // A value whose fault has been reported has no type. Nothing more is said of what reads it.
-inline bool IsFaulty(const ValueInfo& info) { return info.dtype == DType::kUndefined; }
+inline bool IsInvalid(const ValueInfo& info) { return info.dtype == DType::kUndefined; }
 
 // The names of one graph, or of one call of a function, whose nodes join its caller's graph.
 class Scope {
@@ -94,7 +94,7 @@ class Scope {
   std::optional<ValueId> Find(std::string_view name);
   bool Defines(std::string_view name) const { return names_.contains(name); }
   void Define(std::string_view name, ValueId id) { names_[name] = id; }
-  void DefineFaulty(std::string_view name) { Define(name, graph().AddValue()); }
+  void DefineInvalid(std::string_view name) { Define(name, graph().AddValue()); }
   // Gives a name a value until it is defined.
   void Presume(std::string_view name, ValueId id) { presumed_[name] = id; }
 

@@ -5,8 +5,8 @@
 namespace onnxd {
 namespace {
 
-using Kind = RowState::Kind;
-using Numbering = RowState::Numbering;
+using Kind = BatchDependence::Kind;
+using Numbering = BatchDependence::Numbering;
 
 // The size that a one-element input holds; kUnknown if it holds anything else.
 int64_t SizeIn(const ValueInfo& info) {
@@ -16,17 +16,17 @@ int64_t SizeIn(const ValueInfo& info) {
 }
 
 // Range(0, n, 1), in a type that holds every row number.
-bool CountsUp(const RowStep& step) {
+bool CountsUp(const ProofStep& step) {
   return step.Is("Range") && step.info.input(0).dtype == DType::kInt64 &&
          SizeIn(step.info.input(0)) == 0 && SizeIn(step.info.input(2)) == 1;
 }
 
-bool Reshapes(const RowStep& step) {
+bool Reshapes(const ProofStep& step) {
   return step.Is("Reshape") || step.Is("Flatten") || step.Is("Squeeze") || step.Is("Unsqueeze");
 }
 
 // Every element of the output is one of input 0's, unchanged.
-bool KeepsElements(const RowStep& step) {
+bool KeepsElements(const ProofStep& step) {
   return Reshapes(step) || step.Is("Expand") ||
          (step.Is("Cast") && step.info.output(0).dtype == DType::kInt64);
 }
@@ -36,7 +36,7 @@ int64_t IntAttribute(const Node& node, std::string_view name) {
   return value == nullptr ? 0 : *value;
 }
 
-bool HoldsPositions(const RowState& state, const ValueInfo& info, int64_t extent) {
+bool HoldsPositions(const BatchDependence& state, const ValueInfo& info, int64_t extent) {
   if (!info.constant) {
     return state.numbering == Numbering::kPositions && SurelyEqual(state.extent, extent);
   }
@@ -45,11 +45,11 @@ bool HoldsPositions(const RowState& state, const ValueInfo& info, int64_t extent
 }
 
 // Row numbers times a size, or plus positions below that size: indices into a flattened batch.
-bool FollowArithmetic(const RowStep& step, int numbered, RowState& output) {
+bool FollowArithmetic(const ProofStep& step, int numbered, BatchDependence& output) {
   const bool multiplies = step.Is("Mul");
   if (!multiplies && !step.Is("Add")) return false;
-  const RowState& numbers = step.inputs[numbered];
-  const RowState& other = step.inputs[1 - numbered];
+  const BatchDependence& numbers = step.inputs[numbered];
+  const BatchDependence& other = step.inputs[1 - numbered];
   if (numbers.numbering != Numbering::kRowNumbers || !numbers.exact || other.kind != Kind::kFixed) {
     return false;
   }
@@ -59,19 +59,19 @@ bool FollowArithmetic(const RowStep& step, int numbered, RowState& output) {
   return HoldsPositions(other, step.info.input(1 - numbered), numbers.extent);
 }
 
-bool JoinsCoordinates(const RowStep& step) {
+bool JoinsCoordinates(const ProofStep& step) {
   if (!step.Is("Concat")) return false;
   const ValueInfo& first = step.info.input(0);
   const int64_t axis = IntAttribute(step.node, "axis");
   return (axis == -1 || axis == first.rank() - 1) && first.dim(-1) == 1 &&
          step.inputs[0].numbering == Numbering::kRowNumbers && step.inputs[0].extent == 1 &&
-         std::ranges::none_of(step.inputs.subspan(1), &RowState::is_numbered);
+         std::ranges::none_of(step.inputs.subspan(1), &BatchDependence::is_numbered);
 }
 
-int64_t BlockSize(const RowStep& step, int axis) {
+int64_t BlockSize(const ProofStep& step, int axis) {
   const ValueInfo& output = step.info.output(0);
   if (output.dim(axis) == step.batch_symbol) return 1;
-  const RowState& input = step.inputs[0];
+  const BatchDependence& input = step.inputs[0];
   if (!Reshapes(step) || ElementCount(Dims(output.shape).subspan(axis + 1)) != 1) return kUnknown;
   return MultiplySizes(input.block,
                        ElementCount(Dims(step.info.input(0).shape).subspan(input.axis + 1)));
@@ -79,27 +79,27 @@ int64_t BlockSize(const RowStep& step, int axis) {
 
 }  // namespace
 
-std::optional<RowState> FollowRowLookup(const RowStep& step) {
+std::optional<BatchDependence> FollowSampleLookup(const ProofStep& step) {
   if (CountsUp(step) && SizeIn(step.info.input(1)) == step.batch_symbol) {
-    return RowState{.kind = Kind::kRows,
-                    .axis = 0,
-                    .block = 1,
-                    .numbering = Numbering::kRowNumbers,
-                    .origin = &step.node};
+    return BatchDependence{.kind = Kind::kRows,
+                           .axis = 0,
+                           .block = 1,
+                           .numbering = Numbering::kRowNumbers,
+                           .origin = &step.node};
   }
   if (!step.Is("Gather") && !step.Is("GatherND")) return std::nullopt;
-  const RowState& data = step.inputs[0];
-  const RowState& indices = step.inputs[1];
+  const BatchDependence& data = step.inputs[0];
+  const BatchDependence& indices = step.inputs[1];
   const Numbering wanted = step.Is("Gather") ? Numbering::kRowNumbers : Numbering::kCoordinates;
   const bool finds_own_row =
       data.axis == 0 && !data.is_numbered() && indices.numbering == wanted &&
       SurelyEqual(data.block, indices.extent) &&
       IntAttribute(step.node, step.Is("Gather") ? "axis" : "batch_dims") == 0;
   if (!finds_own_row) return std::nullopt;
-  return RowState{.kind = Kind::kRows, .axis = indices.axis, .block = indices.block};
+  return BatchDependence{.kind = Kind::kRows, .axis = indices.axis, .block = indices.block};
 }
 
-void CarryNumbering(const RowStep& step, RowState& output) {
+void CarryNumbering(const ProofStep& step, BatchDependence& output) {
   if (output.kind == Kind::kFixed) {
     if (CountsUp(step)) {
       output.numbering = Numbering::kPositions;
@@ -110,7 +110,7 @@ void CarryNumbering(const RowStep& step, RowState& output) {
     return;
   }
   output.block = BlockSize(step, output.axis);
-  const auto numbered = std::ranges::find_if(step.inputs, &RowState::is_numbered);
+  const auto numbered = std::ranges::find_if(step.inputs, &BatchDependence::is_numbered);
   if (numbered == step.inputs.end()) return;
   if (KeepsElements(step) && step.inputs[0].numbering == Numbering::kRowNumbers) {
     output.numbering = Numbering::kRowNumbers;

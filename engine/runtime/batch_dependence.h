@@ -9,11 +9,11 @@
 
 namespace onnxd {
 
-struct RowState {
+struct BatchDependence {
   enum class Kind : uint8_t {
     // Neither shape nor content depends on which rows the batch holds, or on how many.
     kFixed,
-    // It has rows on `axis`, as RowContext defines that. Its other sizes are fixed.
+    // It has rows on `axis`, as BatchContext defines that. Its other sizes are fixed.
     kRows,
     // Its shape is known, and its content may depend on the number of rows.
     kSizes,
@@ -34,7 +34,7 @@ struct RowState {
   };
 
   Kind kind = Kind::kFixed;
-  int axis = RowContext::kNoRows;
+  int axis = BatchContext::kNoBatchAxis;
   // For kRows: the size of one row's block on `axis`, if known.
   int64_t block = kUnknown;
   // For kSizes: a bit for each element that may depend on the number of rows.
@@ -51,11 +51,11 @@ struct RowState {
 };
 
 // One node, with what is known of its operands.
-struct RowStep {
+struct ProofStep {
   const Node& node;
   const NodeInfo& info;
   // One for each input; kFixed for an absent one.
-  std::span<const RowState> inputs;
+  std::span<const BatchDependence> inputs;
   int64_t batch_symbol;
 
   bool Is(std::string_view op_type) const { return node.domain.empty() && node.op_type == op_type; }
@@ -63,9 +63,9 @@ struct RowStep {
 
 // The state of a Range over the batch, or of a lookup in which each row finds its own data.
 // Nothing for any other node.
-std::optional<RowState> FollowRowLookup(const RowStep& step);
+std::optional<BatchDependence> FollowSampleLookup(const ProofStep& step);
 
 // Adds the numbering and block size to the state of output 0, whose kind and axis are settled.
-void CarryNumbering(const RowStep& step, RowState& output);
+void CarryNumbering(const ProofStep& step, BatchDependence& output);
 
 }  // namespace onnxd

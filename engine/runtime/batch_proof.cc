@@ -12,7 +12,7 @@
 namespace onnxd {
 namespace {
 
-using Kind = RowState::Kind;
+using Kind = BatchDependence::Kind;
 
 constexpr int64_t kBatch = kUnknown - 1;
 
@@ -21,8 +21,8 @@ absl::Status Obstacle(const absl::FormatSpec<Args...>& format, const Args&... ar
   return absl::FailedPreconditionError(absl::StrFormat(format, args...));
 }
 
-bool Holds(const RowStep& step, Kind kind) {
-  return std::ranges::count(step.inputs, kind, &RowState::kind) > 0;
+bool Holds(const ProofStep& step, Kind kind) {
+  return std::ranges::count(step.inputs, kind, &BatchDependence::kind) > 0;
 }
 
 // Sizes with the same name in the file get different symbols, so the proof does not rest on names.
@@ -47,14 +47,14 @@ absl::StatusOr<std::vector<ValueInfo>> BatchedInputs(const Graph& graph,
 
 // Which elements of an output may depend on the number of rows. Infer is asked again, with those of
 // the inputs hidden and a symbol on all others: what it can still name is free of them.
-uint64_t VaryingElements(const RowStep& step, int output) {
+uint64_t VaryingElements(const ProofStep& step, int output) {
   std::vector<ValueInfo> infos(step.inputs.size() + step.node.outputs.size());
   std::vector<const ValueInfo*> inputs(step.inputs.size());
   std::vector<ValueInfo*> outputs;
   int64_t next_symbol = kBatch;
   for (int i = 0; i < step.info.num_inputs(); ++i) {
     if (!step.info.has_input(i)) continue;
-    const RowState& state = step.inputs[i];
+    const BatchDependence& state = step.inputs[i];
     ValueInfo& info = infos[i] = step.info.input(i);
     inputs[i] = &info;
     if (state.kind == Kind::kRows) info.shape[state.axis] = kUnknown;
@@ -78,17 +78,18 @@ uint64_t VaryingElements(const RowStep& step, int output) {
   return varying;
 }
 
-absl::StatusOr<RowState> FollowSizes(const RowStep& step, int output) {
+absl::StatusOr<BatchDependence> FollowSizes(const ProofStep& step, int output) {
   if (!step.info.output(output).is_static()) {
     return Obstacle("%s makes a shape that depends on the number of rows", step.node.place);
   }
   const uint64_t varying = VaryingElements(step, output);
-  return varying == 0 ? RowState{} : RowState{.kind = Kind::kSizes, .varying = varying};
+  return varying == 0 ? BatchDependence{}
+                      : BatchDependence{.kind = Kind::kSizes, .varying = varying};
 }
 
 // Whether the output's size on `axis` is the same for every batch. Rows that land there fit only
 // for one number of rows, as when the batch axis is squeezed away.
-bool HasFixedSize(const RowStep& step, const ValueInfo& result, int axis) {
+bool HasFixedSize(const ProofStep& step, const ValueInfo& result, int axis) {
   for (int i = 0; i < step.info.num_inputs(); ++i) {
     for (int own = 0; step.info.has_input(i) && own < step.info.input(i).rank(); ++own) {
       if (own != step.inputs[i].axis && step.info.input(i).dim(own) == result.dim(axis))
@@ -100,7 +101,7 @@ bool HasFixedSize(const RowStep& step, const ValueInfo& result, int axis) {
   return step.inputs[1].kind == Kind::kFixed && !(target && (*target)[axis].known);
 }
 
-absl::StatusOr<RowState> FollowRows(const RowStep& step, int output) {
+absl::StatusOr<BatchDependence> FollowRows(const ProofStep& step, int output) {
   const std::string& place = step.node.place;
   const std::optional<int> shape_operand = step.node.op->ShapeOperand();
   const auto is_ranked = [](const ValueInfo& info) { return info.is_tensor() && info.has_rank; };
@@ -116,7 +117,8 @@ absl::StatusOr<RowState> FollowRows(const RowStep& step, int output) {
   if (!ranked) return Obstacle("%s has an operand that is not a tensor of known rank", place);
 
   const ValueInfo& result = step.info.output(output);
-  const int axis = step.node.op->RowAxis(RowContext(step.info, axes, kBatch), output).value_or(-1);
+  const int axis =
+      step.node.op->BatchAxis(BatchContext(step.info, axes, kBatch), output).value_or(-1);
   if (axis < 0 || axis >= result.rank() || IsKnown(result.dim(axis))) {
     return Obstacle("%s may mix the rows of a batch", place);
   }
@@ -131,24 +133,24 @@ absl::StatusOr<RowState> FollowRows(const RowStep& step, int output) {
       return Obstacle("%s puts the number of rows on another axis than the rows", place);
     }
   }
-  RowState state{.kind = Kind::kRows, .axis = axis};
-  if (const auto numbered = std::ranges::find_if(step.inputs, &RowState::is_numbered);
+  BatchDependence state{.kind = Kind::kRows, .axis = axis};
+  if (const auto numbered = std::ranges::find_if(step.inputs, &BatchDependence::is_numbered);
       numbered != step.inputs.end()) {
-    state.numbering = RowState::Numbering::kLost;
+    state.numbering = BatchDependence::Numbering::kLost;
     state.origin = numbered->origin;
   }
   return state;
 }
 
-absl::StatusOr<RowState> Follow(const RowStep& step, int output) {
+absl::StatusOr<BatchDependence> Follow(const ProofStep& step, int output) {
   if (step.node.op->folding() == Folding::kNever) {
     return Obstacle("%s %s", step.node.place,
                     step.node.subgraphs.empty() ? "draws random numbers" : "runs a subgraph");
   }
-  if (step.info.output(output).constant) return RowState{};
-  if (const std::optional<RowState> found = FollowRowLookup(step)) return *found;
+  if (step.info.output(output).constant) return BatchDependence{};
+  if (const std::optional<BatchDependence> found = FollowSampleLookup(step)) return *found;
 
-  RowState state;
+  BatchDependence state;
   const std::optional<int> shape_operand = step.node.op->ShapeOperand();
   const bool shaped_by_batch = shape_operand && step.info.has_input(*shape_operand) &&
                                step.inputs[*shape_operand].kind == Kind::kSizes;
@@ -162,7 +164,7 @@ absl::StatusOr<RowState> Follow(const RowStep& step, int output) {
   return state;
 }
 
-absl::Status CheckOutput(const RowState& state, const std::string& name) {
+absl::Status CheckOutput(const BatchDependence& state, const std::string& name) {
   if (state.kind != Kind::kRows) return Obstacle("output %s has no rows", Quoted(name));
   if (state.is_numbered()) {
     return Obstacle("%s numbers the rows, and output %s depends on those numbers",
@@ -177,17 +179,17 @@ absl::Status Prove(const Graph& graph, std::span<const ValueSpec> input_specs,
   if (graph.inputs.empty()) return Obstacle("the model has no inputs");
   ASSIGN_OR_RETURN(const std::vector<ValueInfo> inputs, BatchedInputs(graph, input_specs));
   const std::vector<bool> needed = graph.NeededValues();
-  std::vector<RowState> states(graph.values.size());
+  std::vector<BatchDependence> states(graph.values.size());
   for (const ValueId id : graph.inputs) states[id] = {.kind = Kind::kRows, .axis = 0, .block = 1};
 
-  std::vector<RowState> operand_states;
+  std::vector<BatchDependence> operand_states;
   const auto follow = [&](const Node& node, const NodeOperands& operands) -> absl::Status {
     operand_states.clear();
     for (const ValueId id : node.inputs) {
-      operand_states.push_back(id == kNoValue ? RowState{} : states[id]);
+      operand_states.push_back(id == kNoValue ? BatchDependence{} : states[id]);
     }
     const NodeInfo info = operands.info();
-    const RowStep step{node, info, operand_states, kBatch};
+    const ProofStep step{node, info, operand_states, kBatch};
 
     for (int i = 0; i < info.num_outputs(); ++i) {
       if (!info.has_output(i) || !needed[node.outputs[i]]) continue;
@@ -204,8 +206,8 @@ absl::Status Prove(const Graph& graph, std::span<const ValueSpec> input_specs,
 
 }  // namespace
 
-Batching ProveRowsIndependent(const Graph& graph, std::span<const ValueSpec> inputs,
-                              std::span<const ValueSpec> outputs) {
+Batching ProveSamplesIndependent(const Graph& graph, std::span<const ValueSpec> inputs,
+                                 std::span<const ValueSpec> outputs) {
   const absl::Status proof = Prove(graph, inputs, outputs);
   return {.rows_independent = proof.ok(), .obstacle = std::string(proof.message())};
 }

@@ -9,7 +9,7 @@ namespace onnxd {
 
 // Proves, node by node, that the rows of a batch never meet. `graph` is as imported, before any
 // rewrite; the specs name its inputs and outputs, in order.
-Batching ProveRowsIndependent(const Graph& graph, std::span<const ValueSpec> inputs,
-                              std::span<const ValueSpec> outputs);
+Batching ProveSamplesIndependent(const Graph& graph, std::span<const ValueSpec> inputs,
+                                 std::span<const ValueSpec> outputs);
 
 }  // namespace onnxd

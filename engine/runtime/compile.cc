@@ -100,7 +100,7 @@ class Compiler {
   }
 
   bool rewrites_;
-  FoldingAllowance allowance_;
+  FoldingBudget allowance_;
   ControlledSerial serial_{allowance_.control()};
   RunEnvironment environment_;
 };

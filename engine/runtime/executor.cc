@@ -110,7 +110,7 @@ class Program::Frame {
       }
     }
     if (!step.kernel.run) return absl::OkStatus();
-    ASSIGN_OR_RETURN(const Reservation room, ReserveStringRoom(inputs_, outputs_));
+    ASSIGN_OR_RETURN(const Reservation room, ReserveStringOutputs(inputs_, outputs_));
     PoisonAllButOperands(step);
     RunContext run(inputs_, outputs_, arena_.data() + step.scratch_offset, environment);
     return step.kernel.run(run);

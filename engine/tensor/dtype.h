@@ -10,8 +10,8 @@
 
 namespace onnxd {
 
-// Numbered as in ONNX's TensorProto.DataType. In memory, the 4- and 2-bit types take one byte an
-// element (int4 and int2 read as int8_t, the others as uint8_t), and bool is 0 or 1.
+// Numbered as in ONNX's TensorProto.DataType. In memory, the 6-, 4- and 2-bit types take one byte
+// an element (int4 and int2 read as int8_t, the others as uint8_t), and bool is 0 or 1.
 enum class DType : uint8_t {
   kUndefined = 0,
   kFloat32 = 1,
@@ -40,8 +40,10 @@ enum class DType : uint8_t {
   kFloat8E8M0 = 24,
   kUint2 = 25,
   kInt2 = 26,
+  kFloat6E2M3 = 27,
+  kFloat6E3M2 = 28,
 };
-inline constexpr int kDTypeCount = 27;
+inline constexpr int kDTypeCount = 29;
 
 // Nothing for 0 and for numbers that ONNX does not define.
 std::optional<DType> DTypeFromOnnx(int64_t number);

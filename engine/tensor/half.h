@@ -10,7 +10,7 @@ inline float Float16ToFloat(uint16_t bits) {
   return static_cast<float>(std::bit_cast<_Float16>(bits));
 }
 
-// Takes a double so that doubles are rounded once; a float widens exactly.
+// Takes a double so that doubles are rounded once; a float converts to it exactly.
 inline uint16_t ToFloat16(double value) {
   return std::bit_cast<uint16_t>(static_cast<_Float16>(value));
 }

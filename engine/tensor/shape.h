@@ -1,7 +1,7 @@
 // Shapes, and the arithmetic on them that every layer needs.
 //
-// A size is known (0 or more), kUnknown, or a symbol (below kUnknown). Two equal symbols stand for
-// the same size; nothing is known about two kUnknowns. Only shapes at load hold either.
+// A dimension is known (0 or more), kUnknown, or a symbol (below kUnknown). Two equal symbols stand
+// for the same size; two kUnknowns may differ. Symbols and kUnknown occur only before a run.
 #pragma once
 
 #include <cstdint>
@@ -18,8 +18,8 @@ using Dims = std::span<const int64_t>;
 
 inline constexpr int64_t kUnknown = -1;
 
-// No tensor has more elements, even with its zero sizes left out. So products of a tensor's sizes,
-// times any element size, cannot overflow.
+// No tensor has more elements, even with its zero dimensions left out. So the product of a tensor's
+// dimensions and its element size cannot overflow.
 inline constexpr int64_t kMaxElements = int64_t{1} << 48;
 
 constexpr bool IsKnown(int64_t size) { return size >= 0; }

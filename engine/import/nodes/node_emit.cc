@@ -72,8 +72,8 @@ bool RanksWithinLimit(ImportState& state, const NodeOperands& operands, const Pl
 void EmitNode(ImportState& state, GraphDraft& draft, Node node, const Place& place) {
   Graph& graph = draft.graph;
   const NodeOperands operands(node, graph.values);
-  const auto is_faulty = [](const ValueInfo* info) { return info != nullptr && IsFaulty(*info); };
-  if (std::ranges::any_of(operands.inputs, is_faulty)) return;
+  const auto is_invalid = [](const ValueInfo* info) { return info != nullptr && IsInvalid(*info); };
+  if (std::ranges::any_of(operands.inputs, is_invalid)) return;
 
   const absl::StatusOr<bool> folded = InferAndFold(state, graph, node);
   if (folded.ok() && RanksWithinLimit(state, operands, place)) {

@@ -86,7 +86,7 @@ class NodeImport {
         scope_.Presume(name, *id);
       }
       node_.inputs.push_back(*id);
-      sound_ &= *id == kNoValue || !IsFaulty(graph().values[*id]);
+      sound_ &= *id == kNoValue || !IsInvalid(graph().values[*id]);
     }
     while (std::ssize(node_.inputs) > least && node_.inputs.back() == kNoValue)
       node_.inputs.pop_back();
@@ -98,7 +98,7 @@ class NodeImport {
     const GraphDraft& draft = scope_.draft();
     const bool reads_map = Is(kMlDomain, "DictVectorizer") || Is(kMlDomain, "CastMap");
     for (const ValueId id : node_.inputs) {
-      if (id == kNoValue || IsFaulty(graph().values[id]) || Is(kOnnxDomain, "Identity")) continue;
+      if (id == kNoValue || IsInvalid(graph().values[id]) || Is(kOnnxDomain, "Identity")) continue;
       if (draft.map_values.contains(id) == reads_map && !draft.class_labels.contains(id)) continue;
       log_.Error("input-type-mismatch", place_,
                  reads_map ? "its input must be a map that is one of the model's own inputs"
@@ -231,7 +231,7 @@ class NodeImport {
       results.push_back(name.empty() ? kNoValue : graph().AddValue());
     }
     node_.outputs = results;
-    const std::vector<DType> narrow_types = WidenOperands(type, *compute_type);
+    const std::vector<DType> narrow_types = UpcastOperands(type, *compute_type);
     if (!MakeOperator() || !sound_) return {};
     const ValueIds wide_results = node_.outputs;
     if (Is(kMlDomain, "ZipMap")) NoteClassLabels(results[0]);
@@ -271,7 +271,7 @@ class NodeImport {
 
   // Casts the inputs that the operator takes only in a wider type, and gives the node new outputs
   // in the place of those that must be cast back. Returns the type of each such output.
-  std::vector<DType> WidenOperands(DType type, DType wide) {
+  std::vector<DType> UpcastOperands(DType type, DType wide) {
     std::vector<DType> narrow_types(node_.outputs.size());
     if (type == wide) return narrow_types;
     const auto constraint_of = [&](int input) {
@@ -409,7 +409,7 @@ void ImportNode(ImportState& state, Scope& scope, onnx::NodeProto& proto, const 
           absl::StrCat("its output ", Quoted(name),
                        " is already an input, an initializer or another node's output"));
     }
-    taken || results.empty() ? scope.DefineFaulty(name) : scope.Define(name, results[i]);
+    taken || results.empty() ? scope.DefineInvalid(name) : scope.Define(name, results[i]);
   }
 }
 

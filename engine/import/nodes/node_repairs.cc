@@ -29,7 +29,7 @@ class NodeRepair {
     while (node_.input_size() > schema_.max_input() && MoveLastInputToAttribute()) {
       node_.mutable_input()->RemoveLast();
     }
-    for (int i = 0; i < std::min(node_.input_size(), schema_.max_input()); ++i) WidenIndices(i);
+    for (int i = 0; i < std::min(node_.input_size(), schema_.max_input()); ++i) UpcastIndices(i);
   }
 
  private:
@@ -152,7 +152,7 @@ class NodeRepair {
     EncodeTensor(tensor, *content.mutable_t());
     std::string name = constant.output(0);
     const ValueInfo* data = Input(0);
-    if (data != nullptr && !IsFaulty(*data) && data->dtype != tensor.dtype() &&
+    if (data != nullptr && !IsInvalid(*data) && data->dtype != tensor.dtype() &&
         InputParameter(schema_, input).constraint == InputParameter(schema_, 0).constraint) {
       name = AddCast(name, data->dtype);
     }
@@ -189,7 +189,7 @@ class NodeRepair {
     return true;
   }
 
-  void WidenIndices(int index) {
+  void UpcastIndices(int index) {
     const ValueInfo* input = Input(index);
     if (input == nullptr || input->dtype != DType::kInt32 || !input->is_tensor() ||
         AllowedTypes(schema_, index, *input) != DTypeSet{DType::kInt64} ||

@@ -156,7 +156,7 @@ bool CheckInputTypes(const Signature& signature, const onnx::NodeProto& node,
   bool fits = true;
   absl::InlinedVector<std::pair<std::string_view, int>, 4> bound;
   for (int i = 0; i < std::ssize(inputs); ++i) {
-    if (inputs[i] == nullptr || IsFaulty(*inputs[i])) continue;
+    if (inputs[i] == nullptr || IsInvalid(*inputs[i])) continue;
     const ValueInfo& input = *inputs[i];
     const Parameter parameter = schema ? InputParameter(*schema, i) : Parameter{"a tensor"};
     const auto mismatch = [&](std::string_view expected) {

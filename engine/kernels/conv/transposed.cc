@@ -31,8 +31,8 @@ int64_t InverseModulo(int64_t value, int64_t modulus) {
 
 // Fills in the parts that land on outputs [first, first + count), where the parts of inputs start
 // with those of input `origin`.
-BlendAxis Overlaps(const WindowAxis& axis, int64_t first, int64_t count, int64_t origin,
-                   int64_t input_pitch, int64_t tap_pitch, Reach* reaches) {
+PoolResizeAxis Overlaps(const WindowAxis& axis, int64_t first, int64_t count, int64_t origin,
+                        int64_t input_pitch, int64_t tap_pitch, PixelWindow* windows) {
   const int64_t common = std::gcd(axis.stride, axis.dilation);
   const int64_t tap_step = axis.stride / common;
   const int64_t input_step = axis.dilation / common;
@@ -42,7 +42,7 @@ BlendAxis Overlaps(const WindowAxis& axis, int64_t first, int64_t count, int64_t
   const int64_t start = first + axis.pad_begin;
   const int64_t multiple = CeilDiv(start, common);
   auto phase = static_cast<int64_t>(absl::int128(multiple) * turn % tap_step);
-  std::fill_n(reaches, count, Reach());
+  std::fill_n(windows, count, PixelWindow());
   for (int64_t at = multiple * common; at < start + count;
        at += common, phase = (phase + turn) % tap_step) {
     const int64_t beyond = std::max<int64_t>(at - (axis.input - 1) * axis.stride, 0);
@@ -51,11 +51,11 @@ BlendAxis Overlaps(const WindowAxis& axis, int64_t first, int64_t count, int64_t
     tap += (phase - tap % tap_step + tap_step) % tap_step;
     if (tap >= end) continue;
     const int64_t input = (at - tap * axis.dilation) / axis.stride;
-    reaches[at - start] = {(input - origin) * input_pitch + tap * tap_pitch,
+    windows[at - start] = {(input - origin) * input_pitch + tap * tap_pitch,
                            CeilDiv(end - tap, tap_step)};
   }
   const bool overlaps = tap_step < axis.kernel && input_step < axis.input;
-  return {{reaches, static_cast<size_t>(count)},
+  return {{windows, static_cast<size_t>(count)},
           overlaps ? tap_step * tap_pitch - input_step * input_pitch : 0};
 }
 
@@ -129,13 +129,13 @@ class TransposedFilter final : public Filter {
       parts = layout.Take<float>(MultiplySizes(pixels, filter.part_floats()));
       int64_t outputs = bands.outputs;
       for (size_t i = 1; i < shape.axes.size(); ++i) outputs += shape.axes[i].output;
-      reaches = layout.Take<Reach>(outputs + filter.weights_.groups);
+      windows = layout.Take<PixelWindow>(outputs + filter.weights_.groups);
     }
 
     ScratchLayout layout;
     // [pixels, groups, taps, outputs]
     float* parts;
-    Reach* reaches;
+    PixelWindow* windows;
   };
 
   void RunBand(const ConvShape& shape, const ConvOperands& operands, const Bands& bands,
@@ -170,43 +170,43 @@ class TransposedFilter final : public Filter {
            parallel);
     }
 
-    absl::InlinedVector<BlendAxis, 4> axes(shape.axes.size());
-    Reach* reaches = scratch.reaches;
+    absl::InlinedVector<PoolResizeAxis, 4> axes(shape.axes.size());
+    PixelWindow* windows = scratch.windows;
     int64_t input_pitch = part_floats();
     int64_t tap_pitch = weights_.outputs;
     int64_t out_line = weights_.out_channels();
     for (size_t i = axes.size(); i-- > 1;) {
       const WindowAxis& axis = shape.axes[i];
-      axes[i] = Overlaps(axis, 0, axis.output, 0, input_pitch, tap_pitch, reaches);
-      reaches += axis.output;
+      axes[i] = Overlaps(axis, 0, axis.output, 0, input_pitch, tap_pitch, windows);
+      windows += axis.output;
       input_pitch *= axis.input;
       tap_pitch *= axis.kernel;
       out_line *= axis.output;
     }
-    axes[0] = Overlaps(cut, first, count, origin, input_pitch, tap_pitch, reaches);
-    Blend blend = {.images = images,
-                   .image_stride = inputs * input_pitch,
-                   .axes = axes,
-                   .channels = weights_.outputs,
-                   .bias = operands.bias,
-                   .activation = operands.activation};
+    axes[0] = Overlaps(cut, first, count, origin, input_pitch, tap_pitch, windows);
+    PoolResize blend = {.images = images,
+                        .image_stride = inputs * input_pitch,
+                        .axes = axes,
+                        .channels = weights_.outputs,
+                        .bias = operands.bias,
+                        .activation = operands.activation};
     float* out = operands.out + (image * cut.output + first) * out_line;
-    if (weights_.groups == 1) return BlendPixels(blend, scratch.parts, out, parallel);
-    BlendGroups(blend, scratch.parts, reaches + count, out, images * count * out_line, parallel);
+    if (weights_.groups == 1) return PoolResizePixels(blend, scratch.parts, out, parallel);
+    BlendGroups(blend, scratch.parts, windows + count, out, images * count * out_line, parallel);
   }
 
   // The groups become one more axis. The bias varies along it, and so is added afterwards.
-  void BlendGroups(Blend blend, const float* parts, Reach* reaches, float* out, int64_t size,
-                   Parallel& parallel) const {
+  void BlendGroups(PoolResize blend, const float* parts, PixelWindow* windows, float* out,
+                   int64_t size, Parallel& parallel) const {
     for (int64_t group = 0; group < weights_.groups; ++group) {
-      reaches[group] = {group * weights_.taps * weights_.outputs, 1};
+      windows[group] = {group * weights_.taps * weights_.outputs, 1};
     }
-    absl::InlinedVector<BlendAxis, 4> axes(blend.axes.begin(), blend.axes.end());
-    axes.push_back({{reaches, static_cast<size_t>(weights_.groups)}});
+    absl::InlinedVector<PoolResizeAxis, 4> axes(blend.axes.begin(), blend.axes.end());
+    axes.push_back({{windows, static_cast<size_t>(weights_.groups)}});
     blend.axes = axes;
     const float* bias = std::exchange(blend.bias, nullptr);
     const Activation activation = std::exchange(blend.activation, {});
-    BlendPixels(blend, parts, out, parallel);
+    PoolResizePixels(blend, parts, out, parallel);
     for (int64_t i = 0; bias != nullptr && i < size; i += weights_.out_channels()) {
       for (int64_t c = 0; c < weights_.out_channels(); ++c) out[i + c] += bias[c];
     }

@@ -20,7 +20,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Floats = hn::ScalableTag<float>;
 
 template <typename Half>
-int64_t WidenToFloat(const void* from, int64_t count, void* to) {
+int64_t UpcastToFloat(const void* from, int64_t count, void* to) {
   const Floats d;
   const int64_t lanes = hn::Lanes(d);
   int64_t i = 0;
@@ -93,9 +93,9 @@ int64_t ConvertVectors(DType from_type, const void* from, int64_t count, DType t
     case Pair(kFloat32, kFloat16):
       return kHasFloat16 ? NarrowToFloat16(floats, count, to) : 0;
     case Pair(kFloat16, kFloat32):
-      return kHasFloat16 ? WidenToFloat<hwy::float16_t>(from, count, to) : 0;
+      return kHasFloat16 ? UpcastToFloat<hwy::float16_t>(from, count, to) : 0;
     case Pair(kBFloat16, kFloat32):
-      return WidenToFloat<hwy::bfloat16_t>(from, count, to);
+      return UpcastToFloat<hwy::bfloat16_t>(from, count, to);
     case Pair(kFloat32, kUint8):
     case Pair(kFloat32, kInt8):
       return TruncateFloats<uint8_t>(floats, count, to);
@@ -202,7 +202,7 @@ void Narrow(const From* from, int64_t count, DType type, void* to, Narrowing nar
                [=](From x) { return ((ToInteger<uint8_t>(x) & mask) ^ sign) - sign; });
 }
 
-void WidenFloats(DType type, const void* from, int64_t count, double* to) {
+void UpcastFloats(DType type, const void* from, int64_t count, double* to) {
   if (type == DType::kFloat32) {
     std::copy_n(static_cast<const float*>(from), count, to);
   } else if (type == DType::kFloat16) {
@@ -215,7 +215,7 @@ void WidenFloats(DType type, const void* from, int64_t count, double* to) {
   }
 }
 
-void WidenIntegers(DType type, const void* from, int64_t count, int64_t* to) {
+void UpcastIntegers(DType type, const void* from, int64_t count, int64_t* to) {
   if (ElementSize(type) == 1) type = IsSignedInteger(type) ? DType::kInt8 : DType::kUint8;
   TypeList<int8_t, uint8_t, int16_t, uint16_t, int32_t, uint32_t>::Visit(
       type, [&]<typename T>() { std::copy_n(static_cast<const T*>(from), count, to); });
@@ -231,11 +231,11 @@ void ConvertPiece(DType from_type, const void* from, int64_t count, DType to_typ
     Narrow(static_cast<const uint64_t*>(from), count, to_type, to, narrowing);
   } else if (IsFloat(from_type)) {
     double wide[kPiece];
-    WidenFloats(from_type, from, count, wide);
+    UpcastFloats(from_type, from, count, wide);
     Narrow(wide, count, to_type, to, narrowing);
   } else {
     int64_t wide[kPiece];
-    WidenIntegers(from_type, from, count, wide);
+    UpcastIntegers(from_type, from, count, wide);
     Narrow(wide, count, to_type, to, narrowing);
   }
 }

@@ -26,7 +26,7 @@ struct SourceLine {
 // A run of output pixels along the last axis.
 struct BlendRun {
   std::span<const SourceLine> lines;
-  std::span<const Reach> reaches;
+  std::span<const PixelWindow> windows;
   int64_t step;
   int64_t channels;
   const float* bias;
@@ -44,7 +44,7 @@ namespace {
 
 // Channels [first, first + kVectors * lanes) of one pixel.
 template <bool kMax, int kVectors, class D, typename T>
-HWY_INLINE void BlendChannels(D d, const BlendRun& run, const Reach& reach, const T* in,
+HWY_INLINE void BlendChannels(D d, const BlendRun& run, const PixelWindow& reach, const T* in,
                               int64_t first, T* out) {
   using V = hn::Vec<D>;
   using Limits = std::numeric_limits<T>;
@@ -91,7 +91,7 @@ void BlendRunOf(const BlendRun& shared, const T* in, T* out) {
   const BlendRun run = shared;  // A copy that no store can alias.
   const hn::ScalableTag<T> d;
   const int64_t lanes = hn::Lanes(d);
-  for (const Reach reach : run.reaches) {
+  for (const PixelWindow reach : run.windows) {
     int64_t c = 0;
     for (; c + 4 * lanes <= run.channels; c += 4 * lanes) {
       BlendChannels<kMax, 4>(d, run, reach, in, c, out);
@@ -110,8 +110,8 @@ void BlendRunOf(const BlendRun& shared, const T* in, T* out) {
   }
 }
 
-void BlendOneRun(const Blend& blend, const BlendRun& run, const void* in, void* out) {
-  if (blend.kind == Blend::Kind::kSum) {
+void BlendOneRun(const PoolResize& blend, const BlendRun& run, const void* in, void* out) {
+  if (blend.kind == PoolResize::Kind::kSum) {
     return BlendRunOf<false>(run, static_cast<const float*>(in), static_cast<float*>(out));
   }
   if (blend.dtype == DType::kFloat32) {
@@ -137,20 +137,20 @@ namespace {
 constexpr int kLinesAtOnce = 64;
 
 // Pixels [first, first + count) of output line `line`, counted over all the images.
-void BlendPartOfLine(const Blend& blend, int64_t line, int64_t first, int64_t count, const void* in,
-                     void* out) {
+void BlendPartOfLine(const PoolResize& blend, int64_t line, int64_t first, int64_t count,
+                     const void* in, void* out) {
   const size_t outer_axes = blend.axes.size() - 1;
-  absl::InlinedVector<const Reach*, 4> reaches(outer_axes);
+  absl::InlinedVector<const PixelWindow*, 4> windows(outer_axes);
   int64_t sources = 1;
   for (size_t axis = outer_axes; axis-- > 0;) {
-    const int64_t size = std::ssize(blend.axes[axis].reaches);
-    reaches[axis] = &blend.axes[axis].reaches[line % size];
-    sources *= reaches[axis]->count;
+    const int64_t size = std::ssize(blend.axes[axis].windows);
+    windows[axis] = &blend.axes[axis].windows[line % size];
+    sources *= windows[axis]->count;
     line /= size;
   }
 
-  const BlendAxis& last = blend.axes.back();
-  BlendRun run = {{}, last.reaches.subspan(first, count), last.step, blend.channels, blend.bias};
+  const PoolResizeAxis& last = blend.axes.back();
+  BlendRun run = {{}, last.windows.subspan(first, count), last.step, blend.channels, blend.bias};
   int64_t source = 0;
   do {
     SourceLine lines[kLinesAtOnce];
@@ -159,7 +159,7 @@ void BlendPartOfLine(const Blend& blend, int64_t line, int64_t first, int64_t co
       lines[filled] = {line * blend.image_stride, 1};
       int64_t rest = source;
       for (size_t axis = outer_axes; axis-- > 0;) {
-        const Reach& reach = *reaches[axis];
+        const PixelWindow& reach = *windows[axis];
         const int64_t i = axis == 0 ? rest : rest % reach.count;
         if (axis > 0) rest /= reach.count;
         lines[filled].offset += reach.offset + i * blend.axes[axis].step;
@@ -176,15 +176,15 @@ void BlendPartOfLine(const Blend& blend, int64_t line, int64_t first, int64_t co
 
 }  // namespace
 
-void BlendPixels(const Blend& blend, const void* in, void* out, Parallel& parallel) {
+void PoolResizePixels(const PoolResize& blend, const void* in, void* out, Parallel& parallel) {
   int64_t pixels = blend.images;
   double reads = static_cast<double>(blend.channels);
-  for (const BlendAxis& axis : blend.axes) {
-    if (axis.reaches.empty()) return;
-    pixels *= std::ssize(axis.reaches);
-    reads *= std::max<int64_t>(std::ranges::max(axis.reaches, {}, &Reach::count).count, 1);
+  for (const PoolResizeAxis& axis : blend.axes) {
+    if (axis.windows.empty()) return;
+    pixels *= std::ssize(axis.windows);
+    reads *= std::max<int64_t>(std::ranges::max(axis.windows, {}, &PixelWindow::count).count, 1);
   }
-  const int64_t width = std::ssize(blend.axes.back().reaches);
+  const int64_t width = std::ssize(blend.axes.back().windows);
   const int64_t pixel_bytes = blend.channels * ElementSize(blend.dtype);
   const auto grain = static_cast<int64_t>((1 << 15) / (reads + 16)) + 1;
   // Large windows make for far more work than the images are large.

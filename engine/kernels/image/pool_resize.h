@@ -12,7 +12,7 @@
 namespace onnxd::simd {
 
 // The pixels that one output position draws on, along one axis. Offsets are in elements.
-struct Reach {
+struct PixelWindow {
   int64_t offset = 0;
   int64_t count = 0;
   // A pixel's weight is the product, over the axes, of `scale` and its entry in `weights`, if any.
@@ -20,14 +20,14 @@ struct Reach {
   const float* weights = nullptr;
 };
 
-struct BlendAxis {
+struct PoolResizeAxis {
   // One for each output position.
-  std::span<const Reach> reaches;
+  std::span<const PixelWindow> windows;
   // From one pixel of a reach to the next.
   int64_t step = 0;
 };
 
-struct Blend {
+struct PoolResize {
   enum class Kind : uint8_t { kSum, kMax };
 
   Kind kind = Kind::kSum;
@@ -36,7 +36,7 @@ struct Blend {
   int64_t images = 1;
   int64_t image_stride = 0;
   // At least one.
-  std::span<const BlendAxis> axes;
+  std::span<const PoolResizeAxis> axes;
   int64_t channels = 1;
 
   // For sums.
@@ -44,7 +44,7 @@ struct Blend {
   Activation activation;
 };
 
-// `out` is dense: [images, reaches of each axis..., channels].
-void BlendPixels(const Blend& blend, const void* in, void* out, Parallel& parallel);
+// `out` is dense: [images, windows of each axis..., channels].
+void PoolResizePixels(const PoolResize& blend, const void* in, void* out, Parallel& parallel);
 
 }  // namespace onnxd::simd

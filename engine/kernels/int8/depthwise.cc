@@ -22,7 +22,7 @@ constexpr hn::Rebind<uint8_t, decltype(kInts)> kFewBytes;
 // vector from as many bytes.
 template <int kVectors, typename Load>
 HWY_INLINE void SumChannels(const Int8Block& block, int64_t column, int32_t* sums, Load load) {
-  const PackedBytes& b = *block.args.b;
+  const PackedInt8& b = *block.args.b;
   const int64_t depth = b.depth;
   const int64_t weight_stride = RoundUp(b.columns, kStrip);
   const int64_t rows = RoundUp(block.rows, kInt8TileRows);

@@ -89,8 +89,8 @@ template <int kPanels, int... kIndex>
 void MultiplyPanels(const Int8Block& block, int64_t column, int32_t* sums,
                     std::integer_sequence<int, kIndex...>) {
   static constexpr std::array kKernels = {MultiplyDotTile<kIndex + 1, kPanels>...};
-  const PackedBytes& b = *block.args.b;
-  const PackedBytes::Panel& panel = b.panels[column / kPanelWidth];
+  const PackedInt8& b = *block.args.b;
+  const PackedInt8::Panel& panel = b.panels[column / kPanelWidth];
   const int8_t* weights = b.weights.data<int8_t>() + panel.first * kQuadBytes;
   const RowTiles tiles(block.rows, kMostRows);
   DotTile tile = {.a = block.a,
@@ -128,8 +128,8 @@ namespace onnxd::simd {
 HWY_EXPORT(CpuHasDots);
 HWY_EXPORT(MultiplyDotsOnTarget);
 
-ByteMethod FastestByteMethod() {
-  return HWY_DYNAMIC_DISPATCH(CpuHasDots)() ? ByteMethod::kDots : ByteMethod::kPairs;
+Int8Method FastestInt8Method() {
+  return HWY_DYNAMIC_DISPATCH(CpuHasDots)() ? Int8Method::kDots : Int8Method::kPairs;
 }
 
 void MultiplyDots(const Int8Block& block, int64_t column, int64_t count, int32_t* sums) {

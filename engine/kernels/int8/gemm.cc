@@ -48,7 +48,7 @@ void FillColumns(PerColumn<T> from, T otherwise, int64_t columns, To* to, Functi
 }
 
 ColumnTerms ComputeTerms(const Int8GemmArgs& args, std::byte* memory) {
-  const PackedBytes& b = *args.b;
+  const PackedInt8& b = *args.b;
   const Int8Epilogue& epilogue = args.epilogue;
   const int64_t columns = b.columns;
   const int64_t padded = RoundUp(columns, kInt8StripColumns);
@@ -116,9 +116,9 @@ void StageRows(Int8Block& block, uint8_t* staging) {
   block.a_stride = stride;
 }
 
-absl::StatusOr<Buffer> PlacesOfQuads(const PackedBytes& b) {
+absl::StatusOr<Buffer> PlacesOfQuads(const PackedInt8& b) {
   ASSIGN_OR_RETURN(Buffer places, Buffer::Allocate(b.quad_rows.size()));
-  for (const PackedBytes::Panel& panel : b.panels) {
+  for (const PackedInt8::Panel& panel : b.panels) {
     const uint32_t* rows = b.quad_rows.data<uint32_t>() + panel.first;
     for (uint32_t i = 0; i < CeilDiv(b.depth, 4); ++i) {
       places.data<uint32_t>()[panel.first + rows[i] / 4] = i;
@@ -129,24 +129,23 @@ absl::StatusOr<Buffer> PlacesOfQuads(const PackedBytes& b) {
 
 }  // namespace
 
-absl::StatusOr<PackedBytes> PackedBytes::Pack(const ByteMatrix& b, ByteSpread a,
-                                              ByteMethod method) {
+absl::StatusOr<PackedInt8> PackedInt8::Pack(const Int8Matrix& b, ByteSpread a, Int8Method method) {
   if (b.depth > std::numeric_limits<int32_t>::max()) {
     return Unsupported("an 8-bit product may sum up to 2^31 terms, but this one sums %d", b.depth);
   }
   const int64_t width = Int8PanelWidth();
   const int64_t quad_bytes = 4 * width;
-  const bool splits_a = method == ByteMethod::kPairs && a == ByteSpread::kMostlySmall;
-  const bool splits_b = method == ByteMethod::kPairs && !splits_a;
+  const bool splits_a = method == Int8Method::kPairs && a == ByteSpread::kMostlySmall;
+  const bool splits_b = method == Int8Method::kPairs && !splits_a;
   const int64_t most_quads = (splits_b ? 2 : 1) * CeilDiv(b.depth, 4) * CeilDiv(b.columns, width);
   ASSIGN_OR_RETURN(const Buffer weights, Buffer::Allocate(most_quads * quad_bytes));
   ASSIGN_OR_RETURN(const Buffer quad_rows, Buffer::Allocate(most_quads * sizeof(uint32_t)));
   ASSIGN_OR_RETURN(const Reservation tables, Reservation::Make(b.columns * 8));
-  PackedBytes packed = {.depth = b.depth,
-                        .columns = b.columns,
-                        .was_signed = b.is_signed,
-                        .method = method,
-                        .splits_a = splits_a};
+  PackedInt8 packed = {.depth = b.depth,
+                       .columns = b.columns,
+                       .was_signed = b.is_signed,
+                       .method = method,
+                       .splits_a = splits_a};
   packed.column_sums.resize(RoundUp(b.columns, width));
   int64_t quads = 0;
   for (int64_t column = 0; column < b.columns; column += width) {
@@ -163,8 +162,8 @@ absl::StatusOr<PackedBytes> PackedBytes::Pack(const ByteMatrix& b, ByteSpread a,
   return packed;
 }
 
-absl::StatusOr<PackedBytes> PackedBytes::PackDepthwise(const ByteMatrix& b) {
-  PackedBytes packed = {
+absl::StatusOr<PackedInt8> PackedInt8::PackDepthwise(const Int8Matrix& b) {
+  PackedInt8 packed = {
       .depth = b.depth, .columns = b.columns, .was_signed = b.is_signed, .depthwise = true};
   const int64_t stride = RoundUp(b.columns, kInt8StripColumns);
   ASSIGN_OR_RETURN(packed.weights, Buffer::Allocate(b.depth * stride * sizeof(int32_t)));
@@ -186,7 +185,7 @@ int64_t Int8GemmScratchBytes(int64_t a_width, int64_t columns, int workers) {
 }
 
 void Int8Gemm(const Int8GemmArgs& args, std::byte* scratch, Parallel& parallel) {
-  const PackedBytes& b = *args.b;
+  const PackedInt8& b = *args.b;
   if (args.rows == 0 || b.columns == 0) return;
   const ColumnTerms terms = ComputeTerms(args, scratch);
   auto* staging = reinterpret_cast<uint8_t*>(scratch + TermBytes(b.columns));

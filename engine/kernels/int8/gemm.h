@@ -27,7 +27,7 @@
 namespace onnxd::simd {
 
 // Element (k, n) is data[k * depth_stride + n * column_stride].
-struct ByteMatrix {
+struct Int8Matrix {
   const uint8_t* data;
   bool is_signed;
   int64_t depth;
@@ -40,24 +40,24 @@ struct ByteMatrix {
 enum class ByteSpread : uint8_t { kAny, kMostlySmall };
 
 // Four products at a time into 32 bits, which needs VNNI, or two at a time into 16.
-enum class ByteMethod : uint8_t { kDots, kPairs };
+enum class Int8Method : uint8_t { kDots, kPairs };
 
-ByteMethod FastestByteMethod();
+Int8Method FastestInt8Method();
 
 // B as signed bytes, laid out for the SIMD target that packed it.
-struct PackedBytes {
-  static absl::StatusOr<PackedBytes> Pack(const ByteMatrix& b, ByteSpread a = ByteSpread::kAny,
-                                          ByteMethod method = FastestByteMethod());
+struct PackedInt8 {
+  static absl::StatusOr<PackedInt8> Pack(const Int8Matrix& b, ByteSpread a = ByteSpread::kAny,
+                                         Int8Method method = FastestInt8Method());
   // For depthwise convolution: a row of A is then `depth` pixels, which `locate` finds, and each
   // column of B meets only the same channel of those.
-  static absl::StatusOr<PackedBytes> PackDepthwise(const ByteMatrix& b);
+  static absl::StatusOr<PackedInt8> PackDepthwise(const Int8Matrix& b);
 
   // The bytes that a row of A takes while it is multiplied.
   int64_t a_width() const { return depthwise ? DepthwiseWidth(depth) : depth; }
   static int64_t DepthwiseWidth(int64_t depth) { return depth * int64_t{sizeof(uint8_t*)}; }
 
   // A run of quads: first the fours, then the pairs, then those that stand alone. For
-  // ByteMethod::kDots they all stand alone, in order.
+  // Int8Method::kDots they all stand alone, in order.
   struct Panel {
     int64_t quads() const { return 4 * fours + 2 * pairs + singles; }
 
@@ -71,7 +71,7 @@ struct PackedBytes {
   int64_t columns = 0;
   bool was_signed = true;
   bool depthwise = false;
-  ByteMethod method = ByteMethod::kPairs;
+  Int8Method method = Int8Method::kPairs;
   // Whether the quads need A's high bits taken out.
   bool splits_a = false;
   std::vector<Panel> panels;
@@ -100,13 +100,13 @@ struct Int8Epilogue {
   // Only a clamp for bytes.
   Activation activation;
   // For bytes.
-  ByteQuantization output;
+  Int8Quantization output;
 
   // Laid out like C: floats for a float32 C, and otherwise bytes. In that case the product is
   // rounded to `product` before the addition, as when the two are separate operators.
   const void* addend = nullptr;
-  ByteQuantization addend_quantization;
-  ByteQuantization product;
+  Int8Quantization addend_quantization;
+  Int8Quantization product;
 };
 
 struct Int8GemmArgs {
@@ -119,9 +119,9 @@ struct Int8GemmArgs {
   // For a depthwise B: writes the address of pixel k of row `first + i` to `to[k * stride + i]`,
   // unless it is padding.
   std::function<void(int64_t first, int64_t count, const uint8_t** to, int64_t stride)> locate;
-  ByteQuantization a_quantization;
+  Int8Quantization a_quantization;
 
-  const PackedBytes* b = nullptr;
+  const PackedInt8* b = nullptr;
   // Of B's own type.
   PerColumn<uint8_t> b_zeros;
 

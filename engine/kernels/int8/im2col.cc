@@ -37,7 +37,7 @@ void CopyRuns(const uint8_t* from, int64_t from_stride, int64_t bytes, int64_t c
 }
 
 // The taps along the last axis, for `count` neighbouring output pixels of one line.
-void GatherAlongLine(const ByteImages images, const WindowAxis axis, const uint8_t* line,
+void GatherAlongLine(const Int8Images images, const WindowAxis axis, const uint8_t* line,
                      int64_t first, int64_t count, uint8_t* to, int64_t stride) {
   const int64_t channels = images.channels;
   // A stride beyond the image is never taken within it, and could overflow.
@@ -75,7 +75,7 @@ void GatherAlongLine(const ByteImages images, const WindowAxis axis, const uint8
 // Cuts `count` output pixels from `first` on into runs along the last axis. Calls `visit` for each
 // run and each tap of the other axes, with the input line that they read, or null for padding.
 template <typename Visit>
-void ForLines(const ByteImages& images, const WindowAxes& axes, int64_t first, int64_t count,
+void ForLines(const Int8Images& images, const WindowAxes& axes, int64_t first, int64_t count,
               Visit visit) {
   const WindowAxis& last = axes.back();
   const int64_t line_taps = Product(axes, &WindowAxis::kernel) / last.kernel;
@@ -93,7 +93,7 @@ void ForLines(const ByteImages& images, const WindowAxes& axes, int64_t first, i
 
 }  // namespace
 
-void GatherPatches(const ByteImages& images, const WindowAxes& axes, int64_t first, int64_t count,
+void GatherPatches(const Int8Images& images, const WindowAxes& axes, int64_t first, int64_t count,
                    uint8_t* to, int64_t stride) {
   if (images.channels == 0) return;
   ForLines(images, axes, first, count,
@@ -103,7 +103,7 @@ void GatherPatches(const ByteImages& images, const WindowAxes& axes, int64_t fir
            });
 }
 
-void LocatePatches(const ByteImages& images, const WindowAxes& axes, int64_t first, int64_t count,
+void LocatePatches(const Int8Images& images, const WindowAxes& axes, int64_t first, int64_t count,
                    const uint8_t** to, int64_t stride) {
   const WindowAxis axis = axes.back();
   const int64_t pixel_stride = images.pixel_stride;

@@ -9,7 +9,7 @@
 namespace onnxd::simd {
 
 // Channels-last images, of which a run of `channels` in each pixel is read.
-struct ByteImages {
+struct Int8Images {
   const uint8_t* data;
   // The end of the whole array.
   const uint8_t* end;
@@ -21,12 +21,12 @@ struct ByteImages {
 
 // Writes the patches of `count` output pixels from `first` on, each [taps, channels] and `stride`
 // bytes after the last. It may write up to kGatherSlack bytes past the end of each.
-void GatherPatches(const ByteImages& images, const WindowAxes& axes, int64_t first, int64_t count,
+void GatherPatches(const Int8Images& images, const WindowAxes& axes, int64_t first, int64_t count,
                    uint8_t* to, int64_t stride);
 
 // Copies nothing, but writes where tap t of output pixel `first + i` lies to `to[t * stride + i]`.
 // It leaves alone the places of taps that fall on padding.
-void LocatePatches(const ByteImages& images, const WindowAxes& axes, int64_t first, int64_t count,
+void LocatePatches(const Int8Images& images, const WindowAxes& axes, int64_t first, int64_t count,
                    const uint8_t** to, int64_t stride);
 
 }  // namespace onnxd::simd

@@ -15,11 +15,11 @@ namespace {
 
 using namespace int8;
 
-int64_t BytePanelWidth() { return kPanelWidth; }
+int64_t Int8PanelWidth() { return kPanelWidth; }
 
 // Four rows of a panel, each column's four weights side by side.
 struct Quad {
-  static Quad Read(const ByteMatrix& b, int64_t row, int64_t column) {
+  static Quad Read(const Int8Matrix& b, int64_t row, int64_t column) {
     const int64_t rows = std::min<int64_t>(4, b.depth - row);
     const int64_t columns = std::min(kPanelWidth, b.columns - column);
     const uint8_t* from = b.data + row * b.depth_stride + column * b.column_stride;
@@ -88,7 +88,7 @@ class PanelWriter {
     groups_[level].push_back(group);
   }
 
-  PackedBytes::Panel Write(int64_t first, int8_t* weights, uint32_t* quad_rows) const {
+  PackedInt8::Panel Write(int64_t first, int8_t* weights, uint32_t* quad_rows) const {
     int64_t next = first;
     for (int level = kLevels - 1; level >= 0; --level) {
       for (const Group& group : groups_[level]) {
@@ -140,9 +140,9 @@ class PanelWriter {
   std::vector<Group> groups_[kLevels];
 };
 
-PackedBytes::Panel PackBytePanel(const ByteMatrix& b, ByteSpread a, ByteMethod method,
-                                 int64_t column, int64_t first, int8_t* weights,
-                                 uint32_t* quad_rows, int32_t* column_sums) {
+PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, ByteSpread a, Int8Method method,
+                                int64_t column, int64_t first, int8_t* weights, uint32_t* quad_rows,
+                                int32_t* column_sums) {
   PanelWriter writer(MostLoad(a));
   Ints sums[2] = {hn::Zero(kInts), hn::Zero(kInts)};
   for (int64_t row = 0; row < b.depth; row += 4) {
@@ -151,7 +151,7 @@ PackedBytes::Panel PackBytePanel(const ByteMatrix& b, ByteSpread a, ByteMethod m
       const Shorts pairs = hn::SatWidenMulPairwiseAdd(kShorts, hn::Set(kBytes, 1), quad.weights[v]);
       sums[v] = hn::Add(sums[v], AddPairs(pairs));
     }
-    if (method == ByteMethod::kDots) {
+    if (method == Int8Method::kDots) {
       quad.Store(weights + (first + row / 4) * kQuadBytes);
       quad_rows[first + row / 4] = quad.row;
       continue;
@@ -168,7 +168,7 @@ PackedBytes::Panel PackBytePanel(const ByteMatrix& b, ByteSpread a, ByteMethod m
     writer.Add(quad);
   }
   for (int v = 0; v < 2; ++v) hn::StoreU(sums[v], kInts, column_sums + v * kLanes);
-  if (method == ByteMethod::kDots) return {.first = first, .singles = CeilDiv(b.depth, 4)};
+  if (method == Int8Method::kDots) return {.first = first, .singles = CeilDiv(b.depth, 4)};
   return writer.Write(first, weights, quad_rows);
 }
 
@@ -179,15 +179,15 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace onnxd::simd {
 
-HWY_EXPORT(BytePanelWidth);
-HWY_EXPORT(PackBytePanel);
+HWY_EXPORT(Int8PanelWidth);
+HWY_EXPORT(PackInt8Panel);
 
-int64_t Int8PanelWidth() { return HWY_DYNAMIC_DISPATCH(BytePanelWidth)(); }
+int64_t Int8PanelWidth() { return HWY_DYNAMIC_DISPATCH(Int8PanelWidth)(); }
 
-PackedBytes::Panel PackInt8Panel(const ByteMatrix& b, ByteSpread a, ByteMethod method,
-                                 int64_t column, int64_t first, int8_t* weights,
-                                 uint32_t* quad_rows, int32_t* column_sums) {
-  return HWY_DYNAMIC_DISPATCH(PackBytePanel)(b, a, method, column, first, weights, quad_rows,
+PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, ByteSpread a, Int8Method method,
+                                int64_t column, int64_t first, int8_t* weights, uint32_t* quad_rows,
+                                int32_t* column_sums) {
+  return HWY_DYNAMIC_DISPATCH(PackInt8Panel)(b, a, method, column, first, weights, quad_rows,
                                              column_sums);
 }
 

@@ -17,7 +17,7 @@ namespace {
 using Floats = hn::ScalableTag<float>;
 constexpr int64_t kLanes = hn::MaxLanes(Floats());
 
-void QuantizeBytes(const float* in, int64_t count, ByteQuantization quantization, uint8_t* out) {
+void QuantizeBytes(const float* in, int64_t count, Int8Quantization quantization, uint8_t* out) {
   const Floats d;
   const hn::ScalableTag<uint8_t> bytes;
   const int32_t zero = quantization.unsigned_zero();
@@ -39,7 +39,7 @@ void QuantizeBytes(const float* in, int64_t count, ByteQuantization quantization
   hn::StoreN(convert(rest), bytes, out + i, count - i);
 }
 
-void DequantizeBytes(const uint8_t* in, int64_t count, ByteQuantization quantization, float* out) {
+void DequantizeBytes(const uint8_t* in, int64_t count, Int8Quantization quantization, float* out) {
   const Floats d;
   const int32_t zero = quantization.unsigned_zero();
   const uint8_t flip = quantization.flip();
@@ -116,11 +116,11 @@ HWY_EXPORT(DequantizeBytes);
 HWY_EXPORT(FindRange);
 HWY_EXPORT(DequantizeAnyBlocks);
 
-void Quantize(const float* in, int64_t count, ByteQuantization quantization, uint8_t* out) {
+void Quantize(const float* in, int64_t count, Int8Quantization quantization, uint8_t* out) {
   HWY_DYNAMIC_DISPATCH(QuantizeBytes)(in, count, quantization, out);
 }
 
-void Dequantize(const uint8_t* in, int64_t count, ByteQuantization quantization, float* out) {
+void Dequantize(const uint8_t* in, int64_t count, Int8Quantization quantization, float* out) {
   HWY_DYNAMIC_DISPATCH(DequantizeBytes)(in, count, quantization, out);
 }
 
@@ -128,7 +128,7 @@ ValueRange RangeWithZero(const float* in, int64_t count) {
   return HWY_DYNAMIC_DISPATCH(FindRange)(in, count);
 }
 
-ByteQuantization ValueRange::ToQuantization() const {
+Int8Quantization ValueRange::ToQuantization() const {
   const float scale = high == low ? 1 : (high - low) / 255;
   const float zero = std::fmin(std::fmax(-low / scale, 0.0f), 255.0f);
   return {scale, static_cast<int32_t>(std::nearbyint(zero))};

@@ -6,7 +6,7 @@
 namespace onnxd::simd {
 
 // A byte q stands for (q - zero_point) * scale.
-struct ByteQuantization {
+struct Int8Quantization {
   // Kernels work on unsigned bytes. XOR with this adds 128 to a signed one, or takes it away again.
   uint8_t flip() const { return is_signed ? 0x80 : 0; }
   int32_t unsigned_zero() const { return zero_point + flip(); }
@@ -17,13 +17,13 @@ struct ByteQuantization {
 };
 
 // Divides, rounds ties to even and saturates. NaN becomes the lowest value.
-void Quantize(const float* in, int64_t count, ByteQuantization quantization, uint8_t* out);
-void Dequantize(const uint8_t* in, int64_t count, ByteQuantization quantization, float* out);
+void Quantize(const float* in, int64_t count, Int8Quantization quantization, uint8_t* out);
+void Dequantize(const uint8_t* in, int64_t count, Int8Quantization quantization, float* out);
 
 // The narrowest range that holds 0 and all the values but NaNs.
 struct ValueRange {
   // As DynamicQuantizeLinear spreads the range over uint8.
-  ByteQuantization ToQuantization() const;
+  Int8Quantization ToQuantization() const;
 
   float low = 0;
   float high = 0;

@@ -141,8 +141,8 @@ HWY_INLINE const int8_t* MultiplyTile(PanelData panel, int32_t* out, Rows... row
 }
 
 HWY_NOINLINE void MultiplyPanel(const Int8Block& block, int64_t column, int32_t* sums) {
-  const PackedBytes& b = *block.args.b;
-  const PackedBytes::Panel& run = b.panels[column / kPanelWidth];
+  const PackedInt8& b = *block.args.b;
+  const PackedInt8::Panel& run = b.panels[column / kPanelWidth];
   const int8_t* weights = b.weights.data<int8_t>() + run.first * kQuadBytes;
   const uint32_t* quad_rows = b.quad_rows.data<uint32_t>() + run.first;
   const int64_t quads = run.quads();
@@ -168,7 +168,7 @@ HWY_NOINLINE void MultiplyPanel(const Int8Block& block, int64_t column, int32_t*
 }
 
 void MultiplyHighBits(const Int8Block& block, int64_t column, int32_t* sums) {
-  const PackedBytes& b = *block.args.b;
+  const PackedInt8& b = *block.args.b;
   const int64_t first = b.panels[column / kPanelWidth].first;
   const int8_t* panel = b.weights.data<int8_t>() + first * kQuadBytes;
   const uint32_t* places = b.quad_places.data<uint32_t>() + first;
@@ -289,7 +289,7 @@ void StoreFloats(const Strip strip, const Int8Epilogue& epilogue, float* c) {
 
 // The bounds, in steps from the zero point, of what is clamped and then quantized.
 struct Bounds {
-  Bounds(ByteQuantization quantization, const Activation& clamp) {
+  Bounds(Int8Quantization quantization, const Activation& clamp) {
     const Floats least = hn::Set(kFloats, -quantization.unsigned_zero());
     const Floats most = hn::Set(kFloats, 255 - quantization.unsigned_zero());
     const auto bound = [&](float value, Floats otherwise) HWY_ATTR {
@@ -309,9 +309,9 @@ struct Bounds {
 // Up to a vector of bytes in each row, from column `n` of the strip on. They come from kParts
 // vectors of sums.
 template <bool kAdds, int kParts>
-void StoreByteColumns(const Strip strip, int64_t n, const Int8Epilogue epilogue, uint8_t* c) {
-  const ByteQuantization& output = epilogue.output;
-  const ByteQuantization& other = epilogue.addend_quantization;
+void StoreInt8Columns(const Strip strip, int64_t n, const Int8Epilogue epilogue, uint8_t* c) {
+  const Int8Quantization& output = epilogue.output;
+  const Int8Quantization& other = epilogue.addend_quantization;
   const Bounds bounds(output, epilogue.activation);
   const Bounds product_bounds(epilogue.product, {});
   const Floats product_ratio = hn::Set(kFloats, epilogue.product.scale / output.scale);
@@ -347,8 +347,8 @@ template <bool kAdds>
 void StoreBytes(const Strip& strip, const Int8Epilogue& epilogue, uint8_t* c) {
   // Only whole panels of the strip's sums are there to be read.
   for (int64_t n = 0; n < strip.columns; n += kVectorBytes) {
-    (strip.columns - n <= kPanelWidth ? StoreByteColumns<kAdds, 2>
-                                      : StoreByteColumns<kAdds, 4>)(strip, n, epilogue, c);
+    (strip.columns - n <= kPanelWidth ? StoreInt8Columns<kAdds, 2>
+                                      : StoreInt8Columns<kAdds, 4>)(strip, n, epilogue, c);
   }
 }
 
@@ -365,15 +365,15 @@ void FetchStripOfC(const Int8Block& block, int64_t column) {
 }
 
 void MultiplyStrip(const Int8Block& block, int64_t column, int64_t count, int32_t* sums) {
-  const PackedBytes& b = *block.args.b;
-  if (b.method == ByteMethod::kDots) return MultiplyDots(block, column, count, sums);
+  const PackedInt8& b = *block.args.b;
+  if (b.method == Int8Method::kDots) return MultiplyDots(block, column, count, sums);
   for (int64_t n = 0; n < count; n += kPanelWidth) {
     (b.depthwise ? MultiplyDepthwisePanel : MultiplyPanel)(block, column + n, sums + n);
     if (!block.high_bits.empty()) MultiplyHighBits(block, column + n, sums + n);
   }
 }
 
-void MultiplyByteBlock(const Int8Block& block) {
+void MultiplyInt8Block(const Int8Block& block) {
   const Int8GemmArgs& args = block.args;
   HWY_ALIGN int32_t sums[kInt8MaxBlockRows * kStrip];
   int32_t row_sums[kInt8MaxBlockRows];
@@ -419,14 +419,14 @@ HWY_AFTER_NAMESPACE();
 namespace onnxd::simd {
 
 HWY_EXPORT(SplitRows);
-HWY_EXPORT(MultiplyByteBlock);
+HWY_EXPORT(MultiplyInt8Block);
 
 int64_t SplitHighBits(const Int8Block& block, int64_t width, uint8_t flip, uint8_t* to,
                       int64_t to_stride, HighBits* found) {
   return HWY_DYNAMIC_DISPATCH(SplitRows)(block, width, flip, to, to_stride, found);
 }
 
-void MultiplyInt8Block(const Int8Block& block) { HWY_DYNAMIC_DISPATCH(MultiplyByteBlock)(block); }
+void MultiplyInt8Block(const Int8Block& block) { HWY_DYNAMIC_DISPATCH(MultiplyInt8Block)(block); }
 
 }  // namespace onnxd::simd
 #endif

@@ -65,8 +65,8 @@ int64_t Int8PanelWidth();
 
 // Appends the quads of the panel that starts at `column`, from quad `first` on: at most two for
 // every four rows. Also gives the panel's column sums.
-PackedBytes::Panel PackInt8Panel(const ByteMatrix& b, ByteSpread a, ByteMethod method,
-                                 int64_t column, int64_t first, int8_t* weights,
-                                 uint32_t* quad_rows, int32_t* column_sums);
+PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, ByteSpread a, Int8Method method,
+                                int64_t column, int64_t first, int8_t* weights, uint32_t* quad_rows,
+                                int32_t* column_sums);
 
 }  // namespace onnxd::simd

@@ -64,7 +64,7 @@ class Attention final : public Operator {
     return std::move(kernel).WithScratch(simd::AttentionScratchBytes(heads.sizes(), ctx.workers()));
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     const bool mask_per_row =
         ctx.has_input(kMask) && ctx.input(kMask).rank() == 4 && ctx.input(kMask).dim(0) != 1;
     const bool apart = RowsLead(
@@ -178,7 +178,7 @@ class RotaryEmbedding final : public Operator {
     };
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     const Dims tokens = Tokens(ctx);
     const bool apart = tokens.size() < 2 || tokens[0] == 1 ? RowsLead(ctx, {kX})
                        : ctx.has_input(kPositions)         ? RowsLead(ctx, {kX, kPositions})

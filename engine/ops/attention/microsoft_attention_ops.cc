@@ -53,7 +53,7 @@ class MaskedAttention : public Operator {
   }
 
   // Given which inputs of its own must have rows.
-  bool MaskAndBiasKeepRows(const RowContext& ctx, std::array<int, 5> own) const {
+  bool MaskAndBiasKeepRows(const BatchContext& ctx, std::array<int, 5> own) const {
     const bool bias_per_row = ctx.has_input(bias_input_) && ctx.input(bias_input_).rank() == 4 &&
                               ctx.input(bias_input_).dim(0) != 1;
     const bool mask_fits =
@@ -185,7 +185,7 @@ class Attention final : public MaskedAttention {
     return Binding{bound, {kWeights}};
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int output) const override {
+  std::optional<int> BatchAxis(const BatchContext& ctx, int output) const override {
     return output == 0 && !ctx.has_input(kPast) && MaskAndBiasKeepRows(ctx, {kInput})
                ? std::optional(0)
                : std::nullopt;
@@ -274,7 +274,7 @@ class MultiHeadAttention final : public MaskedAttention {
     return std::move(kernel).WithScratch(simd::AttentionScratchBytes(heads.sizes(), ctx.workers()));
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     return MaskAndBiasKeepRows(ctx, {kQuery, kKey, kValue, kPastKey, kPastValue}) ? std::optional(0)
                                                                                   : std::nullopt;
   }

@@ -123,10 +123,10 @@ absl::Status CheckInputTypes(const NodeInfo& node, DType dtype, std::initializer
   return absl::OkStatus();
 }
 
-bool RowsLead(const RowContext& ctx, std::initializer_list<int> inputs) {
+bool RowsLead(const BatchContext& ctx, std::initializer_list<int> inputs) {
   for (int i = 0; i < ctx.num_inputs(); ++i) {
     const bool listed = ctx.has_input(i) && std::ranges::count(inputs, i) > 0;
-    if (ctx.row_axis(i) != (listed ? 0 : RowContext::kNoRows)) return false;
+    if (ctx.batch_axis(i) != (listed ? 0 : BatchContext::kNoBatchAxis)) return false;
   }
   return true;
 }

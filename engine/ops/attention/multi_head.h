@@ -87,6 +87,6 @@ std::optional<Dims> OptionalShape(const NodeInfo& node, int input);
 absl::Status CheckInputTypes(const NodeInfo& node, DType dtype, std::initializer_list<int> inputs);
 
 // True if each of these inputs that is there has rows on its first axis, and no other has any.
-bool RowsLead(const RowContext& ctx, std::initializer_list<int> inputs);
+bool RowsLead(const BatchContext& ctx, std::initializer_list<int> inputs);
 
 }  // namespace onnxd

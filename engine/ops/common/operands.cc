@@ -166,8 +166,8 @@ Kernel CopyKernel(simd::StridedCopy copy, int64_t first) {
   };
 }
 
-std::optional<int> RowsBeside(const RowContext& ctx, int64_t axis) {
-  const std::optional<int> rows = ctx.OnlyRowsOf(0);
+std::optional<int> BatchAxisOtherThan(const BatchContext& ctx, int64_t axis) {
+  const std::optional<int> rows = ctx.SoleBatchAxis(0);
   return rows == (axis < 0 ? axis + ctx.input(0).rank() : axis) ? std::nullopt : rows;
 }
 

@@ -100,6 +100,6 @@ absl::StatusOr<Tensor> Converted(const Tensor& tensor, DType type);
 Kernel CopyKernel(simd::StridedCopy copy, int64_t first = 0);
 
 // The row axis of input 0, provided that no other input has rows and `axis` is another one.
-std::optional<int> RowsBeside(const RowContext& ctx, int64_t axis);
+std::optional<int> BatchAxisOtherThan(const BatchContext& ctx, int64_t axis);
 
 }  // namespace onnxd

@@ -183,11 +183,11 @@ absl::StatusOr<Binding> Convolution::BindConstants(const NodeInfo& node) const {
   return Binding{std::make_shared<Convolution>(options_, std::move(filter)), {kWeights}};
 }
 
-std::optional<int> Convolution::RowAxis(const RowContext& ctx, int) const {
-  if (!ctx.has_input(kResidual)) return RowsOfImages(ctx);
-  const bool apart = ctx.row_axis(kImage) == 0 && ctx.row_axis(kResidual) == 0 &&
-                     ctx.row_axis(kWeights) == RowContext::kNoRows &&
-                     ctx.row_axis(kBias) == RowContext::kNoRows;
+std::optional<int> Convolution::BatchAxis(const BatchContext& ctx, int) const {
+  if (!ctx.has_input(kResidual)) return BatchAxisOfImages(ctx);
+  const bool apart = ctx.batch_axis(kImage) == 0 && ctx.batch_axis(kResidual) == 0 &&
+                     ctx.batch_axis(kWeights) == BatchContext::kNoBatchAxis &&
+                     ctx.batch_axis(kBias) == BatchContext::kNoBatchAxis;
   return apart ? std::optional(0) : std::nullopt;
 }
 

@@ -47,7 +47,7 @@ class Convolution final : public ImageOperator {
   absl::Status Infer(InferContext& ctx) const override;
   Kernel Prepare(const PrepareContext& ctx) const override;
   absl::StatusOr<Binding> BindConstants(const NodeInfo& node) const override;
-  std::optional<int> RowAxis(const RowContext& ctx, int output) const override;
+  std::optional<int> BatchAxis(const BatchContext& ctx, int output) const override;
   double Flops(const NodeInfo& node) const override;
 
   OperatorPtr InChannelsLast(const NodeInfo& node) const override;

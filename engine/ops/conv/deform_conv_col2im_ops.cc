@@ -186,8 +186,8 @@ class Col2Im final : public Operator {
     });
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int) const override {
-    return RowsOfImages(ctx);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int) const override {
+    return BatchAxisOfImages(ctx);
   }
 
  private:

@@ -58,8 +58,8 @@ Kernel SeparableConvolution::Prepare(const PrepareContext& ctx) const {
   return kernel;
 }
 
-std::optional<int> SeparableConvolution::RowAxis(const RowContext& ctx, int) const {
-  const bool apart = ctx.row_axis(0) == 0 && (!ctx.has_input(1) || ctx.row_axis(1) == 0);
+std::optional<int> SeparableConvolution::BatchAxis(const BatchContext& ctx, int) const {
+  const bool apart = ctx.batch_axis(0) == 0 && (!ctx.has_input(1) || ctx.batch_axis(1) == 0);
   return apart ? std::optional(0) : std::nullopt;
 }
 

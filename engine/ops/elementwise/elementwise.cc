@@ -97,8 +97,8 @@ absl::Status Elementwise::Infer(InferContext& ctx) const {
   return ctx.set_output_sizes(0, results);
 }
 
-std::optional<int> Elementwise::RowAxis(const RowContext& ctx, int /*output*/) const {
-  return ctx.BroadcastRows();
+std::optional<int> Elementwise::BatchAxis(const BatchContext& ctx, int /*output*/) const {
+  return ctx.BroadcastBatchAxis();
 }
 
 std::optional<simd::Activation> Elementwise::AsActivation(const NodeInfo& /*node*/) const {

@@ -16,7 +16,7 @@ class Elementwise : public Operator {
  public:
   // The output has the shape of all the inputs, broadcast together.
   absl::Status Infer(InferContext& ctx) const override;
-  std::optional<int> RowAxis(const RowContext& ctx, int output) const override;
+  std::optional<int> BatchAxis(const BatchContext& ctx, int output) const override;
 
   // What the node does to a float32 input 0, if a kernel's epilogue can do the same.
   virtual std::optional<simd::Activation> AsActivation(const NodeInfo& node) const;

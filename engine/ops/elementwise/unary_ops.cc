@@ -112,8 +112,8 @@ class Clip final : public Elementwise {
     });
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    return ctx.OnlyRowsOf(0);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    return ctx.SoleBatchAxis(0);
   }
 
   std::optional<Activation> AsActivation(const NodeInfo& node) const override {

@@ -58,8 +58,8 @@ class GridSample final : public Operator {
     };
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int) const override {
-    return ctx.row_axis(0) == 0 && ctx.row_axis(1) == 0 ? std::optional(0) : std::nullopt;
+  std::optional<int> BatchAxis(const BatchContext& ctx, int) const override {
+    return ctx.batch_axis(0) == 0 && ctx.batch_axis(1) == 0 ? std::optional(0) : std::nullopt;
   }
 
  private:

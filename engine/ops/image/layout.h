@@ -74,9 +74,9 @@ inline bool HasVectorsOfChannels(const ValueInfo& x) {
   return x.dtype == DType::kFloat32 && x.rank() >= 3 && x.dim(1) >= 8;
 }
 
-// RowAxis for an operator that treats each image of input 0 apart.
-inline std::optional<int> RowsOfImages(const RowContext& ctx) {
-  return ctx.OnlyRowsOf(0) == 0 ? std::optional(0) : std::nullopt;
+// BatchAxis for an operator that treats each image of input 0 apart.
+inline std::optional<int> BatchAxisOfImages(const BatchContext& ctx) {
+  return ctx.SoleBatchAxis(0) == 0 ? std::optional(0) : std::nullopt;
 }
 
 }  // namespace onnxd

@@ -25,7 +25,7 @@ struct Scratch {
   Scratch(const Pooling::Options& options, const Geometry& geometry, std::byte* memory)
       : layout(memory) {
     for (const WindowAxis& axis : geometry.axes) {
-      reaches.push_back(layout.Take<simd::Reach>(axis.output));
+      windows.push_back(layout.Take<simd::PixelWindow>(axis.output));
     }
     if (options.kind != Pooling::Kind::kLp) return;
     powers = layout.Take<float>(geometry.images * geometry.channels *
@@ -33,27 +33,27 @@ struct Scratch {
   }
 
   simd::ScratchLayout layout;
-  absl::InlinedVector<simd::Reach*, 3> reaches;
+  absl::InlinedVector<simd::PixelWindow*, 3> windows;
   float* powers = nullptr;
 };
 
 // The other axes of an empty image can be of any length, and must not be walked.
-simd::BlendAxis Windows(const Pooling::Options& options, const WindowAxis& axis, int64_t pitch,
-                        bool image_is_empty, simd::Reach* reaches) {
+simd::PoolResizeAxis Windows(const Pooling::Options& options, const WindowAxis& axis, int64_t pitch,
+                             bool image_is_empty, simd::PixelWindow* windows) {
   for (int64_t o = 0; o < axis.output; ++o) {
     const WindowAxis::Taps taps = axis.TapsInside(o);
-    reaches[o] = {};
+    windows[o] = {};
     if (taps.count > 0 && !image_is_empty) {
-      reaches[o] = {(axis.start(o) + taps.first * axis.dilation) * pitch, taps.count};
+      windows[o] = {(axis.start(o) + taps.first * axis.dilation) * pitch, taps.count};
     }
     if (options.kind != Pooling::Kind::kAverage) continue;
     const int64_t divisor =
         options.count_include_pad
             ? axis.TapsWithin(o, -axis.pad_begin, axis.input + axis.pad_end).count
             : taps.count;
-    reaches[o].scale = 1.0f / static_cast<float>(std::max<int64_t>(divisor, 1));
+    windows[o].scale = 1.0f / static_cast<float>(std::max<int64_t>(divisor, 1));
   }
-  return {{reaches, static_cast<size_t>(axis.output)}, std::min(axis.dilation, axis.input) * pitch};
+  return {{windows, static_cast<size_t>(axis.output)}, std::min(axis.dilation, axis.input) * pitch};
 }
 
 void Power(const float* in, int64_t count, float exponent, float* out) {
@@ -66,24 +66,25 @@ absl::Status Pool(const Pooling::Options& options, const Geometry& geometry, Run
   const Tensor& x = run.input_tensor(0);
   Tensor& y = run.output_tensor(0);
   const Scratch scratch(options, geometry, run.scratch());
-  absl::InlinedVector<simd::BlendAxis, 3> axes(geometry.axes.size());
+  absl::InlinedVector<simd::PoolResizeAxis, 3> axes(geometry.axes.size());
   int64_t pitch = geometry.channels;
   for (size_t i = axes.size(); i-- > 0; pitch *= geometry.axes[i].input) {
-    axes[i] = Windows(options, geometry.axes[i], pitch, x.size() == 0, scratch.reaches[i]);
+    axes[i] = Windows(options, geometry.axes[i], pitch, x.size() == 0, scratch.windows[i]);
   }
   const bool is_max = options.kind == Pooling::Kind::kMax;
-  const simd::Blend blend = {is_max ? simd::Blend::Kind::kMax : simd::Blend::Kind::kSum,
-                             x.dtype(),
-                             geometry.images,
-                             pitch,
-                             axes,
-                             geometry.channels};
+  const simd::PoolResize blend = {
+      is_max ? simd::PoolResize::Kind::kMax : simd::PoolResize::Kind::kSum,
+      x.dtype(),
+      geometry.images,
+      pitch,
+      axes,
+      geometry.channels};
   if (options.kind == Pooling::Kind::kLp) {
     Power(x.data<float>(), x.size(), options.p, scratch.powers);
-    simd::BlendPixels(blend, scratch.powers, y.mutable_data(), run.parallel());
+    simd::PoolResizePixels(blend, scratch.powers, y.mutable_data(), run.parallel());
     Power(y.data<float>(), y.size(), 1 / options.p, y.mutable_data<float>());
   } else {
-    simd::BlendPixels(blend, x.data(), y.mutable_data(), run.parallel());
+    simd::PoolResizePixels(blend, x.data(), y.mutable_data(), run.parallel());
   }
   return run.CheckInterrupt();
 }
@@ -191,9 +192,9 @@ Kernel Pooling::Prepare(const PrepareContext& ctx) const {
       .WithScratch(Scratch(options_, geometry, nullptr).layout.bytes());
 }
 
-std::optional<int> Pooling::RowAxis(const RowContext& ctx, int output) const {
+std::optional<int> Pooling::BatchAxis(const BatchContext& ctx, int output) const {
   // Indices count from the start of the batch.
-  return output == 0 ? RowsOfImages(ctx) : std::nullopt;
+  return output == 0 ? BatchAxisOfImages(ctx) : std::nullopt;
 }
 
 double Pooling::Flops(const NodeInfo& node) const {

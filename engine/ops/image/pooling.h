@@ -31,7 +31,7 @@ class Pooling final : public ImageOperator {
   DType OutputType(const NodeInfo& node, int output) const override;
   absl::Status Infer(InferContext& ctx) const override;
   Kernel Prepare(const PrepareContext& ctx) const override;
-  std::optional<int> RowAxis(const RowContext& ctx, int output) const override;
+  std::optional<int> BatchAxis(const BatchContext& ctx, int output) const override;
   double Flops(const NodeInfo& node) const override;
   OperatorPtr InChannelsLast(const NodeInfo& node) const override;
   bool NeedsChannelsLast(const NodeInfo& node) const override {

@@ -15,7 +15,7 @@ namespace {
 using Mode = ResampleMethod::Mode;
 using Coordinates = ResampleMethod::Coordinates;
 using Rounding = ResampleMethod::Rounding;
-using simd::Reach;
+using simd::PixelWindow;
 using Numbers = TypeList<float, double, int8_t, uint8_t, int16_t, uint16_t, int32_t, uint32_t,
                          int64_t, uint64_t, bool>;
 
@@ -73,7 +73,8 @@ int64_t MostTaps(const ResampleMethod& method, const ResampledAxis& axis) {
 }
 
 // The offset counts pixels. A point outside the region of interest reaches none.
-Reach ReachOf(const ResampleMethod& method, const ResampledAxis& axis, int64_t o, float* weights) {
+PixelWindow WindowOf(const ResampleMethod& method, const ResampledAxis& axis, int64_t o,
+                     float* weights) {
   if (axis.is_identity()) return {o, 1};
   const double x = SourceOf(method.coordinates, axis, o);
   const int64_t last = axis.input - 1;
@@ -114,7 +115,7 @@ struct Plan {
     int64_t in_size = images * channels;
     int64_t out_size = in_size;
     for (const ResampledAxis& axis : axes) {
-      reaches.push_back(layout.Take<Reach>(axis.output));
+      windows.push_back(layout.Take<PixelWindow>(axis.output));
       weights.push_back(layout.Take<float>(MultiplySizes(axis.output, MostTaps(method, axis))));
       in_size *= axis.input;
       out_size *= axis.output;
@@ -128,36 +129,36 @@ struct Plan {
   ResampledAxes axes;
   int64_t channels = 1;
   simd::ScratchLayout layout;
-  absl::InlinedVector<Reach*, 4> reaches;
+  absl::InlinedVector<PixelWindow*, 4> windows;
   absl::InlinedVector<float*, 4> weights;
   float* float_in = nullptr;
   float* float_out = nullptr;
 };
 
 // Where an output line starts in the input; nothing if it lies outside the region of interest.
-std::optional<int64_t> SourceOfLine(const simd::Blend& blend, int64_t line) {
+std::optional<int64_t> SourceOfLine(const simd::PoolResize& blend, int64_t line) {
   int64_t offset = 0;
   for (size_t i = blend.axes.size() - 1; i-- > 0;) {
-    const std::span<const Reach> reaches = blend.axes[i].reaches;
-    const Reach& reach = reaches[line % std::ssize(reaches)];
+    const std::span<const PixelWindow> windows = blend.axes[i].windows;
+    const PixelWindow& reach = windows[line % std::ssize(windows)];
     if (reach.count == 0) return std::nullopt;
     offset += reach.offset;
-    line /= std::ssize(reaches);
+    line /= std::ssize(windows);
   }
   return offset + line * blend.image_stride;
 }
 
-void CopyNearest(const simd::Blend& blend, const Tensor& x, Tensor& y, Parallel& parallel) {
-  const std::span<const Reach> reaches = blend.axes.back().reaches;
+void CopyNearest(const simd::PoolResize& blend, const Tensor& x, Tensor& y, Parallel& parallel) {
+  const std::span<const PixelWindow> windows = blend.axes.back().windows;
   const int64_t width = ElementSize(x.dtype());
   const int64_t pixel_bytes = blend.channels * width;
-  const int64_t line_size = std::ssize(reaches) * blend.channels;
+  const int64_t line_size = std::ssize(windows) * blend.channels;
   parallel.ForRanges(
       y.size() / line_size, (1 << 14) / line_size, [&](int64_t begin, int64_t end, int) {
         for (int64_t line = begin; line < end; ++line) {
           const std::byte* from = x.data() + SourceOfLine(blend, line).value_or(0) * width;
           std::byte* to = y.mutable_data() + line * line_size * width;
-          for (const Reach& reach : reaches) {
+          for (const PixelWindow& reach : windows) {
             if (pixel_bytes == sizeof(float)) {
               std::memcpy(to, from + reach.offset * width, sizeof(float));
             } else {
@@ -180,17 +181,18 @@ T Saturated(double value) {
   return static_cast<T>(value);
 }
 
-void Interpolate(const simd::Blend& blend, const Plan& plan, const Tensor& x, Tensor& y,
+void Interpolate(const simd::PoolResize& blend, const Plan& plan, const Tensor& x, Tensor& y,
                  Parallel& parallel) {
-  if (x.dtype() == DType::kFloat32) return BlendPixels(blend, x.data(), y.mutable_data(), parallel);
+  if (x.dtype() == DType::kFloat32)
+    return PoolResizePixels(blend, x.data(), y.mutable_data(), parallel);
   TypeList<int8_t, uint8_t, int32_t>::Visit(x.dtype(), [&]<typename T>() {
     std::copy_n(x.data<T>(), x.size(), plan.float_in);
-    BlendPixels(blend, plan.float_in, plan.float_out, parallel);
+    PoolResizePixels(blend, plan.float_in, plan.float_out, parallel);
     std::transform(plan.float_out, plan.float_out + y.size(), y.mutable_data<T>(), Saturated<T>);
   });
 }
 
-void Extrapolate(const simd::Blend& blend, float value, Tensor& y) {
+void Extrapolate(const simd::PoolResize& blend, float value, Tensor& y) {
   const int64_t width = ElementSize(y.dtype());
   std::byte filling[sizeof(double)];
   Numbers::Visit(y.dtype(), [&]<typename T>() {
@@ -200,7 +202,7 @@ void Extrapolate(const simd::Blend& blend, float value, Tensor& y) {
   std::byte* to = y.mutable_data();
   for (int64_t line = 0; to < y.mutable_data() + y.byte_size(); ++line) {
     const bool outside = !SourceOfLine(blend, line).has_value();
-    for (const Reach& reach : blend.axes.back().reaches) {
+    for (const PixelWindow& reach : blend.axes.back().windows) {
       for (int64_t c = 0; (outside || reach.count == 0) && c < blend.channels; ++c) {
         std::memcpy(to + c * width, filling, width);
       }
@@ -219,18 +221,18 @@ void Resample(const ResampleMethod& method, const ResampledAxes& axes, RunContex
   const Tensor& x = run.input_tensor(0);
   Tensor& y = run.output_tensor(0);
   const Plan plan(method, axes, x.dtype(), run.scratch());
-  absl::InlinedVector<simd::BlendAxis, 4> tables(plan.axes.size());
+  absl::InlinedVector<simd::PoolResizeAxis, 4> tables(plan.axes.size());
   int64_t pitch = plan.channels;
   for (size_t i = tables.size(); i-- > 0; pitch *= plan.axes[i].input) {
     const ResampledAxis& axis = plan.axes[i];
     const int64_t taps = MostTaps(method, axis);
     for (int64_t o = 0; o < axis.output; ++o) {
-      plan.reaches[i][o] = ReachOf(method, axis, o, plan.weights[i] + o * taps);
-      plan.reaches[i][o].offset *= pitch;
+      plan.windows[i][o] = WindowOf(method, axis, o, plan.weights[i] + o * taps);
+      plan.windows[i][o].offset *= pitch;
     }
-    tables[i] = {{plan.reaches[i], static_cast<size_t>(axis.output)}, pitch};
+    tables[i] = {{plan.windows[i], static_cast<size_t>(axis.output)}, pitch};
   }
-  const simd::Blend blend = {
+  const simd::PoolResize blend = {
       .images = plan.images, .image_stride = pitch, .axes = tables, .channels = plan.channels};
   if (method.mode == Mode::kNearest) {
     CopyNearest(blend, x, y, run.parallel());

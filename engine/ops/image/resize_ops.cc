@@ -90,13 +90,13 @@ class Resize final : public ImageOperator {
         .WithScratch(ResampleScratchBytes(options_.method, most, ctx.input(0).dtype));
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int) const override {
+  std::optional<int> BatchAxis(const BatchContext& ctx, int) const override {
     // Sizes that come from the image's own shape do not depend on the rows' content.
     for (int i = 1; i < ctx.num_inputs(); ++i) {
-      if (ctx.row_axis(i) != RowContext::kNoRows) return std::nullopt;
+      if (ctx.batch_axis(i) != BatchContext::kNoBatchAxis) return std::nullopt;
     }
     const absl::StatusOr<ResampledAxes> axes = AxesOf(ctx);
-    if (ctx.row_axis(0) != 0 || crops() || !axes.ok()) return std::nullopt;
+    if (ctx.batch_axis(0) != 0 || crops() || !axes.ok()) return std::nullopt;
     const bool kept =
         axes->front().scale == 1 && SurelyEqual(ctx.input(0).dim(0), ctx.output(0).dim(0));
     return kept ? std::optional(0) : std::nullopt;

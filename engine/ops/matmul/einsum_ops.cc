@@ -109,7 +109,7 @@ absl::StatusOr<Operand> Contract(const Problem& problem, const Operand& a, const
   };
   ASSIGN_OR_RETURN(const Tensor left, as_matrices(a, rows, depth));
   ASSIGN_OR_RETURN(const Tensor right, as_matrices(b, depth, columns));
-  ASSIGN_OR_RETURN(const Tensor product, Evaluate(MatrixProduct({}), {left, right}, environment));
+  ASSIGN_OR_RETURN(const Tensor product, Evaluate(MatMulOperator({}), {left, right}, environment));
   const Labels labels = Joined(stack, rows, columns);
   return Operand{product.View(problem.ShapeOf(labels)), labels};
 }
@@ -169,7 +169,7 @@ class Einsum final : public Operator {
   }
 
   // The rows must have one label, which the output keeps, and which nothing else has.
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     const Problem problem = *Pose(ctx);
     for (int axis = 0; axis < std::ssize(problem.output); ++axis) {
       const int64_t label = problem.output[axis];
@@ -179,8 +179,8 @@ class Einsum final : public Operator {
           const int64_t size = ctx.input(i).dim(own);
           const bool labelled = problem.inputs[i][own] == label;
           fits = fits &&
-                 (own == ctx.row_axis(i) ? labelled && SurelyEqual(size, problem.sizes.at(label))
-                                         : !labelled || size == 1);
+                 (own == ctx.batch_axis(i) ? labelled && SurelyEqual(size, problem.sizes.at(label))
+                                           : !labelled || size == 1);
         }
       }
       if (fits) return axis;

@@ -10,8 +10,8 @@
 namespace onnxd {
 namespace {
 
-using Options = MatrixProduct::Options;
-using enum MatrixProduct::Input;
+using Options = MatMulOperator::Options;
+using enum MatMulOperator::Input;
 
 // Multiplications that take a few microseconds, and some tens of milliseconds.
 constexpr double kWorkGrain = 1 << 17;
@@ -284,7 +284,7 @@ Kernel FloatKernel(const Options& options, const simd::PackedB* packed, const Ge
 
 }  // namespace
 
-absl::Status MatrixProduct::Infer(InferContext& ctx) const {
+absl::Status MatMulOperator::Infer(InferContext& ctx) const {
   ASSIGN_OR_RETURN(const Geometry sizes,
                    Measure(options_, ctx.input(kA).shape, ctx.input(kB).shape));
   Shape shape = sizes.shape;
@@ -301,7 +301,7 @@ absl::Status MatrixProduct::Infer(InferContext& ctx) const {
   return absl::OkStatus();
 }
 
-Kernel MatrixProduct::Prepare(const PrepareContext& ctx) const {
+Kernel MatMulOperator::Prepare(const PrepareContext& ctx) const {
   const Geometry sizes = GeometryOf(options_, ctx);
   if (ctx.input(kA).dtype == DType::kFloat32) {
     return FloatKernel(options_, weights_ ? &*weights_ : nullptr, sizes, ctx);
@@ -311,7 +311,7 @@ Kernel MatrixProduct::Prepare(const PrepareContext& ctx) const {
       [&]<typename T>() { return ScalarKernel<T>(options_, Products(options_, sizes), ctx); });
 }
 
-absl::StatusOr<Binding> MatrixProduct::BindConstants(const NodeInfo& node) const {
+absl::StatusOr<Binding> MatMulOperator::BindConstants(const NodeInfo& node) const {
   const Tensor* b = node.constant(kB);
   if (b == nullptr || b->dtype() != DType::kFloat32 || b->rank() < 2 || b->size() == 0 ||
       b->size() != b->dim(-2) * b->dim(-1)) {
@@ -319,43 +319,44 @@ absl::StatusOr<Binding> MatrixProduct::BindConstants(const NodeInfo& node) const
   }
   simd::MatrixB matrix = {b->data<float>(), b->dim(-2), b->dim(-1), b->dim(-1), 1};
   if (options_.transpose_b) matrix = {matrix.data, b->dim(-1), b->dim(-2), 1, b->dim(-1)};
-  auto bound = std::make_shared<MatrixProduct>(options_);
+  auto bound = std::make_shared<MatMulOperator>(options_);
   ASSIGN_OR_RETURN(bound->weights_, simd::PackedWeights::Pack(matrix));
   return Binding{bound, {kB}};
 }
 
-std::optional<int> MatrixProduct::RowAxis(const RowContext& ctx, int output) const {
+std::optional<int> MatMulOperator::BatchAxis(const BatchContext& ctx, int output) const {
   // Seen from the output, A and B are operands that broadcast, once the depth axis of each is given
   // size 1 and put where the other has its rows or columns.
   const bool has_vector = ctx.input(kA).rank() == 1 || ctx.input(kB).rank() == 1;
   if (has_vector) {
-    const std::optional<int> rows = ctx.OnlyRowsOf(kA);
+    const std::optional<int> rows = ctx.SoleBatchAxis(kA);
     const bool plain = !options_.transpose_a && !ctx.has_input(kBias) && !ctx.has_input(kResidual);
     return plain && rows && *rows < ctx.input(kA).rank() - 1 ? rows : std::nullopt;
   }
   std::array<ValueInfo, 4> infos;
   std::array<const ValueInfo*, 4> operands = {};
-  std::array<int, 4> row_axes = {};
+  std::array<int, 4> batch_axes = {};
   for (int i = 0; i < ctx.num_inputs(); ++i) {
     if (!ctx.has_input(i)) continue;
     operands[i] = &(infos[i] = ctx.input(i).WithoutContent());
-    row_axes[i] = ctx.row_axis(i);
+    batch_axes[i] = ctx.batch_axis(i);
     if (i != kA && i != kB) continue;
     const int last = infos[i].rank() - 1;
     if (i == kA ? options_.transpose_a : options_.transpose_b) {
       std::swap(infos[i].shape[last - 1], infos[i].shape[last]);
-      if (row_axes[i] >= last - 1) row_axes[i] = 2 * last - 1 - row_axes[i];
+      if (batch_axes[i] >= last - 1) batch_axes[i] = 2 * last - 1 - batch_axes[i];
     }
     const int depth_axis = i == kA ? last : last - 1;
-    if (row_axes[i] == depth_axis) return std::nullopt;
+    if (batch_axes[i] == depth_axis) return std::nullopt;
     infos[i].shape[depth_axis] = 1;
   }
   ValueInfo result = ctx.output(output);
   const std::array<ValueInfo*, 1> outputs = {&result};
-  return RowContext(NodeInfo(operands, outputs), row_axes, ctx.batch_symbol()).BroadcastRows();
+  return BatchContext(NodeInfo(operands, outputs), batch_axes, ctx.batch_symbol())
+      .BroadcastBatchAxis();
 }
 
-double MatrixProduct::Flops(const NodeInfo& node) const {
+double MatMulOperator::Flops(const NodeInfo& node) const {
   const Geometry sizes = GeometryOf(options_, node);
   return 2.0 * static_cast<double>(ElementCount(sizes.shape)) * static_cast<double>(sizes.depth);
 }

@@ -11,7 +11,7 @@ namespace onnxd {
 //   activation(alpha * A * B + beta * bias + residual)
 // A and B are stacks of matrices that broadcast, or vectors, as in NumPy's matmul. The bias and the
 // residual are optional, and broadcast with the product. A residual and an activation need float32.
-class MatrixProduct final : public Operator {
+class MatMulOperator final : public Operator {
  public:
   enum Input : uint8_t { kA, kB, kBias, kResidual };
 
@@ -26,14 +26,14 @@ class MatrixProduct final : public Operator {
     bool is_gemm = false;
   };
 
-  explicit MatrixProduct(const Options& options) : options_(options) {}
+  explicit MatMulOperator(const Options& options) : options_(options) {}
 
   const Options& options() const { return options_; }
 
   absl::Status Infer(InferContext& ctx) const override;
   Kernel Prepare(const PrepareContext& ctx) const override;
   absl::StatusOr<Binding> BindConstants(const NodeInfo& node) const override;
-  std::optional<int> RowAxis(const RowContext& ctx, int output) const override;
+  std::optional<int> BatchAxis(const BatchContext& ctx, int output) const override;
   double Flops(const NodeInfo& node) const override;
 
  private:

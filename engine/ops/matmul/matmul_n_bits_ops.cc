@@ -76,8 +76,8 @@ class MatMulNBits final : public Operator {
     return kernel;
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    const std::optional<int> axis = ctx.OnlyRowsOf(kA);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    const std::optional<int> axis = ctx.SoleBatchAxis(kA);
     return axis && *axis < ctx.input(kA).rank() - 1 ? axis : std::nullopt;
   }
 

@@ -8,7 +8,7 @@
 namespace onnxd {
 namespace {
 
-using Options = MatrixProduct::Options;
+using Options = MatMulOperator::Options;
 
 class Det final : public Operator {
  public:
@@ -36,8 +36,8 @@ class Det final : public Operator {
     return std::move(kernel).WithScratch(size * size * sizeof(double));
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int output) const override {
-    const std::optional<int> rows = ctx.OnlyRowsOf(0);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int output) const override {
+    const std::optional<int> rows = ctx.SoleBatchAxis(0);
     return rows && *rows < ctx.output(output).rank() ? rows : std::nullopt;
   }
 
@@ -79,15 +79,15 @@ Options ReadGemm(NodeReader& node) {
   return options;
 }
 
-OperatorOr MakeMatMul(NodeReader& /*node*/) { return std::make_shared<MatrixProduct>(Options()); }
-OperatorOr MakeGemm(NodeReader& node) { return std::make_shared<MatrixProduct>(ReadGemm(node)); }
+OperatorOr MakeMatMul(NodeReader& /*node*/) { return std::make_shared<MatMulOperator>(Options()); }
+OperatorOr MakeGemm(NodeReader& node) { return std::make_shared<MatMulOperator>(ReadGemm(node)); }
 
 OperatorOr MakeFusedMatMul(NodeReader& node) {
   const Options options = ReadTransposesAndAlpha(node);
   if (node.Bool("transBatchA", false) + node.Bool("transBatchB", false) > 0) {
     return Unsupported("transBatchA and transBatchB must be 0");
   }
-  return std::make_shared<MatrixProduct>(options);
+  return std::make_shared<MatMulOperator>(options);
 }
 
 OperatorOr MakeFusedGemm(NodeReader& node) {
@@ -103,7 +103,7 @@ OperatorOr MakeFusedGemm(NodeReader& node) {
        {"LeakyRelu", Activation::LeakyRelu(node.Float("activation_alpha", 0.01f))},
        {"HardSigmoid", Activation::HardSigmoid(node.Float("activation_alpha", 0.2f),
                                                node.Float("activation_beta", 0.5f))}});
-  return std::make_shared<MatrixProduct>(options);
+  return std::make_shared<MatMulOperator>(options);
 }
 
 }  // namespace

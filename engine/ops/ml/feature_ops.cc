@@ -9,8 +9,8 @@ namespace onnxd {
 namespace {
 
 // Rows stay apart on every axis but the last, which holds the features.
-std::optional<int> RowsBeforeFeatures(const RowContext& ctx) {
-  const std::optional<int> axis = ctx.OnlyRowsOf(0);
+std::optional<int> RowsBeforeFeatures(const BatchContext& ctx) {
+  const std::optional<int> axis = ctx.SoleBatchAxis(0);
   return axis && *axis < ctx.input(0).rank() - 1 ? axis : std::nullopt;
 }
 
@@ -30,8 +30,8 @@ class FeatureMap : public Operator {
     return absl::OkStatus();
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    return parameters_ == 1 ? ctx.OnlyRowsOf(0) : RowsBeforeFeatures(ctx);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    return parameters_ == 1 ? ctx.SoleBatchAxis(0) : RowsBeforeFeatures(ctx);
   }
 
  protected:
@@ -176,7 +176,7 @@ class Normalizer final : public Operator {
     };
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     return RowsBeforeFeatures(ctx);
   }
 
@@ -208,9 +208,9 @@ class ArrayFeatureExtractor final : public Operator {
 
   Kernel Prepare(const PrepareContext& /*ctx*/) const override { return Extract; }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     // Looking labels up in a fixed list gives one long row, in the order of the indices.
-    if (ctx.OnlyRowsOf(1) == 0) return ctx.output(0).rank() - 1;
+    if (ctx.SoleBatchAxis(1) == 0) return ctx.output(0).rank() - 1;
     return RowsBeforeFeatures(ctx);
   }
 
@@ -274,9 +274,9 @@ class FeatureVectorizer final : public Operator {
     };
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     for (int i = 0; i < ctx.num_inputs(); ++i) {
-      if (ctx.row_axis(i) != 0 || ctx.input(i).rank() < 2) return std::nullopt;
+      if (ctx.batch_axis(i) != 0 || ctx.input(i).rank() < 2) return std::nullopt;
     }
     return 0;
   }
@@ -316,7 +316,7 @@ class ZipMap final : public Operator {
 
   Kernel Prepare(const PrepareContext& /*ctx*/) const override { return Kernel::View(); }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     return RowsBeforeFeatures(ctx);
   }
 

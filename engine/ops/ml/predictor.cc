@@ -174,8 +174,8 @@ Kernel Predictor::Prepare(const PrepareContext& ctx) const {
   return kernel;
 }
 
-std::optional<int> Predictor::RowAxis(const RowContext& ctx, int /*output*/) const {
-  if (ctx.input(0).rank() == 2 && ctx.row_axis(0) == 0) return 0;
+std::optional<int> Predictor::BatchAxis(const BatchContext& ctx, int /*output*/) const {
+  if (ctx.input(0).rank() == 2 && ctx.batch_axis(0) == 0) return 0;
   return std::nullopt;
 }
 

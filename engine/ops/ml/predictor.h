@@ -63,7 +63,7 @@ class Predictor : public Operator {
   DType OutputType(const NodeInfo& node, int output) const final;
   absl::Status Infer(InferContext& ctx) const final;
   Kernel Prepare(const PrepareContext& ctx) const final;
-  std::optional<int> RowAxis(const RowContext& ctx, int output) const final;
+  std::optional<int> BatchAxis(const BatchContext& ctx, int output) const final;
   double Flops(const NodeInfo& node) const final;
 
  protected:

@@ -83,10 +83,10 @@ class Concat final : public Operator {
     };
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    const int rows = ctx.row_axis(0);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    const int rows = ctx.batch_axis(0);
     for (int i = 1; i < ctx.num_inputs(); ++i) {
-      if (ctx.row_axis(i) != rows) return std::nullopt;
+      if (ctx.batch_axis(i) != rows) return std::nullopt;
     }
     if (rows == *ResolveAxis(axis_, ctx.output(0).rank()) && ctx.num_inputs() > 1)
       return std::nullopt;
@@ -163,8 +163,8 @@ class Split final : public Operator {
     };
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    return RowsBeside(ctx, axis_);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    return BatchAxisOtherThan(ctx, axis_);
   }
 
  private:

@@ -38,10 +38,11 @@ class ConstantOfShape final : public Operator {
 
   std::optional<int> ShapeOperand() const override { return 0; }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     const Shape& shape = ctx.output(0).shape;
     const auto batch = std::ranges::find(shape, ctx.batch_symbol());
-    if (batch == shape.end() || ctx.row_axis(0) != RowContext::kNoRows) return std::nullopt;
+    if (batch == shape.end() || ctx.batch_axis(0) != BatchContext::kNoBatchAxis)
+      return std::nullopt;
     return batch - shape.begin();
   }
 
@@ -176,8 +177,8 @@ class OneHot final : public Operator {
         .WithScratch(ctx.input(0).size() * int64_t{sizeof(int64_t)});
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    const std::optional<int> rows = ctx.OnlyRowsOf(0);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    const std::optional<int> rows = ctx.SoleBatchAxis(0);
     return rows >= *ResolveAxis(axis_, ctx.output(0).rank()) ? *rows + 1 : rows;
   }
 

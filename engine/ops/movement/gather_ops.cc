@@ -9,7 +9,7 @@
 namespace onnxd {
 namespace {
 
-constexpr int kNoRows = RowContext::kNoRows;
+constexpr int kNoBatchAxis = BatchContext::kNoBatchAxis;
 
 class Gather final : public Operator {
  public:
@@ -55,10 +55,10 @@ class Gather final : public Operator {
         .WithScratch(OffsetsBytes(ctx.input(1)));
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     const int axis = *ResolveAxis(axis_, ctx.input(0).rank());
-    if (const std::optional<int> rows = ctx.OnlyRowsOf(1)) return axis + *rows;
-    const std::optional<int> rows = RowsBeside(ctx, axis);
+    if (const std::optional<int> rows = ctx.SoleBatchAxis(1)) return axis + *rows;
+    const std::optional<int> rows = BatchAxisOtherThan(ctx, axis);
     return rows > axis ? *rows + ctx.input(1).rank() - 1 : rows;
   }
 
@@ -91,12 +91,12 @@ class GatherElements final : public Operator {
     };
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    const int rows = ctx.row_axis(1);
-    if (rows == kNoRows) return std::nullopt;
-    if (rows == *ResolveAxis(axis_, ctx.input(0).rank())) return ctx.OnlyRowsOf(1);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    const int rows = ctx.batch_axis(1);
+    if (rows == kNoBatchAxis) return std::nullopt;
+    if (rows == *ResolveAxis(axis_, ctx.input(0).rank())) return ctx.SoleBatchAxis(1);
     const bool paired =
-        ctx.row_axis(0) == rows && SurelyEqual(ctx.input(0).dim(rows), ctx.input(1).dim(rows));
+        ctx.batch_axis(0) == rows && SurelyEqual(ctx.input(0).dim(rows), ctx.input(1).dim(rows));
     return paired ? std::optional(rows) : std::nullopt;
   }
 
@@ -145,15 +145,15 @@ class GatherND final : public Operator {
         .WithScratch(OffsetsBytes(ctx.input(1)));
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     const int positions = ctx.input(1).rank() - 1;
-    const int rows = ctx.row_axis(1);
-    if (rows == kNoRows) {
-      const int64_t in_slice = ctx.row_axis(0) - batch_axes_ - ctx.input(1).dim(-1);
+    const int rows = ctx.batch_axis(1);
+    if (rows == kNoBatchAxis) {
+      const int64_t in_slice = ctx.batch_axis(0) - batch_axes_ - ctx.input(1).dim(-1);
       return in_slice >= 0 ? std::optional<int>(positions + in_slice) : std::nullopt;
     }
-    const int data_rows = rows < batch_axes_ ? rows : kNoRows;
-    return rows < positions && ctx.row_axis(0) == data_rows ? std::optional(rows) : std::nullopt;
+    const int data_rows = rows < batch_axes_ ? rows : kNoBatchAxis;
+    return rows < positions && ctx.batch_axis(0) == data_rows ? std::optional(rows) : std::nullopt;
   }
 
  private:
@@ -202,8 +202,8 @@ class Compress final : public Operator {
         .WithScratch(OffsetsBytes(ctx.input(1)));
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    return axis_ ? RowsBeside(ctx, *axis_) : std::nullopt;
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    return axis_ ? BatchAxisOtherThan(ctx, *axis_) : std::nullopt;
   }
 
  private:

@@ -156,8 +156,8 @@ class Pad final : public Operator {
         .MakeKernel(input.dtype, constant);
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    const std::optional<int> rows = ctx.OnlyRowsOf(0);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    const std::optional<int> rows = ctx.SoleBatchAxis(0);
     const std::optional<SizeElements> amounts = Amounts(ctx).value_or(std::nullopt);
     if (!rows || !amounts) return std::nullopt;
     const bool untouched =
@@ -243,8 +243,8 @@ class CenterCropPad final : public Operator {
     return Padding(from, to, before, PadMode::kConstant).MakeKernel(ctx.input(0).dtype, {});
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    const std::optional<int> rows = ctx.OnlyRowsOf(0);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    const std::optional<int> rows = ctx.SoleBatchAxis(0);
     return rows && std::ranges::count(*Axes(ctx), *rows) == 0 ? rows : std::nullopt;
   }
 
@@ -291,8 +291,8 @@ class Trilu final : public Operator {
     });
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    return ctx.row_axis(0) < ctx.input(0).rank() - 2 ? ctx.OnlyRowsOf(0) : std::nullopt;
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    return ctx.batch_axis(0) < ctx.input(0).rank() - 2 ? ctx.SoleBatchAxis(0) : std::nullopt;
   }
 
  private:

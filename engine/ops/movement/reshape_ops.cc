@@ -118,8 +118,8 @@ class Reshaping : public Operator {
 
   // The rows land on the first free axis that has as many elements before it as they had, provided
   // that a row fills a whole number of its positions.
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const final {
-    const std::optional<int> rows = ctx.OnlyRowsOf(0);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const final {
+    const std::optional<int> rows = ctx.SoleBatchAxis(0);
     if (!rows) return std::nullopt;
     const Dims from = ctx.input(0).shape;
     const Dims to = ctx.output(0).shape;
@@ -313,8 +313,8 @@ class Dropout final : public Operator {
     };
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    return ctx.OnlyRowsOf(0);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    return ctx.SoleBatchAxis(0);
   }
 
  private:

@@ -11,7 +11,7 @@
 namespace onnxd {
 namespace {
 
-constexpr int kNoRows = RowContext::kNoRows;
+constexpr int kNoBatchAxis = BatchContext::kNoBatchAxis;
 
 enum class Reduction : uint8_t { kNone, kAdd, kMul, kMax, kMin };
 
@@ -119,10 +119,10 @@ class ScatterElements final : public Scattering {
  public:
   explicit ScatterElements(NodeReader& node) : Scattering(node), axis_(node.Int("axis", 0)) {}
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    const int rows = ctx.row_axis(0);
-    const bool apart = rows != kNoRows && rows != *ResolveAxis(axis_, ctx.input(0).rank()) &&
-                       ctx.row_axis(1) == rows && ctx.row_axis(2) == rows &&
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    const int rows = ctx.batch_axis(0);
+    const bool apart = rows != kNoBatchAxis && rows != *ResolveAxis(axis_, ctx.input(0).rank()) &&
+                       ctx.batch_axis(1) == rows && ctx.batch_axis(2) == rows &&
                        SurelyEqual(ctx.input(0).dim(rows), ctx.input(1).dim(rows));
     return apart ? std::optional(rows) : std::nullopt;
   }
@@ -210,9 +210,9 @@ class TensorScatter final : public Operator {
         .MayOverwrite(0);
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    const bool apart =
-        ctx.row_axis(0) == 0 && ctx.row_axis(1) == 0 && (!ctx.has_input(2) || ctx.row_axis(2) == 0);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    const bool apart = ctx.batch_axis(0) == 0 && ctx.batch_axis(1) == 0 &&
+                       (!ctx.has_input(2) || ctx.batch_axis(2) == 0);
     return apart ? std::optional(0) : std::nullopt;
   }
 

@@ -74,8 +74,8 @@ class Slice final : public Operator {
     return CopyKernel({ctx.input(0).dtype, ctx.output(0).shape, strides}, first);
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    const std::optional<int> rows = ctx.OnlyRowsOf(0);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    const std::optional<int> rows = ctx.SoleBatchAxis(0);
     const absl::StatusOr<Cuts> cuts = CutAxes(ctx);
     return rows && cuts.ok() && (*cuts)[*rows].is_whole ? rows : std::nullopt;
   }

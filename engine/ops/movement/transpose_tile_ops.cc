@@ -45,9 +45,9 @@ class Transpose final : public Operator {
     return CopyKernel(StridedCopy::Transposing(input.dtype, input.shape, Permutation(ctx)));
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     const Shape permutation = Permutation(ctx);
-    return std::ranges::find(permutation, ctx.row_axis(0)) - permutation.begin();
+    return std::ranges::find(permutation, ctx.batch_axis(0)) - permutation.begin();
   }
 
  private:
@@ -86,13 +86,13 @@ class Expand final : public Operator {
 
   std::optional<int> ShapeOperand() const override { return 1; }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     const std::optional<Shape> target = target_.Sizes(ctx).value_or(std::nullopt);
-    if (!target || ctx.row_axis(1) != RowContext::kNoRows) return std::nullopt;
+    if (!target || ctx.batch_axis(1) != BatchContext::kNoBatchAxis) return std::nullopt;
     const ValueInfo& input = ctx.input(0);
     const int rank = ctx.output(0).rank();
     const int target_start = rank - static_cast<int>(target->size());
-    if (const int rows = ctx.row_axis(0); rows != RowContext::kNoRows) {
+    if (const int rows = ctx.batch_axis(0); rows != BatchContext::kNoBatchAxis) {
       const int axis = rows + rank - input.rank();
       const int64_t wanted = axis < target_start ? 1 : (*target)[axis - target_start];
       if (wanted == 1 || SurelyEqual(wanted, input.dim(rows))) return axis;
@@ -139,10 +139,11 @@ class Tile final : public Operator {
     return one_axis_ ? std::nullopt : std::optional(1);
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     const absl::StatusOr<Shape> repeats = Repeats(ctx);
-    if (!repeats.ok() || one_axis_ || ctx.row_axis(1) != RowContext::kNoRows) return std::nullopt;
-    if (const int rows = ctx.row_axis(0); rows != RowContext::kNoRows) {
+    if (!repeats.ok() || one_axis_ || ctx.batch_axis(1) != BatchContext::kNoBatchAxis)
+      return std::nullopt;
+    if (const int rows = ctx.batch_axis(0); rows != BatchContext::kNoBatchAxis) {
       return (*repeats)[rows] == 1 ? std::optional(rows) : std::nullopt;
     }
     const auto batch = std::ranges::find(*repeats, ctx.batch_symbol());
@@ -225,8 +226,8 @@ class BlockShuffle final : public Operator {
     return transposing({n, block_, block_, c, h, w}, {0, 3, 4, 1, 5, 2});
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    return ctx.row_axis(0) == 0 ? std::optional(0) : std::nullopt;
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    return ctx.batch_axis(0) == 0 ? std::optional(0) : std::nullopt;
   }
 
  private:
@@ -285,9 +286,9 @@ class ReverseSequence final : public Operator {
     };
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    if (ctx.row_axis(0) != batch_axis_ || ctx.row_axis(1) != 0) return std::nullopt;
-    return ctx.row_axis(0);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    if (ctx.batch_axis(0) != batch_axis_ || ctx.batch_axis(1) != 0) return std::nullopt;
+    return ctx.batch_axis(0);
   }
 
  private:

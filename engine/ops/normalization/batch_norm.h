@@ -28,8 +28,8 @@ class BatchNormalization final : public ImageOperator {
 
   absl::Status Infer(InferContext& ctx) const override;
   Kernel Prepare(const PrepareContext& ctx) const override;
-  std::optional<int> RowAxis(const RowContext& ctx, int) const override {
-    return RowsOfImages(ctx);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int) const override {
+    return BatchAxisOfImages(ctx);
   }
   OperatorPtr InChannelsLast(const NodeInfo& node) const override;
 

@@ -59,8 +59,8 @@ class Lrn final : public ImageOperator {
     };
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int) const override {
-    return RowsOfImages(ctx);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int) const override {
+    return BatchAxisOfImages(ctx);
   }
 
   OperatorPtr InChannelsLast(const NodeInfo&) const override {

@@ -40,7 +40,7 @@ class LayerNorm final : public Operator {
   DType OutputType(const NodeInfo& node, int output) const override;
   absl::Status Infer(InferContext& ctx) const override;
   Kernel Prepare(const PrepareContext& ctx) const override;
-  std::optional<int> RowAxis(const RowContext& ctx, int output) const override;
+  std::optional<int> BatchAxis(const BatchContext& ctx, int output) const override;
 
  private:
   template <typename T>

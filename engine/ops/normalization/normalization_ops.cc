@@ -99,9 +99,9 @@ Kernel LayerNorm::Prepare(const PrepareContext& ctx) const {
   return std::move(kernel).MayOverwrite(0);
 }
 
-std::optional<int> LayerNorm::RowAxis(const RowContext& ctx, int /*output*/) const {
-  if (!ctx.has_output(0) || !ctx.OnlyRowsOf(0)) return std::nullopt;
-  const std::optional<int> rows = ctx.BroadcastRows();
+std::optional<int> LayerNorm::BatchAxis(const BatchContext& ctx, int /*output*/) const {
+  if (!ctx.has_output(0) || !ctx.SoleBatchAxis(0)) return std::nullopt;
+  const std::optional<int> rows = ctx.BroadcastBatchAxis();
   return rows && *rows < *ResolveAxis(options_.axis, ctx.input(0).rank()) ? rows : std::nullopt;
 }
 
@@ -142,8 +142,8 @@ class GroupNorm final : public Operator {
     return std::move(kernel).MayOverwrite(0);
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    return ctx.OnlyRowsOf(0) == 0 ? std::optional(0) : std::nullopt;
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    return ctx.SoleBatchAxis(0) == 0 ? std::optional(0) : std::nullopt;
   }
 
  private:
@@ -188,8 +188,8 @@ class DivideByNorm final : public Operator {
                              [&]<typename T>() { return PrepareFor<T>(ctx.input(0)); });
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    const std::optional<int> rows = ctx.OnlyRowsOf(0);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    const std::optional<int> rows = ctx.SoleBatchAxis(0);
     return rows && !(*AxisSetOf(axes_, ctx.input(0).rank()))[*rows] ? rows : std::nullopt;
   }
 

@@ -61,8 +61,8 @@ class SkipLayerNorm final : public Operator {
     };
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    const std::optional<int> rows = ctx.BroadcastRows();
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    const std::optional<int> rows = ctx.BroadcastBatchAxis();
     return rows && *rows < ctx.input(0).rank() - 1 ? rows : std::nullopt;
   }
 
@@ -133,7 +133,7 @@ class EmbedLayerNorm final : public Operator {
     };
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     const bool shared_positions =
         ctx.has_input(kPositionIds) && ctx.input(kPositionIds).dim(0) == 1;
     const bool apart =

@@ -18,7 +18,7 @@ class Softmax final : public Operator {
 
   absl::Status Infer(InferContext& ctx) const override;
   Kernel Prepare(const PrepareContext& ctx) const override;
-  std::optional<int> RowAxis(const RowContext& ctx, int output) const override;
+  std::optional<int> BatchAxis(const BatchContext& ctx, int output) const override;
 
  private:
   Kind kind_;

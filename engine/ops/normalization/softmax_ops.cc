@@ -161,9 +161,9 @@ Kernel Softmax::Prepare(const PrepareContext& ctx) const {
   return std::move(kernel).MayOverwrite(0);
 }
 
-std::optional<int> Softmax::RowAxis(const RowContext& ctx, int /*output*/) const {
+std::optional<int> Softmax::BatchAxis(const BatchContext& ctx, int /*output*/) const {
   const int axis = *ResolveAxis(axis_, ctx.input(0).rank());
-  const std::optional<int> rows = ctx.OnlyRowsOf(0);
+  const std::optional<int> rows = ctx.SoleBatchAxis(0);
   return rows && (*rows < axis || (*rows > axis && !to_end_)) ? rows : std::nullopt;
 }
 

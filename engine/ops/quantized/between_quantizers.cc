@@ -110,21 +110,21 @@ Kernel BetweenQuantizers::Prepare(const PrepareContext& /*ctx*/) const {
   return [this](RunContext& run) { return Run(run); };
 }
 
-std::optional<int> BetweenQuantizers::RowAxis(const RowContext& ctx, int output) const {
+std::optional<int> BetweenQuantizers::BatchAxis(const BatchContext& ctx, int output) const {
   const auto one_for_all = [&](const Operand& operand) {
     return !ctx.has_input(operand.scale) ||
-           (ctx.row_axis(operand.scale) == RowContext::kNoRows &&
-            ctx.row_axis(operand.zero) == RowContext::kNoRows &&
+           (ctx.batch_axis(operand.scale) == BatchContext::kNoBatchAxis &&
+            ctx.batch_axis(operand.zero) == BatchContext::kNoBatchAxis &&
             (ctx.input(operand.scale).size() == 1 || ctx.constant(operand.value) != nullptr));
   };
   if (!one_for_all(parts_.result)) return std::nullopt;
-  std::vector<int> row_axes;
+  std::vector<int> batch_axes;
   for (const Operand& operand : parts_.operands) {
     if (!one_for_all(operand)) return std::nullopt;
-    row_axes.push_back(ctx.row_axis(operand.value));
+    batch_axes.push_back(ctx.batch_axis(operand.value));
   }
   const InnerNode inner(parts_, ctx);
-  return inner_->RowAxis({{inner.inputs, inner.outputs}, row_axes, ctx.batch_symbol()}, output);
+  return inner_->BatchAxis({{inner.inputs, inner.outputs}, batch_axes, ctx.batch_symbol()}, output);
 }
 
 }  // namespace onnxd

@@ -45,7 +45,7 @@ class BetweenQuantizers final : public Operator {
   bool InfersWithoutRanks() const override { return true; }
   absl::Status Infer(InferContext& ctx) const override;
   Kernel Prepare(const PrepareContext& ctx) const override;
-  std::optional<int> RowAxis(const RowContext& ctx, int output) const override;
+  std::optional<int> BatchAxis(const BatchContext& ctx, int output) const override;
 
  private:
   absl::Status Run(RunContext& run) const;

@@ -32,15 +32,15 @@ void MoveChannelsLast(const Tensor& tensor, void* to, Parallel& parallel) {
 
 }  // namespace
 
-OperatorPtr ByteConvolution::WithForm(const ProductForm& form) const {
-  return std::make_shared<ByteConvolution>(form, geometry_.options());
+OperatorPtr Int8Convolution::WithForm(const MatMulForm& form) const {
+  return std::make_shared<Int8Convolution>(form, geometry_.options());
 }
 
-DType ByteConvolution::OutputType(const NodeInfo& node, int /*output*/) const {
+DType Int8Convolution::OutputType(const NodeInfo& node, int /*output*/) const {
   return form_.OutputType(node);
 }
 
-absl::Status ByteConvolution::Infer(InferContext& ctx) const {
+absl::Status Int8Convolution::Infer(InferContext& ctx) const {
   const ValueInfo& x = ctx.input(form_[kA]);
   RETURN_IF_ERROR(CheckIsImage(x));
   ASSIGN_OR_RETURN(const ImageShape y, geometry_.OutputShape(x.shape, ctx.input(form_[kB]).shape));
@@ -50,15 +50,15 @@ absl::Status ByteConvolution::Infer(InferContext& ctx) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<ByteConvolution::Filters> ByteConvolution::Pack(const Tensor& weights,
+absl::StatusOr<Int8Convolution::Filters> Int8Convolution::Pack(const Tensor& weights,
                                                                simd::ByteSpread a) const {
   const simd::ConvWeights sizes = geometry_.SizesOf(weights.shape());
   const bool is_signed = weights.dtype() == DType::kInt8;
   Filters filters;
   if (geometry_.IsDepthwise(weights.shape())) {
     ASSIGN_OR_RETURN(filters.emplace_back(),
-                     simd::PackedBytes::PackDepthwise({weights.data<uint8_t>(), is_signed,
-                                                       sizes.taps, sizes.groups, 1, sizes.taps}));
+                     simd::PackedInt8::PackDepthwise({weights.data<uint8_t>(), is_signed,
+                                                      sizes.taps, sizes.groups, 1, sizes.taps}));
     return filters;
   }
   ASSIGN_OR_RETURN(const Buffer moved, Buffer::Allocate(weights.size()));
@@ -68,12 +68,12 @@ absl::StatusOr<ByteConvolution::Filters> ByteConvolution::Pack(const Tensor& wei
   for (int64_t group = 0; group < sizes.groups; ++group) {
     const uint8_t* data = moved.data<uint8_t>() + group * sizes.outputs * depth;
     ASSIGN_OR_RETURN(filters.emplace_back(),
-                     simd::PackedBytes::Pack({data, is_signed, depth, sizes.outputs, 1, depth}, a));
+                     simd::PackedInt8::Pack({data, is_signed, depth, sizes.outputs, 1, depth}, a));
   }
   return filters;
 }
 
-absl::Status ByteConvolution::Run(const simd::ConvShape& shape, RunContext& run) const {
+absl::Status Int8Convolution::Run(const simd::ConvShape& shape, RunContext& run) const {
   Filters unbound;
   if (filters_ == nullptr) {
     ASSIGN_OR_RETURN(unbound, Pack(run.input_tensor(form_[kB]), simd::ByteSpread::kAny));
@@ -106,7 +106,7 @@ absl::Status ByteConvolution::Run(const simd::ConvShape& shape, RunContext& run)
       args.c = copies.output + offset;
       if (args.epilogue.addend != nullptr) args.epilogue.addend = copies.addend + offset;
     }
-    const simd::ByteImages images = {args.a, image + x.size(), args.a_stride, channels,
+    const simd::Int8Images images = {args.a, image + x.size(), args.a_stride, channels,
                                      static_cast<uint8_t>(args.a_quantization.zero_point)};
     if (args.b->depthwise) {
       args.locate = [&](int64_t first, int64_t count, const uint8_t** to, int64_t stride) {
@@ -127,14 +127,14 @@ absl::Status ByteConvolution::Run(const simd::ConvShape& shape, RunContext& run)
   return absl::OkStatus();
 }
 
-Kernel ByteConvolution::Prepare(const PrepareContext& ctx) const {
+Kernel Int8Convolution::Prepare(const PrepareContext& ctx) const {
   const ValueInfo& x = ctx.input(form_[kA]);
   const ValueInfo& y = ctx.output(0);
   const Shape& weights = ctx.input(form_[kB]).shape;
   const simd::ConvWeights sizes = geometry_.SizesOf(weights);
   const int64_t product_bytes =
       geometry_.IsDepthwise(weights)
-          ? simd::Int8GemmScratchBytes(simd::PackedBytes::DepthwiseWidth(sizes.taps), sizes.groups,
+          ? simd::Int8GemmScratchBytes(simd::PackedInt8::DepthwiseWidth(sizes.taps), sizes.groups,
                                        ctx.workers())
           : simd::Int8GemmScratchBytes(sizes.taps * sizes.inputs, sizes.outputs, ctx.workers());
   const Copies copies(!channels_last(), x.size(), y.size() * ElementSize(y.dtype), nullptr);
@@ -145,38 +145,39 @@ Kernel ByteConvolution::Prepare(const PrepareContext& ctx) const {
   return kernel;
 }
 
-absl::StatusOr<Binding> ByteConvolution::BindConstants(const NodeInfo& node) const {
+absl::StatusOr<Binding> Int8Convolution::BindConstants(const NodeInfo& node) const {
   const Tensor* weights = node.constant(form_[kB]);
   // Infer has not seen the weights if the image's rank is unknown.
   if (weights == nullptr || weights->size() == 0 || weights->rank() < 3 ||
-      !kByteTypes.contains(weights->dtype()) || weights->dim(0) % geometry_.options().groups != 0) {
+      !kInt8Types.contains(weights->dtype()) || weights->dim(0) % geometry_.options().groups != 0) {
     return Binding{};
   }
   // A picture starts from 0 too, but fills its range.
   const bool reads_picture = weights->dim(1) <= 4;
   ASSIGN_OR_RETURN(Filters filters,
                    Pack(*weights, reads_picture ? simd::ByteSpread::kAny : form_.SpreadOfA(node)));
-  auto bound = std::make_shared<ByteConvolution>(*this);
+  auto bound = std::make_shared<Int8Convolution>(*this);
   bound->filters_ = std::make_shared<Filters>(std::move(filters));
   return Binding{bound, {form_[kB]}};
 }
 
-std::optional<int> ByteConvolution::RowAxis(const RowContext& ctx, int /*output*/) const {
-  return ctx.row_axis(form_[kA]) == 0 && form_.KeepsRows(ctx, 0) ? std::optional(0) : std::nullopt;
+std::optional<int> Int8Convolution::BatchAxis(const BatchContext& ctx, int /*output*/) const {
+  return ctx.batch_axis(form_[kA]) == 0 && form_.KeepsRows(ctx, 0) ? std::optional(0)
+                                                                   : std::nullopt;
 }
 
-double ByteConvolution::Flops(const NodeInfo& node) const {
+double Int8Convolution::Flops(const NodeInfo& node) const {
   return 2.0 * node.output(0).size() * ElementCount(Dims(node.input(form_[kB]).shape).subspan(1));
 }
 
-OperatorPtr ByteConvolution::InChannelsLast(const NodeInfo& /*node*/) const {
+OperatorPtr Int8Convolution::InChannelsLast(const NodeInfo& /*node*/) const {
   if (channels_last()) return nullptr;
   Convolution::Options options = geometry_.options();
   options.layout = Layout::kChannelsLast;
-  return std::make_shared<ByteConvolution>(form_, std::move(options));
+  return std::make_shared<Int8Convolution>(form_, std::move(options));
 }
 
-bool ByteConvolution::IsImageInput(int input) const {
+bool Int8Convolution::IsImageInput(int input) const {
   return input == form_[kA] || input == form_[kAddend];
 }
 

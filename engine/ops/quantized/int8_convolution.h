@@ -9,21 +9,21 @@
 namespace onnxd {
 
 // Every convolution of an 8-bit image, A, with 8-bit weights, B.
-class ByteConvolution final : public ImageOperator, public QuantizedProduct {
+class Int8Convolution final : public ImageOperator, public Int8Operator {
  public:
   // Of `geometry`, only the window, the groups and the layout count.
-  ByteConvolution(const ProductForm& form, Convolution::Options geometry)
+  Int8Convolution(const MatMulForm& form, Convolution::Options geometry)
       : form_(form), geometry_(std::move(geometry)) {}
 
   bool channels_last() const { return geometry_.options().layout == Layout::kChannelsLast; }
-  const ProductForm& form() const override { return form_; }
-  OperatorPtr WithForm(const ProductForm& form) const override;
+  const MatMulForm& form() const override { return form_; }
+  OperatorPtr WithForm(const MatMulForm& form) const override;
 
   DType OutputType(const NodeInfo& node, int output) const override;
   absl::Status Infer(InferContext& ctx) const override;
   Kernel Prepare(const PrepareContext& ctx) const override;
   absl::StatusOr<Binding> BindConstants(const NodeInfo& node) const override;
-  std::optional<int> RowAxis(const RowContext& ctx, int output) const override;
+  std::optional<int> BatchAxis(const BatchContext& ctx, int output) const override;
   double Flops(const NodeInfo& node) const override;
 
   OperatorPtr InChannelsLast(const NodeInfo& node) const override;
@@ -32,12 +32,12 @@ class ByteConvolution final : public ImageOperator, public QuantizedProduct {
 
  private:
   // One for each group, or one for all the channels of a depthwise convolution.
-  using Filters = std::vector<simd::PackedBytes>;
+  using Filters = std::vector<simd::PackedInt8>;
 
   absl::StatusOr<Filters> Pack(const Tensor& weights, simd::ByteSpread a) const;
   absl::Status Run(const simd::ConvShape& shape, RunContext& run) const;
 
-  ProductForm form_;
+  MatMulForm form_;
   Convolution geometry_;
   // Null while the weights are not bound.
   std::shared_ptr<const Filters> filters_;

@@ -35,7 +35,7 @@ struct Stack {
 }  // namespace
 
 // The calls of the kernel: one for each element of `calls`.
-struct ByteMatMul::Sizes {
+struct Int8MatMul::Sizes {
   Shape calls;
   // In calls' worth of A, and in matrices of B.
   Shape a_strides;
@@ -47,21 +47,21 @@ struct ByteMatMul::Sizes {
   int64_t copy_bytes;
 };
 
-OperatorPtr ByteMatMul::WithForm(const ProductForm& form) const {
-  return std::make_shared<ByteMatMul>(form, transpose_a_, transpose_b_);
+OperatorPtr Int8MatMul::WithForm(const MatMulForm& form) const {
+  return std::make_shared<Int8MatMul>(form, transpose_a_, transpose_b_);
 }
 
-DType ByteMatMul::OutputType(const NodeInfo& node, int /*output*/) const {
+DType Int8MatMul::OutputType(const NodeInfo& node, int /*output*/) const {
   return form_.OutputType(node);
 }
 
-absl::Status ByteMatMul::Infer(InferContext& ctx) const {
+absl::Status Int8MatMul::Infer(InferContext& ctx) const {
   const ValueInfo a = ValueInfo::Of(DType::kFloat32, ctx.input(form_[kA]).shape);
   const ValueInfo b = ValueInfo::Of(DType::kFloat32, ctx.input(form_[kB]).shape);
   ValueInfo y;
-  const MatrixProduct same_shape({.transpose_a = transpose_a_,
-                                  .transpose_b = transpose_b_,
-                                  .is_gemm = transpose_a_ || transpose_b_});
+  const MatMulOperator same_shape({.transpose_a = transpose_a_,
+                                   .transpose_b = transpose_b_,
+                                   .is_gemm = transpose_a_ || transpose_b_});
   RETURN_IF_ERROR(InferOutputs(same_shape, std::array{&a, &b}, std::array{&y}));
   const Stack a_stack(a.shape, transpose_a_, true);
   const Stack b_stack(b.shape, transpose_b_, false);
@@ -71,7 +71,7 @@ absl::Status ByteMatMul::Infer(InferContext& ctx) const {
   return absl::OkStatus();
 }
 
-ByteMatMul::Sizes ByteMatMul::Measure(const NodeInfo& node) const {
+Int8MatMul::Sizes Int8MatMul::Measure(const NodeInfo& node) const {
   const ValueInfo& a_info = node.input(form_[kA]);
   Stack a(a_info.shape, transpose_a_, true);
   Stack b(node.input(form_[kB]).shape, transpose_b_, false);
@@ -96,26 +96,26 @@ ByteMatMul::Sizes ByteMatMul::Measure(const NodeInfo& node) const {
           copies ? RoundUp(a_info.size(), kAlignment) : 0};
 }
 
-absl::StatusOr<simd::PackedBytes> ByteMatMul::Pack(const Tensor& b, int64_t matrix,
-                                                   simd::ByteSpread a) const {
+absl::StatusOr<simd::PackedInt8> Int8MatMul::Pack(const Tensor& b, int64_t matrix,
+                                                  simd::ByteSpread a) const {
   const Stack stack(b.shape(), transpose_b_, false);
-  return simd::PackedBytes::Pack(
+  return simd::PackedInt8::Pack(
       {b.data<uint8_t>() + matrix * stack.rows * stack.columns, b.dtype() == DType::kInt8,
        stack.rows, stack.columns, transpose_b_ ? 1 : stack.columns, transpose_b_ ? stack.rows : 1},
       a);
 }
 
-absl::Status ByteMatMul::Run(const Sizes& sizes, RunContext& run) const {
+absl::Status Int8MatMul::Run(const Sizes& sizes, RunContext& run) const {
   const Tensor& a_tensor = run.input_tensor(form_[kA]);
   const auto* a = sizes.copy_bytes > 0 ? run.scratch<uint8_t>() : a_tensor.data<uint8_t>();
-  std::optional<simd::ByteQuantization> dynamic;
+  std::optional<simd::Int8Quantization> dynamic;
   if (a_tensor.dtype() == DType::kFloat32) {
     dynamic = QuantizeDynamically(a_tensor.values<float>(), run.scratch<uint8_t>(), run.parallel());
   } else if (transpose_a_ && a_tensor.size() > 0) {
     simd::Transpose(a_tensor.dtype(), a_tensor.data(), a_tensor.shape(), Shape{1, 0}, run.scratch(),
                     run.parallel());
   }
-  simd::PackedBytes packed;
+  simd::PackedInt8 packed;
   int64_t packed_matrix = -1;
   const int64_t calls = ElementCount(sizes.calls);
   for (int64_t call = 0; call < calls; ++call) {
@@ -138,32 +138,32 @@ absl::Status ByteMatMul::Run(const Sizes& sizes, RunContext& run) const {
   return absl::OkStatus();
 }
 
-Kernel ByteMatMul::Prepare(const PrepareContext& ctx) const {
+Kernel Int8MatMul::Prepare(const PrepareContext& ctx) const {
   const Sizes sizes = Measure(ctx);
   return Kernel([this, sizes](RunContext& run) { return Run(sizes, run); })
       .WithScratch(sizes.copy_bytes +
                    simd::Int8GemmScratchBytes(sizes.depth, sizes.columns, ctx.workers()));
 }
 
-absl::StatusOr<Binding> ByteMatMul::BindConstants(const NodeInfo& node) const {
+absl::StatusOr<Binding> Int8MatMul::BindConstants(const NodeInfo& node) const {
   const Tensor* b = node.constant(form_[kB]);
-  if (b == nullptr || !kByteTypes.contains(b->dtype()) || b->rank() != 2 || b->size() == 0) {
+  if (b == nullptr || !kInt8Types.contains(b->dtype()) || b->rank() != 2 || b->size() == 0) {
     return Binding{};
   }
-  ASSIGN_OR_RETURN(simd::PackedBytes packed, Pack(*b, 0, form_.SpreadOfA(node)));
-  auto bound = std::make_shared<ByteMatMul>(*this);
-  bound->weights_ = std::make_shared<simd::PackedBytes>(std::move(packed));
+  ASSIGN_OR_RETURN(simd::PackedInt8 packed, Pack(*b, 0, form_.SpreadOfA(node)));
+  auto bound = std::make_shared<Int8MatMul>(*this);
+  bound->weights_ = std::make_shared<simd::PackedInt8>(std::move(packed));
   return Binding{bound, {form_[kB]}};
 }
 
-std::optional<int> ByteMatMul::RowAxis(const RowContext& ctx, int /*output*/) const {
-  const int axis = ctx.row_axis(form_[kA]);
-  const bool keeps = axis != RowContext::kNoRows && axis < ctx.input(form_[kA]).rank() - 1 &&
+std::optional<int> Int8MatMul::BatchAxis(const BatchContext& ctx, int /*output*/) const {
+  const int axis = ctx.batch_axis(form_[kA]);
+  const bool keeps = axis != BatchContext::kNoBatchAxis && axis < ctx.input(form_[kA]).rank() - 1 &&
                      !transpose_a_ && ctx.input(form_[kB]).rank() <= 2;
   return keeps && form_.KeepsRows(ctx, axis) ? std::optional(axis) : std::nullopt;
 }
 
-double ByteMatMul::Flops(const NodeInfo& node) const {
+double Int8MatMul::Flops(const NodeInfo& node) const {
   return 2.0 * node.output(0).size() *
          Stack(node.input(form_[kA]).shape, transpose_a_, true).columns;
 }

@@ -8,34 +8,34 @@ namespace onnxd {
 
 // Every matrix product of 8-bit operands. Shapes are as in MatMul. A float32 A is first quantized
 // as DynamicQuantizeLinear would.
-class ByteMatMul final : public Operator, public QuantizedProduct {
+class Int8MatMul final : public Operator, public Int8Operator {
  public:
-  explicit ByteMatMul(const ProductForm& form, bool transpose_a = false, bool transpose_b = false)
+  explicit Int8MatMul(const MatMulForm& form, bool transpose_a = false, bool transpose_b = false)
       : form_(form), transpose_a_(transpose_a), transpose_b_(transpose_b) {}
 
-  const ProductForm& form() const override { return form_; }
-  OperatorPtr WithForm(const ProductForm& form) const override;
+  const MatMulForm& form() const override { return form_; }
+  OperatorPtr WithForm(const MatMulForm& form) const override;
 
   DType OutputType(const NodeInfo& node, int output) const override;
   absl::Status Infer(InferContext& ctx) const override;
   Kernel Prepare(const PrepareContext& ctx) const override;
   absl::StatusOr<Binding> BindConstants(const NodeInfo& node) const override;
-  std::optional<int> RowAxis(const RowContext& ctx, int output) const override;
+  std::optional<int> BatchAxis(const BatchContext& ctx, int output) const override;
   double Flops(const NodeInfo& node) const override;
 
  private:
   struct Sizes;
 
   Sizes Measure(const NodeInfo& node) const;
-  absl::StatusOr<simd::PackedBytes> Pack(const Tensor& b, int64_t matrix, simd::ByteSpread a) const;
+  absl::StatusOr<simd::PackedInt8> Pack(const Tensor& b, int64_t matrix, simd::ByteSpread a) const;
   absl::Status Run(const Sizes& sizes, RunContext& run) const;
 
-  ProductForm form_;
+  MatMulForm form_;
   // Only for matrices.
   bool transpose_a_;
   bool transpose_b_;
   // B, if it is one constant matrix and has been bound.
-  std::shared_ptr<const simd::PackedBytes> weights_;
+  std::shared_ptr<const simd::PackedInt8> weights_;
 };
 
 }  // namespace onnxd

@@ -9,29 +9,29 @@ namespace {
 using enum Role;
 using Factory = std::function<OperatorOr(NodeReader&)>;
 
-Factory MatMulOf(const ProductForm& form) {
-  return [form](NodeReader&) { return std::make_shared<ByteMatMul>(form); };
+Factory MatMulOf(const MatMulForm& form) {
+  return [form](NodeReader&) { return std::make_shared<Int8MatMul>(form); };
 }
 
-Factory ConvolutionOf(const ProductForm& form) {
+Factory ConvolutionOf(const MatMulForm& form) {
   return [form](NodeReader& node) {
     Convolution::Options options = Convolution::Options::Read(node);
     if (node.Bool("channels_last", false)) options.layout = Layout::kChannelsLast;
-    return std::make_shared<ByteConvolution>(form, std::move(options));
+    return std::make_shared<Int8Convolution>(form, std::move(options));
   };
 }
 
 OperatorOr MakeQGemm(NodeReader& node) {
-  ProductForm form = {kA, kAScale, kAZero, kB, kBScale, kBZero, kBias, kYScale, kYZero};
+  MatMulForm form = {kA, kAScale, kAZero, kB, kBScale, kBZero, kBias, kYScale, kYZero};
   form.alpha = node.Float("alpha", 1);
-  return std::make_shared<ByteMatMul>(form, node.Bool("transA", false), node.Bool("transB", false));
+  return std::make_shared<Int8MatMul>(form, node.Bool("transA", false), node.Bool("transB", false));
 }
 
 }  // namespace
 
 void RegisterInt8MatmulConvOps(OperatorRegistry& ops) {
-  const ProductForm integer = {kA, kB, kAZero, kBZero};
-  const ProductForm linear = {kA, kAScale, kAZero, kB, kBScale, kBZero, kYScale, kYZero, kBias};
+  const MatMulForm integer = {kA, kB, kAZero, kBZero};
+  const MatMulForm linear = {kA, kAScale, kAZero, kB, kBScale, kBZero, kYScale, kYZero, kBias};
   ops.Add({.name = "MatMulInteger", .versions = {10}, .make = MatMulOf(integer)});
   ops.Add({.name = "ConvInteger", .versions = {10}, .make = ConvolutionOf(integer)});
   ops.Add({.name = "QLinearConv", .versions = {10}, .make = ConvolutionOf(linear)});

@@ -27,16 +27,16 @@ int64_t Position(const Tensor& tensor, int64_t i) {
 
 }  // namespace
 
-ProductForm::ProductForm() { std::iota(inputs_.begin(), inputs_.end(), 0); }
+MatMulForm::MatMulForm() { std::iota(inputs_.begin(), inputs_.end(), 0); }
 
-ProductForm::ProductForm(std::initializer_list<Role> inputs) {
+MatMulForm::MatMulForm(std::initializer_list<Role> inputs) {
   inputs_.fill(std::numeric_limits<int>::max());
   int input = 0;
   for (const Role role : inputs) inputs_[static_cast<int>(role)] = input++;
 }
 
-DType ProductForm::OutputType(const NodeInfo& node) const {
-  const ProductForm& at = *this;
+DType MatMulForm::OutputType(const NodeInfo& node) const {
+  const MatMulForm& at = *this;
   if (!node.has_input(at[kYScale])) {
     return node.has_input(at[kBScale]) ? DType::kFloat32 : DType::kInt32;
   }
@@ -44,9 +44,9 @@ DType ProductForm::OutputType(const NodeInfo& node) const {
   return node.has_input(zero) ? node.input(zero).dtype : DType::kUint8;
 }
 
-absl::Status ProductForm::Check(const NodeInfo& node, Dims output, Dims per_column,
-                                Dims per_row) const {
-  const ProductForm& at = *this;
+absl::Status MatMulForm::Check(const NodeInfo& node, Dims output, Dims per_column,
+                               Dims per_row) const {
+  const MatMulForm& at = *this;
   const auto check_type = [&](Role role, DTypeSet allowed) {
     if (!node.has_input(at[role]) || allowed.contains(node.input(at[role]).dtype)) {
       return absl::OkStatus();
@@ -76,8 +76,8 @@ absl::Status ProductForm::Check(const NodeInfo& node, Dims output, Dims per_colu
   // A float32 A, which is then quantized on the spot, is the only kind with a B scale but none
   // itself.
   const bool dynamic = node.has_input(at[kBScale]) && !node.has_input(at[kAScale]);
-  RETURN_IF_ERROR(check_type(kA, dynamic ? DTypeSet{DType::kFloat32} : kByteTypes));
-  for (const Role role : {kB, kYZero, kSumZero}) RETURN_IF_ERROR(check_type(role, kByteTypes));
+  RETURN_IF_ERROR(check_type(kA, dynamic ? DTypeSet{DType::kFloat32} : kInt8Types));
+  for (const Role role : {kB, kYZero, kSumZero}) RETURN_IF_ERROR(check_type(role, kInt8Types));
   RETURN_IF_ERROR(check_type(kAZero, {node.input(at[kA]).dtype}));
   RETURN_IF_ERROR(check_type(kBZero, {node.input(at[kB]).dtype}));
   RETURN_IF_ERROR(check_type(kBias, {DType::kInt32, DType::kFloat32}));
@@ -94,30 +94,30 @@ absl::Status ProductForm::Check(const NodeInfo& node, Dims output, Dims per_colu
   if (!MayBe(node.input(at[kAddend]).shape, output)) {
     return Invalid("the addend must have the output's shape, %s", ShapeString(output));
   }
-  return check_type(kAddend, node.has_input(at[kYScale]) ? kByteTypes : DTypeSet{DType::kFloat32});
+  return check_type(kAddend, node.has_input(at[kYScale]) ? kInt8Types : DTypeSet{DType::kFloat32});
 }
 
-bool ProductForm::KeepsRows(const RowContext& ctx, int axis) const {
-  const ProductForm& at = *this;
+bool MatMulForm::KeepsRows(const BatchContext& ctx, int axis) const {
+  const MatMulForm& at = *this;
   if (ctx.input(at[kA]).dtype == DType::kFloat32) return false;
   for (int i = 0; i < ctx.num_inputs(); ++i) {
     if (!ctx.has_input(i) || i == at[kA]) continue;
-    if (ctx.row_axis(i) != (i == at[kAddend] ? axis : RowContext::kNoRows)) return false;
+    if (ctx.batch_axis(i) != (i == at[kAddend] ? axis : BatchContext::kNoBatchAxis)) return false;
     if ((i == at[kAScale] || i == at[kAZero]) && ctx.input(i).size() != 1) return false;
   }
   return true;
 }
 
-simd::ByteSpread ProductForm::SpreadOfA(const NodeInfo& node) const {
+simd::ByteSpread MatMulForm::SpreadOfA(const NodeInfo& node) const {
   constexpr int kNearBottom = 24;
   const Tensor* zero = node.constant((*this)[kAZero]);
-  const bool small = zero != nullptr && zero->size() == 1 && kByteTypes.contains(zero->dtype()) &&
+  const bool small = zero != nullptr && zero->size() == 1 && kInt8Types.contains(zero->dtype()) &&
                      zero->IntAt(0) + (zero->dtype() == DType::kInt8 ? 128 : 0) <= kNearBottom;
   return small ? simd::ByteSpread::kMostlySmall : simd::ByteSpread::kAny;
 }
 
-simd::Int8GemmArgs ProductForm::Arguments(RunContext& run, const Part& part) const {
-  const ProductForm& at = *this;
+simd::Int8GemmArgs MatMulForm::Arguments(RunContext& run, const Part& part) const {
+  const MatMulForm& at = *this;
   const auto operand = [&](Role role) {
     return run.has_input(at[role]) ? &run.input_tensor(at[role]) : nullptr;
   };
@@ -125,7 +125,7 @@ simd::Int8GemmArgs ProductForm::Arguments(RunContext& run, const Part& part) con
     const Tensor* scale = operand(scale_role);
     const Tensor* zero = operand(zero_role);
     if (values == nullptr) values = zero;
-    return simd::ByteQuantization{
+    return simd::Int8Quantization{
         scale == nullptr ? 1 : scale->data<float>()[Position(*scale, part.row)],
         zero == nullptr ? 0 : static_cast<int32_t>(zero->IntAt(Position(*zero, part.row))),
         values != nullptr && values->dtype() == DType::kInt8};

@@ -35,12 +35,12 @@ enum class Role : uint8_t {
 };
 inline constexpr int kRoleCount = static_cast<int>(Role::kSumZero) + 1;
 
-class ProductForm {
+class MatMulForm {
  public:
   // Each role at the input of its own number.
-  ProductForm();
+  MatMulForm();
   // The roles of a node's inputs, in order.
-  ProductForm(std::initializer_list<Role> inputs);
+  MatMulForm(std::initializer_list<Role> inputs);
 
   // Past the end of any node's inputs if there is none.
   int operator[](Role role) const { return inputs_[static_cast<int>(role)]; }
@@ -52,9 +52,9 @@ class ProductForm {
   // the last but one of the other. An empty shape allows only a single value.
   absl::Status Check(const NodeInfo& node, Dims output, Dims per_column, Dims per_row) const;
 
-  // For RowAxis, given that A has rows on `axis` of the output: whether no other operand mixes
+  // For BatchAxis, given that A has rows on `axis` of the output: whether no other operand mixes
   // them.
-  bool KeepsRows(const RowContext& ctx, int axis) const;
+  bool KeepsRows(const BatchContext& ctx, int axis) const;
 
   // A constant zero point near the bottom of the range tells of a ReLU or its like.
   simd::ByteSpread SpreadOfA(const NodeInfo& node) const;
@@ -78,12 +78,12 @@ class ProductForm {
 };
 
 // How rewrites see either kind of operator.
-class QuantizedProduct {
+class Int8Operator {
  public:
-  virtual ~QuantizedProduct() = default;
+  virtual ~Int8Operator() = default;
 
-  virtual const ProductForm& form() const = 0;
-  virtual OperatorPtr WithForm(const ProductForm& form) const = 0;
+  virtual const MatMulForm& form() const = 0;
+  virtual OperatorPtr WithForm(const MatMulForm& form) const = 0;
 };
 
 }  // namespace onnxd

@@ -95,9 +95,9 @@ class Conversion {
 
   void Convert(Run run) const {
     const DType real_type = options_.quantizes ? x_.dtype() : y_.dtype();
-    if (run.step == 0 && kByteTypes.contains(quantized_type_) && real_type == DType::kFloat32 &&
+    if (run.step == 0 && kInt8Types.contains(quantized_type_) && real_type == DType::kFloat32 &&
         precision_ == DType::kFloat32) {
-      const simd::ByteQuantization bytes = {scales_[run.scale],
+      const simd::Int8Quantization bytes = {scales_[run.scale],
                                             static_cast<int32_t>(zeros_[run.scale]),
                                             quantized_type_ == DType::kInt8};
       if (options_.quantizes) {
@@ -250,8 +250,8 @@ Folding LinearQuantizer::folding() const {
   return options_.quantizes ? Folding::kAtOnce : Folding::kAfterRewrites;
 }
 
-std::optional<int> LinearQuantizer::RowAxis(const RowContext& ctx, int /*output*/) const {
-  const std::optional<int> rows = ctx.OnlyRowsOf(kValues);
+std::optional<int> LinearQuantizer::BatchAxis(const BatchContext& ctx, int /*output*/) const {
+  const std::optional<int> rows = ctx.SoleBatchAxis(kValues);
   if (!rows || IsPerTensor(ctx)) return rows;
   const absl::StatusOr<int> axis = ResolveAxis(options_.axis, ctx.input(kValues).rank());
   return options_.block_size == 0 && axis.ok() && *axis != *rows ? rows : std::nullopt;
@@ -261,7 +261,7 @@ OperatorPtr LinearQuantizer::InChannelsLast(const NodeInfo& node) const {
   return IsPerTensor(node) ? std::make_shared<LinearQuantizer>(*this) : nullptr;
 }
 
-simd::ByteQuantization QuantizeDynamically(std::span<const float> values, uint8_t* out,
+simd::Int8Quantization QuantizeDynamically(std::span<const float> values, uint8_t* out,
                                            Parallel& parallel) {
   absl::InlinedVector<simd::ValueRange, 8> ranges(parallel.workers());
   const auto widen = [](simd::ValueRange& range, simd::ValueRange part) {
@@ -271,7 +271,7 @@ simd::ByteQuantization QuantizeDynamically(std::span<const float> values, uint8_
     widen(ranges[worker], simd::RangeWithZero(values.data() + begin, end - begin));
   });
   for (const simd::ValueRange part : ranges) widen(ranges[0], part);
-  const simd::ByteQuantization quantization = ranges[0].ToQuantization();
+  const simd::Int8Quantization quantization = ranges[0].ToQuantization();
   parallel.ForRanges(std::ssize(values), kGrain, [&](int64_t begin, int64_t end, int) {
     simd::Quantize(values.data() + begin, end - begin, quantization, out + begin);
   });

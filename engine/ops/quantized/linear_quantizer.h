@@ -10,7 +10,7 @@
 
 namespace onnxd {
 
-inline constexpr DTypeSet kByteTypes = {DType::kUint8, DType::kInt8};
+inline constexpr DTypeSet kInt8Types = {DType::kUint8, DType::kInt8};
 
 class LinearQuantizer final : public ImageOperator {
  public:
@@ -36,7 +36,7 @@ class LinearQuantizer final : public ImageOperator {
   absl::Status Infer(InferContext& ctx) const override;
   Kernel Prepare(const PrepareContext& ctx) const override;
   Folding folding() const override;
-  std::optional<int> RowAxis(const RowContext& ctx, int output) const override;
+  std::optional<int> BatchAxis(const BatchContext& ctx, int output) const override;
   OperatorPtr InChannelsLast(const NodeInfo& node) const override;
 
  private:
@@ -47,7 +47,7 @@ class LinearQuantizer final : public ImageOperator {
 };
 
 // As DynamicQuantizeLinear: to uint8, over the values' own range.
-simd::ByteQuantization QuantizeDynamically(std::span<const float> values, uint8_t* out,
+simd::Int8Quantization QuantizeDynamically(std::span<const float> values, uint8_t* out,
                                            Parallel& parallel);
 
 }  // namespace onnxd

@@ -43,7 +43,7 @@ class DynamicQuantizeLinear final : public ImageOperator {
   Kernel Prepare(const PrepareContext& ctx) const override {
     return Kernel([](RunContext& run) {
              uint8_t* out = run.has_output(0) ? run.output<uint8_t>(0) : run.scratch<uint8_t>();
-             const simd::ByteQuantization quantization =
+             const simd::Int8Quantization quantization =
                  QuantizeDynamically(run.input_tensor(0).values<float>(), out, run.parallel());
              if (run.has_output(1)) *run.output<float>(1) = quantization.scale;
              if (run.has_output(2)) *run.output<uint8_t>(2) = quantization.zero_point;

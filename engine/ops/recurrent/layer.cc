@@ -242,7 +242,7 @@ absl::Status RecurrentLayer::CheckWeights(const NodeInfo& node, const Sizes& siz
     if (!options_.quantized) {
       return CheckOperand(node, input, name, {DType::kFloat32}, Shape{directions, width, depth});
     }
-    RETURN_IF_ERROR(CheckOperand(node, input, name, kByteTypes, Shape{directions, depth, width}));
+    RETURN_IF_ERROR(CheckOperand(node, input, name, kInt8Types, Shape{directions, depth, width}));
     const Shape shape =
         node.input(scale).rank() == 2 ? Shape{directions, width} : Shape{directions};
     RETURN_IF_ERROR(CheckOperand(node, scale, "each scale", {DType::kFloat32}, shape));
@@ -336,13 +336,13 @@ absl::StatusOr<Binding> RecurrentLayer::BindConstants(const NodeInfo& node) cons
   return Binding{bound, {kW, kR}};
 }
 
-std::optional<int> RecurrentLayer::RowAxis(const RowContext& ctx, int output) const {
+std::optional<int> RecurrentLayer::BatchAxis(const BatchContext& ctx, int output) const {
   if (options_.quantized) return std::nullopt;  // All rows share one scale.
   const int axis = options_.batch_first ? 0 : 1;
   for (int i = 0; i < ctx.num_inputs(); ++i) {
     const bool by_row = i == kX || i == kInitialH || i == kInitialC;
-    const int expected = by_row ? axis : i == kLengths ? 0 : RowContext::kNoRows;
-    if (ctx.has_input(i) && ctx.row_axis(i) != expected) return std::nullopt;
+    const int expected = by_row ? axis : i == kLengths ? 0 : BatchContext::kNoBatchAxis;
+    if (ctx.has_input(i) && ctx.batch_axis(i) != expected) return std::nullopt;
   }
   return output == kY ? 2 * axis : axis;
 }

@@ -60,9 +60,9 @@ class FloatProjection final : public Projection {
   simd::PackedWeights weights_;
 };
 
-class ByteProjection final : public Projection {
+class Int8Projection final : public Projection {
  public:
-  ByteProjection(simd::PackedBytes weights, Tensor scales, Tensor zeros)
+  Int8Projection(simd::PackedInt8 weights, Tensor scales, Tensor zeros)
       : weights_(std::move(weights)), scales_(std::move(scales)), zeros_(std::move(zeros)) {}
 
   void Apply(const Operands& operands, std::byte* scratch, Parallel& parallel) const override {
@@ -85,7 +85,7 @@ class ByteProjection final : public Projection {
   }
 
  private:
-  simd::PackedBytes weights_;
+  simd::PackedInt8 weights_;
   Tensor scales_;
   Tensor zeros_;
 };
@@ -102,10 +102,10 @@ absl::StatusOr<std::shared_ptr<const Projection>> Projection::OfFloats(const flo
 absl::StatusOr<std::shared_ptr<const Projection>> Projection::OfBytes(const Tensor& weights,
                                                                       const Tensor& scales,
                                                                       const Tensor& zeros) {
-  ASSIGN_OR_RETURN(auto packed, simd::PackedBytes::Pack(
-                                    {weights.data<uint8_t>(), weights.dtype() == DType::kInt8,
-                                     weights.dim(0), weights.dim(1), weights.dim(1), 1}));
-  return std::make_shared<ByteProjection>(std::move(packed), scales, zeros);
+  ASSIGN_OR_RETURN(auto packed,
+                   simd::PackedInt8::Pack({weights.data<uint8_t>(), weights.dtype() == DType::kInt8,
+                                           weights.dim(0), weights.dim(1), weights.dim(1), 1}));
+  return std::make_shared<Int8Projection>(std::move(packed), scales, zeros);
 }
 
 int64_t Projection::ScratchForBytes(int64_t rows, int64_t depth, int64_t columns, int workers) {

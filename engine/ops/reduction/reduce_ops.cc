@@ -10,9 +10,9 @@ namespace onnxd {
 namespace {
 
 // The row axis of a reduction's output, given which axes of its input are reduced.
-std::optional<int> RowsAfterReducing(const RowContext& ctx, const AxisSet& reduced,
-                                     bool keep_dims) {
-  const std::optional<int> axis = ctx.OnlyRowsOf(0);
+std::optional<int> BatchAxisAfterReducing(const BatchContext& ctx, const AxisSet& reduced,
+                                          bool keep_dims) {
+  const std::optional<int> axis = ctx.SoleBatchAxis(0);
   if (!axis || reduced[*axis]) return std::nullopt;
   return *axis - (keep_dims ? 0 : std::count(reduced.begin(), reduced.begin() + *axis, true));
 }
@@ -58,9 +58,9 @@ class Reduce final : public Operator {
     return std::move(kernel).WithScratch(reduction.scratch_bytes());
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     if (!KnowsAxes(ctx)) return std::nullopt;
-    return RowsAfterReducing(ctx, *Reduced(ctx), keep_dims_);
+    return BatchAxisAfterReducing(ctx, *Reduced(ctx), keep_dims_);
   }
 
   double Flops(const NodeInfo& node) const override { return node.input(0).size(); }
@@ -121,8 +121,8 @@ class ArgExtreme final : public Operator {
     });
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    return RowsAfterReducing(ctx, *Reduced(ctx), keep_dims_);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    return BatchAxisAfterReducing(ctx, *Reduced(ctx), keep_dims_);
   }
 
  private:
@@ -184,9 +184,10 @@ class Cumulative final : public Operator {
     });
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     if (ctx.constant(1) == nullptr) return std::nullopt;
-    return RowsAfterReducing(ctx, *AxisSetOf(ctx.constant(1)->ToInts(), ctx.input(0).rank()), true);
+    return BatchAxisAfterReducing(ctx, *AxisSetOf(ctx.constant(1)->ToInts(), ctx.input(0).rank()),
+                                  true);
   }
 
  private:

@@ -166,8 +166,8 @@ class TopK final : public Operator {
     return std::move(kernel).WithScratch(ctx.workers() * words * kWord);
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    return RowsBeside(ctx, axis_);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    return BatchAxisOtherThan(ctx, axis_);
   }
 
  private:

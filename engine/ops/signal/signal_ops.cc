@@ -151,11 +151,11 @@ class Dft final : public Operator {
         .MakeKernel(ctx.workers());
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    if ((ctx.has_input(2) && !ctx.constant(2)) || ctx.row_axis(0) == ctx.input(0).rank() - 1) {
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    if ((ctx.has_input(2) && !ctx.constant(2)) || ctx.batch_axis(0) == ctx.input(0).rank() - 1) {
       return std::nullopt;
     }
-    return RowsBeside(ctx, *Axis(ctx));
+    return BatchAxisOtherThan(ctx, *Axis(ctx));
   }
 
  private:
@@ -219,8 +219,8 @@ class Stft final : public Operator {
         .MakeKernel(ctx.workers());
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    return ctx.row_axis(0) == 0 ? ctx.OnlyRowsOf(0) : std::nullopt;
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    return ctx.batch_axis(0) == 0 ? ctx.SoleBatchAxis(0) : std::nullopt;
   }
 
  private:

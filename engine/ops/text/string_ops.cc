@@ -108,8 +108,8 @@ class StringConcat final : public Operator {
     };
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    return ctx.BroadcastRows();
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    return ctx.BroadcastBatchAxis();
   }
 };
 
@@ -250,8 +250,8 @@ class StringNormalizer final : public Operator {
     };
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    return stop_words_.empty() && ctx.input(0).rank() == 1 ? ctx.OnlyRowsOf(0) : std::nullopt;
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    return stop_words_.empty() && ctx.input(0).rank() == 1 ? ctx.SoleBatchAxis(0) : std::nullopt;
   }
 
  private:
@@ -283,8 +283,8 @@ class RegexFullMatch final : public Operator {
     };
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    return ctx.OnlyRowsOf(0);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    return ctx.SoleBatchAxis(0);
   }
 
  private:

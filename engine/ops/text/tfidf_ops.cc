@@ -105,8 +105,8 @@ class TfIdfVectorizer final : public Operator {
     return kernel;
   }
 
-  std::optional<int> RowAxis(const RowContext& ctx, int /*output*/) const override {
-    return RowsBeside(ctx, -1);
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    return BatchAxisOtherThan(ctx, -1);
   }
 
  private:

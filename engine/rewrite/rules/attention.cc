@@ -33,7 +33,7 @@ std::optional<Scores> FindScores(const GraphEditor& graph, ValueId value, int st
   const Node* node = PrivateProducer(graph, value);
   if (node == nullptr || steps < 0) return std::nullopt;
   if (IsOp(*node, "MatMul") || IsOp(*node, "com.microsoft.FusedMatMul")) {
-    const auto* product = node->As<MatrixProduct>();
+    const auto* product = node->As<MatMulOperator>();
     if (product == nullptr || product->options().transpose_a || node->inputs.size() != 2)
       return std::nullopt;
     return Scores{node, product->options().alpha};
@@ -126,7 +126,7 @@ Rewrite FuseProductsAndSoftmax() {
             for (const int i : {kQuery, kKeys, kValues}) {
               if (graph.info(inputs[i]).rank() != rank) return kNoValue;
               const bool swapped =
-                  i == kKeys && scores->product->As<MatrixProduct>()->options().transpose_b;
+                  i == kKeys && scores->product->As<MatMulOperator>()->options().transpose_b;
               options.input_permutations[i] = swapped ? SwappingLastTwo(rank) : InOrder(rank);
               inputs[i] = Absorb(graph, inputs[i], i, options);
             }

@@ -27,7 +27,7 @@ class Region {
     }
   }
 
-  bool has_product() const { return std::ranges::any_of(nodes_, &Node::As<MatrixProduct>); }
+  bool has_product() const { return std::ranges::any_of(nodes_, &Node::As<MatMulOperator>); }
 
   // Adds the nodes again, working on the element `index` of the axis alone. Returns the last.
   ValueId Narrow(int64_t index, GraphPatch& patch) const {
@@ -56,7 +56,7 @@ class Region {
 
   // Whether the input has a part of its own for each place on the axis.
   bool Varies(const Node& node, size_t input) const {
-    if (node.As<MatrixProduct>() && input == MatrixProduct::kB) return false;
+    if (node.As<MatMulOperator>() && input == MatMulOperator::kB) return false;
     const ValueInfo& info = graph_.info(node.inputs[input]);
     return info.rank() >= -axis_ && info.dim(axis_) != 1;
   }
@@ -75,7 +75,7 @@ class Region {
       const int64_t first = norm->options().axis;
       return axis_ < (first < 0 ? first : first - graph_.info(node.inputs[0]).rank());
     }
-    if (const auto* product = node.As<MatrixProduct>()) {
+    if (const auto* product = node.As<MatMulOperator>()) {
       return axis_ < -1 && !product->options().transpose_a &&
              graph_.info(node.inputs[0]).rank() > 1 && graph_.info(node.inputs[1]).rank() == 2;
     }

@@ -11,30 +11,30 @@
 namespace onnxd {
 namespace {
 
-using enum MatrixProduct::Input;
+using enum MatMulOperator::Input;
 
 // A product's node, opened up to be changed.
 struct Product {
   explicit Product(const Node& original)
-      : node(original), options(original.As<MatrixProduct>()->options()) {
+      : node(original), options(original.As<MatMulOperator>()->options()) {
     node.inputs.resize(kResidual + 1, kNoValue);
   }
 
-  bool has(MatrixProduct::Input input) const { return node.inputs[input] != kNoValue; }
+  bool has(MatMulOperator::Input input) const { return node.inputs[input] != kNoValue; }
 
   ValueId AddTo(GraphPatch& patch) {
-    node.op = std::make_shared<MatrixProduct>(options);
+    node.op = std::make_shared<MatMulOperator>(options);
     return patch.AddNode(std::move(node))[0];
   }
 
   Node node;
-  MatrixProduct::Options options;
+  MatMulOperator::Options options;
 };
 
 // A float32 product that has no activation yet, and that only the rest of the pattern reads.
 Pattern Linear(const Capture& product) {
   return Op("").As(product).If([](const GraphEditor& graph, ValueId value) {
-    const auto* op = graph.Producer(value)->As<MatrixProduct>();
+    const auto* op = graph.Producer(value)->As<MatMulOperator>();
     return op != nullptr && op->options().activation.is_none() && graph.UseCount(value) == 1 &&
            graph.info(value).dtype == DType::kFloat32 && graph.info(value).has_rank;
   });
@@ -51,7 +51,7 @@ Rewrite FoldTranspose() {
       .replace =
           [b, transposed](const Match& match, GraphPatch& patch) {
             const int rank = match.info(b).rank();
-            if (rank < 2 || !match.root().As<MatrixProduct>() ||
+            if (rank < 2 || !match.root().As<MatMulOperator>() ||
                 PermutationOf(match.graph(), match.node(transposed)) != SwappingLastTwo(rank)) {
               return kNoValue;
             }
@@ -78,7 +78,7 @@ Rewrite DropFlattening() {
             const GraphEditor& graph = match.graph();
             Shape shape = match.info(x).shape;
             if (shape.empty() || match.info(flat).rank() != 2 || match.info(result).rank() != 2 ||
-                !match.node(result)->As<MatrixProduct>() ||
+                !match.node(result)->As<MatMulOperator>() ||
                 !SurelyEqual(shape.back(), match.info(flat).dim(1))) {
               return kNoValue;
             }

@@ -31,7 +31,7 @@ struct Quantizer {
     const ValueInfo& scale = graph.info(node->inputs[1]);
     const DType precision = op->options().precision;
     if (graph.info(real).dtype != DType::kFloat32 || scale.dtype != DType::kFloat32 ||
-        !kByteTypes.contains(graph.info(bytes).dtype) || !graph.info(bytes).has_rank ||
+        !kInt8Types.contains(graph.info(bytes).dtype) || !graph.info(bytes).has_rank ||
         op->options().block_size != 0 || !scale.is_static() ||
         (precision != DType::kUndefined && precision != DType::kFloat32)) {
       return std::nullopt;
@@ -99,7 +99,7 @@ class Product {
   // The one that gives `value`, if nothing else reads that.
   static std::optional<Product> Behind(const GraphEditor& graph, ValueId value) {
     const Node* node = graph.Producer(value);
-    const auto* op = node == nullptr ? nullptr : node->As<QuantizedProduct>();
+    const auto* op = node == nullptr ? nullptr : node->As<Int8Operator>();
     if (op == nullptr || graph.UseCount(value) != 1 || graph.info(value).rank() == 0) {
       return std::nullopt;
     }
@@ -152,15 +152,15 @@ class Product {
 
   ValueId AddTo(GraphPatch& patch) const {
     return patch.Add(convolution() != nullptr ? "Int8Conv" : "Int8MatMul",
-                     dynamic_cast<const QuantizedProduct&>(*op_).WithForm(form),
+                     dynamic_cast<const Int8Operator&>(*op_).WithForm(form),
                      {inputs_.begin(), inputs_.end()});
   }
 
-  ProductForm form;
+  MatMulForm form;
 
  private:
-  const ByteConvolution* convolution() const {
-    return dynamic_cast<const ByteConvolution*>(op_.get());
+  const Int8Convolution* convolution() const {
+    return dynamic_cast<const Int8Convolution*>(op_.get());
   }
 
   // Counted from the back; 0 if B is a vector.
@@ -208,7 +208,7 @@ ValueId StartProduct(const Match& match, GraphPatch& patch) {
   const GraphEditor& graph = match.graph();
   const Node& root = match.root();
   const auto* convolution = root.As<Convolution>();
-  const auto* matmul = root.As<MatrixProduct>();
+  const auto* matmul = root.As<MatMulOperator>();
   if ((convolution == nullptr && matmul == nullptr) || InputOf(root, 3) != kNoValue)
     return kNoValue;
   const auto a = Quantizer::Behind(graph, root.inputs[0]);
@@ -225,15 +225,15 @@ ValueId StartProduct(const Match& match, GraphPatch& patch) {
   if (weights.size() == 0 || weights.size() / weights.dim(column_axis) > 33'000) return kNoValue;
 
   OperatorPtr op;
-  ProductForm form;
+  MatMulForm form;
   if (convolution != nullptr) {
     if (convolution->options().transposed) return kNoValue;
-    op = std::make_shared<ByteConvolution>(form, convolution->options());
+    op = std::make_shared<Int8Convolution>(form, convolution->options());
     form.activation = convolution->options().activation;
   } else {
-    const MatrixProduct::Options& options = matmul->options();
+    const MatMulOperator::Options& options = matmul->options();
     if (options.transpose_a || options.beta != 1 || weights.rank() != 2) return kNoValue;
-    op = std::make_shared<ByteMatMul>(form, false, options.transpose_b);
+    op = std::make_shared<Int8MatMul>(form, false, options.transpose_b);
     form.alpha = options.alpha;
     form.activation = options.activation;
   }
@@ -317,7 +317,7 @@ class QuantizeRules {
     if (const ValueId same = SameBytesBehind(real); same != kNoValue) return same;
     const Node* producer = editor_.Producer(real);
     if (producer == nullptr || editor_.UseCount(real) != 1) return kNoValue;
-    if (producer->As<QuantizedProduct>()) return Requantize(real);
+    if (producer->As<Int8Operator>()) return Requantize(real);
     if (MovesValues(*producer)) return MoveBytes(*producer);
     simd::Activation clamp;
     if (const auto activation = ActivationOf(*producer, graph_)) {
@@ -392,8 +392,7 @@ ValueId FoldDequantize(const Match& match, GraphPatch& patch) {
 
 void FuseQuantized(Graph& graph, const OperatorRegistry& operators) {
   const auto is_quantized = [](const Node& node) {
-    return node.As<LinearQuantizer>() || node.As<QuantizedProduct>() ||
-           node.As<BetweenQuantizers>();
+    return node.As<LinearQuantizer>() || node.As<Int8Operator>() || node.As<BetweenQuantizers>();
   };
   if (std::ranges::none_of(graph.nodes, is_quantized)) return;
   const auto quantize = [&graph](const Match& match, GraphPatch& patch) {

@@ -158,13 +158,13 @@ void CheckLargest() {
   std::vector<T> in;
   for (const float value : RandomFloats(3 * kChannels, 1))
     in.push_back(static_cast<T>(value * 60 + 60));
-  const Reach reaches[] = {{0, 2}, {kChannels, 2}};
-  const BlendAxis axis = {reaches, kChannels};
+  const PixelWindow windows[] = {{0, 2}, {kChannels, 2}};
+  const PoolResizeAxis axis = {windows, kChannels};
   OnEveryTarget([&] {
     Serial serial;
     std::vector<T> out(2 * kChannels);
-    BlendPixels({Blend::Kind::kMax, DTypeOf<T>(), 1, 0, {&axis, 1}, kChannels}, in.data(),
-                out.data(), serial);
+    PoolResizePixels({PoolResize::Kind::kMax, DTypeOf<T>(), 1, 0, {&axis, 1}, kChannels}, in.data(),
+                     out.data(), serial);
     for (size_t i = 0; i < out.size(); ++i) ASSERT_EQ(out[i], std::max(in[i], in[i + kChannels]));
   });
 }

@@ -19,10 +19,10 @@ std::vector<uint8_t> RandomBytes(int64_t count, int spread, int seed) {
 struct Product {
   template <typename T>
   std::vector<T> Run(const Int8Epilogue& epilogue, ByteSpread hint = ByteSpread::kAny,
-                     ByteMethod method = FastestByteMethod()) const {
-    const ByteMatrix matrix = {b.data(), true, depth, columns, columns, 1};
-    const PackedBytes packed =
-        *(depthwise ? PackedBytes::PackDepthwise(matrix) : PackedBytes::Pack(matrix, hint, method));
+                     Int8Method method = FastestInt8Method()) const {
+    const Int8Matrix matrix = {b.data(), true, depth, columns, columns, 1};
+    const PackedInt8 packed =
+        *(depthwise ? PackedInt8::PackDepthwise(matrix) : PackedInt8::Pack(matrix, hint, method));
     ThreeWorkers parallel;
     const Buffer scratch = *Buffer::Allocate(Int8GemmScratchBytes(packed.a_width(), columns, 3));
     std::vector<T> c(rows * columns);
@@ -61,7 +61,7 @@ struct Product {
   void ExpectExactSums() const {
     const std::vector<int32_t> sums = Sums();
     OnEveryTarget([&] {
-      for (const ByteMethod method : {ByteMethod::kPairs, FastestByteMethod()}) {
+      for (const Int8Method method : {Int8Method::kPairs, FastestInt8Method()}) {
         for (const ByteSpread hint : {ByteSpread::kAny, ByteSpread::kMostlySmall}) {
           EXPECT_EQ(Run<int32_t>({}, hint, method), sums);
         }
@@ -146,7 +146,7 @@ TEST(Int8GemmTest, EpiloguesScaleAddAndRound) {
 
 TEST(QuantizeTest, MatchesAScalarLoop) {
   const std::vector<float> x = RandomFloats(203, 0);
-  const ByteQuantization quantization = {0.006f, -9, true};
+  const Int8Quantization quantization = {0.006f, -9, true};
   std::vector<uint8_t> bytes;
   std::vector<float> reals;
   for (const float value : x) {
