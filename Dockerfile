@@ -9,8 +9,8 @@ ENV LANG=C.UTF-8
 RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates curl make
 WORKDIR /src
 COPY environment.yml ./
-COPY scripts/find-conda.sh scripts/install-deps.sh scripts/
-RUN scripts/install-deps.sh build
+COPY scripts/find-conda.sh scripts/install-deps.sh scripts/build-onnx.sh scripts/onnx-source.txt scripts/
+RUN scripts/install-deps.sh build onnx
 COPY . .
 RUN make package && ln -s onnxd build/package/onnxd/bin/tritonserver && mkdir -p /volume/models
 

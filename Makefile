@@ -129,7 +129,7 @@ help:  ## List these targets. Most take ARGS="..." for the program that they run
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 configure:
-	@scripts/install-deps.sh build
+	@scripts/install-deps.sh build onnx
 	@test -f build/build.ninja || \
 		$(CMAKE) -S . -B build -G Ninja -DCMAKE_PREFIX_PATH="$(ENV)" -DCMAKE_CXX_COMPILER=g++
 
@@ -140,7 +140,7 @@ test-deps:
 	@scripts/install-deps.sh build test
 
 sanitizer-deps:
-	@scripts/install-deps.sh build test sanitizers
+	@scripts/install-deps.sh build onnx test sanitizers
 
 models-deps:
 	@scripts/install-deps.sh models

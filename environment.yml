@@ -1,4 +1,5 @@
-# Everything that building and testing onnxd needs. `make` installs it on first use.
+# What building and testing onnxd needs, but for ONNX, which scripts/build-onnx.sh adds. `make`
+# installs both on first use.
 name: onnxd
 channels:
   - conda-forge
@@ -6,7 +7,6 @@ channels:
 dependencies:
   - libgrpc=1.83.1
   - libprotobuf=7.35.1
-  - libonnx=1.22.0
   - tbb-devel=2023.1
   - libhwy=1.4
   - spdlog=1.17

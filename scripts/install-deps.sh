@@ -3,6 +3,7 @@
 # left alone, and one whose list has changed is updated in place.
 #
 #   build    env/          compiler, libraries and linters
+#   onnx     env/          ONNX's C++ library, built from source; needs `build`
 #   test     venv-test/    Python test tools; needs `build`
 #   sanitizers  env-sanitizers/  Clang, with its sanitizers and libFuzzer
 #   models   venv-models/  exporters and rival runtimes
@@ -55,6 +56,16 @@ install_lists() {
   cat "$@" >"$prefix/.installed"
 }
 
+# It is built again when the libraries that it links may have changed.
+onnx_library() {
+  local inputs=(scripts/onnx-source.txt scripts/build-onnx.sh) mark=$cache/env/.onnx-installed
+  local protobuf=("$cache"/env/conda-meta/libprotobuf-*.json)
+  cat "${inputs[@]}" "${protobuf[@]}" | cmp --silent - "$mark" && return
+  echo "Building ONNX into $cache/env"
+  scripts/build-onnx.sh "$cache/env" scripts/onnx-source.txt
+  cat "${inputs[@]}" "${protobuf[@]}" >"$mark"
+}
+
 # NVIDIA builds it for a newer C library than many systems have, so it runs on env-clients' own.
 perf_analyzer() {
   [ -d "$cache/perf-analyzer" ] || "$cache/env/bin/python" -m pip install --quiet --no-deps \
@@ -69,6 +80,7 @@ flock 9
 for set in "$@"; do
   case $set in
     build) install_lists env environment.yml ;;
+    onnx) onnx_library ;;
     clients)
       install_lists venv-clients tests/clients/requirements.txt
       install_lists env-clients tests/clients/environment.yml
@@ -87,6 +99,6 @@ for set in "$@"; do
       CONDA_SUBDIR=linux-aarch64 install_lists env-arm-libraries tests/arm/libraries.yml
       debian_path googletest usr/src/googletest googletest
       ;;
-    *) echo "Usage: $0 [build|test|sanitizers|models|deploy|clients|arm]..." >&2; exit 2 ;;
+    *) echo "Usage: $0 [build|onnx|test|sanitizers|models|deploy|clients|arm]..." >&2; exit 2 ;;
   esac
 done

@@ -19,7 +19,7 @@ ENVIRONMENT = Path(sys.prefix).resolve()
 PROGRAM = ROOT / "build" / "bin" / "onnxd"
 FOLDER = ROOT / "build" / "package" / "onnxd"
 # Packages whose code is compiled into the program, so that no library file need show them.
-COMPILED_IN = {"cli11", "indicators", "libboost-headers", "libhwy", "libonnx", "fmt", "spdlog"}
+COMPILED_IN = {"cli11", "indicators", "libboost-headers", "libhwy", "fmt", "spdlog"}
 
 
 def bundled_libraries() -> dict[str, Path]:
@@ -55,9 +55,14 @@ def write_licences(libraries: list[Path]) -> None:
     index = ["onnxd is under the Apache License 2.0; see ../LICENSE. It comes with:\n"]
     for record in sorted((ENVIRONMENT / "conda-meta").glob("*.json")):
         package = json.loads(record.read_text())
+        if package["name"] == "libonnx":  # Left by an earlier release's environment.
+            continue
         if package["name"] in COMPILED_IN or names.intersection(package["files"]):
             copy_licences(package, FOLDER / "licenses" / package["name"])
             index.append(f"{package['name']} {package['version']}: {package['license']}")
+    # ONNX is built from source, so conda has no record of it.
+    shutil.copytree(ENVIRONMENT / "share" / "licenses" / "onnx", FOLDER / "licenses" / "libonnx")
+    index.append("libonnx: Apache-2.0")
     index.append(
         '\nThe demo model was trained on "Optical Recognition of Handwritten Digits" by\n'
         "E. Alpaydin and C. Kaynak (UCI Machine Learning Repository, 1998, CC BY 4.0)."
