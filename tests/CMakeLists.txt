@@ -27,7 +27,7 @@ onnxd_tests(engine/kernels onnxd_kernels)
 onnxd_tests(engine/runtime onnxd_engine)
 if(ONNXD_BUILD_SERVER)
   onnxd_tests(server/api onnxd_api)
-  onnxd_tests(server/scheduler onnxd_scheduler)
+  onnxd_tests(server/servables/graph onnxd_servables)
 
   add_executable(load_generator EXCLUDE_FROM_ALL benchmarks/serving/load_generator.cc)
   target_link_libraries(load_generator PRIVATE gRPC::grpc++)

@@ -13,7 +13,7 @@
 #include "absl/status/statusor.h"
 #include "server/api/access.h"
 #include "server/api/inference.h"
-#include "server/registry/registry.h"
+#include "server/lifecycle/registry.h"
 #include "server/scheduler/scheduler_options.h"
 
 namespace inference {

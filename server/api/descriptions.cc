@@ -5,7 +5,7 @@
 #include "server/api/served_model.h"
 #include "server/api/version.h"
 #include "server/api/wire_tensor.h"
-#include "server/registry/config_file.h"
+#include "server/config/config_file.h"
 
 namespace onnxd {
 namespace {

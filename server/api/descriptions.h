@@ -1,7 +1,7 @@
 // A loaded version, described in the messages of inference.proto.
 #pragma once
 
-#include "server/registry/model_version.h"
+#include "server/lifecycle/model_version.h"
 
 namespace inference {
 class ModelConfig;

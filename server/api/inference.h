@@ -11,7 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "engine/model.h"
-#include "server/registry/model_version.h"
+#include "server/lifecycle/model_version.h"
 
 namespace onnxd {
 

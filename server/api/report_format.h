@@ -7,7 +7,7 @@
 
 #include "server/api/json_writer.h"
 #include "server/api/snippets.h"
-#include "server/registry/registry.h"
+#include "server/lifecycle/registry.h"
 
 namespace onnxd {
 

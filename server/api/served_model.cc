@@ -6,9 +6,9 @@
 #include "absl/strings/str_join.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
-#include "server/api/classification.h"
 #include "server/api/json_writer.h"
 #include "server/api/wire_tensor.h"
+#include "server/servables/graph/classification.h"
 
 namespace onnxd {
 namespace {

@@ -7,9 +7,9 @@
 
 #include "absl/status/statusor.h"
 #include "server/api/inference.h"
-#include "server/registry/model_version.h"
-#include "server/scheduler/job.h"
-#include "server/scheduler/model_queue.h"
+#include "server/lifecycle/model_version.h"
+#include "server/servables/graph/job.h"
+#include "server/servables/graph/model_queue.h"
 
 namespace onnxd {
 

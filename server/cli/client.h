@@ -13,7 +13,7 @@
 #include "server/api/snippets.h"
 #include "server/cli/command.h"
 #include "server/cli/model_files.h"
-#include "server/registry/registry.h"
+#include "server/lifecycle/registry.h"
 
 namespace onnxd {
 

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "server/cli/command.h"
-#include "server/cli/commands.h"
+#include "server/cli/commands/commands.h"
 
 int main(int argc, char** argv) {
   std::vector<std::string> arguments(argv + 1, argv + argc);

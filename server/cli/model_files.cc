@@ -4,9 +4,9 @@
 
 #include "engine/base/status.h"
 #include "engine/base/text.h"
-#include "server/registry/manifest.h"
-#include "server/registry/selection.h"
-#include "server/registry/version_loader.h"
+#include "server/lifecycle/version_loader.h"
+#include "server/lifecycle/version_policy.h"
+#include "server/store/manifest.h"
 
 namespace onnxd {
 namespace {

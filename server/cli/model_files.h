@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "server/registry/files.h"
+#include "server/store/files.h"
 
 namespace onnxd {
 

@@ -5,7 +5,7 @@
 
 #include "absl/strings/ascii.h"
 #include "engine/base/status.h"
-#include "server/registry/files.h"
+#include "server/store/files.h"
 
 namespace onnxd {
 

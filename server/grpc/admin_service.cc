@@ -4,9 +4,9 @@
 #include "absl/strings/str_cat.h"
 #include "engine/base/text.h"
 #include "onnxd/v1/admin.pb.h"
-#include "server/api/classification.h"
 #include "server/api/wire_tensor.h"
 #include "server/grpc/router.h"
+#include "server/servables/graph/classification.h"
 
 namespace onnxd {
 namespace {

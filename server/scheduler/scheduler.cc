@@ -6,7 +6,7 @@
 #include <future>
 
 #include "absl/strings/str_format.h"
-#include "server/scheduler/batch.h"
+#include "server/servables/graph/batch.h"
 
 namespace onnxd {
 namespace {

@@ -7,9 +7,9 @@
 #include <thread>
 #include <vector>
 
-#include "server/scheduler/job.h"
-#include "server/scheduler/model_queue.h"
 #include "server/scheduler/scheduler_options.h"
+#include "server/servables/graph/job.h"
+#include "server/servables/graph/model_queue.h"
 
 namespace onnxd {
 

@@ -4,8 +4,8 @@
 #include <future>
 
 #include "absl/strings/str_split.h"
-#include "server/http/request_parser.h"
-#include "server/http/routes.h"
+#include "server/http/routes/routes.h"
+#include "server/http/transport/request_parser.h"
 #include "tests/fuzz/fuzzed_api.h"
 #include "tests/fuzz/fuzzer.h"
 

@@ -10,7 +10,7 @@ from scripts.layering import violations
         ("engine/ops/ml/trees.cc", "engine/ops/registry.h"),
         ("engine/model.cc", "engine/import/import.h"),
         ("engine/import/tensor.cc", "onnx/onnx_pb.h"),
-        ("server/registry/store.cc", "engine/model.h"),
+        ("server/store/store.cc", "engine/model.h"),
         ("tests/engine/ops/conv_test.cc", "server/api/infer.h"),
     ],
 )
@@ -24,7 +24,7 @@ def test_downward_include_is_allowed(path, included):
         ("engine/kernels/gemm/gemm.cc", "engine/ops/conv.h"),
         ("engine/runtime/plan.cc", "engine/model.h"),
         ("engine/model.cc", "server/metrics/metrics.h"),
-        ("server/http/routes.cc", "server/grpc/service.h"),
+        ("server/http/routes/routes.cc", "server/grpc/service.h"),
         ("engine/ops/conv/conv_ops.cc", "onnx/onnx_pb.h"),
         ("server/api/infer.cc", "grpcpp/grpcpp.h"),
     ],

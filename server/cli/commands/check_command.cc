@@ -1,0 +1,175 @@
+// onnxd check and onnxd upload, which differ in whether the model is kept.
+#include <iostream>
+
+#include "engine/base/status.h"
+#include "engine/base/text.h"
+#include "server/cli/client.h"
+#include "server/cli/commands/check_fix.h"
+#include "server/cli/commands/commands.h"
+#include "server/cli/output.h"
+#include "server/lifecycle/repository_check.h"
+#include "server/store/names.h"
+
+namespace onnxd {
+namespace {
+
+struct Settings {
+  std::string model;
+  std::string name;
+  std::string fix;
+  bool json = false;
+  bool all = false;
+  ClientOptions client;
+};
+
+std::vector<Flag> CommonFlags(Settings& s, std::string model_help) {
+  return {
+      {.names = "MODEL", .target = &s.model, .help = std::move(model_help), .required = true},
+      JsonFlag(s.json),
+      {.names = "--all", .target = &s.all, .help = "List every finding, however many are alike"}};
+}
+
+ReportView ViewOf(const Settings& s, const Endpoint& endpoint) {
+  ReportView view{.subject = s.model, .name = s.name, .endpoint = endpoint, .all_findings = s.all};
+  if (!s.name.empty()) return view;
+  view.name = DefaultModelName(s.model);
+  view.upload_command = absl::StrCat(
+      "onnxd upload ", ShellWord(s.model), " --name=", ShellWord(view.name),
+      s.client.server.empty() ? "" : absl::StrCat(" --server=", ShellWord(s.client.server)));
+  return view;
+}
+
+// A check if there is no name.
+int SendToServer(const Settings& s) {
+  const absl::StatusOr<ModelFiles> files = CollectModelFiles(s.model);
+  if (!files.ok()) return Fail(files.status(), kExitUsage, s.json);
+  const auto client = Client::Create(s.client, Privilege::kAdmin);
+  if (!client.ok()) return Fail(client.status(), kExitUsage, s.json);
+  const absl::StatusOr<Client::Sent> sent = (*client)->Send(*files, s.name);
+  if (!sent.ok()) {
+    const bool our_fault = absl::IsInvalidArgument(sent.status());
+    return Fail(sent.status(), our_fault ? kExitUsage : kExitServerFailed, s.json);
+  }
+  return PrintResult(sent->result, ViewOf(s, sent->endpoint), s.json);
+}
+
+// Every finding, each with its model in front of its place.
+Report Combined(const CheckedRepository& repository) {
+  Report all{.findings = repository.findings};
+  for (const CheckedVersion& checked : repository.versions) {
+    for (Finding finding : checked.report.findings) {
+      finding.place = absl::StrCat("model ", Quoted(checked.name), ", ", finding.place);
+      all.findings.push_back(std::move(finding));
+    }
+  }
+  return all;
+}
+
+std::string RepositoryJson(const CheckedRepository& repository, const Report& all) {
+  JsonWriter json;
+  json.BeginObject().Key("verdict").String(VerdictName(all.verdict()));
+  WriteFindings(all.findings, json.Key("findings"));
+  json.Key("models").BeginArray();
+  for (const CheckedVersion& checked : repository.versions) {
+    json.BeginObject().Key("name").String(checked.name).Key("version").Int(checked.version);
+    WriteReportMembers(checked.report, json);
+    json.EndObject();
+  }
+  return json.EndArray().EndObject().Take();
+}
+
+std::string RepositoryText(const CheckedRepository& repository, const Settings& s) {
+  int64_t accepted = 0;
+  std::string text = FindingsText(repository.findings, s.all);
+  for (const auto& [name, version, report] : repository.versions) {
+    if (report.verdict() != Verdict::kRejected) ++accepted;
+    absl::StrAppend(&text, Quoted(name), version == 0 ? "" : absl::StrCat(" version ", version),
+                    " ", VerdictText(report), ".\n", FindingsText(report.findings, s.all));
+  }
+  return absl::StrCat(Printable(s.model), ": ", accepted, " of ",
+                      Counted(std::ssize(repository.versions), "model version"),
+                      " can be served.\n\n", text);
+}
+
+int CheckFolder(const Settings& s) {
+  const absl::StatusOr<CheckedRepository> repository = CheckRepository(s.model, VersionLoader({}));
+  if (!repository.ok()) return Fail(repository.status(), kExitRefused, s.json);
+  if (repository->versions.empty()) {
+    return Fail(Invalid("%s holds no model; expected NAME/VERSION/model.onnx, VERSION/NAME.onnx or "
+                        "an .onnx file",
+                        Quoted(s.model)),
+                kExitUsage, s.json);
+  }
+  const Report all = Combined(*repository);
+  std::cout << (s.json ? RepositoryJson(*repository, all) + "\n" : RepositoryText(*repository, s));
+  return all.verdict() == Verdict::kRejected ? kExitRefused : 0;
+}
+
+int Check(const Settings& s) {
+  if (!s.fix.empty()) {
+    if (s.client.server.empty()) return WriteRepairedCopy(s.model, s.fix, s.all, s.json);
+    return Fail(Invalid("--fix works on a local file, so leave --server out"), kExitUsage, s.json);
+  }
+  if (!s.client.server.empty()) return SendToServer(s);
+  if (IsRepository(s.model)) return CheckFolder(s);
+  const absl::StatusOr<ModelSource> model = ReadModelAt("", s.model);
+  if (!model.ok()) return Fail(NoSuchFile(s.model), kExitUsage, s.json);
+  const bool is_folder = IsFolder(s.model);
+  const ModelVersion checked = VersionLoader({}).Load({.model = *model,
+                                                       .version = 1,
+                                                       .verify = is_folder,
+                                                       .run_samples = is_folder,
+                                                       .serve = false});
+  return PrintResult({.report = checked.report}, ViewOf(s, {}), s.json);
+}
+
+int UploadModel(Settings& s) {
+  if (s.name.empty()) s.name = DefaultModelName(s.model);
+  const absl::Status status = CheckModelName(s.name);
+  return status.ok() ? SendToServer(s) : Fail(status, kExitUsage, s.json);
+}
+
+}  // namespace
+
+Command CheckCommand() {
+  const auto s = std::make_shared<Settings>();
+  s->client.server.clear();
+  std::vector<Flag> flags = CommonFlags(*s, "An .onnx file, its folder, or a repository");
+  flags.push_back(
+      {"--fix", &s->fix, "Write a standard copy, with each warning's repair made", "FILE"});
+  return {
+      .name = "check",
+      .summary = "Say whether a model runs, and what is wrong with it if not.",
+      .details = R"(A model's folder also has its config.pbtxt, labels and test_data_set_N checked.
+A model repository is checked model by model. Nothing is stored.
+Exit codes: 0 accepted, 1 refused, 2 wrong usage, 3 the server failed.
+
+Examples:
+  onnxd check resnet.onnx
+  onnxd check resnet.onnx --fix standard.onnx
+  onnxd check /models --json
+  onnxd check resnet.onnx --server models.example.com:8001)",
+      .flags = WithClientFlags(std::move(flags), s->client),
+      .run = [s] { return Check(*s); }};
+}
+
+Command UploadCommand() {
+  const auto s = std::make_shared<Settings>();
+  std::vector<Flag> flags = CommonFlags(*s, "An .onnx file, or its folder");
+  flags.insert(flags.begin() + 1,
+               {"--name", &s->name, "The name to serve it under; by default the file's", "NAME"});
+  return {.name = "upload",
+          .summary = "Send a model to a server, which checks, stores and serves it.",
+          .details =
+              R"(A file brings its external data. A folder also brings its config.pbtxt, labels and
+test_data_set_N; the model is then refused unless it gives those samples' outputs.
+Exit codes: 0 accepted, 1 refused, 2 wrong usage, 3 the server failed.
+
+Examples:
+  onnxd upload resnet.onnx --name resnet
+  onnxd upload exports/bert/ --name bert --server models.example.com:8001 --tls)",
+          .flags = WithClientFlags(std::move(flags), s->client),
+          .run = [s] { return UploadModel(*s); }};
+}
+
+}  // namespace onnxd

@@ -1,0 +1,178 @@
+// The subcommands that make one small call: models, rollback, delete and health.
+#include <functional>
+
+#include "absl/strings/str_join.h"
+#include "absl/time/time.h"
+#include "engine/base/status.h"
+#include "engine/base/text.h"
+#include "server/cli/client.h"
+#include "server/cli/commands/commands.h"
+#include "server/cli/output.h"
+
+namespace onnxd {
+namespace {
+
+struct Settings {
+  std::string name;
+  int64_t version = 0;
+  bool unpin = false;
+  bool every_version = false;
+  bool json = false;
+  ClientOptions client;
+};
+
+using Action = absl::Status (*)(Client&, const Settings&);
+
+int Call(const Settings& s, Privilege needed, Action action) {
+  const auto client = Client::Create(s.client, needed);
+  if (!client.ok()) return Fail(client.status(), kExitUsage, s.json);
+  const absl::Status status = action(**client, s);
+  return status.ok() ? 0 : FailCall(status, s.json);
+}
+
+std::string NoteOn(const IndexEntry& entry) {
+  std::vector<std::string> notes;
+  if (entry.active) notes.emplace_back("active");
+  if (entry.pinned) notes.emplace_back("pinned");
+  if (!entry.findings.empty()) notes.push_back(VerdictText({.findings = entry.findings}));
+  if (notes.empty()) notes.push_back(entry.reason);
+  return absl::StrJoin(notes, ", ");
+}
+
+absl::Status List(Client& client, const Settings& s) {
+  constexpr size_t kHashDigits = 12;
+  ASSIGN_OR_RETURN(const std::vector<IndexEntry> index, client.ListModels(s.name));
+  if (s.json || index.empty()) {
+    PrintLine(s.json ? IndexJson(index) : "There are no models. `onnxd upload MODEL` adds one.");
+    return absl::OkStatus();
+  }
+  std::vector<std::vector<std::string>> rows = {
+      {"NAME", "VERSION", "STATE", "SIZE", "WRITTEN (UTC)", "SHA-256", "NOTE"}};
+  for (const IndexEntry& entry : index) {
+    const absl::Time written = absl::FromUnixSeconds(entry.modified);
+    rows.push_back(
+        {entry.name, entry.version == 0 ? "-" : absl::StrCat(entry.version),
+         std::string(ModelStateName(entry.state)), HumanBytes(entry.bytes),
+         entry.modified == 0 ? "-" : absl::FormatTime("%F %R", written, absl::UTCTimeZone()),
+         entry.sha256.empty() ? "-" : entry.sha256.substr(0, kHashDigits), NoteOn(entry)});
+  }
+  PrintTable(rows);
+  // Warnings are spelled out only for a model that was asked about.
+  for (const IndexEntry& entry : index) {
+    if (entry.findings.empty() || (entry.reason.empty() && s.name.empty())) continue;
+    PrintLine(absl::StrCat("\n", Quoted(entry.name), " version ", entry.version, ":\n",
+                           absl::StripSuffix(FindingsText(entry.findings, false), "\n")));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Rollback(Client& client, const Settings& s) {
+  ASSIGN_OR_RETURN(const int64_t active, client.Rollback(s.name, s.version, s.unpin));
+  const std::string pinned = absl::StrCat(", until the next upload or `onnxd rollback ",
+                                          ShellWord(Printable(s.name)), " --unpin`.");
+  PrintLine(s.json ? RollbackJson(s.name, active, !s.unpin)
+                   : absl::StrCat(Quoted(s.name), " serves version ", active,
+                                  s.unpin ? ", and is not pinned." : pinned));
+  return absl::OkStatus();
+}
+
+absl::Status Delete(Client& client, const Settings& s) {
+  ASSIGN_OR_RETURN(const std::vector<int64_t> removed, client.Delete(s.name, s.version));
+  PrintLine(s.json ? DeletionJson(s.name, removed)
+                   : absl::StrCat("Deleted version", removed.size() == 1 ? " " : "s ",
+                                  absl::StrJoin(removed, ", "), " of ", Quoted(s.name), "."));
+  return absl::OkStatus();
+}
+
+absl::Status Health(Client& client, const Settings&) {
+  ASSIGN_OR_RETURN(const bool ready, client.Ready());
+  if (!ready) return absl::FailedPreconditionError("the server is not ready");
+  PrintLine("ready");
+  return absl::OkStatus();
+}
+
+Flag NameFlag(Settings& s) {
+  return {.names = "NAME", .target = &s.name, .help = "The model", .required = true};
+}
+
+Flag VersionFlag(Settings& s, std::string names, std::string help) {
+  return {.names = std::move(names),
+          .target = &s.version,
+          .help = std::move(help),
+          .value_name = "N",
+          .min = 1};
+}
+
+constexpr std::string_view kExitCodes =
+    "Exit codes: 0 done, 1 refused, 2 wrong usage, 3 the server failed.";
+
+}  // namespace
+
+Command ModelsCommand() {
+  const auto s = std::make_shared<Settings>();
+  return {.name = "models",
+          .summary = "List a server's models and their versions.",
+          .details = absl::StrCat("A version that did not load is listed with its findings.\n",
+                                  kExitCodes),
+          .flags = WithClientFlags(
+              {{.names = "NAME", .target = &s->name, .help = "Only this model"}, JsonFlag(s->json)},
+              s->client),
+          .run = [s] { return Call(*s, Privilege::kAdmin, List); }};
+}
+
+Command RollbackCommand() {
+  const auto s = std::make_shared<Settings>();
+  return {.name = "rollback",
+          .summary = "Serve an earlier version of a model.",
+          .details = absl::StrCat(
+              "The version stays pinned, across restarts, until the next upload.\n", kExitCodes, R"(
+
+Examples:
+  onnxd rollback resnet
+  onnxd rollback resnet --to 3
+  onnxd rollback resnet --unpin)"),
+          .flags = WithClientFlags(
+              {NameFlag(*s),
+               VersionFlag(*s, "--to,--version", "This version, not the one before the active one"),
+               {.names = "--unpin", .target = &s->unpin, .help = "Go back to the newest version"},
+               JsonFlag(s->json)},
+              s->client),
+          .run = [s] {
+            if (!s->unpin || s->version == 0) return Call(*s, Privilege::kAdmin, Rollback);
+            return Fail(Invalid("give --to or --unpin, but not both"), kExitUsage, s->json);
+          }};
+}
+
+Command DeleteCommand() {
+  const auto s = std::make_shared<Settings>();
+  return {.name = "delete",
+          .summary = "Remove a model, or one version, from a server's store.",
+          .details = absl::StrCat(
+              "This cannot be undone. The version numbers are not used again.\n", kExitCodes, R"(
+
+Examples:
+  onnxd delete resnet --version 3
+  onnxd delete resnet --all)"),
+          .flags = WithClientFlags(
+              {NameFlag(*s),
+               VersionFlag(*s, "--version", "Remove this version"),
+               {.names = "--all", .target = &s->every_version, .help = "Remove every version"},
+               JsonFlag(s->json)},
+              s->client),
+          .run = [s] {
+            if (s->every_version == (s->version == 0)) return Call(*s, Privilege::kAdmin, Delete);
+            return Fail(Invalid("give either --version N or --all"), kExitUsage, s->json);
+          }};
+}
+
+Command HealthCommand() {
+  const auto s = std::make_shared<Settings>();
+  s->client.timeout_seconds = 5;
+  return {.name = "health",
+          .summary = "Ask a server whether it is ready.",
+          .details = "Exit codes: 0 ready, 1 not ready, 2 wrong usage, 3 no answer.",
+          .flags = WithClientFlags({}, s->client),
+          .run = [s] { return Call(*s, Privilege::kNone, Health); }};
+}
+
+}  // namespace onnxd

@@ -1,0 +1,25 @@
+// Reads Triton's model configuration. What it says is checked against the graph in config_fit.h.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "server/config/serving_config.h"
+#include "server/store/findings.h"
+
+namespace onnxd {
+
+enum class ConfigSyntax : uint8_t { kText, kJson };
+
+// Nothing if it cannot be parsed. `model_name` is what its `name` must be, or empty for any. What
+// the file leaves out of a tensor stays unset: kUndefined, or `any_rank`.
+std::optional<ServingConfig> ParseConfig(std::string_view text, ConfigSyntax syntax,
+                                         std::string_view model_name, FileFindings& findings);
+
+// The number of Triton's DataType; 0 for a type that it lacks.
+int ConfigTypeNumber(DType dtype);
+// "TYPE_FP32".
+std::string ConfigTypeName(DType dtype);
+
+}  // namespace onnxd

@@ -1,0 +1,97 @@
+#include "server/http/routes/call.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
+#include "engine/base/memory.h"
+#include "server/http/routes/json_reader.h"
+#include "server/http/transport/compression.h"
+
+namespace onnxd {
+namespace {
+
+HttpResponse TooLarge(int64_t max_bytes) {
+  return ErrorResponse(
+      absl::ResourceExhaustedError(absl::StrFormat(
+          "the request is larger than the %d bytes that --max-request-bytes allows", max_bytes)),
+      413);
+}
+
+class BufferedExchange final : public Exchange {
+ public:
+  BufferedExchange(Call call, int64_t max_bytes, CallHandler handler)
+      : state_(std::make_shared<State>(std::move(call))),
+        max_bytes_(max_bytes),
+        handler_(handler) {}
+
+  Refusal Append(std::string_view piece) override {
+    const int64_t needed = size_ + std::ssize(piece);
+    if (needed > max_bytes_) return TooLarge(max_bytes_);
+    if (needed + kPadding > state_->body.size()) {
+      absl::StatusOr<Buffer> larger = Buffer::Allocate(CapacityFor(needed) + kPadding);
+      if (!larger.ok()) return ErrorResponse(larger.status());
+      std::copy_n(state_->body.data<char>(), size_, larger->data<char>());
+      state_->body = *std::move(larger);
+    }
+    std::ranges::copy(piece, state_->body.data<char>() + size_);
+    size_ = needed;
+    return std::nullopt;
+  }
+
+  void Finish(Respond respond) override {
+    if (size_ > 0) std::fill_n(state_->body.data<char>() + size_, kPadding, ' ');
+    Call& call = state_->call;
+    call.body = {state_->body.data<char>(), static_cast<size_t>(size_)};
+    call.cancelled = &state_->cancelled;
+    handler_(call, [state = state_, respond = std::move(respond)](HttpResponse response) {
+      if (response.status == 200) Compress(state->call.request.Header("Accept-Encoding"), response);
+      // Clients that reconnect are sent to a replica that is not draining.
+      response.close = !state->call.api.Ready();
+      respond(std::move(response));
+    });
+  }
+
+  void Cancel() override { state_->cancelled = true; }
+
+ private:
+  static constexpr int64_t kPadding = kJsonPadding;
+
+  struct State {
+    Call call;
+    Buffer body;
+    std::atomic<bool> cancelled = false;
+  };
+
+  // Memory follows the bytes that came, and not what Content-Length promises.
+  int64_t CapacityFor(int64_t needed) const {
+    constexpr int64_t kFirstBytes = 1 << 20;
+    const int64_t promised = state_->call.request.content_length.value_or(0);
+    if (needed > promised) return std::min(2 * needed, max_bytes_);
+    return std::min(promised, std::max(4 * needed, kFirstBytes));
+  }
+
+  std::shared_ptr<State> state_;
+  int64_t max_bytes_;
+  CallHandler handler_;
+  int64_t size_ = 0;
+};
+
+}  // namespace
+
+Admission WholeBody(Call call, int64_t max_bytes, CallHandler handler) {
+  if (call.request.content_length > max_bytes) return TooLarge(max_bytes);
+  return std::make_unique<BufferedExchange>(std::move(call), max_bytes, handler);
+}
+
+void RespondFromBackground(Api& api, const Respond& respond,
+                           std::function<absl::StatusOr<HttpResponse>()> work) {
+  const absl::Status started =
+      api.InBackground([respond, work = std::move(work)] { respond(ResponseOrError(work())); });
+  if (!started.ok()) respond(ErrorResponse(started));
+}
+
+HttpResponse ResponseOrError(absl::StatusOr<HttpResponse> result) {
+  return result.ok() ? *std::move(result) : ErrorResponse(result.status());
+}
+
+}  // namespace onnxd

@@ -1,0 +1,41 @@
+// What the routes are written in terms of.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "server/api/api.h"
+#include "server/http/transport/message.h"
+
+namespace onnxd {
+
+// An authorized request that matched a route.
+struct Call {
+  Api& api;
+  HttpRequest request;
+  Caller caller;
+  // From the path, decoded. Empty where the route has none.
+  std::string name;
+  std::string version;
+  // Filled for the routes that WholeBody serves, and followed by kJsonPadding.
+  std::string_view body;
+  const std::atomic<bool>* cancelled = nullptr;
+};
+
+// `call` lives as long as `respond`, or a copy of it, does.
+using CallHandler = void (*)(Call& call, const Respond& respond);
+
+// Gathers the body in memory, within the limit and the memory budget, and then calls `handler`.
+Admission WholeBody(Call call, int64_t max_bytes, CallHandler handler);
+
+// For work that blocks. It runs on another thread, unless too many are busy.
+void RespondFromBackground(Api& api, const Respond& respond,
+                           std::function<absl::StatusOr<HttpResponse>()> work);
+
+HttpResponse ResponseOrError(absl::StatusOr<HttpResponse> result);
+
+}  // namespace onnxd

@@ -1,0 +1,256 @@
+#include "server/http/routes/infer_json.h"
+
+#include <utf8_validity.h>
+
+#include <algorithm>
+
+#include "absl/functional/function_ref.h"
+#include "absl/strings/str_cat.h"
+#include "engine/base/memory.h"
+#include "engine/base/status.h"
+#include "engine/base/text.h"
+#include "server/api/wire_tensor.h"
+#include "server/http/routes/json_reader.h"
+
+namespace onnxd {
+namespace {
+
+using ParameterSink = absl::FunctionRef<absl::Status(std::string_view key, const Parameter&)>;
+
+absl::Status ReadParameters(const JsonValue& owner, ParameterSink sink) {
+  ASSIGN_OR_RETURN(const auto* members, owner.Optional<JsonValue::Object>("parameters"));
+  if (members == nullptr) return absl::OkStatus();
+  for (const JsonValue::Member& member : *members) {
+    // Nothing that onnxd acts on is null, a list or an object.
+    RETURN_IF_ERROR(std::visit(
+        [&]<typename T>(const T& value) {
+          if constexpr (std::is_arithmetic_v<T> || std::is_same_v<T, std::string>) {
+            return sink(member.key, Parameter(value));
+          } else {
+            return absl::OkStatus();
+          }
+        },
+        member.value.content));
+  }
+  return absl::OkStatus();
+}
+
+template <typename T>
+absl::StatusOr<const T*> OptionalParameter(const JsonValue& owner, std::string_view key) {
+  const JsonValue* parameters = owner.Find("parameters");
+  return parameters == nullptr ? nullptr : parameters->Optional<T>(key);
+}
+
+absl::StatusOr<Shape> ReadShape(const JsonValue& input) {
+  ASSIGN_OR_RETURN(const auto* sizes, input.Required<JsonValue::Array>("shape"));
+  Shape shape;
+  for (const JsonValue& size : *sizes) {
+    if (size.As<int64_t>() == nullptr) {
+      return Invalid("\"shape\" holds %s; expected only integers", size.KindName());
+    }
+    shape.push_back(*size.As<int64_t>());
+  }
+  return shape;
+}
+
+// Takes a binary input's bytes off the front of `binary`.
+absl::StatusOr<Tensor> ReadInput(const JsonValue& input, std::string_view& binary) {
+  RETURN_IF_ERROR(ReadParameters(input, CheckInputParameter));
+  ASSIGN_OR_RETURN(const auto* datatype, input.Required<std::string>("datatype"));
+  ASSIGN_OR_RETURN(const DType dtype, ParseDatatype(*datatype));
+  ASSIGN_OR_RETURN(const Shape shape, ReadShape(input));
+  ASSIGN_OR_RETURN(const auto* size, OptionalParameter<int64_t>(input, "binary_data_size"));
+  ASSIGN_OR_RETURN(const auto* data, input.Optional<JsonValue::Data>("data"));
+  if ((size == nullptr) == (data == nullptr)) {
+    return Invalid("expected either \"data\" or the parameter binary_data_size, but it has %s",
+                   data == nullptr ? "neither" : "both");
+  }
+  if (data != nullptr) return TensorFromJson(data->text, dtype, shape);
+  if (*size < 0 || *size > std::ssize(binary)) {
+    return Invalid(
+        "binary_data_size is %d, but the body has %s left after the JSON and the "
+        "inputs before this one",
+        *size, Counted(std::ssize(binary), "byte"));
+  }
+  const std::string_view bytes = binary.substr(0, *size);
+  binary.remove_prefix(*size);
+  return TensorFromRaw(dtype, shape, bytes);
+}
+
+absl::StatusOr<std::string> NameOf(const JsonValue& item, std::string_view list, size_t index) {
+  const absl::StatusOr<const std::string*> name = item.Required<std::string>("name");
+  if (!name.ok()) return At(absl::StrCat(list, "[", index, "]"), name.status());
+  return **name;
+}
+
+absl::Status ReadOutput(const JsonValue& item, RequestedOutput& output, ReplyForm& form) {
+  RETURN_IF_ERROR(ReadParameters(item, [&](std::string_view key, const Parameter& value) {
+    return output.SetParameter(key, value);
+  }));
+  ASSIGN_OR_RETURN(const bool* binary, OptionalParameter<bool>(item, "binary_data"));
+  if (binary != nullptr && *binary != form.binary_by_default)
+    form.exceptions.push_back(output.name);
+  return absl::OkStatus();
+}
+
+absl::Status WriteData(const InferOutput& output, JsonWriter& json) {
+  const Tensor& tensor = output.tensor;
+  json.Key("data").BeginArray();
+  for (int64_t i = 0; i < tensor.size(); ++i) {
+    if (tensor.dtype() == DType::kString &&
+        !utf8_range::IsStructurallyValid(tensor.data<std::string>()[i])) {
+      return Invalid(
+          "element %d of output %s is not UTF-8, so JSON cannot hold it; ask for it "
+          "with the parameter binary_data",
+          i, Quoted(output.name));
+    }
+    WriteElement(tensor, i, json);
+  }
+  json.EndArray();
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status DecodeInferBody(std::string_view body, std::optional<int64_t> json_size,
+                             InferRequest& request, ReplyForm& form) {
+  if (json_size > std::ssize(body)) {
+    return Invalid("Inference-Header-Content-Length is %d, but the body has only %s", *json_size,
+                   Counted(std::ssize(body), "byte"));
+  }
+  const size_t split = json_size.value_or(body.size());
+  std::string_view binary = body.substr(split);
+  ASSIGN_OR_RETURN(const JsonValue root, ParseJsonObject(body.substr(0, split)));
+  ASSIGN_OR_RETURN(const auto* id, root.Optional<std::string>("id"));
+  if (id != nullptr) form.id = *id;
+  RETURN_IF_ERROR(ReadParameters(root, [&](std::string_view key, const Parameter& value) {
+    return request.SetParameter(key, value);
+  }));
+  ASSIGN_OR_RETURN(const bool* all_binary, OptionalParameter<bool>(root, "binary_data_output"));
+  form.binary_by_default = all_binary != nullptr && *all_binary;
+
+  ASSIGN_OR_RETURN(const auto* inputs, root.Required<JsonValue::Array>("inputs"));
+  for (const JsonValue& input : *inputs) {
+    ASSIGN_OR_RETURN(std::string name, NameOf(input, "inputs", request.inputs.size()));
+    absl::StatusOr<Tensor> tensor = ReadInput(input, binary);
+    if (!tensor.ok()) return At(absl::StrCat("input ", Quoted(name)), tensor.status());
+    request.inputs.push_back({std::move(name), *std::move(tensor)});
+  }
+  if (!binary.empty()) {
+    return Invalid("the inputs' binary_data_size add up to %d, but the JSON is followed by %s",
+                   body.size() - split - binary.size(), Counted(body.size() - split, "byte"));
+  }
+  ASSIGN_OR_RETURN(const auto* outputs, root.Optional<JsonValue::Array>("outputs"));
+  for (size_t i = 0; outputs != nullptr && i < outputs->size(); ++i) {
+    RequestedOutput& output = request.outputs.emplace_back();
+    ASSIGN_OR_RETURN(output.name, NameOf((*outputs)[i], "outputs", i));
+    const absl::Status status = ReadOutput((*outputs)[i], output, form);
+    if (!status.ok()) return At(absl::StrCat("output ", Quoted(output.name)), status);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status DecodeRawBody(std::string_view body, const ServingConfig& config,
+                           InferRequest& request, ReplyForm& form) {
+  constexpr std::string_view kRaw =
+      "Inference-Header-Content-Length is 0, which needs a model with";
+  if (config.inputs.size() != 1) {
+    return Invalid("%s one input, but this one has %d", kRaw, config.inputs.size());
+  }
+  const TensorConfig& input = config.inputs[0];
+  Shape pattern = input.dims;
+  if (config.max_batch_size > 0) pattern.insert(pattern.begin(), 1);
+  const bool is_string = input.dtype == DType::kString;
+  const std::optional<Shape> shape =
+      ShapeForCount(pattern, is_string ? 1 : std::ssize(body) / ElementSize(input.dtype));
+  if (!shape) {
+    return Invalid("%s at most one free size, but its input is %s", kRaw, ShapeString(pattern));
+  }
+  form.binary_by_default = true;
+  absl::StatusOr<Tensor> tensor;
+  if (is_string) {
+    const std::string element(body);
+    tensor = Tensor::Of<std::string>(*shape, {&element, 1});
+  } else {
+    tensor = TensorFromRaw(input.dtype, *shape, body);
+  }
+  if (!tensor.ok()) return At(absl::StrCat("input ", Quoted(input.name)), tensor.status());
+  request.inputs.push_back({input.name, *std::move(tensor)});
+  return absl::OkStatus();
+}
+
+void WriteElement(const Tensor& tensor, int64_t index, JsonWriter& json) {
+  switch (tensor.dtype()) {
+    case DType::kFloat32:
+      json.Float(tensor.data<float>()[index]);
+      break;
+    case DType::kFloat16:
+    case DType::kBFloat16:
+      json.Float(static_cast<float>(tensor.DoubleAt(index)));
+      break;
+    case DType::kFloat64:
+      json.Double(tensor.data<double>()[index]);
+      break;
+    case DType::kString:
+      json.String(tensor.data<std::string>()[index]);
+      break;
+    case DType::kBool:
+      json.Bool(tensor.IntAt(index) != 0);
+      break;
+    case DType::kUint64:
+      json.Uint(tensor.data<uint64_t>()[index]);
+      break;
+    default:
+      json.Int(tensor.IntAt(index));
+  }
+}
+
+absl::StatusOr<EncodedReply> EncodeInferReply(std::string_view name, std::string_view version,
+                                              const std::vector<InferOutput>& outputs,
+                                              const ReplyForm& form) {
+  // A float's text, and as much again while the string grows.
+  constexpr int64_t kTextBytes = 32;
+  const auto is_binary = [&](const InferOutput& output) {
+    return form.binary_by_default != (std::ranges::count(form.exceptions, output.name) > 0);
+  };
+  int64_t binary_bytes = 0;
+  int64_t text_bytes = 0;
+  for (const InferOutput& output : outputs) {
+    const int64_t raw = RawSize(output.tensor);
+    if (is_binary(output)) {
+      binary_bytes += raw;
+    } else {
+      text_bytes += std::max(2 * raw, output.tensor.size() * kTextBytes);
+    }
+  }
+  ASSIGN_OR_RETURN(const Reservation room, Reservation::Make(binary_bytes + text_bytes));
+
+  JsonWriter json;
+  json.BeginObject().Key("model_name").String(name).Key("model_version").String(version);
+  if (form.id) json.Key("id").String(*form.id);
+  json.Key("outputs").BeginArray();
+  for (const InferOutput& output : outputs) {
+    json.BeginObject().Key("name").String(output.name);
+    json.Key("datatype").String(DatatypeName(output.tensor.dtype()));
+    json.Key("shape").Ints(output.tensor.shape());
+    const bool binary = is_binary(output);
+    if (binary || !output.class_labels.empty()) {
+      json.Key("parameters").BeginObject();
+      if (binary) json.Key("binary_data_size").Int(RawSize(output.tensor));
+      if (!output.class_labels.empty()) json.Key(kClassLabelsParameter).String(output.class_labels);
+      json.EndObject();
+    }
+    if (!binary) RETURN_IF_ERROR(WriteData(output, json));
+    json.EndObject();
+  }
+  EncodedReply reply{.body = json.EndArray().EndObject().Take()};
+  if (std::ranges::none_of(outputs, is_binary)) return reply;
+  reply.json_size = std::ssize(reply.body);
+  reply.body.reserve(reply.body.size() + binary_bytes);
+  for (const InferOutput& output : outputs) {
+    if (is_binary(output)) AppendRaw(output.tensor, reply.body);
+  }
+  return reply;
+}
+
+}  // namespace onnxd

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "server/store/upload.h"
+
+namespace onnxd {
+
+// Hands the parts of a multipart/form-data body to an upload as they arrive. Each is a file, named
+// by its filename or else by its field.
+class MultipartReader {
+ public:
+  // Empty unless `content_type` is multipart/form-data.
+  static std::string BoundaryOf(std::string_view content_type);
+
+  MultipartReader(std::string_view boundary, Upload& upload);
+
+  absl::Status Append(std::string_view piece);
+  absl::Status Finish() const;
+
+ private:
+  enum class Place : uint8_t { kPreamble, kHeaders, kContent, kEnd };
+
+  // These take what they can off `rest`, and move on to the next place once they are through.
+  absl::Status ReadContent(std::string_view& rest);
+  absl::Status ReadHeaders(std::string_view& rest);
+
+  std::string delimiter_;
+  Upload& upload_;
+  Place place_ = Place::kPreamble;
+  // The line end lets the first delimiter look like the others.
+  std::string pending_ = "\r\n";
+};
+
+}  // namespace onnxd

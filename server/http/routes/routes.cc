@@ -1,0 +1,205 @@
+#include "server/http/routes/routes.h"
+
+#include <algorithm>
+#include <span>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "engine/base/status.h"
+#include "engine/base/text.h"
+#include "server/api/json_writer.h"
+#include "server/http/routes/admin_routes.h"
+#include "server/http/routes/page_route.h"
+#include "server/http/routes/v2_routes.h"
+#include "server/http/transport/compression.h"
+
+namespace onnxd {
+namespace {
+
+using enum Privilege;
+using Answer = absl::StatusOr<HttpResponse> (*)(Call&);
+
+template <Answer answer>
+void Now(Call& call, const Respond& respond) {
+  respond(ResponseOrError(answer(call)));
+}
+
+template <Answer answer>
+void Later(Call& call, const Respond& respond) {
+  RespondFromBackground(call.api, respond, [&call] { return answer(call); });
+}
+
+absl::StatusOr<HttpResponse> ListRoutes(Call&);
+
+absl::StatusOr<HttpResponse> NotImplemented(Call&) {
+  return Unsupported("onnxd has no shared memory, trace settings or log settings");
+}
+
+struct Route {
+  std::string_view method;
+  // {name} and {version} take one segment each, and * all the rest.
+  std::string_view path;
+  Privilege privilege;
+  // One of the two is set.
+  CallHandler with_body = nullptr;
+  Admission (*streaming)(Call) = nullptr;
+};
+
+// The first that matches is taken.
+constexpr Route kRoutes[] = {
+    {"GET", "/metrics", kNone, Now<rest::Metrics>},
+    {"GET", "/v2/health/live", kNone, Now<rest::Live>},
+    {"GET", "/v2/health/ready", kNone, Now<rest::Ready>},
+    // The metrics port has only the routes above.
+    {"POST", "/v2/models/{name}/infer", kInference, rest::Infer},
+    {"POST", "/v2/models/{name}/versions/{version}/infer", kInference, rest::Infer},
+    {"GET", "/v2", kInference, Now<rest::ServerMetadata>},
+    {"GET", "/v2/models/stats", kInference, Now<rest::ModelStatistics>},
+    {"GET", "/v2/models/{name}", kInference, Now<rest::ModelMetadata>},
+    {"GET", "/v2/models/{name}/versions/{version}", kInference, Now<rest::ModelMetadata>},
+    {"GET", "/v2/models/{name}/ready", kInference, Now<rest::ModelReady>},
+    {"GET", "/v2/models/{name}/versions/{version}/ready", kInference, Now<rest::ModelReady>},
+    {"GET", "/v2/models/{name}/config", kInference, Now<rest::ModelConfig>},
+    {"GET", "/v2/models/{name}/versions/{version}/config", kInference, Now<rest::ModelConfig>},
+    {"GET", "/v2/models/{name}/stats", kInference, Now<rest::ModelStatistics>},
+    {"GET", "/v2/models/{name}/versions/{version}/stats", kInference, Now<rest::ModelStatistics>},
+    {"POST", "/v2/repository/index", kInference, Now<rest::RepositoryIndex>},
+    {"POST", "/v2/repository/models/{name}/load", kAdmin, Later<rest::Load>},
+    {"POST", "/v2/repository/models/{name}/unload", kAdmin, Later<rest::Unload>},
+    {"*", "/v2/systemsharedmemory/*", kInference, Now<NotImplemented>},
+    {"*", "/v2/cudasharedmemory/*", kInference, Now<NotImplemented>},
+    {"*", "/v2/trace/setting", kInference, Now<NotImplemented>},
+    {"*", "/v2/models/{name}/trace/setting", kInference, Now<NotImplemented>},
+    {"*", "/v2/logging", kInference, Now<NotImplemented>},
+
+    {"GET", "/", kNone, Now<rest::PageFile>},
+    {"GET", "/page/{name}", kNone, Now<rest::PageFile>},
+    {"GET", "/onnxd/v1", kInference, Now<ListRoutes>},
+    {"PUT", "/onnxd/v1/check", kAdmin, nullptr, rest::CheckModel},
+    {"POST", "/onnxd/v1/check", kAdmin, nullptr, rest::CheckModel},
+    {"GET", "/onnxd/v1/models", kAdmin, Now<rest::ListModels>},
+    {"GET", "/onnxd/v1/models/{name}", kAdmin, Now<rest::ListModels>},
+    {"PUT", "/onnxd/v1/models/{name}", kAdmin, nullptr, rest::UploadModel},
+    {"POST", "/onnxd/v1/models/{name}", kAdmin, nullptr, rest::UploadModel},
+    {"DELETE", "/onnxd/v1/models/{name}", kAdmin, Later<rest::DeleteModel>},
+    {"DELETE", "/onnxd/v1/models/{name}/versions/{version}", kAdmin, Later<rest::DeleteModel>},
+    {"POST", "/onnxd/v1/models/{name}/rollback", kAdmin, Later<rest::RollbackModel>},
+};
+constexpr size_t kMetricsRoutes = 3;
+
+absl::StatusOr<HttpResponse> ListRoutes(Call&) {
+  JsonWriter json;
+  json.BeginObject().Key("routes").BeginArray();
+  for (const Route& route : kRoutes) {
+    json.BeginObject().Key("method").String(route.method).Key("path").String(route.path);
+    json.Key("token").String(route.privilege == kNone    ? "none"
+                             : route.privilege == kAdmin ? "admin"
+                                                         : "inference");
+    json.EndObject();
+  }
+  return HttpResponse{.body = json.EndArray().EndObject().Take()};
+}
+
+absl::StatusOr<std::string> PercentDecoded(std::string_view text) {
+  std::string decoded;
+  for (size_t i = 0; i < text.size(); ++i) {
+    std::string byte(1, text[i]);
+    if (text[i] == '%') {
+      if (i + 2 >= text.size() || !absl::HexStringToBytes(text.substr(i + 1, 2), &byte)) {
+        return Invalid("the path has a %% that two hex digits do not follow, in %s", Quoted(text));
+      }
+      i += 2;
+    }
+    decoded += byte;
+  }
+  return decoded;
+}
+
+// The path is cut before it is decoded, so an encoded slash stays within its segment.
+struct Match {
+  std::string_view name;
+  std::string_view version;
+};
+
+std::string_view TakeSegment(std::string_view& path) {
+  const std::string_view segment = path.substr(0, path.find('/', 1));
+  path.remove_prefix(segment.size());
+  return segment;
+}
+
+std::optional<Match> MatchPath(std::string_view pattern, std::string_view path) {
+  Match match;
+  while (!pattern.empty()) {
+    const std::string_view wanted = TakeSegment(pattern);
+    const std::string_view found = TakeSegment(path);
+    if (wanted == "/*") return match;
+    if (wanted.starts_with("/{") && found.size() > 1) {
+      (wanted == "/{name}" ? match.name : match.version) = found.substr(1);
+    } else if (wanted != found) {
+      return std::nullopt;
+    }
+  }
+  return path.empty() || path == "/" ? std::optional(match) : std::nullopt;
+}
+
+Admission Admit(Api& api, const Route& route, const Match& match, int64_t max_bytes,
+                HttpRequest& request) {
+  Caller caller{.peer = request.peer,
+                .authorization = std::string(request.Header("Authorization")),
+                .host = std::string(request.Header("Host")),
+                .origin = std::string(request.Header("Origin"))};
+  absl::Status status = api.Authorize(caller, route.privilege);
+  absl::StatusOr<std::string> name = PercentDecoded(match.name);
+  absl::StatusOr<std::string> version = PercentDecoded(match.version);
+  status.Update(name.status());
+  status.Update(version.status());
+  if (!status.ok()) return ErrorResponse(status);
+
+  const std::string encoding(request.Header("Content-Encoding"));
+  Call call{api, std::move(request), std::move(caller), *std::move(name), *std::move(version)};
+  // Those who need no token may not make the server hold a body.
+  if (route.privilege == kNone && call.request.content_length != 0) {
+    return ErrorResponse(Invalid("this route takes no body"));
+  }
+  Admission admission = route.streaming != nullptr
+                            ? route.streaming(std::move(call))
+                            : WholeBody(std::move(call), max_bytes, route.with_body);
+  auto* exchange = std::get_if<std::unique_ptr<Exchange>>(&admission);
+  return exchange == nullptr ? std::move(admission) : WithInflation(encoding, std::move(*exchange));
+}
+
+}  // namespace
+
+HttpHandler RestHandler(Api& api, const HttpOptions& options) {
+  const std::span<const Route> routes(kRoutes,
+                                      options.metrics_only ? kMetricsRoutes : std::size(kRoutes));
+  return [&api, routes, max_bytes = options.max_request_bytes](HttpRequest request) -> Admission {
+    const std::string path = request.target.substr(0, request.target.find('?'));
+    std::vector<std::string_view> allowed;
+    for (const Route& route : routes) {
+      const std::optional<Match> match = MatchPath(route.path, path);
+      if (!match) continue;
+      if (route.method == request.method || route.method == "*") {
+        return Admit(api, route, *match, max_bytes, request);
+      }
+      if (std::ranges::count(allowed, route.method) == 0) allowed.push_back(route.method);
+    }
+    if (allowed.empty()) {
+      return ErrorResponse(absl::NotFoundError(absl::StrCat("there is no route ", Quoted(path),
+                                                            routes.size() == kMetricsRoutes
+                                                                ? " on the metrics port"
+                                                                : "; GET /onnxd/v1 lists them")));
+    }
+    HttpResponse response =
+        ErrorResponse(Invalid("%s takes %s, but got %s", Quoted(path),
+                              absl::StrJoin(allowed, " or "), Printable(request.method)),
+                      405);
+    response.headers.emplace_back("Allow", absl::StrJoin(allowed, ", "));
+    return response;
+  };
+}
+
+}  // namespace onnxd

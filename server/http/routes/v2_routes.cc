@@ -1,0 +1,210 @@
+#include "server/http/routes/v2_routes.h"
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "engine/base/memory.h"
+#include "engine/base/status.h"
+#include "engine/base/text.h"
+#include "inference.pb.h"
+#include "server/api/json_writer.h"
+#include "server/http/routes/infer_json.h"
+#include "server/http/routes/json_reader.h"
+
+namespace onnxd::rest {
+namespace {
+
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+
+constexpr std::string_view kJsonSizeHeader = "Inference-Header-Content-Length";
+
+void WriteMessage(const Message& message, JsonWriter& json);
+
+// Item `index` of a repeated field, or with -1 a single one.
+void WriteField(const Message& message, const FieldDescriptor* field, int index, JsonWriter& json) {
+  const google::protobuf::Reflection& from = *message.GetReflection();
+#define ONNXD_GET(Type) \
+  (index < 0 ? from.Get##Type(message, field) : from.GetRepeated##Type(message, field, index))
+  // clang-format off
+  switch (field->cpp_type()) {
+    case FieldDescriptor::CPPTYPE_INT32: json.Int(ONNXD_GET(Int32)); break;
+    case FieldDescriptor::CPPTYPE_INT64: json.Int(ONNXD_GET(Int64)); break;
+    case FieldDescriptor::CPPTYPE_UINT32: json.Uint(ONNXD_GET(UInt32)); break;
+    case FieldDescriptor::CPPTYPE_UINT64: json.Uint(ONNXD_GET(UInt64)); break;
+    case FieldDescriptor::CPPTYPE_FLOAT: json.Float(ONNXD_GET(Float)); break;
+    case FieldDescriptor::CPPTYPE_DOUBLE: json.Double(ONNXD_GET(Double)); break;
+    case FieldDescriptor::CPPTYPE_BOOL: json.Bool(ONNXD_GET(Bool)); break;
+    case FieldDescriptor::CPPTYPE_ENUM: json.String(ONNXD_GET(Enum)->name()); break;
+    case FieldDescriptor::CPPTYPE_STRING: json.String(ONNXD_GET(String)); break;
+    case FieldDescriptor::CPPTYPE_MESSAGE: WriteMessage(ONNXD_GET(Message), json); break;
+  }
+    // clang-format on
+#undef ONNXD_GET
+}
+
+// Protobuf's own printer puts 64-bit numbers in quotes, which Triton's clients do not take.
+void WriteMessage(const Message& message, JsonWriter& json) {
+  const google::protobuf::Reflection& from = *message.GetReflection();
+  json.BeginObject();
+  for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {
+    const FieldDescriptor* field = message.GetDescriptor()->field(i);
+    if (field->has_presence() && !from.HasField(message, field)) continue;
+    json.Key(field->name());
+    if (field->is_map()) {
+      json.BeginObject();
+      for (const Message& entry : from.GetRepeatedFieldRef<Message>(message, field)) {
+        const FieldDescriptor* key = field->message_type()->map_key();
+        json.Key(key->cpp_type() == FieldDescriptor::CPPTYPE_STRING
+                     ? entry.GetReflection()->GetString(entry, key)
+                     : absl::StrCat(entry.GetReflection()->GetUInt64(entry, key)));
+        WriteField(entry, field->message_type()->map_value(), -1, json);
+      }
+      json.EndObject();
+    } else if (field->is_repeated()) {
+      json.BeginArray();
+      for (int item = 0; item < from.FieldSize(message, field); ++item) {
+        WriteField(message, field, item, json);
+      }
+      json.EndArray();
+    } else {
+      WriteField(message, field, -1, json);
+    }
+  }
+  json.EndObject();
+}
+
+HttpResponse MessageResponse(const Message& message) {
+  JsonWriter json;
+  WriteMessage(message, json);
+  return {.body = json.Take()};
+}
+
+template <typename Out>
+absl::StatusOr<HttpResponse> Describe(Call& call,
+                                      absl::Status (Api::*describe)(std::string_view,
+                                                                    std::string_view, Out&)) {
+  Out message;
+  RETURN_IF_ERROR((call.api.*describe)(call.name, call.version, message));
+  return MessageResponse(message);
+}
+
+absl::Status DecodeInfer(Call& call, InferRequest& request, ReplyForm& form) {
+  const std::string_view header = call.request.Header(kJsonSizeHeader);
+  if (header.empty()) return DecodeInferBody(call.body, std::nullopt, request, form);
+  int64_t json_size = 0;
+  if (!absl::SimpleAtoi(header, &json_size) || json_size < 0) {
+    return Invalid("%s is %s; expected a number of bytes", kJsonSizeHeader, Quoted(header));
+  }
+  if (json_size > 0) return DecodeInferBody(call.body, json_size, request, form);
+  ASSIGN_OR_RETURN(const ModelVersionPtr model, call.api.Find(call.name, call.version));
+  return DecodeRawBody(call.body, model->config, request, form);
+}
+
+absl::StatusOr<HttpResponse> EncodeInfer(const absl::StatusOr<InferResponse>& result,
+                                         const ReplyForm& form) {
+  RETURN_IF_ERROR(result.status());
+  ASSIGN_OR_RETURN(EncodedReply reply,
+                   EncodeInferReply(result->model->name, absl::StrCat(result->model->version),
+                                    result->outputs, form));
+  HttpResponse response{.body = std::move(reply.body)};
+  if (reply.json_size) {
+    response.content_type = "application/octet-stream";
+    response.headers.emplace_back(kJsonSizeHeader, absl::StrCat(*reply.json_size));
+  }
+  return response;
+}
+
+absl::StatusOr<LoadOverrides> ReadOverrides(std::string_view body) {
+  ASSIGN_OR_RETURN(const JsonValue root, ParseOptionalJsonObject(body));
+  ASSIGN_OR_RETURN(const auto* parameters, root.Optional<JsonValue::Object>("parameters"));
+  LoadOverrides overrides;
+  if (parameters == nullptr) return overrides;
+  for (const auto& [key, value] : *parameters) {
+    ASSIGN_OR_RETURN(const std::string* text, root.Find("parameters")->Required<std::string>(key));
+    const bool is_file = key.starts_with("file:");
+    std::string content = is_file ? "" : *text;
+    if (is_file && !absl::Base64Unescape(*text, &content)) {
+      return Invalid("the parameter %s is not base64", Quoted(key));
+    }
+    RETURN_IF_ERROR(SetLoadParameter(key, std::move(content), overrides));
+  }
+  return overrides;
+}
+
+}  // namespace
+
+absl::StatusOr<HttpResponse> Live(Call&) { return HttpResponse{.body = R"({"live":true})"}; }
+
+absl::StatusOr<HttpResponse> Ready(Call& call) {
+  if (call.api.Ready()) return HttpResponse{.body = R"({"live":true,"ready":true})"};
+  return HttpResponse{.status = 503, .body = R"({"live":true,"ready":false})"};
+}
+
+absl::StatusOr<HttpResponse> Metrics(Call& call) {
+  return HttpResponse{.content_type = "text/plain; version=0.0.4; charset=utf-8",
+                      .body = call.api.MetricsText()};
+}
+
+absl::StatusOr<HttpResponse> ServerMetadata(Call& call) {
+  inference::ServerMetadataResponse message;
+  call.api.ServerMetadata(message);
+  return MessageResponse(message);
+}
+
+absl::StatusOr<HttpResponse> ModelReady(Call& call) {
+  ASSIGN_OR_RETURN(const bool ready, call.api.ModelReady(call.name, call.version));
+  JsonWriter json;
+  json.BeginObject().Key("name").String(call.name).Key("ready").Bool(ready).EndObject();
+  return HttpResponse{.status = ready ? 200 : 503, .body = json.Take()};
+}
+
+absl::StatusOr<HttpResponse> ModelMetadata(Call& call) {
+  return Describe(call, &Api::ModelMetadata);
+}
+absl::StatusOr<HttpResponse> ModelConfig(Call& call) { return Describe(call, &Api::ModelConfig); }
+absl::StatusOr<HttpResponse> ModelStatistics(Call& call) {
+  return Describe(call, &Api::ModelStatistics);
+}
+
+absl::StatusOr<HttpResponse> RepositoryIndex(Call& call) {
+  ASSIGN_OR_RETURN(const JsonValue root, ParseOptionalJsonObject(call.body));
+  ASSIGN_OR_RETURN(const bool* ready, root.Optional<bool>("ready"));
+  inference::RepositoryIndexResponse index;
+  call.api.RepositoryIndex(ready != nullptr && *ready, index);
+  JsonWriter json;
+  json.BeginArray();
+  for (const auto& model : index.models()) {
+    json.BeginObject().Key("name").String(model.name());
+    if (!model.version().empty()) json.Key("version").String(model.version());
+    json.Key("state").String(model.state()).Key("reason").String(model.reason()).EndObject();
+  }
+  return HttpResponse{.body = json.EndArray().Take()};
+}
+
+void Infer(Call& call, const Respond& respond) {
+  InferRequest request{.model_name = call.name,
+                       .model_version = call.version,
+                       .control = {.cancelled = call.cancelled}};
+  ReplyForm form;
+  request.malformed = DecodeInfer(call, request, form);
+  call.api.Infer(std::move(request),
+                 [respond, form = std::move(form)](const absl::StatusOr<InferResponse>& result) {
+                   respond(ResponseOrError(EncodeInfer(result, form)));
+                 });
+}
+
+absl::StatusOr<HttpResponse> Load(Call& call) {
+  // The parsed text, and the files decoded from it.
+  ASSIGN_OR_RETURN(const Reservation room, Reservation::Make(2 * std::ssize(call.body)));
+  ASSIGN_OR_RETURN(const LoadOverrides overrides, ReadOverrides(call.body));
+  RETURN_IF_ERROR(call.api.Load(call.caller, call.name, overrides));
+  return HttpResponse{.body = "{}"};
+}
+
+absl::StatusOr<HttpResponse> Unload(Call& call) {
+  RETURN_IF_ERROR(ParseOptionalJsonObject(call.body).status());
+  RETURN_IF_ERROR(call.api.Unload(call.caller, call.name));
+  return HttpResponse{.body = "{}"};
+}
+
+}  // namespace onnxd::rest

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "server/http/transport/message.h"
+
+namespace onnxd {
+
+// Turns the bytes of one HTTP/1.1 request into calls of a handler and of its Exchange.
+class RequestParser {
+ public:
+  // No head may be longer.
+  static constexpr size_t kMaxHeadBytes = 32 << 10;
+
+  enum class Next : uint8_t {
+    kRead,      // Feed it again, with what it left and more.
+    kContinue,  // The same, after sending "100 Continue".
+    kFinish,    // The body is whole; call Exchange::Finish.
+    kAnswer,    // Send answer().
+  };
+
+  // `origin` has the peer and the tls flag filled in.
+  RequestParser(const HttpHandler& handler, HttpRequest origin);
+  ~RequestParser();
+
+  // Takes what it can off the front of `bytes`. What follows the request's end stays there.
+  Next Feed(std::string_view& bytes);
+
+  bool head_is_whole() const;
+  // False if the client asked to close, or if the request was not read to its end.
+  bool can_keep_alive() const;
+  bool is_whole() const;
+  Exchange* exchange();
+  HttpResponse& answer();
+
+  // The status line and headers that go before the body, which is emptied for a HEAD request.
+  std::string ResponseHead(HttpResponse& response) const;
+
+ private:
+  class Parser;
+
+  std::unique_ptr<Parser> parser_;
+};
+
+}  // namespace onnxd

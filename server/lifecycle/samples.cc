@@ -1,0 +1,192 @@
+#include "server/lifecycle/samples.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "engine/base/memory.h"
+#include "engine/base/status.h"
+#include "engine/base/text.h"
+#include "server/store/findings.h"
+
+namespace onnxd {
+namespace {
+
+constexpr auto kWarmUpTime = std::chrono::seconds(3);
+constexpr int64_t kWarmUpElements = 64 << 20;
+// For all the samples of an upload together.
+constexpr auto kSampleTime = std::chrono::seconds(120);
+
+bool IsHalf(DType type) { return type == DType::kFloat16 || type == DType::kBFloat16; }
+
+bool IsRounded(DType type) {
+  return type == DType::kFloat32 || type == DType::kFloat64 || IsHalf(type);
+}
+
+std::string ElementText(const Tensor& tensor, int64_t index) {
+  if (tensor.dtype() == DType::kString) return Quoted(tensor.data<std::string>()[index]);
+  if (IsRounded(tensor.dtype())) return absl::StrCat(tensor.DoubleAt(index));
+  if (IsInteger(tensor.dtype()) || tensor.dtype() == DType::kBool) {
+    return absl::StrCat(tensor.IntAt(index));
+  }
+  return "other bits";
+}
+
+// Floats may differ by a share of their own size, plus a tenth of that share of the largest.
+absl::Status Compare(const Tensor& expected, const Tensor& got) {
+  if (expected.dtype() != got.dtype() || expected.shape() != got.shape()) {
+    return Invalid("expected %s, but the model gives %s", expected.TypeString(), got.TypeString());
+  }
+  if (Identical(expected, got)) return absl::OkStatus();
+  const bool rounded = IsRounded(expected.dtype());
+  const double share = IsHalf(expected.dtype()) ? 1e-2 : 1e-3;
+  double largest = 0;
+  for (int64_t i = 0; rounded && i < expected.size(); ++i) {
+    const double value = std::abs(expected.DoubleAt(i));
+    if (std::isfinite(value)) largest = std::max(largest, value);
+  }
+  int64_t wrong = 0;
+  int64_t worst = -1;
+  double worst_gap = 0;
+  for (int64_t i = 0; i < expected.size(); ++i) {
+    double gap = 0;
+    if (rounded) {
+      const double a = expected.DoubleAt(i);
+      const double b = got.DoubleAt(i);
+      gap = std::abs(a - b);
+      if (a == b || (std::isnan(a) && std::isnan(b)) ||
+          (std::isfinite(gap) && gap <= share * (std::abs(a) + largest / 10) + 1e-7)) {
+        continue;
+      }
+    } else if (Identical(expected.View({}, i), got.View({}, i))) {
+      continue;
+    }
+    if (++wrong == 1 || gap > worst_gap) std::tie(worst, worst_gap) = std::pair(i, gap);
+  }
+  if (wrong == 0) return absl::OkStatus();
+  return Invalid("%d of %s differ; at element %d, expected %s but the model gives %s%s", wrong,
+                 Counted(expected.size(), "element"), worst, ElementText(expected, worst),
+                 ElementText(got, worst),
+                 rounded ? absl::StrFormat(", a difference of %.3g", worst_gap) : "");
+}
+
+absl::Status Compare(const Value& expected, const Value& got) {
+  if (expected.is_tensor() && got.is_tensor()) return Compare(expected.tensor(), got.tensor());
+  if (expected.is_none() != got.is_none() || expected.items().size() != got.items().size()) {
+    const auto kind = [](const Value& value) {
+      return value.is_none()     ? "nothing"
+             : value.is_tensor() ? value.tensor().TypeString()
+                                 : Counted(std::ssize(value.items()), "item");
+    };
+    return Invalid("expected %s, but the model gives %s", kind(expected), kind(got));
+  }
+  for (size_t i = 0; i < expected.items().size(); ++i) {
+    RETURN_IF_ERROR(At(absl::StrCat("item ", i), Compare(expected.items()[i], got.items()[i])));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<NamedValue>> ReadValues(const Path& folder, std::string_view prefix,
+                                                   std::span<const ValueSpec> specs) {
+  std::vector<NamedValue> values;
+  for (const auto& [number, file] : NumberedFiles(folder, prefix, ".pb")) {
+    ASSIGN_OR_RETURN(values.emplace_back(), ReadValueProto(file, specs, number));
+  }
+  return values;
+}
+
+absl::Status CheckSample(const Model& model, const Path& folder, const TrialRunner& run,
+                         const RunOptions& options, FileFindings& findings) {
+  ASSIGN_OR_RETURN(const auto inputs, ReadValues(folder, "input_", model.inputs()));
+  ASSIGN_OR_RETURN(const auto expected, ReadValues(folder, "output_", model.outputs()));
+  ASSIGN_OR_RETURN(const auto outputs, run(model, inputs, options));
+  for (const NamedValue& wanted : expected) {
+    const auto got = std::ranges::find(outputs, wanted.name, &NamedValue::name);
+    if (got == outputs.end()) return Invalid("the model gave no output %s", Quoted(wanted.name));
+    if (const absl::Status same = Compare(wanted.value, got->value); !same.ok()) {
+      findings.Error("sample-mismatch",
+                     absl::StrCat("output ", Quoted(wanted.name), ": ", same.message()));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::map<int64_t, Path> NumberedFiles(const Path& folder, std::string_view prefix,
+                                      std::string_view suffix) {
+  std::map<int64_t, Path> files;
+  for (const std::string& name : ListFolder(folder).value_or(std::vector<std::string>())) {
+    std::string_view digits = name;
+    uint32_t number = 0;
+    if (absl::ConsumePrefix(&digits, prefix) && absl::ConsumeSuffix(&digits, suffix) &&
+        absl::SimpleAtoi(digits, &number)) {
+      files[number] = folder / name;
+    }
+  }
+  return files;
+}
+
+absl::StatusOr<const ValueSpec*> SpecAt(std::span<const ValueSpec> specs, int64_t number) {
+  int64_t position = 0;
+  for (const bool has_default : {false, true}) {
+    for (const ValueSpec& spec : specs) {
+      if (spec.has_default == has_default && position++ == number) return &spec;
+    }
+  }
+  return Invalid("this is number %d, counted from 0, but the model has only %d", number,
+                 specs.size());
+}
+
+absl::StatusOr<NamedValue> ReadValueProto(const Path& file, std::span<const ValueSpec> specs,
+                                          int64_t number) {
+  const auto read = [&]() -> absl::StatusOr<NamedValue> {
+    std::error_code error;
+    const uintmax_t size = std::filesystem::file_size(file, error);
+    ASSIGN_OR_RETURN(const Reservation room, Reservation::Make(error ? 0 : 2 * size));
+    ASSIGN_OR_RETURN(const std::string bytes, ReadFile(file, INT32_MAX));
+    if (absl::StatusOr<NamedValue> tensor = ParseTensorProto(bytes); tensor.ok()) {
+      const auto named = std::ranges::find(specs, tensor->name, &ValueSpec::name);
+      if (named != specs.end() && named->kind == ValueKind::kTensor) return tensor;
+    }
+    ASSIGN_OR_RETURN(const ValueSpec* spec, SpecAt(specs, number));
+    ASSIGN_OR_RETURN(Value value, ParseValueProto(*spec, bytes));
+    return NamedValue{spec->name, std::move(value)};
+  };
+  absl::StatusOr<NamedValue> value = read();
+  RETURN_IF_ERROR(At(Printable(file.filename().native()), value.status()));
+  return value;
+}
+
+std::vector<Finding> CheckSamples(const Model& model, const Path& folder, const TrialRunner& run) {
+  const RunOptions options{.control = {.deadline = RunControl::Clock::now() + kSampleTime}};
+  std::vector<Finding> all;
+  for (const auto& [number, sample] : NumberedFiles(folder, kSamplePrefix, "")) {
+    FileFindings findings(sample.filename().native(), all);
+    const absl::Status status = CheckSample(model, sample, run, options, findings);
+    if (!status.ok()) findings.Error("sample-failed", status.message());
+  }
+  return all;
+}
+
+void WarmUp(const Model& model, const TrialRunner& run) {
+  std::vector<NamedValue> inputs;
+  int64_t elements = 0;
+  for (const ValueSpec& spec : model.inputs()) {
+    if (spec.optional) continue;
+    Shape shape = spec.shape;
+    std::ranges::replace_if(shape, [](int64_t size) { return size < 0; }, 1);
+    elements = AddSizes(elements, ElementCount(shape));
+    if (spec.kind != ValueKind::kTensor || elements > kWarmUpElements) return;
+    absl::StatusOr<Tensor> zeros = Tensor::Zeros(spec.dtype, shape);
+    if (!zeros.ok()) return;
+    inputs.push_back({spec.name, *std::move(zeros)});
+  }
+  run(model, inputs, {.control = {.deadline = RunControl::Clock::now() + kWarmUpTime}})
+      .IgnoreError();
+}
+
+}  // namespace onnxd

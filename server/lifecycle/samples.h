@@ -1,0 +1,41 @@
+// Inputs for a model that no client has called yet: ONNX's test data, or made-up ones.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "engine/model.h"
+#include "server/store/files.h"
+
+namespace onnxd {
+
+inline constexpr std::string_view kSamplePrefix = "test_data_set_";
+
+// Runs a model that is not published yet, for warm-up and for an upload's samples.
+using TrialRunner = std::function<absl::StatusOr<std::vector<NamedValue>>(
+    const Model& model, std::span<const NamedValue> inputs, const RunOptions& options)>;
+
+// The entries of `folder` that are named <prefix><number><suffix>, by that number.
+std::map<int64_t, Path> NumberedFiles(const Path& folder, std::string_view prefix,
+                                      std::string_view suffix);
+
+// The input or output that a file's number stands for. Overridable initializers come last.
+absl::StatusOr<const ValueSpec*> SpecAt(std::span<const ValueSpec> specs, int64_t number);
+
+// A value from a .pb file. It is for the one of `specs` that it names, or else for SpecAt.
+absl::StatusOr<NamedValue> ReadValueProto(const Path& file, std::span<const ValueSpec> specs,
+                                          int64_t number);
+
+// Runs every test_data_set_N in `folder`, and gives an error for each output that differs.
+std::vector<Finding> CheckSamples(const Model& model, const Path& folder, const TrialRunner& run);
+
+// Runs the model once on zeros. Failing means nothing, since the inputs are made up.
+void WarmUp(const Model& model, const TrialRunner& run);
+
+}  // namespace onnxd

@@ -1,0 +1,30 @@
+#include "server/lifecycle/version_policy.h"
+
+#include <algorithm>
+#include <ranges>
+
+namespace onnxd {
+
+int64_t LeadingVersion(const ModelSource& model, int64_t pin) {
+  if (model.versions.contains(pin)) return pin;
+  return model.versions.empty() ? 0 : model.versions.rbegin()->first;
+}
+
+void SelectVersions(const ModelSource& model, const VersionPolicy& policy, int64_t pin,
+                    absl::FunctionRef<bool(int64_t)> take) {
+  using enum VersionPolicy::Kind;
+  const bool pinned = model.versions.contains(pin);
+  int64_t served = pinned && take(pin) ? 1 : 0;
+  for (const auto& [version, source] : std::views::reverse(model.versions)) {
+    if (version == pin) continue;
+    if (policy.kind == kSpecific && std::ranges::count(policy.versions, version) == 0) continue;
+    if (policy.kind == kLatest) {
+      if (served >= policy.latest_count) return;
+      // What was rolled back from does not come back because the pinned version is damaged.
+      if (pinned && version > pin && served == 0) continue;
+    }
+    if (take(version)) ++served;
+  }
+}
+
+}  // namespace onnxd

@@ -1,0 +1,190 @@
+#include "server/store/files.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <memory>
+#include <system_error>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
+#include "engine/base/status.h"
+#include "engine/base/text.h"
+
+namespace onnxd {
+namespace {
+
+constexpr int64_t kPieceBytes = 1 << 20;
+constexpr int64_t kMaxTextBytes = 64 << 20;
+
+absl::StatusCode CodeFor(int error) {
+  switch (error) {
+    case ENOSPC:
+    case EDQUOT:
+    case EFBIG:
+    case EMFILE:
+      return absl::StatusCode::kResourceExhausted;
+    case ENOENT:
+    case ENOTDIR:
+      return absl::StatusCode::kNotFound;
+    case EROFS:
+    case EACCES:
+    case EPERM:
+      return absl::StatusCode::kFailedPrecondition;
+    default:
+      return absl::StatusCode::kInternal;
+  }
+}
+
+}  // namespace
+
+absl::Status FileError(std::string_view action, const Path& path) {
+  const int error = errno;
+  return {CodeFor(error),
+          absl::StrCat("cannot ", action, " ", Quoted(path.filename().native()), ": ",
+                       std::generic_category().message(error),
+                       error == ENOSPC || error == EDQUOT ? " (the disk is full)" : "")};
+}
+
+absl::StatusOr<File> File::Open(const Path& path, int flags) {
+  File file;
+  file.path_ = path;
+  file.fd_ = open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0666);
+  if (file.fd_ < 0) return FileError((flags & O_CREAT) != 0 ? "create" : "open", path);
+  return file;
+}
+
+File::~File() {
+  if (fd_ >= 0) close(fd_);
+}
+
+absl::Status File::Write(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = TEMP_FAILURE_RETRY(write(fd_, bytes.data(), bytes.size()));
+    if (written < 0) return FileError("write", path_);
+    bytes.remove_prefix(written);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status File::Sync() {
+  // Some network file systems have no way to sync a folder, and no need to.
+  return fsync(fd_) == 0 || errno == EINVAL ? absl::OkStatus() : FileError("sync", path_);
+}
+
+absl::Status File::Lock() {
+  return TEMP_FAILURE_RETRY(flock(fd_, LOCK_EX)) == 0 ? absl::OkStatus() : FileError("lock", path_);
+}
+
+bool File::TryLock() { return flock(fd_, LOCK_EX | LOCK_NB) == 0; }
+
+absl::Status ReadInPieces(const Path& path,
+                          absl::FunctionRef<absl::Status(std::string_view)> consume) {
+  ASSIGN_OR_RETURN(const File file, File::Open(path, O_RDONLY));
+  struct stat info{};
+  if (fstat(file.fd(), &info) != 0) return FileError("read", path);
+  if (!S_ISREG(info.st_mode)) {
+    return Invalid("%s is not a regular file", Quoted(path.filename().native()));
+  }
+  std::string piece(std::clamp<int64_t>(info.st_size, 512, kPieceBytes), '\0');
+  while (true) {
+    const ssize_t size = TEMP_FAILURE_RETRY(read(file.fd(), piece.data(), piece.size()));
+    if (size < 0) return FileError("read", path);
+    if (size == 0) return absl::OkStatus();
+    RETURN_IF_ERROR(consume(std::string_view(piece.data(), size)));
+  }
+}
+
+absl::StatusOr<std::string> ReadFile(const Path& path, int64_t max_bytes) {
+  std::string bytes;
+  RETURN_IF_ERROR(ReadInPieces(path, [&](std::string_view piece) {
+    if (std::ssize(bytes) + std::ssize(piece) > max_bytes) {
+      return Invalid("%s is larger than %s", Quoted(path.filename().native()),
+                     HumanBytes(max_bytes));
+    }
+    bytes += piece;
+    return absl::OkStatus();
+  }));
+  return bytes;
+}
+
+absl::Status WriteFile(const Path& path, std::string_view bytes) {
+  ASSIGN_OR_RETURN(File file, File::Open(path, O_WRONLY | O_CREAT | O_TRUNC));
+  return file.Write(bytes);
+}
+
+absl::StatusOr<std::string> CleanText(std::string_view bytes) {
+  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF") ||
+      bytes.find('\0') != std::string_view::npos) {
+    return Invalid("expected UTF-8 text, but this is UTF-16 or binary; save it as UTF-8");
+  }
+  return absl::StrReplaceAll(absl::StripPrefix(bytes, "\xEF\xBB\xBF"),
+                             {{"\r\n", "\n"}, {"\r", "\n"}});
+}
+
+absl::StatusOr<std::string> ReadTextFile(const Path& path) {
+  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, kMaxTextBytes));
+  return CleanText(bytes);
+}
+
+absl::Status SyncPath(const Path& path) {
+  // A bare file name has the empty path for its parent.
+  ASSIGN_OR_RETURN(File file, File::Open(path.empty() ? "." : path, O_RDONLY));
+  return file.Sync();
+}
+
+absl::Status EnsureFolder(const Path& path) {
+  if (mkdir(path.c_str(), 0777) == 0) return SyncPath(path.parent_path());
+  return errno == EEXIST ? absl::OkStatus() : FileError("create", path);
+}
+
+absl::Status ReplaceFile(const Path& path, std::string_view bytes, const Path& scratch) {
+  RETURN_IF_ERROR(WriteFile(scratch, bytes));
+  RETURN_IF_ERROR(SyncPath(scratch));
+  if (rename(scratch.c_str(), path.c_str()) != 0) return FileError("replace", path);
+  return SyncPath(path.parent_path());
+}
+
+bool IsFile(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::is_regular_file(path, ignored);
+}
+
+bool IsFolder(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::is_directory(path, ignored);
+}
+
+bool IsLink(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::is_symlink(path, ignored);
+}
+
+absl::StatusOr<std::vector<std::string>> ListFolder(const Path& path) {
+  const std::unique_ptr<DIR, int (*)(DIR*)> folder(opendir(path.c_str()), closedir);
+  if (folder == nullptr) return FileError("list", path);
+  std::vector<std::string> names;
+  while (true) {
+    errno = 0;
+    const dirent* entry = readdir(folder.get());
+    if (entry == nullptr) break;
+    const std::string_view name = entry->d_name;
+    if (name != "." && name != "..") names.emplace_back(name);
+  }
+  if (errno != 0) return FileError("list", path);
+  std::ranges::sort(names);
+  return names;
+}
+
+void RemoveTree(const Path& path) {
+  std::error_code ignored;
+  std::filesystem::remove_all(path, ignored);
+}
+
+}  // namespace onnxd

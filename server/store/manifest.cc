@@ -1,0 +1,87 @@
+#include "server/store/manifest.h"
+
+#include <openssl/evp.h>
+
+#include <array>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "engine/base/status.h"
+#include "server/store/findings.h"
+#include "server/store/names.h"
+
+namespace onnxd {
+namespace {
+
+constexpr size_t kHashBytes = 32;
+constexpr std::string_view kSeparator = "  ";
+
+absl::Status Verify(const Path& path, std::string_view expected) {
+  Sha256 hash;
+  RETURN_IF_ERROR(ReadInPieces(path, [&](std::string_view piece) {
+    hash.Add(piece);
+    return absl::OkStatus();
+  }));
+  const std::string found = hash.Hex();
+  if (found == expected) return absl::OkStatus();
+  return Invalid("it was uploaded with the SHA-256 %s, but now has %s", expected, found);
+}
+
+}  // namespace
+
+Sha256::Sha256() : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
+  EVP_DigestInit_ex(context_.get(), EVP_sha256(), nullptr);
+}
+
+void Sha256::Add(std::string_view bytes) {
+  EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size());
+}
+
+std::string Sha256::Hex() {
+  std::array<char, kHashBytes> hash{};
+  EVP_DigestFinal_ex(context_.get(), reinterpret_cast<unsigned char*>(hash.data()), nullptr);
+  return absl::BytesToHexString({hash.data(), hash.size()});
+}
+
+absl::Status WriteManifest(const Path& folder, const Manifest& manifest) {
+  std::string text;
+  for (const auto& [path, hash] : manifest) absl::StrAppend(&text, hash, kSeparator, path, "\n");
+  return WriteFile(folder / kManifestFile, text);
+}
+
+absl::StatusOr<Manifest> ReadManifest(const Path& folder) {
+  ASSIGN_OR_RETURN(const std::string text, ReadTextFile(folder / kManifestFile));
+  Manifest manifest;
+  for (const std::string_view line : absl::StrSplit(text, '\n', absl::SkipEmpty())) {
+    const std::pair<std::string, std::string> fields =
+        absl::StrSplit(line, absl::MaxSplits(kSeparator, 1));
+    if (fields.first.size() != 2 * kHashBytes || !CleanRelativePath(fields.second).ok()) {
+      return absl::DataLossError("a line is not a SHA-256 followed by a file name");
+    }
+    manifest[fields.second] = fields.first;
+  }
+  if (!manifest.contains(std::string(kModelFile))) {
+    return absl::DataLossError("it has no line for model.onnx");
+  }
+  return manifest;
+}
+
+std::vector<Finding> FindDamage(const Path& folder) {
+  std::vector<Finding> findings;
+  const auto report = [&](std::string_view file, const absl::Status& status) {
+    if (status.ok()) return;
+    FileFindings(file, findings)
+        .Error("store-file-damaged", absl::StrCat("the stored file is damaged: ", status.message()),
+               "Restore it from a backup, or upload the model again");
+  };
+  const absl::StatusOr<Manifest> manifest = ReadManifest(folder);
+  if (manifest.ok()) {
+    for (const auto& [path, hash] : *manifest) report(path, Verify(folder / path, hash));
+  } else if (!absl::IsNotFound(manifest.status())) {
+    report(kManifestFile, manifest.status());
+  }
+  return findings;
+}
+
+}  // namespace onnxd

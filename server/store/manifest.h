@@ -1,0 +1,46 @@
+// The record of an uploaded version's files, in the format of sha256sum.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "engine/graph/finding.h"
+#include "server/store/files.h"
+
+struct evp_md_ctx_st;
+
+namespace onnxd {
+
+// The name under which a model's main file is sent and stored.
+inline constexpr std::string_view kModelFile = "model.onnx";
+inline constexpr std::string_view kConfigFile = "config.pbtxt";
+inline constexpr std::string_view kManifestFile = ".onnxd-sha256";
+
+// The SHA-256 of each file, in hex, by its path.
+using Manifest = std::map<std::string, std::string>;
+
+class Sha256 {
+ public:
+  Sha256();
+
+  void Add(std::string_view bytes);
+  // Ends the hash.
+  std::string Hex();
+
+ private:
+  std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> context_;
+};
+
+absl::Status WriteManifest(const Path& folder, const Manifest& manifest);
+
+// NOT_FOUND for a version that was not uploaded but copied into place.
+absl::StatusOr<Manifest> ReadManifest(const Path& folder);
+
+// One error for each file that is not as the folder's manifest says. Reads them all.
+std::vector<Finding> FindDamage(const Path& folder);
+
+}  // namespace onnxd

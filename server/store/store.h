@@ -1,0 +1,86 @@
+// The changes to a store, and its records. docs/store.md describes the format.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/store/layout.h"
+#include "server/store/manifest.h"
+#include "server/store/staging.h"
+
+namespace onnxd {
+
+// What the store remembers about a name, even after its model is deleted.
+struct ModelRecord {
+  // No number up to this one is given out again.
+  int64_t highest = 0;
+  // 0 for none.
+  int64_t pin = 0;
+
+  bool operator==(const ModelRecord&) const = default;
+};
+
+// A model as the disk has it at one moment.
+struct StoredModel {
+  ModelSource source;
+  int64_t pin = 0;
+  // Takes the place of config.pbtxt.
+  std::optional<std::string> config_json;
+};
+
+// Every change is durable when it returns, and whole or absent after a crash. Changes take turns
+// among all the threads and processes that share the folder.
+class Store {
+ public:
+  explicit Store(StoreLayout layout) : layout_(std::move(layout)) {}
+
+  const StoreLayout& layout() const { return layout_; }
+
+  // Refuses a store that a newer release wrote.
+  absl::Status CheckFormat() const;
+  // FAILED_PRECONDITION, with the reason, if changes cannot be stored.
+  absl::Status CheckWritable() const;
+
+  // NOT_FOUND if there is no such model.
+  absl::StatusOr<StoredModel> Read(std::string_view name) const;
+
+  struct Published {
+    int64_t version;
+    bool unchanged;
+  };
+  // Makes the staged files the next version and clears the pin, unless the active version has the
+  // same content.
+  absl::StatusOr<Published> Publish(std::string_view name, const StagingFolder& staged,
+                                    const Manifest& manifest);
+
+  // Version 0 is the whole model. Gives the versions removed.
+  absl::StatusOr<std::vector<int64_t>> Remove(std::string_view name, int64_t version);
+
+  // Version 0 clears the pin.
+  absl::Status SetPin(std::string_view name, int64_t version);
+
+ private:
+  // The store's lock, and a model as it stands under it.
+  struct Turn {
+    File lock;
+    ModelSource model;
+    ModelRecord record;
+  };
+
+  absl::StatusOr<ModelRecord> ReadRecord(std::string_view name) const;
+  absl::StatusOr<Turn> TakeTurn(std::string_view name);
+  absl::Status WriteRecord(Turn& turn, const ModelRecord& record);
+  Path Records() const;
+
+  StoreLayout layout_;
+};
+
+// NOT_FOUND, with the versions that there are, unless the model has this one.
+absl::Status CheckHasVersion(const ModelSource& model, int64_t version);
+
+}  // namespace onnxd
