@@ -30,7 +30,7 @@ void AddIfPresent(const Path& folder, const Path& name, ModelFiles& files) {
 }  // namespace
 
 absl::StatusOr<ModelFiles> CollectModelFiles(const Path& path) {
-  const absl::StatusOr<ModelSource> model = ReadModelAt("", path);
+  const absl::StatusOr<ModelFolder> model = ReadModelAt("", path);
   if (!model.ok() || model->versions.empty()) {
     return IsFolder(path) ? Invalid("%s holds neither one .onnx file nor version folders",
                                     Quoted(path.native()))
@@ -69,7 +69,7 @@ absl::Status NoSuchFile(const Path& path) {
 bool IsRepository(const Path& path) {
   if (!IsFolder(path)) return false;
   const StoreLayout layout(path, "");
-  const absl::StatusOr<ModelSource> model = ReadModelFolder("", path);
+  const absl::StatusOr<ModelFolder> model = ReadModelFolder("", path);
   if (!model.ok() || model->versions.empty() ||
       model->versions.begin()->second.loose_file.empty()) {
     return true;

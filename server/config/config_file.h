@@ -1,4 +1,4 @@
-// Reads Triton's model configuration. What it says is checked against the graph in config_fit.h.
+// Reads Triton's model configuration. What it says is checked against the graph in validate.h.
 #pragma once
 
 #include <optional>

@@ -116,7 +116,7 @@ class DiskRegistry final : public Registry {
     const bool keep = !name.empty();
     RETURN_IF_ERROR(WriteManifest(upload->folder().path(), upload->manifest()));
     // The config.pbtxt at the top of the model's folder will hold for this version too.
-    const ModelSource staged{.name = name,
+    const ModelFolder staged{.name = name,
                              .folder = keep ? store_.layout().root() / name : Path(),
                              .in_store = keep,
                              .versions = {{1, {.folder = upload->folder().path()}}}};

@@ -12,10 +12,9 @@
 #include "absl/status/statusor.h"
 #include "engine/model.h"
 #include "server/store/files.h"
+#include "server/store/manifest.h"
 
 namespace onnxd {
-
-inline constexpr std::string_view kSamplePrefix = "test_data_set_";
 
 // Runs a model that is not published yet, for warm-up and for an upload's samples.
 using TrialRunner = std::function<absl::StatusOr<std::vector<NamedValue>>(

@@ -168,7 +168,7 @@ ModelVersion VersionLoader::Load(const VersionRequest& request) const {
   return loaded;
 }
 
-Path ConfigFolder(const ModelSource& model, int64_t version) {
+Path ConfigFolder(const ModelFolder& model, int64_t version) {
   const auto source = model.versions.find(version);
   if (source != model.versions.end() && source->second.loose_file.empty() &&
       IsFile(source->second.folder / kConfigFile)) {

@@ -14,7 +14,7 @@
 namespace onnxd {
 
 struct VersionRequest {
-  const ModelSource& model;
+  const ModelFolder& model;
   // If the model has no such version, that is a finding.
   int64_t version = 0;
   // Takes the place of config.pbtxt.
@@ -41,7 +41,7 @@ class VersionLoader {
 
 // The folder with the config.pbtxt and labels that a version uses: its own, or else its model's.
 // Empty if neither has a config.
-Path ConfigFolder(const ModelSource& model, int64_t version);
+Path ConfigFolder(const ModelFolder& model, int64_t version);
 
 // What the version's config says, unchecked. The default if it cannot be read.
 ServingConfig PeekConfig(const VersionRequest& request);

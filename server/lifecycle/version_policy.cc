@@ -5,12 +5,7 @@
 
 namespace onnxd {
 
-int64_t LeadingVersion(const ModelSource& model, int64_t pin) {
-  if (model.versions.contains(pin)) return pin;
-  return model.versions.empty() ? 0 : model.versions.rbegin()->first;
-}
-
-void SelectVersions(const ModelSource& model, const VersionPolicy& policy, int64_t pin,
+void SelectVersions(const ModelFolder& model, const VersionPolicy& policy, int64_t pin,
                     absl::FunctionRef<bool(int64_t)> take) {
   using enum VersionPolicy::Kind;
   const bool pinned = model.versions.contains(pin);

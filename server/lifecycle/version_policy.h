@@ -9,12 +9,9 @@
 
 namespace onnxd {
 
-// The version whose config states the policy: the pinned one, or else the highest. 0 if none.
-int64_t LeadingVersion(const ModelSource& model, int64_t pin);
-
 // Offers `take` the versions that should be served, the active one first. Where the policy asks for
 // the latest and `take` says that one cannot be served, the next older is offered in its place.
-void SelectVersions(const ModelSource& model, const VersionPolicy& policy, int64_t pin,
+void SelectVersions(const ModelFolder& model, const VersionPolicy& policy, int64_t pin,
                     absl::FunctionRef<bool(int64_t version)> take);
 
 }  // namespace onnxd

@@ -55,9 +55,14 @@ absl::Status NoModel(std::string_view name) {
 
 }  // namespace
 
-absl::StatusOr<ModelSource> ReadModelFolder(std::string_view name, const Path& folder) {
+int64_t LeadingVersion(const ModelFolder& model, int64_t pin) {
+  if (model.versions.contains(pin)) return pin;
+  return model.versions.empty() ? 0 : model.versions.rbegin()->first;
+}
+
+absl::StatusOr<ModelFolder> ReadModelFolder(std::string_view name, const Path& folder) {
   ASSIGN_OR_RETURN(const std::vector<std::string> entries, ListFolder(folder));
-  ModelSource model{.name = std::string(name), .folder = folder};
+  ModelFolder model{.name = std::string(name), .folder = folder};
   for (const std::string& entry : entries) {
     const std::optional<int64_t> version = VersionOfFolder(entry);
     if (version && IsFolder(folder / entry)) model.versions[*version] = {.folder = folder / entry};
@@ -71,10 +76,10 @@ absl::StatusOr<ModelSource> ReadModelFolder(std::string_view name, const Path& f
   return model;
 }
 
-absl::StatusOr<ModelSource> ReadModelAt(std::string_view name, const Path& path) {
+absl::StatusOr<ModelFolder> ReadModelAt(std::string_view name, const Path& path) {
   if (IsFolder(path)) return ReadModelFolder(name, path);
   if (!IsFile(path)) return NoModel(name);
-  return ModelSource{.name = std::string(name),
+  return ModelFolder{.name = std::string(name),
                      .versions = {{1, {.folder = path.parent_path(), .loose_file = path}}}};
 }
 
@@ -133,9 +138,9 @@ absl::StatusOr<std::vector<std::string>> StoreLayout::Names() const {
   return std::vector(names.begin(), names.end());
 }
 
-absl::StatusOr<ModelSource> StoreLayout::Locate(std::string_view name) const {
+absl::StatusOr<ModelFolder> StoreLayout::Locate(std::string_view name) const {
   if (!CheckModelName(name).ok()) return NoModel(name);
-  absl::StatusOr<ModelSource> model = ReadModelFolder(name, root_ / name);
+  absl::StatusOr<ModelFolder> model = ReadModelFolder(name, root_ / name);
   // Asking costs a listing of the root, which a poll of many models must not do for each.
   if ((!model.ok() || VersionOfFolder(name)) && IsOneModel()) {
     return name == NameOfRoot() ? ReadModelAt(name, root_) : NoModel(name);
@@ -182,7 +187,7 @@ Stamp StampOf(const VersionSource& source) {
   return stamp;
 }
 
-Stamp StampOf(const ModelSource& model, int64_t version) {
+Stamp StampOf(const ModelFolder& model, int64_t version) {
   const VersionSource& source = model.versions.at(version);
   Stamp stamp = StampOf(source);
   // Beside a file that has no folder of its own, only its namesakes count: its external data.

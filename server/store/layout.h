@@ -19,7 +19,7 @@ struct VersionSource {
   Path loose_file;
 };
 
-struct ModelSource {
+struct ModelFolder {
   std::string name;
   // Holds the config.pbtxt and labels of the versions that have none of their own. May be empty.
   Path folder;
@@ -28,12 +28,15 @@ struct ModelSource {
   std::map<int64_t, VersionSource> versions;
 };
 
+// The version whose config states the policy: the pinned one, or else the highest. 0 if none.
+int64_t LeadingVersion(const ModelFolder& model, int64_t pin);
+
 // A model made of the version folders in `folder` or, if there are none, of its one .onnx file as
 // version 1. NOT_FOUND if nothing in it looks like a model.
-absl::StatusOr<ModelSource> ReadModelFolder(std::string_view name, const Path& folder);
+absl::StatusOr<ModelFolder> ReadModelFolder(std::string_view name, const Path& folder);
 
 // The model in the file or folder at `path`, likewise.
-absl::StatusOr<ModelSource> ReadModelAt(std::string_view name, const Path& path);
+absl::StatusOr<ModelFolder> ReadModelAt(std::string_view name, const Path& path);
 
 class StoreLayout {
  public:
@@ -49,7 +52,7 @@ class StoreLayout {
 
   // The names that may be models, sorted. Locate tells.
   absl::StatusOr<std::vector<std::string>> Names() const;
-  absl::StatusOr<ModelSource> Locate(std::string_view name) const;
+  absl::StatusOr<ModelFolder> Locate(std::string_view name) const;
 
   // Warnings about files at the top that other servers read and onnxd does not.
   std::vector<Finding> IgnoredFiles() const;
@@ -75,6 +78,6 @@ struct Stamp {
 
 Stamp StampOf(const VersionSource& source);
 // Also covers the config and labels at the top of the model's folder.
-Stamp StampOf(const ModelSource& model, int64_t version);
+Stamp StampOf(const ModelFolder& model, int64_t version);
 
 }  // namespace onnxd

@@ -19,6 +19,7 @@ namespace onnxd {
 inline constexpr std::string_view kModelFile = "model.onnx";
 inline constexpr std::string_view kConfigFile = "config.pbtxt";
 inline constexpr std::string_view kManifestFile = ".onnxd-sha256";
+inline constexpr std::string_view kSamplePrefix = "test_data_set_";
 
 // The SHA-256 of each file, in hex, by its path.
 using Manifest = std::map<std::string, std::string>;

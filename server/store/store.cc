@@ -12,8 +12,6 @@
 #include "absl/strings/str_split.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
-#include "server/lifecycle/samples.h"
-#include "server/lifecycle/version_policy.h"
 #include "server/store/names.h"
 
 namespace onnxd {
@@ -26,7 +24,7 @@ absl::Status Damaged(std::string_view record) {
                                              Quoted(absl::StrCat(kRecordPrefix, "/", record))));
 }
 
-int64_t HighestOf(const ModelSource& model) { return LeadingVersion(model, /*pin=*/0); }
+int64_t HighestOf(const ModelFolder& model) { return LeadingVersion(model, /*pin=*/0); }
 
 // Samples gate an upload, but do not change what is served.
 Manifest WithoutSamples(Manifest manifest) {
@@ -58,7 +56,7 @@ absl::Status CheckNotALink(const Path& folder) {
 
 }  // namespace
 
-absl::Status CheckHasVersion(const ModelSource& model, int64_t version) {
+absl::Status CheckHasVersion(const ModelFolder& model, int64_t version) {
   if (model.versions.contains(version)) return absl::OkStatus();
   const auto& versions = model.versions;
   const std::string known = versions.empty() ? "none"
@@ -134,9 +132,9 @@ absl::StatusOr<Store::Turn> Store::TakeTurn(std::string_view name) {
         ReplaceFile(Records() / "format", absl::StrCat(kFormat, "\n"), Records() / "next"));
   }
   RETURN_IF_ERROR(EnsureFolder(Records() / "models"));
-  absl::StatusOr<ModelSource> model = layout_.Locate(name);
+  absl::StatusOr<ModelFolder> model = layout_.Locate(name);
   if (!model.ok() && !absl::IsNotFound(model.status())) return model.status();
-  turn.model = std::move(model).value_or(ModelSource{.name = std::string(name)});
+  turn.model = std::move(model).value_or(ModelFolder{.name = std::string(name)});
   ASSIGN_OR_RETURN(turn.record, ReadRecord(name));
   return turn;
 }
@@ -182,7 +180,7 @@ absl::StatusOr<Store::Published> Store::Publish(std::string_view name, const Sta
 absl::StatusOr<std::vector<int64_t>> Store::Remove(std::string_view name, int64_t version) {
   RETURN_IF_ERROR(layout_.Locate(name).status());
   ASSIGN_OR_RETURN(Turn turn, TakeTurn(name));
-  const ModelSource& model = turn.model;
+  const ModelFolder& model = turn.model;
   if (version != 0) RETURN_IF_ERROR(CheckHasVersion(model, version));
   if (model.folder.empty() && model.versions.empty()) return layout_.Locate(name).status();
   if (!model.in_store || (version != 0 && !model.versions.at(version).loose_file.empty())) {

@@ -27,7 +27,7 @@ struct ModelRecord {
 
 // A model as the disk has it at one moment.
 struct StoredModel {
-  ModelSource source;
+  ModelFolder source;
   int64_t pin = 0;
   // Takes the place of config.pbtxt.
   std::optional<std::string> config_json;
@@ -68,7 +68,7 @@ class Store {
   // The store's lock, and a model as it stands under it.
   struct Turn {
     File lock;
-    ModelSource model;
+    ModelFolder model;
     ModelRecord record;
   };
 
@@ -81,6 +81,6 @@ class Store {
 };
 
 // NOT_FOUND, with the versions that there are, unless the model has this one.
-absl::Status CheckHasVersion(const ModelSource& model, int64_t version);
+absl::Status CheckHasVersion(const ModelFolder& model, int64_t version);
 
 }  // namespace onnxd

@@ -112,7 +112,7 @@ int Check(const Settings& s) {
   }
   if (!s.client.server.empty()) return SendToServer(s);
   if (IsRepository(s.model)) return CheckFolder(s);
-  const absl::StatusOr<ModelSource> model = ReadModelAt("", s.model);
+  const absl::StatusOr<ModelFolder> model = ReadModelAt("", s.model);
   if (!model.ok()) return Fail(NoSuchFile(s.model), kExitUsage, s.json);
   const bool is_folder = IsFolder(s.model);
   const ModelVersion checked = VersionLoader({}).Load({.model = *model,
