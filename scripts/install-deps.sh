@@ -4,7 +4,7 @@
 #
 #   build    env/          compiler, libraries and linters
 #   onnx     env/          ONNX's C++ library, built from source; needs `build`
-#   test     venv-test/    Python test tools; needs `build`
+#   test     venv-test/, onnx-pytorch-cases/  Python test tools and test data; needs `build`
 #   sanitizers  env-sanitizers/  Clang, with its sanitizers and libFuzzer
 #   models   venv-models/  exporters and rival runtimes
 #   deploy   env-deploy/   Helm, Kubernetes, Prometheus and a load balancer
@@ -66,6 +66,18 @@ onnx_library() {
   cat "${inputs[@]}" "${protobuf[@]}" >"$mark"
 }
 
+# The backend cases that were exported from PyTorch, which ONNX 1.22 ships and 1.24 does not.
+onnx_pytorch_cases() {
+  local target=$cache/onnx-pytorch-cases scratch
+  [ -d "$target" ] && return
+  scratch=$(mktemp -d "$target.XXXXXX")
+  "$cache/env/bin/python" -m pip install --quiet --no-deps --no-compile --root-user-action=ignore \
+    --only-binary :all: --target "$scratch/package" onnx==1.22.0
+  mv "$scratch"/package/onnx/backend/test/data/pytorch-* "$scratch"
+  rm -r "$scratch/package"
+  mv "$scratch" "$target"
+}
+
 # NVIDIA builds it for a newer C library than many systems have, so it runs on env-clients' own.
 perf_analyzer() {
   [ -d "$cache/perf-analyzer" ] || "$cache/env/bin/python" -m pip install --quiet --no-deps \
@@ -86,7 +98,10 @@ for set in "$@"; do
       install_lists env-clients tests/clients/environment.yml
       perf_analyzer
       ;;
-    test) install_lists venv-test tests/requirements.txt ;;
+    test)
+      install_lists venv-test tests/requirements.txt
+      onnx_pytorch_cases
+      ;;
     sanitizers) install_lists env-sanitizers tests/fuzz/environment.yml ;;
     models) install_lists venv-models tests/models/environment.yml tests/models/requirements.txt ;;
     deploy)

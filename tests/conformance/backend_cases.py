@@ -1,4 +1,4 @@
-"""ONNX's own backend test cases, read from the installed package."""
+"""ONNX's own backend test cases."""
 
 import functools
 import json
@@ -11,8 +11,15 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
-DATA = Path(onnx.__file__).parent / "backend" / "test" / "data"
-SUITES = ("node", "simple", "pytorch-converted", "pytorch-operator")
+from tests.conformance.generate_cases import CACHE, generated_folder
+
+SUITES = [
+    generated_folder() / "node",
+    generated_folder() / "simple",
+    # ONNX has dropped these, which are the only cases at opset 6. install-deps.sh fetches them.
+    CACHE / "onnx-pytorch-cases" / "pytorch-converted",
+    CACHE / "onnx-pytorch-cases" / "pytorch-operator",
+]
 PROTOCOL_TYPES = {
     getattr(TensorProto, name)
     for name in """BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64
@@ -102,7 +109,7 @@ def _read(path: Path, value: onnx.ValueInfoProto) -> Any:
     return numpy_helper.to_array(onnx.load_tensor(path))
 
 
-CASES = [Case(folder) for suite in SUITES for folder in sorted((DATA / suite).iterdir())]
+CASES = [Case(folder) for suite in SUITES for folder in sorted(suite.iterdir())]
 
 EXCEPTIONS = tomllib.loads((Path(__file__).parent / "exceptions.toml").read_text())
 # For each case that must be refused, a word that the refusal must hold.

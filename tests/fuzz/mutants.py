@@ -183,7 +183,7 @@ class Mutant:
                 self.model.graph.output.add(name=name)
 
     def change_opset(self) -> None:
-        self.model.opset_import[0].version = self.random.randint(1, 27)
+        self.model.opset_import[0].version = self.random.randint(1, 29)
 
     def _declare_inputs(self) -> None:
         """Each array becomes a constant, or an input with fixed sizes, free sizes or no rank."""
