@@ -15,6 +15,7 @@ LAYERS = [
     ["server/config"],
     ["server/store"],
     ["server/metrics"],
+    ["server/common"],
     ["server"],
     ["engine"],
     ["engine/import"],

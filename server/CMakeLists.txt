@@ -20,7 +20,8 @@ onnxd_header_set(grpc_headers LIBRARIES gRPC::grpc++
           google/protobuf/map_field.h)
 
 set(HEADER_SET common_headers)
-onnxd_layer(metrics onnxd_base spdlog::spdlog prometheus-cpp::core absl::log_initialize
+onnxd_layer(common onnxd_base)
+onnxd_layer(metrics onnxd_common spdlog::spdlog prometheus-cpp::core absl::log_initialize
             absl::log_globals absl::log_sink_registry)
 onnxd_layer(store onnxd_metrics onnxd_engine OpenSSL::Crypto)
 set(HEADER_SET protobuf_headers)

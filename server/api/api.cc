@@ -11,9 +11,9 @@
 #include "inference.pb.h"
 #include "server/api/background.h"
 #include "server/api/descriptions.h"
-#include "server/api/json_writer.h"
 #include "server/api/served_model.h"
 #include "server/api/version.h"
+#include "server/common/json_writer.h"
 #include "server/metrics/exposition.h"
 #include "server/scheduler/scheduler.h"
 

@@ -5,8 +5,8 @@
 #include <span>
 #include <string>
 
-#include "server/api/json_writer.h"
 #include "server/api/snippets.h"
+#include "server/common/json_writer.h"
 #include "server/lifecycle/registry.h"
 
 namespace onnxd {

@@ -6,8 +6,8 @@
 #include "absl/strings/str_join.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
-#include "server/api/json_writer.h"
 #include "server/api/wire_tensor.h"
+#include "server/common/json_writer.h"
 #include "server/servables/graph/classification.h"
 
 namespace onnxd {

@@ -8,8 +8,8 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "server/api/json_writer.h"
 #include "server/api/wire_tensor.h"
+#include "server/common/json_writer.h"
 
 namespace onnxd {
 namespace {

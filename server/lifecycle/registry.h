@@ -14,7 +14,7 @@
 #include "absl/status/statusor.h"
 #include "engine/model.h"
 #include "server/lifecycle/model_version.h"
-#include "server/lifecycle/samples.h"
+#include "server/servables/graph/samples.h"
 #include "server/store/upload.h"
 
 namespace onnxd {

@@ -8,7 +8,7 @@
 
 #include "engine/model.h"
 #include "server/lifecycle/model_version.h"
-#include "server/lifecycle/samples.h"
+#include "server/servables/graph/samples.h"
 #include "server/store/layout.h"
 
 namespace onnxd {

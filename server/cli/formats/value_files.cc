@@ -8,7 +8,7 @@
 #include "server/api/wire_tensor.h"
 #include "server/cli/formats/npy.h"
 #include "server/http/routes/json_reader.h"
-#include "server/lifecycle/samples.h"
+#include "server/servables/graph/samples.h"
 
 namespace onnxd {
 namespace {

@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/api/inference.h"
-#include "server/api/json_writer.h"
+#include "server/common/json_writer.h"
 
 namespace onnxd {
 

@@ -10,7 +10,7 @@
 #include "absl/strings/str_split.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
-#include "server/api/json_writer.h"
+#include "server/common/json_writer.h"
 #include "server/http/routes/admin_routes.h"
 #include "server/http/routes/page_route.h"
 #include "server/http/routes/v2_routes.h"

@@ -6,7 +6,7 @@
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "inference.pb.h"
-#include "server/api/json_writer.h"
+#include "server/common/json_writer.h"
 #include "server/http/routes/infer_json.h"
 #include "server/http/routes/json_reader.h"
 

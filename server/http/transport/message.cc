@@ -1,7 +1,7 @@
 #include "server/http/transport/message.h"
 
 #include "absl/strings/match.h"
-#include "server/api/json_writer.h"
+#include "server/common/json_writer.h"
 
 namespace onnxd {
 namespace {

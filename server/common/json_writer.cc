@@ -1,4 +1,4 @@
-#include "server/api/json_writer.h"
+#include "server/common/json_writer.h"
 
 #include <utf8_validity.h>
 

@@ -1,4 +1,4 @@
-#include "server/lifecycle/samples.h"
+#include "server/servables/graph/samples.h"
 
 #include <algorithm>
 #include <chrono>
