@@ -22,9 +22,9 @@ namespace {
 
 constexpr int64_t kBytesWorthTrimming = 4 << 20;
 
-void WithThreads(const LoadOptions& options, const RunControl& control,
+void WithThreads(const LoadOptions& options, const RunControl& control, int threads,
                  absl::FunctionRef<void(Parallel&)> work) {
-  if (options.threads) return options.threads->Execute(control, work);
+  if (options.threads) return options.threads->Execute(control, threads, work);
   ControlledSerial serial(control);
   work(serial);
 }
@@ -153,7 +153,7 @@ class LoadedModel final : public Model {
     const bool may_slice = report_.summary.batching.rows_independent && !request.overrides &&
                            options.profile == nullptr;
     absl::StatusOr<std::vector<Value>> results = std::vector<Value>();
-    WithThreads(options_, options.control, [&](Parallel& parallel) {
+    WithThreads(options_, options.control, options.threads, [&](Parallel& parallel) {
       const RunEnvironment environment = {parallel, options.control};
       results = may_slice ? RunInSlices(variant->program, fed, environment)
                           : variant->program.Run(fed, environment, options.profile);

@@ -1,4 +1,4 @@
-// The engine's public face: Check a model, Load it, Run it.
+// The engine's public API: Check a model, Load it, Run it.
 #pragma once
 
 #include <cstdint>
@@ -25,18 +25,25 @@ struct LoadOptions {
   ModelLimits limits;
   // Off, the graph runs node for node as the file has it: slower, and an oracle for the rewrites.
   bool rewrites = true;
+  // Stops the load early, with the one finding "load-cancelled". The model does not keep it.
+  RunControl control;
 };
 
 struct RunOptions {
-  // The outputs to return, in this order. Empty means all, in the model's order.
+  // The outputs to return, in this order. Empty means all, in the model's order. Nodes that only
+  // other outputs need do not run.
   std::vector<std::string> outputs;
   RunControl control;
   // If set, receives the time of each step of this run.
   Profile* profile = nullptr;
+  // The most threads to use, this one included. 0 means an even share of the pool. See
+  // ThreadPool::Execute.
+  int threads = 0;
 };
 
-// A model that is checked, decoded and compiled. It is immutable and thread-safe, and does not go
-// back to its file, but for the first request that overrides an initializer.
+// A model that is checked, decoded and compiled. It is immutable and thread-safe. Only the first
+// request that overrides an initializer reads its files again, and that request fails unless they
+// still hold the bytes that were checked.
 class Model {
  public:
   virtual ~Model() = default;

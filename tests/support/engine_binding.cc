@@ -67,7 +67,9 @@ void ReplyFree(Reply* reply) { delete reply; }
 Session* SessionOpen(const char* source, int64_t size, int64_t threads, int64_t rewrites,
                      const int64_t* limits) {
   LoadOptions options = {.rewrites = rewrites != 0};
-  if (threads > 1) options.threads = std::make_shared<ThreadPool>(static_cast<int>(threads));
+  // Work is partitioned for this many threads, however few CPUs there are.
+  const auto cpus = static_cast<int>(threads);
+  if (threads > 1) options.threads = std::make_shared<ThreadPool>(cpus, cpus);
   ModelLimits& set = options.limits;
   for (int64_t* limit :
        {&set.max_nodes, &set.max_rank, &set.max_subgraph_depth, &set.max_function_depth,
