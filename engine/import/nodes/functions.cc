@@ -1,5 +1,6 @@
 #include "engine/import/nodes/functions.h"
 
+#include <onnx/defs/parser.h>
 #include <onnx/defs/schema.h>
 
 #include "absl/strings/str_cat.h"
@@ -7,6 +8,7 @@
 #include "engine/import/graph_import.h"
 #include "engine/import/places.h"
 #include "engine/import/tensors/type_protos.h"
+#include "engine/ops/common/function_operator.h"
 
 namespace onnxd {
 namespace {
@@ -53,6 +55,7 @@ struct Body {
   const Opsets& opsets;
   const Place& place;
   bool is_builtin;
+  std::span<const FunctionOperator::Constants::value_type> constants;
 };
 
 ValueIds Expand(ImportState& state, Scope& caller, const FunctionCall& call, const Body& body,
@@ -100,6 +103,9 @@ ValueIds Expand(ImportState& state, Scope& caller, const FunctionCall& call, con
   scope.is_builtin = body.is_builtin;
   for (int i = 0; i < body.proto.input_size(); ++i) {
     scope.Define(body.proto.input(i), i < std::ssize(call.inputs) ? call.inputs[i] : kNoValue);
+  }
+  for (const auto& [name, tensor] : body.constants) {
+    scope.Define(name, scope.graph().AddConstant(tensor));
   }
   ++state.function_depth;
   ImportNodes(state, scope, *nodes, body.place);
@@ -179,6 +185,18 @@ ValueIds ExpandLocalFunction(ImportState& state, Scope& caller, const FunctionCa
       Expand(state, caller, call, {*function.proto, function.opsets, place, false}, defaults);
   function.being_expanded = false;
   return results;
+}
+
+ValueIds ExpandFunctionOperator(ImportState& state, Scope& caller, const FunctionCall& call,
+                                const FunctionOperator& function) {
+  onnx::FunctionProto proto;
+  if (const auto parsed = onnx::OnnxParser::Parse(proto, function.text()); !parsed.IsOK()) {
+    state.log.Error("unsupported-feature", call.place,
+                    absl::StrCat("onnxd's definition of it is invalid: ", parsed.ErrorMessage()));
+    return {};
+  }
+  const Opsets imports = ReadOpsets(*proto.mutable_opset_import(), call.place, state.log);
+  return Expand(state, caller, call, {proto, imports, call.place, true, function.constants()}, {});
 }
 
 std::optional<ValueIds> ExpandSchemaFunction(ImportState& state, Scope& caller,

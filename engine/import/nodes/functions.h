@@ -1,5 +1,5 @@
-// Calls of functions, the model's own and those that ONNX defines operators by. A call is replaced
-// by the function's nodes.
+// Calls of functions: the model's own, and those that ONNX or onnxd define operators by. A call is
+// replaced by the function's nodes.
 #pragma once
 
 #include <optional>
@@ -14,6 +14,8 @@ class OpSchema;
 
 namespace onnxd {
 
+class FunctionOperator;
+
 // Fills state.functions.
 void IndexFunctions(ImportState& state, onnx::ModelProto& model, const Opsets& model_opsets);
 
@@ -23,9 +25,11 @@ struct FunctionCall {
   std::span<const ValueId> inputs;
 };
 
-// Both give a value for each of the call's outputs, or none at all after an error in the log.
+// These give a value for each of the call's outputs, or none at all after an error in the log.
 ValueIds ExpandLocalFunction(ImportState& state, Scope& caller, const FunctionCall& call,
                              LocalFunction& function);
+ValueIds ExpandFunctionOperator(ImportState& state, Scope& caller, const FunctionCall& call,
+                                const FunctionOperator& function);
 // Nothing if the schema has no body for this call.
 std::optional<ValueIds> ExpandSchemaFunction(ImportState& state, Scope& caller,
                                              const FunctionCall& call,

@@ -12,6 +12,7 @@
 #include "engine/import/nodes/node_signature.h"
 #include "engine/import/nodes/schemas.h"
 #include "engine/import/places.h"
+#include "engine/ops/common/function_operator.h"
 
 namespace onnxd {
 namespace {
@@ -235,16 +236,26 @@ class NodeImport {
     if (!MakeOperator() || !sound_) return {};
     const ValueIds wide_results = node_.outputs;
     if (Is(kMlDomain, "ZipMap")) NoteClassLabels(results[0]);
-    EmitNode(state_, scope_.draft(), std::move(node_), place_);
+    const ValueIds computed = EmitOperator();
+    if (computed.empty()) return {};
     for (size_t i = 0; i < results.size(); ++i) {
-      if (results[i] == wide_results[i]) continue;
-      if (graph().values[wide_results[i]].dtype == *compute_type) {
-        EmitCast(state_, scope_.draft(), wide_results[i], narrow_types[i], results[i], place_);
+      if (results[i] != wide_results[i] && graph().values[computed[i]].dtype == *compute_type) {
+        EmitCast(state_, scope_.draft(), computed[i], narrow_types[i], results[i], place_);
       } else {
-        results[i] = wide_results[i];
+        results[i] = computed[i];
       }
     }
     return results;
+  }
+
+  // Adds the node to the graph, or the body that defines it, and returns the outputs.
+  ValueIds EmitOperator() {
+    if (const auto* function = node_.As<FunctionOperator>()) {
+      return ExpandFunctionOperator(state_, scope_, {proto_, place_, node_.inputs}, *function);
+    }
+    ValueIds outputs = node_.outputs;
+    EmitNode(state_, scope_.draft(), std::move(node_), place_);
+    return outputs;
   }
 
   ValueIds ImportAsFunction(DType unserved_type) {
