@@ -2,6 +2,7 @@
 
 #include "engine/graph/evaluate.h"
 #include "engine/ops/common/builtin_operators.h"
+#include "engine/ops/common/operands.h"
 #include "engine/ops/quantized/linear_quantizer.h"
 
 namespace onnxd {
@@ -38,6 +39,7 @@ absl::Status CheckQuantizer(const LinearQuantizer& quantizer, const ValueInfo& v
   if (!node.has_input(operand.scale) || node.input(operand.scale).dtype != DType::kFloat32) {
     return Invalid("input %d must be a float32 scale", operand.scale);
   }
+  if (!operand.per_column) RETURN_IF_ERROR(CheckOneElement(node, operand.scale, "each scale"));
   const ValueInfo* zero = node.has_input(operand.zero) ? &node.input(operand.zero) : nullptr;
   ValueInfo output;
   return InferOutputs(quantizer, std::array{&value, &node.input(operand.scale), zero},

@@ -19,6 +19,8 @@ class BetweenQuantizers final : public Operator {
     int value;
     int scale = kNone;
     int zero = kNone;
+    // Whether the value is a matrix that may have a scale for each column. Otherwise it has one.
+    bool per_column = false;
   };
 
   struct Parts {

@@ -1,5 +1,5 @@
-// Matrix products and convolutions of 8-bit operands.
-#include "engine/graph/operator_registry.h"
+// Matmuls and convolutions of int8 and uint8 operands.
+#include "engine/ops/common/function_operator.h"
 #include "engine/ops/quantized/int8_convolution.h"
 #include "engine/ops/quantized/int8_matmul.h"
 
@@ -21,9 +21,93 @@ Factory ConvolutionOf(const MatMulForm& form) {
   };
 }
 
+// True if the input is absent, or is known at load to be a single value.
+bool IsPerTensor(const NodeInfo& node, int input) {
+  return !node.has_input(input) || node.input(input).size() == 1;
+}
+
+// True also if it is known to vary along its last axis only.
+bool IsPerTensorOrColumn(const NodeInfo& node, int input) {
+  if (IsPerTensor(node, input)) return true;
+  const ValueInfo& info = node.input(input);
+  return info.is_static() && info.size() == info.dim(-1);
+}
+
+// ONNX Runtime fuses MatMulIntegerToFloat and DynamicQuantizeMatMul from
+//   Cast(MatMulInteger(A, B)) * (a_scale * b_scale) + bias
+// and keeps the scales in the order in which it found them. So each scale broadcasts against the
+// result, and a vector scales the columns whichever input it is. Scales that the kernel does not
+// take as they are run as that graph.
+OperatorOr ScaleSums(NodeReader& node, FunctionBody body, std::string_view operands, int bias) {
+  body.Add(R"(sums = MatMulInteger(%s)
+              real = Cast <to = 1> (sums)
+              scale = Mul(a_scale, b_scale)
+              scaled = Mul(real, scale))",
+           operands);
+  body.Add("Y = %s", node.has_input(bias) ? "Add(scaled, bias)" : "Identity(scaled)");
+  return std::move(body).Finish();
+}
+
+OperatorOr MakeMatMulIntegerToFloat(NodeReader& node) {
+  const MatMulForm form = {kA, kB, kAScale, kBScale, kAZero, kBZero, kBias};
+  if (IsPerTensor(node, form[kAScale]) && IsPerTensor(node, form[kAZero]) &&
+      IsPerTensorOrColumn(node, form[kBScale])) {
+    return std::make_shared<Int8MatMul>(form);
+  }
+  FunctionBody body("(A, B, a_scale, b_scale, a_zero_point, b_zero_point, bias) => (Y)");
+  if (!node.has_input(form[kAZero]) || node.input(form[kAZero]).rank() > 1) {
+    return ScaleSums(node, std::move(body), "A, B, a_zero_point, b_zero_point", form[kBias]);
+  }
+  // This operator's schema gives a vector of zero points to the columns of A, and MatMulInteger's
+  // gives it to the rows. Only a single value is unambiguous.
+  if (const ValueInfo& zero = node.input(form[kAZero]); SurelyDiffer(zero.size(), 1)) {
+    return Unsupported("a_zero_point must be one value or have shape [rows,1], but has shape %s",
+                       ShapeString(zero.shape));
+  }
+  body.Ints("scalar", {});
+  body.Add("a_zero = Reshape(a_zero_point, scalar)");
+  return ScaleSums(node, std::move(body), "A, B, a_zero, b_zero_point", form[kBias]);
+}
+
+OperatorOr MakeDynamicQuantizeMatMul(NodeReader& node) {
+  const MatMulForm form = {kA, kB, kBScale, kBZero, kBias};
+  if (IsPerTensorOrColumn(node, form[kBScale])) return std::make_shared<Int8MatMul>(form);
+  FunctionBody body("(A, B, b_scale, b_zero_point, bias) => (Y)");
+  body.Add("quantized, a_scale, a_zero_point = DynamicQuantizeLinear(A)");
+  return ScaleSums(node, std::move(body), "quantized, B, a_zero_point, b_zero_point", form[kBias]);
+}
+
+// The kernel's bias is one row. A C that differs from row to row is added to the int32 sums by a
+// node of its own.
+OperatorOr MakeQGemmWithMatrixC(NodeReader& node, const MatMulForm& form) {
+  FunctionBody body(
+      "(A, a_scale, a_zero_point, B, b_scale, b_zero_point, C, y_scale, y_zero_point) => (Y)");
+  body.Float("alpha", form.alpha);
+  body.Ints("scalar", {});
+  body.Add("%s", TransposeNode("a", "A", node.Bool("transA", false) ? Shape{1, 0} : Shape{0, 1}));
+  body.Add("%s", TransposeNode("b", "B", node.Bool("transB", false) ? Shape{1, 0} : Shape{0, 1}));
+  body.Add(R"(sums = MatMulInteger(a, b, a_zero_point, b_zero_point)
+              biased = Add(sums, C)
+              real = Cast <to = 1> (biased)
+              a_step = Reshape(a_scale, scalar)
+              a_factor = Mul(a_step, alpha)
+              scale = Mul(a_factor, b_scale)
+              scaled = Mul(real, scale))");
+  if (node.has_input(form[kYScale])) {
+    body.Add("y_step = Reshape(y_scale, scalar) Y = QuantizeLinear(scaled, y_step, y_zero_point)");
+  } else {
+    body.Add("Y = Identity(scaled)");
+  }
+  return std::move(body).Finish();
+}
+
 OperatorOr MakeQGemm(NodeReader& node) {
   MatMulForm form = {kA, kAScale, kAZero, kB, kBScale, kBZero, kBias, kYScale, kYZero};
   form.alpha = node.Float("alpha", 1);
+  if (node.has_input(form[kBias]) && node.input(form[kBias]).rank() == 2 &&
+      node.input(form[kBias]).dim(0) != 1) {
+    return MakeQGemmWithMatrixC(node, form);
+  }
   return std::make_shared<Int8MatMul>(form, node.Bool("transA", false), node.Bool("transB", false));
 }
 
@@ -56,8 +140,8 @@ void RegisterInt8MatmulConvOps(OperatorRegistry& ops) {
   };
   add("QLinearConv", 1, 8, 9, ConvolutionOf(linear));
   add("QGemm", 1, 6, 9, MakeQGemm);
-  add("DynamicQuantizeMatMul", 0, 3, 5, MatMulOf({kA, kB, kBScale, kBZero, kBias}));
-  add("MatMulIntegerToFloat", 2, 4, 7, MatMulOf({kA, kB, kAScale, kBScale, kAZero, kBZero, kBias}));
+  add("DynamicQuantizeMatMul", 0, 3, 5, MakeDynamicQuantizeMatMul);
+  add("MatMulIntegerToFloat", 2, 4, 7, MakeMatMulIntegerToFloat);
 }
 
 }  // namespace onnxd

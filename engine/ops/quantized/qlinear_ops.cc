@@ -1,5 +1,6 @@
 // The quantized operators of com.microsoft that are defined through a float32 operator.
 #include "engine/graph/operator_registry.h"
+#include "engine/ops/image/channels_last_body.h"
 #include "engine/ops/quantized/between_quantizers.h"
 
 namespace onnxd {
@@ -36,15 +37,23 @@ constexpr auto kInt = [](NodeReader& node, std::string_view name) { return node.
 constexpr auto kInts = [](NodeReader& node, std::string_view name) { return node.Ints(name); };
 constexpr auto kFloat = [](NodeReader& node, std::string_view name) { return node.Float(name); };
 
-void RefuseChannelsLast(NodeReader& node) {
-  if (!node.Bool("channels_last", false)) return;
-  node.Refuse(
-      Unsupported("channels_last must be 0; upload the model as it was before ONNX Runtime changed "
-                  "its layout"));
+// The same pool in the channels-first layout, between two transposes.
+OperatorOr ChannelsLastPool(NodeReader& node, std::string_view name) {
+  const bool global = name == "QLinearGlobalAveragePool";
+  const std::string attributes =
+      global
+          ? ""
+          : absl::StrFormat("<%s, %s, %s>", ForwardAttributes(node, "string", {"auto_pad"}),
+                            ForwardAttributes(node, "int", {"ceil_mode", "count_include_pad"}),
+                            ForwardAttributes(node, "ints", {"kernel_shape", "pads", "strides"}));
+  return FinishChannelsLast(
+      node, FunctionBody("(X, x_scale, x_zero_point, y_scale, y_zero_point) => (Y)"),
+      global ? node.input(0).rank() : std::ssize(node.Ints("kernel_shape")) + 2,
+      absl::StrFormat("y = com.microsoft.%s %s (x, x_scale, x_zero_point, y_scale, y_zero_point)",
+                      name, attributes));
 }
 
 Parts AveragePool(NodeReader& node) {
-  RefuseChannelsLast(node);
   Attributes attributes = {{"auto_pad", node.String("auto_pad", "NOTSET")}};
   Forward<kInt>(node, {"ceil_mode", "count_include_pad"}, attributes);
   Forward<kInts>(node, {"kernel_shape", "pads", "strides"}, attributes);
@@ -66,7 +75,8 @@ Parts Concat(NodeReader& node) {
 }
 
 Parts Attention(NodeReader& node) {
-  Parts parts = {"Attention", kMicrosoftDomain, 1, {}, {{0, 3, 6}, {1, 4, 7}, {2}, {5}, {8}}, {0}};
+  const Operand weights = {.value = 1, .scale = 4, .zero = 7, .per_column = true};
+  Parts parts = {"Attention", kMicrosoftDomain, 1, {}, {{0, 3, 6}, weights, {2}, {5}, {8}}, {0}};
   Forward<kInt>(node, {"num_heads", "unidirectional", "do_rotary", "past_present_share_buffer"},
                 parts.attributes);
   Forward<kFloat>(node, {"scale", "mask_filter_value"}, parts.attributes);
@@ -95,7 +105,10 @@ void RegisterQlinearOps(OperatorRegistry& ops) {
              .min_inputs = min_inputs,
              .max_inputs = max_inputs,
              .max_outputs = max_outputs,
-             .make = [read](NodeReader& node) -> OperatorOr {
+             .make = [name, read](NodeReader& node) -> OperatorOr {
+               if (name.ends_with("Pool") && node.Bool("channels_last", false)) {
+                 return ChannelsLastPool(node, name);
+               }
                Parts parts = read(node);
                if (!node.faults().empty()) return nullptr;
                return BetweenQuantizers::Make(std::move(parts), node);
@@ -111,10 +124,7 @@ void RegisterQlinearOps(OperatorRegistry& ops) {
   add("QLinearSoftmax", 2, 5, [](NodeReader& node) {
     return Unary("Softmax", node.Int("opset") < 13 ? 11 : 13, {{"axis", node.Int("axis", -1)}});
   });
-  add("QLinearGlobalAveragePool", 5, 5, [](NodeReader& node) {
-    RefuseChannelsLast(node);
-    return Unary("GlobalAveragePool", 1);
-  });
+  add("QLinearGlobalAveragePool", 5, 5, [](NodeReader&) { return Unary("GlobalAveragePool", 1); });
   add("QLinearAveragePool", 2, 5, AveragePool);
   add("QLinearReduceMean", 2, 5, ReduceMean);
   add("QLinearConcat", 5, 1 << 20, Concat);
