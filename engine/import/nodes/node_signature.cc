@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "engine/base/text.h"
+#include "engine/import/nodes/left_out_operators.h"
 #include "engine/import/nodes/schemas.h"
 #include "engine/ops/common/builtin_operators.h"
 
@@ -13,6 +14,11 @@ namespace {
 
 void ReportUnknownOperator(const std::string& domain, const std::string& name, const Place& place,
                            FindingLog& log) {
+  if (const std::optional<LeftOutReason> reason = FindLeftOutOperator(domain, name)) {
+    return log.Error("unsupported-operator", place,
+                     absl::StrCat("onnxd does not run ", Quoted(name), ": ", reason->why),
+                     reason->advice);
+  }
   for (const OperatorSpec* spec : BuiltinOperators().All()) {
     if (!absl::EqualsIgnoreCase(spec->name, name)) continue;
     return log.Error("operator-unknown", place,
@@ -79,14 +85,17 @@ std::optional<Signature> ResolveOperator(const Scope& scope, const onnx::NodePro
   if (!opset) return std::nullopt;
 
   const onnx::OpSchema* schema = FindSchema(domain, name, *opset);
-  if (schema == nullptr) schema = FirstSchema(domain, name);
+  if (schema == nullptr) {
+    // An operator that ONNX never defined, or the form it had before ONNX adopted it.
+    if (const OperatorSpec* spec = operators.Find(domain, name, 1)) return Signature{nullptr, spec};
+    schema = FirstSchema(domain, name);
+  }
   if (schema != nullptr && schema->since_version() > *opset) {
     log.Warn("operator-of-other-opset", place,
              absl::StrCat(name, " exists only from opset ", schema->since_version(), " on"),
              "It is read as it is defined there");
   }
   if (schema == nullptr) {
-    if (const OperatorSpec* spec = operators.Find(domain, name, 1)) return Signature{nullptr, spec};
     ReportUnknownOperator(domain, name, place, log);
     return std::nullopt;
   }
