@@ -5,6 +5,7 @@
 #include "engine/base/work_meter.h"
 #include "engine/graph/operator_registry.h"
 #include "engine/ops/common/input_shapes.h"
+#include "engine/ops/common/input_types.h"
 #include "engine/ops/image/interpolation.h"
 #include "engine/ops/image/layout.h"
 
@@ -29,6 +30,8 @@ class GridSample final : public Operator {
   absl::Status Infer(InferContext& ctx) const override {
     const ValueInfo& x = ctx.input(0);
     const ValueInfo& grid = ctx.input(1);
+    RETURN_IF_ERROR(CheckInputType(
+        ctx, 1, "the grid", {DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}));
     RETURN_IF_ERROR(CheckIsImage(x));
     const int axes = x.rank() - 2;
     RETURN_IF_ERROR(Stencil::CheckAxes(axes));
@@ -46,11 +49,11 @@ class GridSample final : public Operator {
   Kernel Prepare(const PrepareContext& ctx) const override {
     const ImageShape x = ImageShape::Of(ctx.input(0).shape, Layout::kChannelsFirst);
     const int64_t points = ctx.output(0).size() / x.batch / x.channels;
-    const int64_t most_taps = x.channels << (2 * x.spatial.size());
-    return [this, x, points, most_taps](RunContext& run) {
+    const int64_t max_taps = x.channels << (2 * x.spatial.size());
+    return [this, x, points, max_taps](RunContext& run) {
       run.parallel().ForRanges(x.batch * points, 256, [&](int64_t begin, int64_t end, int) {
         WorkMeter meter(run.parallel());
-        for (int64_t point = begin; point < end && !meter.ShouldStop(most_taps); ++point) {
+        for (int64_t point = begin; point < end && !meter.ShouldStop(max_taps); ++point) {
           Sample(x, points, point, run);
         }
       });
@@ -119,7 +122,7 @@ OperatorOr MakeGridSample(NodeReader& node) {
   const auto padding = node.Choice<Padding>("padding_mode", {{"zeros", Padding::kZeros},
                                                              {"border", Padding::kBorder},
                                                              {"reflection", Padding::kReflection}});
-  return std::make_shared<GridSample>(mode, padding, node.Bool("align_corners"));
+  return std::make_shared<GridSample>(mode, padding, node.Bool("align_corners", false));
 }
 
 class AffineGrid final : public Operator {
@@ -190,6 +193,13 @@ void RegisterGridSampleOps(OperatorRegistry& ops) {
   ops.Add({.name = "GridSample",
            .versions = {16, 20, 22},
            .types = {DType::kFloat32},
+           .make = MakeGridSample});
+  ops.Add({.name = "GridSample",
+           .domain = kMicrosoftDomain,
+           .versions = {1},
+           .types = {DType::kFloat32},
+           .min_inputs = 2,
+           .max_inputs = 2,
            .make = MakeGridSample});
   ops.Add({.name = "AffineGrid",
            .versions = {20},
