@@ -326,6 +326,17 @@ void SetAggregate(Aggregate aggregate, ForestDescription& trees, Finish& finish)
   if (aggregate == Aggregate::kMax) trees.rule = VoteRule::kMax;
 }
 
+// For decision_leaf and decision_path, skl2onnx writes a one-target regressor that repeats each
+// leaf's vote once for every class. ONNX Runtime counts it once, and so does this. Votes that
+// differ are added up, as the specification says.
+void DropRepeatedVotes(ForestDescription& trees) {
+  for (ForestDescription::Node& leaf : trees.nodes) {
+    const auto votes = std::span(trees.votes).subspan(leaf.first, leaf.count);
+    const auto repeats_first = [&](const auto& vote) { return vote.weight == votes[0].weight; };
+    if (leaf.count > 1 && std::ranges::all_of(votes, repeats_first)) leaf.count = 1;
+  }
+}
+
 OperatorOr MakeRegressor(NodeReader& node) {
   using enum Aggregate;
   NumberedTrees numbered(node, "target");
@@ -339,6 +350,7 @@ OperatorOr MakeRegressor(NodeReader& node) {
     RETURN_IF_ERROR(CheckLength("base_values", finish.base_values.size(), targets, "target"));
   }
   ASSIGN_OR_RETURN(ForestDescription trees, numbered.Describe(targets));
+  if (targets == 1) DropRepeatedVotes(trees);
   SetAggregate(aggregate, trees, finish);
   return MakeEnsemble(node, trees, std::move(finish));
 }

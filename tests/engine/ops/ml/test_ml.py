@@ -149,6 +149,20 @@ def stump(**changes):
     } | changes
 
 
+@pytest.mark.parametrize(
+    ("targets", "weights", "judge"),
+    [
+        (1, [3.0, 3, 5, 5], "onnxruntime"),
+        (2, [3.0, 3, 5, 5], "onnxruntime"),
+        (1, [1.0, 2, 3, 4], "reference"),
+    ],
+)
+def test_a_vote_counts_once_only_where_a_one_target_leaf_repeats_it(targets, weights, judge):
+    votes = {"target_treeids": [0] * 4, "target_nodeids": [1, 1, 2, 2], "target_ids": [0] * 4}
+    trees = stump(n_targets=targets, target_weights=weights, **votes)
+    agree("TreeEnsembleRegressor", np.float32([[0], [1]]), judge=judge, **trees)
+
+
 def test_a_double_threshold_is_not_rounded_for_float_features():
     x = np.array([[0.1], [np.nextafter(np.float32(0.1), np.float32(0))]], np.float32)
     threshold = numpy_helper.from_array(np.array([0.1, 0, 0]))  # Just below float32's 0.1.
