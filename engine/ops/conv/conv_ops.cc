@@ -1,17 +1,18 @@
 // Conv, ConvTranspose, and the FusedConv that ONNX Runtime's optimizer writes.
 #include "engine/graph/operator_registry.h"
 #include "engine/ops/conv/convolution.h"
+#include "engine/ops/conv/float64_convolution.h"
 
 namespace onnxd {
 namespace {
 
+template <bool kTransposed>
 OperatorOr MakeConv(NodeReader& node) {
-  return std::make_shared<Convolution>(Convolution::Options::Read(node));
-}
-
-OperatorOr MakeConvTranspose(NodeReader& node) {
   Convolution::Options options = Convolution::Options::Read(node);
-  options.transposed = true;
+  options.transposed = kTransposed;
+  if (node.input(0).dtype == DType::kFloat64) {
+    return std::make_shared<Float64Convolution>(std::move(options));
+  }
   return std::make_shared<Convolution>(std::move(options));
 }
 
@@ -39,16 +40,14 @@ OperatorOr MakeFusedConv(NodeReader& node) {
 }  // namespace
 
 void RegisterConvOps(OperatorRegistry& ops) {
-  constexpr DTypeSet kTypes = {DType::kFloat32};
-  ops.Add({.name = "Conv", .versions = {1, 11, 22}, .types = kTypes, .make = MakeConv});
-  ops.Add({.name = "ConvTranspose",
-           .versions = {1, 11, 22},
-           .types = kTypes,
-           .make = MakeConvTranspose});
+  constexpr DTypeSet kTypes = {DType::kFloat32, DType::kFloat64};
+  ops.Add({.name = "Conv", .versions = {1, 11, 22}, .types = kTypes, .make = MakeConv<false>});
+  ops.Add(
+      {.name = "ConvTranspose", .versions = {1, 11, 22}, .types = kTypes, .make = MakeConv<true>});
   ops.Add({.name = "FusedConv",
            .domain = kMicrosoftDomain,
            .versions = {1},
-           .types = kTypes,
+           .types = {DType::kFloat32},
            .min_inputs = 2,
            .max_inputs = 4,
            .make = MakeFusedConv});

@@ -132,12 +132,16 @@ simd::ConvShape Convolution::GeometryOf(Dims image, Dims weights) const {
 }
 
 absl::Status Convolution::Infer(InferContext& ctx) const {
-  RETURN_IF_ERROR(CheckIsImage(ctx.input(kImage)));
   for (int i = 0; i < ctx.num_inputs(); ++i) {
     if (ctx.has_input(i) && ctx.input(i).dtype != DType::kFloat32) {
       return Invalid("input %d must be float32, but is %v", i, ctx.input(i).dtype);
     }
   }
+  return InferShapes(ctx);
+}
+
+absl::Status Convolution::InferShapes(InferContext& ctx) const {
+  RETURN_IF_ERROR(CheckIsImage(ctx.input(kImage)));
   ASSIGN_OR_RETURN(const ImageShape y,
                    OutputShape(ctx.input(kImage).shape, ctx.input(kWeights).shape));
   const Shape shape = y.In(options_.layout);

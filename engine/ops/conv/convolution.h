@@ -44,6 +44,9 @@ class Convolution final : public ImageOperator {
   // For known shapes that OutputShape has passed.
   simd::ConvShape GeometryOf(Dims image, Dims weights) const;
 
+  // Infer, but for its check of the element types.
+  absl::Status InferShapes(InferContext& ctx) const;
+
   absl::Status Infer(InferContext& ctx) const override;
   Kernel Prepare(const PrepareContext& ctx) const override;
   absl::StatusOr<Binding> BindConstants(const NodeInfo& node) const override;

@@ -86,13 +86,13 @@ class MaxUnpool final : public Operator {
 void RegisterPoolOps(OperatorRegistry& ops) {
   using enum DType;
   const auto add = [&ops](std::string_view name, std::vector<int> versions, Pooling::Kind kind) {
-    ops.Add(
-        {.name = name,
-         .versions = std::move(versions),
-         .types = kind == kMax ? DTypeSet{kFloat32, kFloat64, kInt8, kUint8} : DTypeSet{kFloat32},
-         .make = [kind, global = name.starts_with("Global")](NodeReader& node) {
-           return MakePooling(node, kind, global);
-         }});
+    ops.Add({.name = name,
+             .versions = std::move(versions),
+             .types = kind == kMax ? DTypeSet{kFloat32, kFloat64, kInt8, kUint8}
+                                   : DTypeSet{kFloat32, kFloat64},
+             .make = [kind, global = name.starts_with("Global")](NodeReader& node) {
+               return MakePooling(node, kind, global);
+             }});
   };
   add("MaxPool", {1, 8, 10, 11, 12, 22}, kMax);
   add("AveragePool", {1, 7, 10, 11, 19, 22}, kAverage);

@@ -37,6 +37,14 @@ struct Scratch {
   float* powers = nullptr;
 };
 
+// How many taps of output `o` an average counts along one axis; at least 1.
+int64_t AverageDivisor(const Pooling::Options& options, const WindowAxis& axis, int64_t o) {
+  const WindowAxis::Taps taps = options.count_include_pad
+                                    ? axis.TapsWithin(o, -axis.pad_begin, axis.input + axis.pad_end)
+                                    : axis.TapsInside(o);
+  return std::max<int64_t>(taps.count, 1);
+}
+
 // The other axes of an empty image can be of any length, and must not be walked.
 simd::PoolResizeAxis Windows(const Pooling::Options& options, const WindowAxis& axis, int64_t pitch,
                              bool image_is_empty, simd::PixelWindow* windows) {
@@ -47,11 +55,7 @@ simd::PoolResizeAxis Windows(const Pooling::Options& options, const WindowAxis& 
       windows[o] = {(axis.start(o) + taps.first * axis.dilation) * pitch, taps.count};
     }
     if (options.kind != Pooling::Kind::kAverage) continue;
-    const int64_t divisor =
-        options.count_include_pad
-            ? axis.TapsWithin(o, -axis.pad_begin, axis.input + axis.pad_end).count
-            : taps.count;
-    windows[o].scale = 1.0f / static_cast<float>(std::max<int64_t>(divisor, 1));
+    windows[o].scale = 1.0f / static_cast<float>(AverageDivisor(options, axis, o));
   }
   return {{windows, static_cast<size_t>(axis.output)}, std::min(axis.dilation, axis.input) * pitch};
 }
@@ -89,9 +93,9 @@ absl::Status Pool(const Pooling::Options& options, const Geometry& geometry, Run
   return run.CheckInterrupt();
 }
 
-// Where the first of the largest values under one window is, in its image; -1 if there is none.
-template <typename T>
-int64_t FindLargest(const T* image, const WindowAxes& axes, int64_t window) {
+// Calls `visit` with the offset, in its image, of each pixel under one window.
+template <typename Visit>
+void ForEachTap(const WindowAxes& axes, int64_t window, Visit visit) {
   absl::InlinedVector<WindowAxis::Taps, 3> taps(axes.size());
   Shape starts(axes.size());
   int64_t count = 1;
@@ -100,7 +104,6 @@ int64_t FindLargest(const T* image, const WindowAxes& axes, int64_t window) {
     starts[i] = axes[i].start(window % axes[i].output) + taps[i].first * axes[i].dilation;
     count *= taps[i].count;
   }
-  int64_t best = -1;
   for (int64_t tap = 0; tap < count; ++tap) {
     int64_t at = 0;
     int64_t pitch = 1;
@@ -108,9 +111,24 @@ int64_t FindLargest(const T* image, const WindowAxes& axes, int64_t window) {
     for (size_t i = axes.size(); i-- > 0; rest /= taps[i].count, pitch *= axes[i].input) {
       at += (starts[i] + rest % taps[i].count * axes[i].dilation) * pitch;
     }
-    if (best < 0 || image[at] > image[best]) best = at;
+    visit(at);
   }
-  return best;
+}
+
+// Calls `pool` with each output's index, the offset of its image, and its window in that image.
+absl::Status ForEachWindow(const Geometry& geometry, RunContext& run,
+                           absl::FunctionRef<void(int64_t, int64_t, int64_t)> pool) {
+  const int64_t pixels = Product(geometry.axes, &WindowAxis::input);
+  const int64_t windows = Product(geometry.axes, &WindowAxis::output);
+  int64_t most_taps = 1;
+  for (const WindowAxis& axis : geometry.axes) most_taps *= std::min(axis.kernel, axis.input);
+  run.parallel().ForRanges(geometry.images * windows, 256, [&](int64_t begin, int64_t end, int) {
+    WorkMeter meter(run.parallel());
+    for (int64_t i = begin; i < end && !meter.ShouldStop(most_taps + 1); ++i) {
+      pool(i, i / windows * pixels, i % windows);
+    }
+  });
+  return run.CheckInterrupt();
 }
 
 int64_t ToColumnMajor(int64_t index, const WindowAxes& axes) {
@@ -123,26 +141,38 @@ int64_t ToColumnMajor(int64_t index, const WindowAxes& axes) {
 
 template <typename T>
 absl::Status MaxPoolWithIndices(const Geometry& geometry, bool column_major, RunContext& run) {
-  const int64_t pixels = Product(geometry.axes, &WindowAxis::input);
-  const int64_t windows = Product(geometry.axes, &WindowAxis::output);
-  int64_t most_taps = 1;
-  for (const WindowAxis& axis : geometry.axes) most_taps *= std::min(axis.kernel, axis.input);
   T* values = run.output<T>(0);
   auto* indices = run.output<int64_t>(1);
-  run.parallel().ForRanges(geometry.images * windows, 256, [&](int64_t begin, int64_t end, int) {
-    WorkMeter meter(run.parallel());
-    for (int64_t i = begin; i < end; ++i) {
-      if (meter.ShouldStop(most_taps + 1)) return;
-      const int64_t first = i / windows * pixels;
-      const T* image = run.input<T>(0) + first;
-      const int64_t best = FindLargest(image, geometry.axes, i % windows);
-      values[i] = best < 0 ? std::numeric_limits<T>::lowest() : image[best];
-      if (indices == nullptr) continue;
-      indices[i] =
-          best < 0 ? -1 : first + (column_major ? ToColumnMajor(best, geometry.axes) : best);
-    }
+  return ForEachWindow(geometry, run, [&](int64_t i, int64_t first, int64_t window) {
+    const T* image = run.input<T>(0) + first;
+    // The first of the largest values, or -1 for a window that lies wholly in the padding.
+    int64_t best = -1;
+    ForEachTap(geometry.axes, window, [&](int64_t at) {
+      if (best < 0 || image[at] > image[best]) best = at;
+    });
+    values[i] = best < 0 ? std::numeric_limits<T>::lowest() : image[best];
+    if (indices == nullptr) return;
+    indices[i] = best < 0 ? -1 : first + (column_major ? ToColumnMajor(best, geometry.axes) : best);
   });
-  return run.CheckInterrupt();
+}
+
+// AveragePool and LpPool.
+absl::Status SumPoolFloat64(const Pooling::Options& options, const Geometry& geometry,
+                            RunContext& run) {
+  const bool is_lp = options.kind == Pooling::Kind::kLp;
+  return ForEachWindow(geometry, run, [&](int64_t i, int64_t first, int64_t window) {
+    const double* image = run.input<double>(0) + first;
+    double sum = 0;
+    ForEachTap(geometry.axes, window, [&](int64_t at) {
+      sum += is_lp ? std::pow(std::abs(image[at]), options.p) : image[at];
+    });
+    for (size_t axis = geometry.axes.size(); !is_lp && axis-- > 0;) {
+      const WindowAxis& sizes = geometry.axes[axis];
+      sum /= static_cast<double>(AverageDivisor(options, sizes, window % sizes.output));
+      window /= sizes.output;
+    }
+    run.output<double>(0)[i] = is_lp ? std::pow(sum, 1.0 / options.p) : sum;
+  });
 }
 
 bool NeedsScalarLoop(const NodeInfo& node) {
@@ -180,6 +210,9 @@ Kernel Pooling::Prepare(const PrepareContext& ctx) const {
   Geometry geometry = {image.batch, image.channels, *Slide(image.spatial)};
   if (options_.layout == Layout::kChannelsFirst) {
     geometry.images *= std::exchange(geometry.channels, 1);
+  }
+  if (NeedsScalarLoop(ctx) && options_.kind != Kind::kMax) {
+    return [this, geometry](RunContext& run) { return SumPoolFloat64(options_, geometry, run); };
   }
   if (NeedsScalarLoop(ctx)) {
     const auto pool = TypeList<float, double, int8_t, uint8_t>::Visit(

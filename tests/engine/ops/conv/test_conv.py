@@ -11,13 +11,20 @@ def floats(*shape):
 
 
 def check(op_type, x, w, channels, attributes):
-    """With constant weights and a bias, and with weights that come with the request."""
+    """With constant weights and a bias, with weights that come with the request, and in float64."""
     inputs = {"x": floats(*x)}
     weights = {"w": floats(*w), "b": floats(channels)}
     model = engine.node_model(op_type, inputs, constants=weights, **attributes)
     oracle.assert_agrees(model, inputs, atol=1e-4)
     inputs["w"] = weights["w"]
     oracle.assert_agrees(engine.node_model(op_type, inputs, **attributes), inputs, atol=1e-4)
+    # ONNX Runtime has no float64 kernel. With whole numbers, its float32 one is exact.
+    inputs = {name: np.round(8 * value) for name, value in {**inputs, **weights}.items()}
+    (exact,) = oracle.expected(engine.node_model(op_type, inputs, **attributes), inputs)
+    beyond_float32 = 1 + 2.0**-30
+    inputs = {k: np.float64(v) * (1 if k == "w" else beyond_float32) for k, v in inputs.items()}
+    got = engine.load(engine.node_model(op_type, inputs, **attributes), threads=2).run(inputs)
+    oracle.assert_same(got, [np.float64(exact) * beyond_float32], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,15 @@ WINDOWS = [
 ]
 
 
+def assert_agrees_in_both_float_types(op_type, x, **options):
+    model = engine.node_model(op_type, {"x": x}, 19, **options)
+    oracle.assert_agrees(model, {"x": x})
+    values, *indices = oracle.expected(model, {"x": x})
+    doubles = {"x": np.float64(x)}
+    got = engine.load(engine.node_model(op_type, doubles, 19, **options)).run(doubles)
+    oracle.assert_same(got, [np.float64(values), *indices])
+
+
 @pytest.mark.parametrize(("shape", "window"), WINDOWS)
 @pytest.mark.parametrize(
     ("op_type", "options"),
@@ -27,8 +36,8 @@ WINDOWS = [
     ],
 )
 def test_windows(op_type, options, shape, window):
-    inputs = {"x": RANDOM.normal(size=shape).astype(np.float32)}
-    oracle.assert_agrees(engine.node_model(op_type, inputs, 19, **window, **options), inputs)
+    x = RANDOM.normal(size=shape).astype(np.float32)
+    assert_agrees_in_both_float_types(op_type, x, **window, **options)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.float64])
@@ -41,8 +50,12 @@ def test_max_pool_types(dtype):
 @pytest.mark.parametrize("op_type", ["GlobalMaxPool", "GlobalAveragePool", "GlobalLpPool"])
 @pytest.mark.parametrize("shape", [(2, 3, 50), (1, 4, 70, 9), (2, 2, 3, 4, 5)])
 def test_global_pools(op_type, shape):
-    inputs = {"x": RANDOM.normal(size=shape).astype(np.float32)}
-    oracle.assert_agrees(engine.node_model(op_type, inputs), inputs)
+    assert_agrees_in_both_float_types(op_type, RANDOM.normal(size=shape).astype(np.float32))
+
+
+def test_local_response_normalization():
+    x = RANDOM.normal(size=(2, 7, 3, 3)).astype(np.float32)
+    assert_agrees_in_both_float_types("LRN", x, size=3, alpha=0.5, beta=0.6)
 
 
 def test_max_unpool_checks_its_indices():
