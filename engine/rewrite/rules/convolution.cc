@@ -33,6 +33,7 @@ std::optional<Affine> AffineOf(const GraphEditor& graph, const Node& node, Value
         norm->options().layout == Layout::kChannelsLast && norm->options().activation.is_none();
     return plain ? AffineOfBatchNorm(graph, node, channels) : std::nullopt;
   }
+  if (IsOp(node, "BatchNormalization")) return std::nullopt;  // In training mode.
   const bool x_first = node.inputs[0] == x;
   const Tensor* term = graph.constant(node.inputs[x_first ? 1 : 0]);
   if (term == nullptr || term->rank() > graph.info(x).rank()) return std::nullopt;
