@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "engine/base/text.h"
 #include "engine/import/declarations.h"
+#include "engine/import/nodes/float64_repairs.h"
 #include "engine/import/nodes/node_import.h"
 #include "engine/import/places.h"
 #include "engine/import/tensors/type_protos.h"
@@ -53,6 +54,25 @@ bool DefineInitializer(ImportState& state, Scope& scope, const std::string& name
   return true;
 }
 
+// Up to IR 3, every initializer must be a graph input too. Adds the inputs that are missing.
+void ListInitializersAsInputs(ImportState& state, Scope& scope, onnx::GraphProto& proto,
+                              const Place& place) {
+  absl::flat_hash_set<std::string> listed;
+  for (const onnx::ValueInfoProto& input : proto.input()) listed.insert(input.name());
+  for (int i = 0; i < proto.initializer_size(); ++i) {
+    const std::string& name = proto.initializer(i).name();
+    const ValueInfo& info = scope.graph().values[scope.Find(name).value_or(kNoValue)];
+    if (IsInvalid(info) || !listed.insert(name).second) continue;
+    state.log.Warn("initializer-not-an-input", ValuePlace(place, "initializer", name, i),
+                   absl::StrCat("IR ", state.summary.ir_version,
+                                " requires it among the graph's inputs, but it is not listed"),
+                   "It is read as a constant, like those that are listed");
+    onnx::ValueInfoProto& input = *proto.add_input();
+    input.set_name(name);
+    WriteType(info, *input.mutable_type());
+  }
+}
+
 }  // namespace
 
 void ImportNodes(ImportState& state, Scope& scope, NodeList& nodes, const Place& owner) {
@@ -63,7 +83,7 @@ void ImportNodes(ImportState& state, Scope& scope, NodeList& nodes, const Place&
   const std::vector<int> order = OrderNodes(nodes, place_of, state.log, cut_values);
   for (const std::string& name : cut_values) scope.Presume(name, scope.graph().AddValue());
 
-  // Repairs may put nodes before the one that they mend, so a list that is kept is rebuilt.
+  // Repairs may add nodes around the one that they repair, so a list that is kept is rebuilt.
   NodeList repaired;
   const bool rebuilds = KeepsProtos(state, scope);
   if (!scope.in_function) scope.graph().nodes.reserve(order.size());
@@ -71,6 +91,11 @@ void ImportNodes(ImportState& state, Scope& scope, NodeList& nodes, const Place&
     if (state.abandoned) return;
     NodeList added;
     ImportNode(state, scope, nodes[index], place_of(index), added);
+    NodeList casts = RepairFloat64Outputs(state, scope, nodes[index], owner);
+    for (onnx::NodeProto& cast : casts) {
+      ImportNode(state, scope, cast, place_of(index), added);
+      CheckDeclarations(state, scope, cast.output(0), owner);
+    }
     for (const std::string& name : nodes[index].output()) {
       CheckDeclarations(state, scope, name, owner);
     }
@@ -80,6 +105,7 @@ void ImportNodes(ImportState& state, Scope& scope, NodeList& nodes, const Place&
     }
     for (onnx::NodeProto& node : added) repaired.Add(std::move(node));
     repaired.Add(std::move(nodes[index]));
+    for (onnx::NodeProto& cast : casts) repaired.Add(std::move(cast));
   }
   if (rebuilds) nodes.Swap(&repaired);
 }
@@ -108,6 +134,9 @@ void ImportConstants(ImportState& state, Scope& scope, onnx::GraphProto& proto,
     if (keep) proto.mutable_initializer()->SwapElements(kept++, i);
   }
   proto.mutable_initializer()->DeleteSubrange(kept, proto.initializer_size() - kept);
+  if (state.summary.ir_version >= 1 && state.summary.ir_version <= 3 && !scope.in_function) {
+    ListInitializersAsInputs(state, scope, proto, place);
+  }
 
   for (int i = 0; i < proto.sparse_initializer_size(); ++i) {
     const std::string name = proto.sparse_initializer(i).values().name();

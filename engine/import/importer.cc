@@ -3,13 +3,16 @@
 #include <set>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "engine/base/text.h"
 #include "engine/graph/operator_registry.h"
 #include "engine/import/declarations.h"
 #include "engine/import/file/model_file.h"
 #include "engine/import/graph_import.h"
+#include "engine/import/nodes/float64_repairs.h"
 #include "engine/import/nodes/functions.h"
+#include "engine/import/nodes/node_repairs.h"
 #include "engine/import/places.h"
 #include "engine/import/proto_walk.h"
 #include "engine/import/tensors/type_protos.h"
@@ -19,6 +22,8 @@ namespace {
 
 // The newest file format that the importer knows.
 constexpr int64_t kMaxIrVersion = 13;
+
+constexpr int64_t kOpsetOfRepairs = 13;
 
 // The model's header and its main graph, whose inputs and outputs are what clients see.
 class ModelImport {
@@ -42,6 +47,8 @@ class ModelImport {
     ReadHeader();
     IndexFunctions(state_, proto_, opsets_);
     onnx::GraphProto& graph = *proto_.mutable_graph();
+    state_.repairs_float64 = AllowsFloat64Repairs(graph);
+    const bool lends_opset = state_.repairs_float64 && LendDefaultOpset();
     ImportConstants(state_, scope_, graph, place_);
     DropRepeats(*graph.mutable_input(), "input");
     for (int i = 0; i < graph.input_size(); ++i) ImportInput(*graph.mutable_input(i), i);
@@ -49,6 +56,7 @@ class ModelImport {
     ImportNodes(state_, scope_, *graph.mutable_node(), place_);
     ImportOutputs(state_, scope_, graph, place_);
     DescribeOutputs();
+    if (lends_opset && state_.new_names > 0) ImportDefaultOpset();
     if (graph.output().empty())
       log_.Error("graph-no-outputs", {"graph", "graph"}, "it has no outputs");
     result_.graph = std::move(draft_.graph);
@@ -82,6 +90,22 @@ class ModelImport {
                     absl::StrCat(domain, domain.empty() ? "" : ".", node.op_type());
                 ++summary_.operators[Printable(name.substr(0, 200))];
               }});
+  }
+
+  // A model of ai.onnx.ml nodes alone may import no default opset, or opset 1, but its repairs add
+  // Cast nodes. True if an opset has been chosen for those.
+  bool LendDefaultOpset() {
+    const auto is_default = [](const auto& entry) { return !absl::StrContains(entry.first, '.'); };
+    if (CanAddCast(scope_) || std::ranges::any_of(summary_.operators, is_default)) return false;
+    opsets_[""] = kOpsetOfRepairs;
+    return true;
+  }
+
+  void ImportDefaultOpset() {
+    auto& imports = *proto_.mutable_opset_import();
+    const auto found = std::ranges::find_if(
+        imports, [](const auto& opset) { return CanonicalDomain(opset.domain()).empty(); });
+    (found != imports.end() ? *found : *imports.Add()).set_version(kOpsetOfRepairs);
   }
 
   Place PlaceOf(std::string_view field, const onnx::ValueInfoProto& value, int index) const {

@@ -37,6 +37,8 @@ struct ImportState {
   ModelSummary& summary;
   // True to leave the model's proto whole, with every repair made in it.
   bool saves_model = false;
+  // See AllowsFloat64Repairs.
+  bool repairs_float64 = false;
   // By domain, name and overload.
   std::map<std::tuple<std::string, std::string, std::string>, LocalFunction> functions;
   int64_t nodes = 0;
@@ -95,6 +97,10 @@ class Scope {
   bool Defines(std::string_view name) const { return names_.contains(name); }
   void Define(std::string_view name, ValueId id) { names_[name] = id; }
   void DefineInvalid(std::string_view name) { Define(name, graph().AddValue()); }
+  // `from` must be defined in this scope.
+  void Rename(std::string_view from, std::string_view to) {
+    Define(to, names_.extract(from).mapped());
+  }
   // Gives a name a value until it is defined.
   void Presume(std::string_view name, ValueId id) { presumed_[name] = id; }
 

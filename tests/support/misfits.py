@@ -44,6 +44,11 @@ def _list_output_twice(model: onnx.ModelProto) -> None:
     model.graph.output.append(model.graph.output[0])
 
 
+def _use_ir_3(model: onnx.ModelProto) -> None:
+    model.ir_version = 3
+    model.graph.initializer.append(numpy_helper.from_array(X, "w"))
+
+
 FORM, MOVED = "attribute-other-form", "attribute-became-input"
 AXIS_1 = "a = Constant <value = int64[1] {1}> ()"
 MISFITS = {
@@ -86,6 +91,15 @@ MISFITS = {
     ),
     "unsorted": _misfit("nodes-unsorted", "y = Neg (b) b = Relu (a) a = Neg (x)", X.clip(None, 0)),
     "initializer twice": _misfit("initializer-repeated", "y = Add (x, w)", 2 * X, edit=_add_twice),
+    "ir 3 initializer": _misfit("initializer-not-an-input", "y = Add (x, w)", 2 * X, 8, _use_ir_3),
+    "spatial 0": _misfit(
+        "batch-norm-not-spatial",
+        """two = Constant <value = float[2] {2, 2}> () four = Mul (two, two)
+           image = Unsqueeze <axes = [0]> (x)
+           y = BatchNormalization <spatial = 0, epsilon = 0.0> (image, four, two, two, four)""",
+        2 * X[None] - 2,
+        8,
+    ),
     "output twice": _misfit("declaration-repeated", "y = Neg (x)", -X, edit=_list_output_twice),
     "opset twice": _misfit(
         "opset-imported-twice", "y = Neg (x)", -X, edit=lambda m: m.opset_import.add(version=9)

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "engine/base/text.h"
 #include "engine/import/nodes/attribute_forms.h"
+#include "engine/import/nodes/float64_repairs.h"
 #include "engine/import/nodes/schemas.h"
 #include "engine/import/places.h"
 
@@ -13,6 +14,14 @@ namespace onnxd {
 namespace {
 
 using onnx::AttributeProto;
+
+onnx::NodeProto& AddNode(ImportState& state, std::string_view op_type, std::string_view purpose,
+                         NodeList& added) {
+  onnx::NodeProto& node = *added.Add();
+  node.set_op_type(op_type);
+  node.add_output(absl::StrCat("repaired/", purpose, "_", state.new_names++));
+  return node;
+}
 
 class NodeRepair {
  public:
@@ -48,23 +57,6 @@ class NodeRepair {
                                                                                : nullptr;
   }
 
-  onnx::NodeProto& AddNode(std::string_view op_type, std::string_view purpose) {
-    onnx::NodeProto& node = *added_.Add();
-    node.set_op_type(op_type);
-    node.add_output(absl::StrCat("repaired/", purpose, "_", state_.new_names++));
-    return node;
-  }
-
-  std::string AddCast(const std::string& input, DType type) {
-    onnx::NodeProto& cast = AddNode("Cast", "cast");
-    cast.add_input(input);
-    AttributeProto& to = *cast.add_attribute();
-    to.set_name("to");
-    to.set_type(AttributeProto::INT);
-    to.set_i(static_cast<int>(type));
-    return cast.output(0);
-  }
-
   // The attributes before `kept` are the ones that stay.
   bool KeepAttribute(int index, int kept) {
     AttributeProto& attribute = *node_.mutable_attribute(index);
@@ -83,6 +75,13 @@ class NodeRepair {
       }
       return false;
     }
+    if (name == "spatial" && attribute.has_i() && attribute.i() == 0 && HasChannelParameters()) {
+      state_.log.Warn("batch-norm-not-spatial", place,
+                      "it is 0, which asks for parameters for each element of an image, but there "
+                      "is one for each channel",
+                      "They are applied to whole channels, as if it were 1");
+      return false;
+    }
     if (schema_.attributes().contains(name)) return true;
     const onnx::OpSchema* other = SchemaWithAttribute(schema_, name);
     if (other == nullptr) return true;
@@ -99,6 +98,17 @@ class NodeRepair {
         absl::StrCat("it belongs to opset ", other->since_version(), ", not to this one"),
         "Its value makes no difference, so it is dropped");
     return false;
+  }
+
+  // True for a BatchNormalization of images whose parameters are vectors over the channels. MXNet
+  // and CNTK write those with spatial=0.
+  bool HasChannelParameters() const {
+    const ValueInfo* x = Input(0);
+    const ValueInfo* scale = Input(1);
+    if (schema_.Name() != "BatchNormalization" || !x || !scale || scale->rank() != 1) return false;
+    if (!x->has_rank) return true;
+    return x->rank() > 2 && !SurelyDiffer(x->dim(1), scale->dim(0)) &&
+           ElementCount(Dims(x->shape).subspan(2)) != 1;
   }
 
   bool MakesNoDifference(const AttributeProto& attribute,
@@ -145,7 +155,7 @@ class NodeRepair {
       return;
     }
     state_.log.Warn("attribute-became-input", place, message, "It is passed as that input");
-    onnx::NodeProto& constant = AddNode("Constant", attribute.name());
+    onnx::NodeProto& constant = AddNode(state_, "Constant", attribute.name(), added_);
     AttributeProto& content = *constant.add_attribute();
     content.set_name("value");
     content.set_type(AttributeProto::TENSOR);
@@ -154,7 +164,7 @@ class NodeRepair {
     const ValueInfo* data = Input(0);
     if (data != nullptr && !IsInvalid(*data) && data->dtype != tensor.dtype() &&
         InputParameter(schema_, input).constraint == InputParameter(schema_, 0).constraint) {
-      name = AddCast(name, data->dtype);
+      name = AddCast(state_, name, data->dtype, added_).output(0);
     }
     while (node_.input_size() <= input) node_.add_input();
     node_.set_input(input, name);
@@ -192,15 +202,14 @@ class NodeRepair {
   void UpcastIndices(int index) {
     const ValueInfo* input = Input(index);
     if (input == nullptr || input->dtype != DType::kInt32 || !input->is_tensor() ||
-        AllowedTypes(schema_, index, *input) != DTypeSet{DType::kInt64} ||
-        !scope_.opsets().contains("") || scope_.opsets().at("") < 6) {
+        AllowedTypes(schema_, index, *input) != DTypeSet{DType::kInt64} || !CanAddCast(scope_)) {
       return;
     }
     state_.log.Warn("input-int32-for-int64", place_,
                     absl::StrCat("input ", index, " (", InputParameter(schema_, index).name,
                                  ") must be int64, but ", Quoted(node_.input(index)), " is int32"),
-                    "It is widened");
-    node_.set_input(index, AddCast(node_.input(index), DType::kInt64));
+                    "It is cast to int64");
+    node_.set_input(index, AddCast(state_, node_.input(index), DType::kInt64, added_).output(0));
   }
 
   ImportState& state_;
@@ -216,6 +225,23 @@ class NodeRepair {
 void RepairNode(ImportState& state, Scope& scope, const onnx::OpSchema& schema,
                 onnx::NodeProto& node, const Place& place, NodeList& added) {
   NodeRepair(state, scope, schema, node, place, added).Run();
+  RepairFloat64Operands(state, scope, schema, node, place, added);
+}
+
+bool CanAddCast(const Scope& scope) {
+  const auto opset = scope.opsets().find("");
+  return opset != scope.opsets().end() && opset->second >= 6;
+}
+
+onnx::NodeProto& AddCast(ImportState& state, const std::string& input, DType type,
+                         NodeList& added) {
+  onnx::NodeProto& cast = AddNode(state, "Cast", "cast", added);
+  cast.add_input(input);
+  AttributeProto& to = *cast.add_attribute();
+  to.set_name("to");
+  to.set_type(AttributeProto::INT);
+  to.set_i(static_cast<int>(type));
+  return cast;
 }
 
 }  // namespace onnxd

@@ -1,4 +1,5 @@
-// Nodes that are written for another opset than the one that their model imports.
+// Repairs of nodes that are off the specification, mostly by being written for another opset than
+// the one that their model imports.
 #pragma once
 
 #include "engine/import/nodes/node_order.h"
@@ -16,5 +17,11 @@ namespace onnxd {
 // appended to `added`.
 void RepairNode(ImportState& state, Scope& scope, const onnx::OpSchema& schema,
                 onnx::NodeProto& node, const Place& place, NodeList& added);
+
+// Whether the scope imports an opset in which Cast has the form that AddCast writes.
+bool CanAddCast(const Scope& scope);
+
+// Appends a Cast of `input` whose output has a new name.
+onnx::NodeProto& AddCast(ImportState& state, const std::string& input, DType type, NodeList& added);
 
 }  // namespace onnxd
