@@ -60,7 +60,7 @@ int64_t FirstFreeSymbol(std::span<const ValueInfo> infos) {
   return lowest - 1;
 }
 
-// Shape arithmetic is worked out, and nothing larger.
+// Only shape arithmetic is evaluated; larger tensors are not.
 bool WorthFolding(const Node& node, const NodeOperands& operands) {
   const auto is_short = [](const ValueInfo* info) {
     return info == nullptr || info->size() <= ValueInfo::kMaxSizes;

@@ -57,7 +57,7 @@ std::optional<int> BatchContext::BroadcastBatchAxis(int output_index) const {
     size = input(i).dim(batch_axis(i));
   }
   if (!axis) return std::nullopt;
-  // An operand without rows must be the same for every row.
+  // An operand without a batch axis must broadcast along the output's.
   for (int i = 0; i < num_inputs(); ++i) {
     if (!has_input(i) || batch_axis(i) != kNoBatchAxis) continue;
     const int own_axis = *axis - rank + input(i).rank();

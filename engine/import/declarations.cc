@@ -6,7 +6,7 @@
 namespace onnxd {
 namespace {
 
-// Corrects what is wrong and keeps the rest, such as the names of free sizes.
+// Corrects what is wrong and keeps the rest, such as the names of dynamic dimensions.
 void Correct(const ValueInfo& declared, const ValueInfo& actual, onnx::TypeProto& type) {
   if (!type.has_tensor_type() || !actual.is_tensor() ||
       (actual.has_rank && declared.has_rank && declared.rank() != actual.rank())) {

@@ -1,4 +1,4 @@
-// What a file says of its values' types and shapes, held against what they really are.
+// Checks the declared types and shapes of values against the inferred ones.
 #pragma once
 
 #include "engine/import/scope.h"
@@ -6,7 +6,7 @@
 namespace onnxd {
 
 // The declared type. A size that is negative, or is a leading 0 at rank 2 or more, is how some
-// exporters write a free one: it is read so, with a warning, and cleared in the proto.
+// exporters write a dynamic one: it is read so, with a warning, and cleared in the proto.
 absl::StatusOr<ValueInfo> ReadDeclaredType(onnx::ValueInfoProto& declaration, const Place& place,
                                            FindingLog& log, const ValueInfo* actual = nullptr);
 

@@ -112,7 +112,8 @@ void ImportNodes(ImportState& state, Scope& scope, NodeList& nodes, const Place&
 
 void ImportConstants(ImportState& state, Scope& scope, onnx::GraphProto& proto,
                      const Place& place) {
-  // A function's declarations hold for one call at best, and a dead branch's for none.
+  // Declarations are not checked in a function, where each call has other shapes, nor in a branch
+  // that is never taken.
   if (!scope.in_function && !scope.draft().unreachable) {
     for (int i = 0; i < proto.value_info_size(); ++i) {
       onnx::ValueInfoProto* info = proto.mutable_value_info(i);

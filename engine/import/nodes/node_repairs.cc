@@ -62,7 +62,8 @@ class NodeRepair {
     AttributeProto& attribute = *node_.mutable_attribute(index);
     const std::string name = attribute.name();  // Normalizing may replace the attribute.
     const Place place = AttributePlace(place_, node_, index);
-    // More than any operator has: the rest are refused anyway, so they need not be compared.
+    // No operator has 64 attributes, so such a node is refused anyway. The cap avoids quadratic
+    // time.
     for (int earlier = 0; earlier < std::min(kept, 64); ++earlier) {
       if (node_.attribute(earlier).name() != name) continue;
       if (node_.attribute(earlier).SerializeAsString() == attribute.SerializeAsString()) {

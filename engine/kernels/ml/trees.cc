@@ -9,7 +9,8 @@ namespace {
 
 using Walks = std::array<uint32_t, kTreeLanes>;
 
-// Boosted trees are seldom higher than this, and are walked with no look at where the walks are.
+// Trees up to this height, as most boosted ones are, are walked to their full height without
+// checking for an early end.
 constexpr uint32_t kFirstSteps = 8;
 constexpr uint32_t kLaterSteps = 2;
 

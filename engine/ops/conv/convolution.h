@@ -34,7 +34,7 @@ class Convolution final : public ImageOperator {
 
   const Options& options() const { return options_; }
 
-  // These take weights of a known shape that Infer has passed. The sizes come without data.
+  // These take weights of a known shape that Infer has accepted. SizesOf leaves `data` null.
   simd::ConvWeights SizesOf(Dims weights) const;
   bool IsDepthwise(Dims weights) const;
   simd::FilterOr Pack(const Tensor& weights) const;
@@ -44,7 +44,7 @@ class Convolution final : public ImageOperator {
   // For known shapes that OutputShape has passed.
   simd::ConvShape GeometryOf(Dims image, Dims weights) const;
 
-  // Infer, but for its check of the element types.
+  // Infer without its check of the element types.
   absl::Status InferShapes(InferContext& ctx) const;
 
   absl::Status Infer(InferContext& ctx) const override;

@@ -1,4 +1,4 @@
-// DeformConv and Col2Im, which hold an image as a matrix of its windows.
+// DeformConv and Col2Im, which both work on the im2col matrix of an image.
 #include <algorithm>
 
 #include "engine/graph/operator_registry.h"
@@ -15,7 +15,7 @@ namespace {
 using simd::WindowAxes;
 using simd::WindowAxis;
 
-// Where a tap of a window falls on each axis. Both are counted over all the axes.
+// The image coordinates of one kernel tap of one window. Both arguments are flat indices.
 Shape PlaceOf(const WindowAxes& axes, int64_t window, int64_t tap) {
   Shape place(axes.size());
   for (size_t i = axes.size(); i-- > 0; window /= axes[i].output, tap /= axes[i].kernel) {
@@ -24,8 +24,8 @@ Shape PlaceOf(const WindowAxes& axes, int64_t window, int64_t tap) {
   return place;
 }
 
-// The sampled windows are the columns of B, and the weights are read in place as A, so the product
-// comes out in the file's layout.
+// The sampled windows are the columns of B, and the weights are read in place as A, so the GEMM's
+// result comes out in the file's layout.
 class DeformConv final : public Operator {
  public:
   enum Input : uint8_t { kImage, kWeights, kOffset, kBias, kMask };
@@ -191,7 +191,7 @@ class Col2Im final : public Operator {
   }
 
  private:
-  // Empty while even their number is unknown.
+  // Empty while the number of spatial axes is unknown.
   static absl::StatusOr<Shape> SizesIn(const ValueInfo& input, std::string_view name) {
     if (input.size() == 0 || input.size() > ValueInfo::kMaxSizes) {
       return Invalid("%s needs one value for each spatial axis, but has %d", name, input.size());

@@ -1,5 +1,5 @@
-// Images are [N, C, spatial...] in a file, and [N, spatial..., C] between operators that gain by
-// it.
+// Image layouts: channels-first, [N, C, spatial...], as in ONNX, and channels-last, [N, spatial...,
+// C], in which convolutions and their neighbours run.
 #pragma once
 
 #include <cstdint>
@@ -21,8 +21,8 @@ class ImageOperator : public Operator {
   // An image input must have the rank of input 0.
   virtual bool IsImageInput(int input) const { return input == 0; }
 
-  // Whether moving is worth a transposition on either side. Otherwise the operator is moved only
-  // when one of its images is channels-last already.
+  // Whether channels-last is so much faster that it pays for a Transpose on both sides. Otherwise
+  // the operator is moved only when one of its images is channels-last already.
   virtual bool NeedsChannelsLast(const NodeInfo& /*node*/) const { return false; }
 };
 
@@ -69,12 +69,13 @@ inline absl::Status CheckIsImage(const ValueInfo& x) {
                  x.rank());
 }
 
-// For kernels whose vectors lie along the channels, and which are scalar in the file's layout.
+// Whether `x` has enough channels to fill a SIMD vector. Kernels that vectorize over the channels
+// run as scalar code on channels-first images.
 inline bool HasVectorsOfChannels(const ValueInfo& x) {
   return x.dtype == DType::kFloat32 && x.rank() >= 3 && x.dim(1) >= 8;
 }
 
-// BatchAxis for an operator that treats each image of input 0 apart.
+// BatchAxis for an operator that treats each image of input 0 independently.
 inline std::optional<int> BatchAxisOfImages(const BatchContext& ctx) {
   return ctx.SoleBatchAxis(0) == 0 ? std::optional(0) : std::nullopt;
 }

@@ -16,7 +16,7 @@ struct Window {
   static Window Read(NodeReader& node);
 
   // The geometry for an image and a kernel of these sizes. Where either is not known, `output` is
-  // not known either, and the axis is good for nothing else.
+  // not known either, and the axis's other fields must not be used.
   absl::StatusOr<simd::WindowAxes> Slide(Dims image, Dims kernel) const;
   absl::StatusOr<simd::WindowAxes> SlideTransposed(Dims image, Dims kernel) const;
 

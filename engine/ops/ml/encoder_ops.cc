@@ -16,7 +16,7 @@ namespace {
 
 constexpr int64_t kAbsent = -1;
 
-// What a float stands for where an integer is due; nothing if it is NaN or out of range.
+// A float as an integer; nothing if it is NaN or out of range.
 std::optional<int64_t> Truncated(double value) {
   if (!(std::abs(value) < 0x1p63)) return std::nullopt;
   return static_cast<int64_t>(value);
@@ -32,7 +32,8 @@ void CopyElement(const Tensor& from, int64_t i, Tensor& to, int64_t j) {
   CopyElements(from.dtype(), from.data() + i * width, 1, to.mutable_data() + j * width);
 }
 
-// The positions of strings or numbers in a list. All NaNs are one key, and so are both zeros.
+// A hash index from strings or numbers to their positions in a list. All NaNs are one key, and so
+// are both zeros.
 class KeyIndex {
  public:
   enum class Repeats : uint8_t { kFirstWins, kLastWins };
@@ -320,7 +321,7 @@ class DictVectorizer final : public Operator {
 
  private:
   KeyIndex index_;
-  // Columns whose key stands in an earlier one too: the earlier, then the later.
+  // Pairs of columns that have the same key, as (earlier, later).
   std::vector<std::pair<int64_t, int64_t>> repeats_;
 };
 

@@ -8,8 +8,8 @@
 namespace onnxd {
 namespace {
 
-// Rows stay apart on every axis but the last, which holds the features.
-std::optional<int> RowsBeforeFeatures(const BatchContext& ctx) {
+// Any axis may be the batch axis but the last, which holds the features.
+std::optional<int> BatchAxisBeforeFeatures(const BatchContext& ctx) {
   const std::optional<int> axis = ctx.SoleBatchAxis(0);
   return axis && *axis < ctx.input(0).rank() - 1 ? axis : std::nullopt;
 }
@@ -31,7 +31,7 @@ class FeatureMap : public Operator {
   }
 
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
-    return parameters_ == 1 ? ctx.SoleBatchAxis(0) : RowsBeforeFeatures(ctx);
+    return parameters_ == 1 ? ctx.SoleBatchAxis(0) : BatchAxisBeforeFeatures(ctx);
   }
 
  protected:
@@ -177,7 +177,7 @@ class Normalizer final : public Operator {
   }
 
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
-    return RowsBeforeFeatures(ctx);
+    return BatchAxisBeforeFeatures(ctx);
   }
 
  private:
@@ -211,7 +211,7 @@ class ArrayFeatureExtractor final : public Operator {
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     // Looking labels up in a fixed list gives one long row, in the order of the indices.
     if (ctx.SoleBatchAxis(1) == 0) return ctx.output(0).rank() - 1;
-    return RowsBeforeFeatures(ctx);
+    return BatchAxisBeforeFeatures(ctx);
   }
 
  private:
@@ -317,7 +317,7 @@ class ZipMap final : public Operator {
   Kernel Prepare(const PrepareContext& /*ctx*/) const override { return Kernel::View(); }
 
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
-    return RowsBeforeFeatures(ctx);
+    return BatchAxisBeforeFeatures(ctx);
   }
 
  private:

@@ -14,12 +14,13 @@ using simd::kTreeLanes;
 
 // Node numbers and columns are 32 bits wide, and a test becomes a few nodes at most.
 constexpr size_t kMaxEntries = size_t{1} << 28;
-// Trees that share no nodes take at most one.
+// Bounds the steps of one row, for each node, vote and member in the file. Trees that share no
+// nodes need at most 1.
 constexpr size_t kMostStepsPerEntry = 64;
 
 }  // namespace
 
-// Emits each node after its children, which gives its height and shows cycles.
+// Emits the nodes in post-order, which gives each one's height and detects cycles.
 template <typename T>
 class Forest<T>::Builder {
  public:
@@ -80,7 +81,7 @@ class Forest<T>::Builder {
   uint32_t AddLeaf(const Source& leaf) {
     const size_t first = votes.size();
     for (const auto& vote : std::span(description_.votes).subspan(leaf.first, leaf.count)) {
-      // A random forest's leaf lists every class, most of them with nothing.
+      // A random forest's leaf lists every class, most of them with weight 0.
       if (vote.weight == 0 && description_.rule == simd::VoteRule::kSum) continue;
       votes.push_back({static_cast<T>(vote.weight), vote.target});
     }

@@ -1,4 +1,5 @@
-// An ensemble of decision trees: as any version of the operators describes it, and laid out to run.
+// Tree ensembles. ForestDescription is the form that all versions of the operators are read into,
+// and Forest is its layout for inference.
 #pragma once
 
 #include <cstdint>
@@ -23,7 +24,7 @@ enum class TreeTest : uint8_t {
   kLeaf,
 };
 
-// Every position in it is in range. Branches may meet again; cycles are found by Forest::Build.
+// Every index in it is in range. Branches may share nodes; cycles are found by Forest::Build.
 struct ForestDescription {
   struct Node {
     TreeTest test = TreeTest::kLeaf;
@@ -32,7 +33,7 @@ struct ForestDescription {
     double threshold = 0;
     int64_t if_true = 0;
     int64_t if_false = 0;
-    // A leaf's run of `votes`, or a kMember node's run of `members`.
+    // A leaf's range of `votes`, or a kMember node's range of `members`.
     int64_t first = 0;
     int64_t count = 0;
   };

@@ -46,7 +46,8 @@ struct Vectors {
   int64_t count() const { return matrix.dim(0); }
   int64_t width() const { return matrix.dim(1); }
 
-  // `scratch_floats` are wanted besides room for a row of features and its similarities.
+  // `scratch_floats` are needed in addition to the scratch for a row of features and its
+  // similarities.
   Predictor::Signature SignatureFor(int64_t scores, Tensor labels,
                                     int64_t scratch_floats = 0) const {
     return {.features = width(),
@@ -219,7 +220,7 @@ void CoupleProbabilities(const float* q, std::span<float> p, float* gradient) {
   }
 }
 
-// One contest for each pair of classes, as LIBSVM has it. The label is the class with most wins.
+// One-vs-one classification, as in LIBSVM. The label is the class with most wins.
 class SvmClassifier final : public Predictor {
  public:
   struct Model {
@@ -234,7 +235,7 @@ class SvmClassifier final : public Predictor {
     // [classes - 1, vectors]: each vector's weight against each class but its own.
     std::vector<float> coefficients;
     std::vector<float> rho;
-    // Platt's scaling of each contest's margin; empty if the scores are the margins.
+    // Platt's scaling of each pair's margin; empty if the scores are the margins.
     std::vector<float> slopes;
     std::vector<float> offsets;
     PostTransform transform;

@@ -134,7 +134,8 @@ Kernel Predictor::Prepare(const PrepareContext& ctx) const {
   const int64_t block_rows = std::min(
       signature_.block_rows, RoundUp(std::max(worth_a_task, CeilDiv(rows, ctx.workers())), 8));
   const int64_t score_bytes = signature_.scores * ElementSize(signature_.score_type);
-  // Each worker's scratch: the predictor's own, the classes, and scores that nobody asked for.
+  // Each worker's scratch: the predictor's own, the classes, and the scores if that output is
+  // absent.
   const int64_t classes_at = RoundUp(signature_.scratch_bytes, kAlignment);
   const int64_t scores_at = classes_at + block_rows * int64_t{sizeof(int64_t)};
   const int64_t worker_bytes = RoundUp(

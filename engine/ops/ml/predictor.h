@@ -20,13 +20,14 @@ void CopyAsFloats(const Tensor& from, int64_t first, int64_t count, float* to);
 enum class PostTransform : uint8_t { kNone, kSoftmax, kLogistic, kSoftmaxZero, kProbit };
 PostTransform ReadPostTransform(NodeReader& node);
 
-// As in ONNX Runtime, against which converters are tested, only kProbit changes a lone score.
+// As in ONNX Runtime, against which converters are tested, only kProbit changes a row that has a
+// single score.
 template <typename T>
 void TransformScores(PostTransform transform, std::span<T> scores);
 
 // Two-class models often compute the second class's score alone. This gives both classes' final
-// scores, by ONNX Runtime's convention: the first is the rest of a probability, or the negative of
-// a margin, and neither softmax applies.
+// scores, by ONNX Runtime's convention: the first is 1 - score for a probability, or -score for a
+// margin, and neither softmax applies.
 enum class LoneScore : uint8_t { kProbability, kMargin };
 void SpreadOverTwoClasses(float score, LoneScore kind, PostTransform transform, float* both);
 
@@ -69,7 +70,7 @@ class Predictor : public Operator {
  protected:
   // Consecutive rows of the input, and where their results go.
   struct Block {
-    // One row as floats. `buffer` has room for it, and is used unless the input is float32.
+    // One row as floats. `buffer` is large enough for it, and is used unless the input is float32.
     const float* Row(int64_t row, float* buffer) const;
 
     const Tensor& input;

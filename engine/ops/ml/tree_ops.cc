@@ -15,14 +15,15 @@ using simd::VoteRule;
 
 constexpr int64_t kMaxTargets = int64_t{1} << 24;
 
-// What becomes of the trees' merged votes.
+// Post-processing of the trees' aggregated votes.
 struct Finish {
   bool average = false;
   // Added to the first scores.
   std::vector<double> base_values;
   PostTransform transform = PostTransform::kNone;
   Tensor labels;
-  // For two classes of which only one is voted for: that one, and what its score means.
+  // For a binary classifier whose trees vote for only one class: that class, and what its score
+  // means.
   std::optional<int> lone_class;
   LoneScore lone_score = LoneScore::kMargin;
   DType score_type = DType::kFloat32;
@@ -236,7 +237,7 @@ class NumberedTrees {
   const std::vector<int64_t>& targets() const { return targets_; }
   const std::vector<double>& weights() const { return weights_; }
 
-  // Only once, and when reading recorded no fault.
+  // Call it once, and only if the NodeReader has recorded no error.
   absl::StatusOr<ForestDescription> Describe(int64_t targets) {
     ForestDescription trees = {.targets = targets};
     RETURN_IF_ERROR(AddNodes(trees));
@@ -279,7 +280,7 @@ class NumberedTrees {
   }
 
   absl::Status AddVotes(ForestDescription& trees) {
-    // Each leaf's number gives way to its row.
+    // Each vote's node id is replaced by that node's row.
     std::vector<int64_t> voters = std::move(leaves_);
     for (int64_t i = 0; i < votes_.rows(); ++i) {
       RETURN_IF_ERROR(CheckPosition(ids_name_, targets_[i], trees.targets));
@@ -376,7 +377,7 @@ OperatorOr MakeClassifier(NodeReader& node) {
   return MakeEnsemble(node, trees, std::move(finish));
 }
 
-// Gives each kMember node its run of the members, in which NaN ends each set.
+// Gives each kMember node its range of the members, in which NaN ends each set.
 absl::Status AssignMembers(ForestDescription& trees) {
   auto next = trees.members.begin();
   for (ForestDescription::Node& node : trees.nodes) {

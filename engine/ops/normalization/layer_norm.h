@@ -1,4 +1,4 @@
-// Normalizing runs of elements by their own mean and variance.
+// Normalization of contiguous rows by their own mean and variance.
 #pragma once
 
 #include <cmath>
@@ -15,7 +15,7 @@ using simd::Rescale;
 simd::Moments<double> MomentsOf(const double* in, int64_t size, bool centered);
 void Rescale(const double* in, int64_t size, const simd::Rescaling<double>& rescaling, double* out);
 
-// Takes a run to mean 0 (if `centered`) and variance 1.
+// Normalizes a row to mean 0 (if `centered`) and variance 1.
 template <typename T>
 simd::Rescaling<T> Standardizing(const T* in, int64_t size, bool centered, float epsilon) {
   const simd::Moments<T> moments = MomentsOf(in, size, centered);

@@ -217,7 +217,7 @@ class DivideByNorm final : public Operator {
       }
       norm.Run(in, statistics, run.scratch() + statistics_bytes, run.parallel());
       for (T& divisor : std::span(statistics, count)) {
-        // The term that is added to a standard deviation is the specification's.
+        // The specification fixes this epsilon, which is added to the standard deviation.
         if (centered_) divisor = divisor / root_of_size + static_cast<T>(1e-9);
         if (divisor == 0) divisor = 1;
       }
@@ -237,7 +237,8 @@ class DivideByNorm final : public Operator {
 
 template <bool kCentered>
 OperatorOr MakeLayerNorm(NodeReader& node) {
-  // It asks for a least precision, which is met, and gives the type of the further outputs.
+  // stash_type asks for a minimum precision, which is met, and is the type of the statistics
+  // outputs.
   if (node.Int("stash_type", 1) != 1 && (node.has_output(1) || node.has_output(2))) {
     return Unsupported("the mean and the deviation can only be float32, so stash_type must be 1");
   }

@@ -124,7 +124,8 @@ class RecurrentLayer::Pass {
     return run_.has_input(kLengths) ? run_.input<int32_t>(kLengths)[b] : sizes_.steps;
   }
 
-  // This direction's share of an input that has `width` floats for each; null if it is absent.
+  // This direction's part of an input that has `width` floats for each direction; null if it is
+  // absent.
   const float* Share(Input input, int64_t width) const {
     return run_.has_input(input) ? run_.input<float>(input) + direction_ * width : nullptr;
   }
@@ -133,7 +134,8 @@ class RecurrentLayer::Pass {
     projection.Apply(operands, scratch_.products, run_.parallel());
   }
 
-  // The recurrence's bias joins the input's, but for the part that a GRU's reset gate multiplies.
+  // The recurrent bias is added to the input bias, except for the part that a GRU's reset gate
+  // multiplies.
   const float* MergeBiases() {
     const int64_t width = sizes_.width();
     const float* bias = Share(kBias, 2 * width);
@@ -182,7 +184,8 @@ class RecurrentLayer::Pass {
     float* gates = scratch_.gates + sizes_.InputRow(t, 0) * sizes_.width();
     const int64_t stride = sizes_.InputRow(0, 1) * sizes_.width();
     const bool backwards = t % 2 == 1;
-    // Calls `body` with the gates, and the place in a state, of each row that has this step.
+    // Calls `body` with the gates, and the offset in the state, of each sequence that is long
+    // enough for this step.
     const auto for_rows = [&](auto body) {
       for (int64_t b = 0; b < batch; ++b) {
         if (t < Length(b)) body(gates + b * stride, b * hidden);
@@ -337,7 +340,7 @@ absl::StatusOr<Binding> RecurrentLayer::BindConstants(const NodeInfo& node) cons
 }
 
 std::optional<int> RecurrentLayer::BatchAxis(const BatchContext& ctx, int output) const {
-  if (options_.quantized) return std::nullopt;  // All rows share one scale.
+  if (options_.quantized) return std::nullopt;  // All samples share one scale.
   const int axis = options_.batch_first ? 0 : 1;
   for (int i = 0; i < ctx.num_inputs(); ++i) {
     const bool by_row = i == kX || i == kInitialH || i == kInitialC;

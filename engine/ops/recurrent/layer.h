@@ -9,8 +9,8 @@
 
 namespace onnxd {
 
-// RNN, GRU, LSTM and DynamicQuantizeLSTM. The inputs of all steps are multiplied at once, which
-// leaves only the state's product to each step.
+// RNN, GRU, LSTM and DynamicQuantizeLSTM. The inputs of all steps are multiplied at once, so each
+// step multiplies only the hidden state.
 class RecurrentLayer final : public Operator {
  public:
   enum Input : uint8_t {
@@ -28,12 +28,12 @@ class RecurrentLayer final : public Operator {
     kRZero,
   };
 
-  // Each is its number of gates.
+  // Each value is the cell's number of gates.
   enum class Kind : uint8_t { kRnn = 1, kGru = 3, kLstm = 4 };
 
   struct Direction {
     bool reversed;
-    // But for its size.
+    // Its hidden size is filled in for each run.
     simd::RecurrentCell cell;
   };
 
@@ -44,7 +44,7 @@ class RecurrentLayer final : public Operator {
     int64_t hidden_size = kUnknown;
     bool batch_first = false;
     bool linear_before_reset = false;
-    // W and R are bytes, with their last two axes swapped.
+    // W and R are int8 or uint8, with their last two axes swapped.
     bool quantized = false;
   };
 
