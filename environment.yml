@@ -9,6 +9,7 @@ dependencies:
   - libprotobuf=7.35.1
   - tbb-devel=2023.1
   - libhwy=1.4
+  - libutf8proc=2.11
   - spdlog=1.17
   - prometheus-cpp=1.3
   - cli11=2.7

@@ -1,6 +1,6 @@
 # Read by find_package(onnxd). Link the target onnxd::engine and include "engine/model.h".
 include(CMakeFindDependencyMacro)
-foreach(dependency absl utf8_range Protobuf ONNX TBB hwy re2)
+foreach(dependency absl utf8_range Protobuf ONNX TBB hwy re2 utf8proc)
   find_dependency(${dependency} CONFIG)
 endforeach()
 

@@ -1,9 +1,8 @@
 // StringConcat, StringSplit, StringNormalizer, RegexFullMatch and com.microsoft's Tokenizer.
+#include <utf8proc.h>
+
 #include <algorithm>
-#include <clocale>
 #include <cstring>
-#include <cwchar>
-#include <cwctype>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
@@ -167,11 +166,12 @@ class StringSplit final : public Operator {
 
 enum class LetterCase : uint8_t { kKept, kLower, kUpper };
 
-// Unicode's one-to-one case mappings, whatever the process's locale is. Null if the system lacks
-// them.
-locale_t UnicodeLocale() {
-  static const locale_t locale = newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
-  return locale;
+// Unicode's one-to-one case mappings. The C library's need locale files, which small images lack.
+utf8proc_int32_t InCase(utf8proc_int32_t letter, bool lower) {
+  // utf8proc would give the capital sharp s, which is not Unicode's default.
+  constexpr utf8proc_int32_t kSharpS = 0xDF;
+  if (letter == kSharpS) return letter;
+  return lower ? utf8proc_tolower(letter) : utf8proc_toupper(letter);
 }
 
 absl::StatusOr<std::string> InCase(std::string_view text, LetterCase letter_case) {
@@ -181,17 +181,13 @@ absl::StatusOr<std::string> InCase(std::string_view text, LetterCase letter_case
     return lower ? absl::AsciiStrToLower(text) : absl::AsciiStrToUpper(text);
   }
   RETURN_IF_ERROR(CheckUtf8(text));
-  const locale_t previous = uselocale(UnicodeLocale());
   std::string changed;
-  std::mbstate_t state{};
-  for (size_t at = 0; at < text.size(); at = NextCharacter(text, at)) {
-    wchar_t letter = 0;
-    std::mbrtowc(&letter, &text[at], text.size() - at, &state);
-    char bytes[MB_LEN_MAX];
-    const auto mapped = static_cast<wchar_t>(lower ? std::towlower(letter) : std::towupper(letter));
-    changed.append(bytes, std::wcrtomb(bytes, mapped, &state));
+  for (size_t at = 0; at < text.size();) {
+    utf8proc_int32_t letter = 0;
+    at += utf8proc_iterate(reinterpret_cast<const uint8_t*>(&text[at]), text.size() - at, &letter);
+    uint8_t bytes[4];
+    changed.append(bytes, bytes + utf8proc_encode_char(InCase(letter, lower), bytes));
   }
-  uselocale(previous);
   return changed;
 }
 
@@ -210,10 +206,6 @@ class StringNormalizer final : public Operator {
           Quoted(locale)));
     }
     const std::vector<std::string> words = node.Strings("stopwords");
-    if (UnicodeLocale() == nullptr) {
-      node.Refuse(Unsupported("changing case needs the locale C.UTF-8, which this system lacks"));
-      return;
-    }
     for (const std::string& word : words) {
       absl::StatusOr<std::string> key = InCase(word, stop_case_);
       node.Refuse(At("attribute \"stopwords\"", key.status()));

@@ -39,6 +39,7 @@ def test_normalizer():
         stopwords=["the", "éCOLE", "a"],
     )
     gives(words[1:], "StringNormalizer", words, stopwords=["The", "école"], is_case_sensitive=1)
+    gives(["GRÜßE", "ΟΔΟΣ"], "StringNormalizer", ["grüße", "οδος"], case_change_action="UPPER")
     gives([""], "StringNormalizer", ["a"], stopwords=["a"])
     fails("case rules", "StringNormalizer", words, locale="tr_TR")
     fails("UTF-8", "StringNormalizer", np.array([b"\xff"], object), case_change_action="LOWER")
