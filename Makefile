@@ -32,7 +32,7 @@ test: build-all test-deps  ## Run the unit, conformance and end-to-end tests
 	"$(ENV)/bin/ctest" --test-dir build --parallel $(JOBS) --output-on-failure
 	$(PYTHON) -m pytest -q $(ARGS)
 
-lint: configure test-deps  ## Check format, static analysis, types and layering
+lint: configure test-deps  ## Check format, static analysis, locks, types and layering
 	$(PYTHON) scripts/lint.py $(ARGS)
 
 test-models: build test-deps models-deps  ## Compare real models with ONNX Runtime (8 GB of files)
@@ -83,12 +83,15 @@ test-page: build  ## Drive the web page in the Chromium on PATH
 	@scripts/install-deps.sh clients
 	"$(CACHE)/venv-clients/bin/python" -m pytest -m slow -v tests/clients/test_page.py $(ARGS)
 
-.PHONY: test-arm
-KERNEL_TESTS := $(basename $(notdir $(wildcard tests/engine/kernels/*_test.cc)))
-test-arm:  ## Cross-compile the kernels' tests for Arm, and run them under qemu-user
+.PHONY: arm-kernels test-arm
+arm-kernels:  ## Cross-compile the kernels for Arm
 	@scripts/install-deps.sh build arm
 	@test -f build-arm/build.ninja || $(CMAKE) -S . -B build-arm -G Ninja \
 		--toolchain tests/arm/toolchain.cmake -DONNXD_CACHE="$(CACHE)" -DONNXD_BUILD_SERVER=OFF
+	$(CMAKE) --build build-arm --parallel $(JOBS) --target onnxd_kernels
+
+KERNEL_TESTS := $(basename $(notdir $(wildcard tests/engine/kernels/*_test.cc)))
+test-arm: arm-kernels  ## Cross-compile the kernels' tests too, and run them under qemu-user
 	$(CMAKE) --build build-arm --parallel $(JOBS) --target $(KERNEL_TESTS)
 	printf '%s\n' $(KERNEL_TESTS) >build-arm/kernel-tests
 	"$(ENV)/bin/ctest" --test-dir build-arm --tests-from-file "$(CURDIR)/build-arm/kernel-tests" \

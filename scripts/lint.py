@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks the given files, or all: clang-format, clang-tidy, layering, ruff and mypy.
+"""Checks the given files, or all: clang-format, clang-tidy, locks, layering, ruff and mypy.
 
 clang-tidy needs a configured build/. A file that passed it is not checked again until the file,
 a project header that it includes, its flags or the tools change.
@@ -84,8 +84,10 @@ def for_clang(flags: list[str]) -> list[str]:
             next(rest)
         elif not flag.startswith("-O"):
             kept.append(flag)
-    # Warnings are GCC's to give, and one SIMD target shows all of the source.
-    return [*kept, "-w", "-DHWY_COMPILE_ONLY_STATIC", f"-isystem{CACHE}/env/include"]
+    # Only Clang checks lock annotations; other warnings are GCC's to give. One SIMD target shows
+    # all of the source.
+    warnings = ["-Wno-everything", "-Wthread-safety"]
+    return [*kept, *warnings, "-DHWY_COMPILE_ONLY_STATIC", f"-isystem{CACHE}/env/include"]
 
 
 def clang_tidy(files: list[str]) -> bool:
