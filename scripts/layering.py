@@ -23,6 +23,7 @@ LAYERS = [
     ["engine/rewrite"],
     ["engine/ops"],
     ["engine/kernels"],
+    ["engine/weights"],
     ["engine/graph"],
     ["engine/tensor"],
     ["engine/base"],

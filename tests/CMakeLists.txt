@@ -23,6 +23,7 @@ endfunction()
 
 onnxd_tests(engine/base onnxd_base)
 onnxd_tests(engine/tensor onnxd_tensor)
+onnxd_tests(engine/weights onnxd_kernels)
 onnxd_tests(engine/kernels onnxd_kernels)
 onnxd_tests(engine/runtime onnxd_engine)
 if(ONNXD_BUILD_SERVER)

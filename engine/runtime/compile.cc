@@ -1,11 +1,14 @@
 #include "engine/runtime/compile.h"
 
+#include "absl/container/flat_hash_set.h"
 #include "engine/graph/controlled_serial.h"
 #include "engine/graph/folding.h"
 #include "engine/graph/subgraph.h"
 #include "engine/ops/common/builtin_operators.h"
 #include "engine/rewrite/optimize.h"
 #include "engine/runtime/executor.h"
+#include "engine/weights/packing_scope.h"
+#include "engine/weights/shared_weights.h"
 
 namespace onnxd {
 namespace {
@@ -51,10 +54,21 @@ void CompactValues(Graph& graph) {
 class Compiler {
  public:
   Compiler(bool rewrites, const ModelLimits& limits)
-      : rewrites_(rewrites), allowance_(limits), environment_{serial_, allowance_.control()} {}
+      : rewrites_(rewrites), folding_(limits), environment_{serial_, folding_.control()} {}
+
+  // Call this first. Subgraphs, and nodes that were folded alike, hold the same constant under
+  // several ValueIds.
+  void TrackConstants(Graph& graph) {
+    for (ValueInfo& info : graph.values) {
+      if (packing_.Track(info.constant)) aliased_.insert(info.constant.data());
+    }
+    for (const Node& node : graph.nodes) {
+      for (const auto& subgraph : node.subgraphs) TrackConstants(subgraph->graph);
+    }
+  }
 
   absl::Status Compile(Graph& graph) {
-    if (rewrites_) Optimize(graph, BuiltinOperators());
+    if (rewrites_) Rewrite(graph);
     Readers readers(graph);
     for (Node& node : graph.nodes) {
       node.attributes = {};
@@ -71,22 +85,41 @@ class Compiler {
     }
     std::erase_if(graph.nodes, [](const Node& node) { return node.op == nullptr; });
     CompactValues(graph);
+    for (ValueInfo& info : graph.values) info.constant = ShareWeights(info.constant);
     return absl::OkStatus();
   }
 
  private:
+  // Rules do not fold a scale into weights that others read too, since that would copy them. They
+  // see only one ValueId's readers, so aliased constants pass for graph outputs while they run.
+  void Rewrite(Graph& graph) const {
+    const size_t outputs = graph.outputs.size();
+    for (ValueId id = 0; id < std::ssize(graph.values); ++id) {
+      const Tensor& constant = graph.values[id].constant;
+      if (constant && aliased_.contains(constant.data())) graph.outputs.push_back(id);
+    }
+    Optimize(graph, BuiltinOperators());
+    if (graph.outputs.size() == outputs) return;
+    graph.outputs.resize(outputs);
+    graph.RemoveUnused();
+  }
+
   // A node that fails to fold stays, and fails again if a run ever reaches it.
   bool Folds(Graph& graph, const Node& node) {
     const NodeOperands operands(node, graph.values);
     return node.op->folding() != Folding::kNever && operands.inputs_are_constant() &&
-           allowance_.Grant(operands) &&
+           folding_.Grant(operands) &&
            FoldOperands(*node.op, operands, environment_).value_or(false);
   }
 
-  static absl::Status Bind(Graph& graph, Node& node, Readers& readers) {
+  absl::Status Bind(Graph& graph, Node& node, Readers& readers) {
     const NodeOperands operands(node, graph.values);
     const auto is_constant = [](const ValueInfo* info) { return info && info->constant; };
     if (std::ranges::none_of(operands.inputs, is_constant)) return absl::OkStatus();
+    // Rewrites and folding have made new constants since TrackConstants.
+    for (const ValueId id : node.inputs) {
+      if (id != kNoValue) packing_.Track(graph.values[id].constant);
+    }
     ASSIGN_OR_RETURN(Binding binding, node.op->BindConstants(operands.info()));
     if (binding.op == nullptr) return absl::OkStatus();
     node.op = std::move(binding.op);
@@ -100,15 +133,21 @@ class Compiler {
   }
 
   bool rewrites_;
-  FoldingBudget allowance_;
-  ControlledSerial serial_{allowance_.control()};
+  FoldingBudget folding_;
+  ControlledSerial serial_{folding_.control()};
   RunEnvironment environment_;
+  Serial packing_threads_;
+  PackingScope packing_{packing_threads_};
+  // The addresses of the constants that more than one ValueId holds.
+  absl::flat_hash_set<const void*> aliased_;
 };
 
 }  // namespace
 
 absl::Status Compile(Graph& graph, bool rewrites, const ModelLimits& limits) {
-  return Compiler(rewrites, limits).Compile(graph);
+  Compiler compiler(rewrites, limits);
+  compiler.TrackConstants(graph);
+  return compiler.Compile(graph);
 }
 
 int64_t BookkeepingBytes(const Graph& graph) {

@@ -99,7 +99,7 @@ class Head {
       Gemm({.rows = rows,
             .a = scores_,
             .a_stride = stride,
-            .b = packed_values_.Depths(0, keys),
+            .b = packed_values_.Rows(0, keys),
             .c = output,
             .c_stride = args_.output.row_stride});
     }

@@ -193,7 +193,7 @@ class DirectFilter final : public Filter {
   // All the groups take their turn on a few rows, whose pixels then stay in cache.
   void RunGroups(const GemmArgs& args, Parallel& parallel) const {
     const int64_t block = 16 * TileRows();
-    const int64_t group_floats = PackedSize(args.b.depth, args.b.columns);
+    const int64_t group_floats = PackedSize(args.b.k, args.b.columns);
     const int64_t work = std::min(block, args.rows) * group_floats + 1;
     const int64_t tasks = CeilDiv(args.rows, block) * weights_.groups;
     ForShares(parallel, tasks, (1 << 17) / work, [&](int64_t begin, int64_t end, int) {

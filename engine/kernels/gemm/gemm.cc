@@ -1,21 +1,24 @@
-// Cuts a product into tasks, and each task into blocks that stay in cache.
+// Cuts a GEMM into tasks, and each task into blocks that stay in cache.
 #include "engine/kernels/gemm/gemm.h"
 
 #include <algorithm>
-#include <cmath>
+#include <functional>
+#include <utility>
 
 #include "engine/base/status.h"
 #include "engine/kernels/common/cache_size.h"
 #include "engine/kernels/common/tasks.h"
 #include "engine/kernels/gemm/gemm_tile.h"
+#include "engine/kernels/gemm/partition.h"
+#include "engine/weights/packing_scope.h"
 
 namespace onnxd::simd {
 namespace {
 
-// Multiplications in a task: a few microseconds at least, and some tens of milliseconds at most, so
-// that an interruption is seen.
-constexpr double kLeastTaskWork = 1 << 17;
-constexpr double kMostTaskWork = 1 << 30;
+// The multiplications between two checks for an interruption: some tens of milliseconds.
+constexpr double kMaxUncheckedWork = 1 << 30;
+// The same in floats packed.
+constexpr int64_t kMaxUncheckedFloats = 1 << 24;
 
 // The largest multiple of `unit` that cuts `count` into even parts of about `most`.
 int64_t EvenStep(int64_t count, int64_t most, int64_t unit) {
@@ -23,57 +26,112 @@ int64_t EvenStep(int64_t count, int64_t most, int64_t unit) {
   return RoundUp(CeilDiv(count, CeilDiv(count, std::max(most, unit))), unit);
 }
 
-// Runs the rows of `args` over its depth, at most `most_depth` of it at a time. C carries the sums
-// from one slice to the next.
-void MultiplyInSlices(const GemmArgs& args, int64_t most_depth) {
-  const int64_t depth = args.b.depth;
-  if (depth <= most_depth) return MultiplyBlock({args, false});
-  const int64_t segments = std::ssize(args.segments);
-  const int64_t length = depth / segments;
-  const int64_t step = EvenStep(depth, most_depth, segments == 1 ? 16 : length);
+// The part of the GEMM that covers `count` steps of K from `first` on: whole segments, if there are
+// several. Slices must run in order, since C carries the sums from one to the next.
+GemmArgs SliceOfK(const GemmArgs& args, int64_t first, int64_t count) {
   GemmArgs slice = args;
-  for (int64_t first = 0; first < depth; first += step) {
-    const int64_t count = std::min(step, depth - first);
-    slice.b = args.b.Depths(first, count);
-    if (segments == 1) {
-      slice.a = args.a + first;
-    } else {
-      slice.segments = args.segments.subspan(first / length, count / length);
-    }
-    slice.epilogue.activation = first + count == depth ? args.epilogue.activation : Activation();
-    MultiplyBlock({slice, false});
+  slice.b = args.b.Rows(first, count);
+  if (args.segments.size() <= 1) {
+    slice.a += first;
+  } else {
+    const int64_t length = args.b.k / std::ssize(args.segments);
+    slice.segments = args.segments.subspan(first / length, count / length);
+  }
+  if (first + count < args.b.k) slice.epilogue.activation = Activation();
+  if (first > 0) {
     slice.epilogue.bias = nullptr;
     slice.epilogue.residual = args.c;
     slice.epilogue.residual_stride = args.c_stride;
+  }
+  return slice;
+}
+
+// What the length of a slice of K must be a multiple of.
+int64_t UnitOfK(const GemmArgs& args) {
+  return args.segments.size() <= 1 ? 16 : args.b.k / std::ssize(args.segments);
+}
+
+// Runs a block in slices of about `max_k` steps of K.
+void MultiplyInSlices(const GemmArgs& args, int64_t max_k) {
+  const int64_t k = args.b.k;
+  if (k <= max_k) return MultiplyBlock({args, false});
+  const int64_t step = EvenStep(k, max_k, UnitOfK(args));
+  for (int64_t first = 0; first < k; first += step) {
+    MultiplyBlock({SliceOfK(args, first, std::min(step, k - first)), false});
+  }
+}
+
+// Runs on the calling thread, and halves a large GEMM until the parts are short enough to check for
+// an interruption between them.
+void GemmInterruptibly(const GemmArgs& args, const Parallel& parallel) {
+  const int64_t columns = args.b.columns;
+  const int64_t k = args.b.k;
+  const int64_t width = PanelWidth();
+  // A narrow panel takes as long as a full one, and reading B from memory as long as 16 rows.
+  const double work = static_cast<double>(args.rows + 16) * RoundUp(columns, width) * k;
+  if (work <= kMaxUncheckedWork) return Gemm(args);
+  const auto run_halves = [&](int64_t size, int64_t unit, auto part) {
+    const int64_t half = RoundUp(size / 2, unit);
+    GemmInterruptibly(part(0, half), parallel);
+    if (!parallel.Interrupted()) GemmInterruptibly(part(half, size - half), parallel);
+  };
+  if (args.rows > std::max(columns, TileRows()) || (args.rows > TileRows() && columns <= width)) {
+    run_halves(args.rows, TileRows(), std::bind_front(&GemmArgs::Rows, &args));
+  } else if (columns > width) {
+    run_halves(columns, width, std::bind_front(&GemmArgs::Columns, &args));
+  } else if (k > UnitOfK(args)) {
+    run_halves(k, UnitOfK(args), std::bind_front(SliceOfK, std::cref(args)));
+  } else {
+    Gemm(args);
   }
 }
 
 }  // namespace
 
-int64_t PackedSize(int64_t depth, int64_t columns) {
-  return RoundUp(depth * RoundUp(columns, PanelWidth()), kAlignment / sizeof(float));
+int64_t PackedSize(int64_t k, int64_t columns) {
+  return RoundUp(k * RoundUp(columns, PanelWidth()), kAlignment / sizeof(float));
+}
+
+void ZeroPackedTail(int64_t k, int64_t columns, float* memory) {
+  std::fill(memory + k * RoundUp(columns, PanelWidth()), memory + PackedSize(k, columns), 0.0f);
 }
 
 PackedB PackB(const MatrixB& b, float* memory) {
   PackPanels(b, memory);
-  return {memory, b.depth, b.columns, b.depth * PanelWidth()};
+  return {memory, b.k, b.columns, b.k * PanelWidth()};
 }
 
 PackedB PackB(const MatrixB& b, float* memory, Parallel& parallel) {
   const int64_t width = PanelWidth();
-  const int64_t grain = CeilDiv(1 << 14, std::max<int64_t>(b.depth * width, 1));
-  parallel.ForRanges(CeilDiv(b.columns, width), grain, [&](int64_t begin, int64_t end, int) {
-    MatrixB part = b;
-    part.data += begin * width * b.column_stride;
-    part.columns = std::min(end * width, b.columns) - begin * width;
-    PackPanels(part, memory + begin * width * b.depth);
-  });
-  return {memory, b.depth, b.columns, b.depth * width};
+  const int64_t panel_floats = std::max<int64_t>(b.k * width, 1);
+  const int64_t step = CeilDiv(kMaxUncheckedFloats, panel_floats);
+  const auto pack = [&](int64_t begin, int64_t end, int) {
+    for (int64_t panel = begin; panel < end; panel += step) {
+      if (panel > begin && parallel.Interrupted()) return;
+      MatrixB part = b;
+      part.data += panel * width * b.column_stride;
+      part.columns = std::min(std::min(panel + step, end) * width, b.columns) - panel * width;
+      PackPanels(part, memory + panel * width * b.k);
+    }
+  };
+  parallel.ForRanges(CeilDiv(b.columns, width), CeilDiv(1 << 14, panel_floats), pack);
+  return {memory, b.k, b.columns, b.k * width};
 }
 
 absl::StatusOr<PackedWeights> PackedWeights::Pack(const MatrixB& b) {
-  ASSIGN_OR_RETURN(Buffer buffer, Buffer::Allocate(PackedSize(b.depth, b.columns) * sizeof(float)));
-  return PackedWeights{PackB(b, buffer.data<float>()), std::move(buffer)};
+  const auto pack = [&]() -> absl::StatusOr<PackedWeights> {
+    const int64_t floats = PackedSize(b.k, b.columns);
+    ASSIGN_OR_RETURN(const Buffer buffer, Buffer::Allocate(floats * sizeof(float)));
+    auto* const data = buffer.data<float>();
+    PackedWeights packed = {PackB(b, data, PackingScope::Threads())};
+    RETURN_IF_ERROR(PackingScope::CheckInterrupt());
+    ZeroPackedTail(b.k, b.columns, data);
+    packed.memory = ShareWeights(buffer);
+    packed.data = packed.memory.data<float>();
+    return packed;
+  };
+  return PackingScope::PackOnce<PackedWeights>(b.data,
+                                               {b.k, b.columns, b.k_stride, b.column_stride}, pack);
 }
 
 GemmArgs GemmArgs::Rows(int64_t first, int64_t count) const {
@@ -105,11 +163,11 @@ void Gemm(const GemmArgs& args) {
   if (whole.segments.empty()) whole.segments = kWholeRow;
 
   const int64_t cache = CacheFloats();
-  const int64_t depth = std::max<int64_t>(args.b.depth, 1);
+  const int64_t k = std::max<int64_t>(args.b.k, 1);
   const int64_t tile_rows = TileRows();
   if (args.rows <= tile_rows) return MultiplyBlock({whole, false});
-  if (depth * args.b.columns <= (args.rows > 16 * tile_rows ? cache / 2 : cache / 8)) {
-    const int64_t step = EvenStep(args.rows, kMostBlockRows, tile_rows);
+  if (k * args.b.columns <= (args.rows > 16 * tile_rows ? cache / 2 : cache / 8)) {
+    const int64_t step = EvenStep(args.rows, kMaxBlockRows, tile_rows);
     // With one panel the order is the same either way, and one call can take all the tiles.
     const bool has_panels = args.b.columns > PanelWidth();
     for (int64_t row = 0; row < args.rows; row += step) {
@@ -118,48 +176,29 @@ void Gemm(const GemmArgs& args) {
     return;
   }
   // A block of A takes up to half the cache, and two panels of B a quarter.
-  const int64_t most_depth = std::min(depth, cache / 8 / PanelWidth());
-  const int64_t step =
-      EvenStep(args.rows, std::min(cache / 2 / most_depth, kMostBlockRows), tile_rows);
+  const int64_t max_k = std::min(k, cache / 8 / PanelWidth());
+  const int64_t step = EvenStep(args.rows, std::min(cache / 2 / max_k, kMaxBlockRows), tile_rows);
   for (int64_t row = 0; row < args.rows; row += step) {
-    MultiplyInSlices(whole.Rows(row, std::min(step, args.rows - row)), most_depth);
+    MultiplyInSlices(whole.Rows(row, std::min(step, args.rows - row)), max_k);
   }
 }
 
 void Gemm(const GemmArgs& args, Parallel& parallel) {
-  const int64_t columns = args.b.columns;
-  // Reading a weight costs as much as using it for a few rows.
-  const double work = static_cast<double>(args.rows + 3) * columns * args.b.depth;
-  if (work < 2 * kLeastTaskWork || args.rows == 0) return Gemm(args);
-
-  // Every task reads the whole of the operand that is not cut. Rows that a worker wrote itself are
-  // the cheaper to read, as long as they are enough to hide the fetching of B.
-  const int64_t enough_rows = 8 * TileRows();
-  const bool by_rows = args.rows >= std::min(columns, enough_rows * parallel.workers());
-  const int64_t size = by_rows ? args.rows : columns;
-  const int64_t unit = by_rows ? TileRows() : PanelWidth() * (args.rows <= 2 ? 4 : 1);
-  const int64_t units = CeilDiv(size, unit);
-  const auto run = [&](int64_t begin, int64_t end) {
-    const int64_t count = std::min(size, end * unit) - begin * unit;
-    Gemm(by_rows ? args.Rows(begin * unit, count) : args.Columns(begin * unit, count));
-  };
-  // A narrow panel takes about as long as a full one.
-  const double padded_work = work / columns * RoundUp(columns, PanelWidth());
-  const int64_t most_units =
-      std::max<int64_t>(std::llround(units * kMostTaskWork / padded_work), 8);
-  const bool b_stays_cached = columns * args.b.depth <= CacheFloats() / 2;
-  const int64_t least_for_b = by_rows && !b_stays_cached ? enough_rows / unit : 1;
-  const auto grain = static_cast<int64_t>(std::ceil(units * kLeastTaskWork / work));
-  // A share is cut further only into ranges that are long beside the cost of taking one.
-  const int64_t whole_share = std::max(grain, units / parallel.workers());
-  ForShares(parallel, units, std::min(std::max(8 * grain, least_for_b), whole_share),
-            [&](int64_t begin, int64_t end, int) {
-              for (; end - begin > 2 * most_units; begin += most_units) {
-                run(begin, begin + most_units);
-                if (parallel.Interrupted()) return;
-              }
-              run(begin, end);
-            });
+  if (!IsWorthSplitting(args.rows, args.b.k, args.b.columns)) return Gemm(args);
+  const GemmPartition partition(
+      {args.rows, args.b.k, args.b.columns, TileRows(), PanelWidth(), CacheFloats()},
+      parallel.workers());
+  // Each range may be too short to check for itself, while their sum is long.
+  const bool is_long = static_cast<double>(args.rows) * args.b.columns * args.b.k > 1 << 26;
+  ForShares(parallel, partition.items(), partition.grain, [&](int64_t begin, int64_t end, int) {
+    while (begin < end && !(is_long && parallel.Interrupted())) {
+      const int64_t stop = std::min(end, partition.BandEnd(begin));
+      const GemmBlockRange block = partition.Block(std::exchange(begin, stop), stop);
+      GemmInterruptibly(
+          args.Rows(block.first_row, block.rows).Columns(block.first_column, block.columns),
+          parallel);
+    }
+  });
 }
 
 }  // namespace onnxd::simd

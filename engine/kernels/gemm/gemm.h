@@ -1,6 +1,6 @@
-// The matrix product under MatMul, convolution and recurrent layers:
+// The float32 GEMM under MatMul, convolution and recurrent layers:
 //   C = activation(alpha * A * B + bias + residual)
-// A is [rows, depth] and is read in place. B is [depth, columns] and is packed first.
+// A is [rows, K] and is read in place. B is [K, columns] and is packed first.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,7 @@
 #include "engine/base/memory.h"
 #include "engine/base/parallel.h"
 #include "engine/kernels/elementwise/activation.h"
+#include "engine/weights/shared_weights.h"
 
 namespace onnxd::simd {
 
@@ -18,44 +19,48 @@ namespace onnxd::simd {
 int64_t PanelWidth();
 int64_t TileRows();
 
-// B as it lies in memory: element (k, n) is data[k * depth_stride + n * column_stride]. Packing is
+// B as it lies in memory: element (i, j) is data[i * k_stride + j * column_stride]. Packing is
 // fast when either stride is 1.
 struct MatrixB {
   const float* data;
-  int64_t depth;
+  int64_t k;
   int64_t columns;
-  int64_t depth_stride;
+  int64_t k_stride;
   int64_t column_stride;
 };
 
-// B in panels, each [depth, PanelWidth()], the last one filled up with zeros. It owns nothing.
+// B in panels, each [K, PanelWidth()], the last one padded with zeros. It owns nothing.
 struct PackedB {
   // `first` must be a multiple of PanelWidth().
   PackedB Columns(int64_t first, int64_t count) const {
-    return {data + first / PanelWidth() * panel_stride, depth, count, panel_stride};
+    return {data + first / PanelWidth() * panel_stride, k, count, panel_stride};
   }
-  PackedB Depths(int64_t first, int64_t count) const {
+  PackedB Rows(int64_t first, int64_t count) const {
     return {data + first * PanelWidth(), count, columns, panel_stride};
   }
 
   const float* data = nullptr;
-  int64_t depth = 0;
+  int64_t k = 0;
   int64_t columns = 0;
   int64_t panel_stride = 0;
 };
 
 // The floats that PackB writes, rounded up so that what follows them stays aligned.
-int64_t PackedSize(int64_t depth, int64_t columns);
+int64_t PackedSize(int64_t k, int64_t columns);
+
+// Zeroes what that rounding adds. PackB leaves it unwritten, and ShareWeights would compare it.
+void ZeroPackedTail(int64_t k, int64_t columns, float* memory);
 
 // `memory` has PackedSize floats, and is best aligned to kAlignment.
 PackedB PackB(const MatrixB& b, float* memory);
+// Stops early once the run is interrupted.
 PackedB PackB(const MatrixB& b, float* memory, Parallel& parallel);
 
-// A constant B with memory of its own. Copies share it.
+// A constant B with memory of its own. Copies share it. During a load, so do all equal matrices.
 struct PackedWeights : PackedB {
   static absl::StatusOr<PackedWeights> Pack(const MatrixB& b);
 
-  Buffer buffer;
+  SharedWeights memory;
 };
 
 struct Epilogue {
@@ -86,14 +91,14 @@ struct GemmArgs {
   // The panel that the caller will use next, if it does not follow the last of B. Only a hint.
   const float* next_b = nullptr;
 
-  // The same product for some of the rows, or some of the columns (from a whole panel on).
+  // The same GEMM for some of the rows, or some of the columns (from a whole panel on).
   GemmArgs Rows(int64_t first, int64_t count) const;
   GemmArgs Columns(int64_t first, int64_t count) const;
 };
 
 // On the calling thread, for use inside a task. Neither form needs scratch memory.
 void Gemm(const GemmArgs& args);
-// Small products stay on the calling thread. Long ones stop early once the run is interrupted.
+// Small GEMMs stay on the calling thread. Large ones stop early once the run is interrupted.
 void Gemm(const GemmArgs& args, Parallel& parallel);
 
 }  // namespace onnxd::simd

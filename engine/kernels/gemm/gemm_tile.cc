@@ -41,8 +41,8 @@ struct TileRun {
   Epilogue epilogue;
   float low;
   float high;
-  // For a product so shallow that it would wait for its own stores.
-  bool fetches_c;
+  // Whether to prefetch C: with a very small K, the kernel would wait for its own stores.
+  bool prefetches_c;
 
   // The next tile. Its bias and residual are in `epilogue`.
   const float* const* rows;
@@ -55,8 +55,8 @@ struct TileRun {
   int64_t row_step;
   int64_t column_step;
 
-  // Memory is fetched while the tiles are computed, as streams that lie `stream_bytes` apart and
-  // each advance by `fetch_step` bytes for every four units of depth.
+  // Memory is prefetched while the tiles are computed, as streams that lie `stream_bytes` apart and
+  // each advance by `fetch_step` bytes for every four steps along K.
   const char* fetch;
   int64_t fetch_step;
   int64_t stream_bytes;
@@ -184,9 +184,9 @@ HWY_INLINE void Accumulate(V (&sums)[kRows][kVectors], const char* const (&rows)
   }
 }
 
-// The hardware does not foresee rows that advance side by side.
+// The hardware prefetcher misses rows that advance side by side.
 template <int kRows>
-HWY_INLINE void FetchTileBelow(const float* tile, int64_t stride) {
+HWY_INLINE void PrefetchTileBelow(const float* tile, int64_t stride) {
   ONNXD_UNROLLED for (int r = kRows; r < 2 * kRows; ++r) __builtin_prefetch(tile + r * stride);
 }
 
@@ -199,9 +199,9 @@ HWY_NOINLINE void MultiplyTiles(TileRun& run, int64_t tiles) {
     asm volatile("" ::: "memory");
     if constexpr (kVectors == 2) {
       if (run.epilogue.residual != nullptr) {
-        FetchTileBelow<kRows>(run.epilogue.residual, run.epilogue.residual_stride);
-      } else if (run.fetches_c) {
-        FetchTileBelow<kRows>(run.c, run.c_stride);
+        PrefetchTileBelow<kRows>(run.epilogue.residual, run.epilogue.residual_stride);
+      } else if (run.prefetches_c) {
+        PrefetchTileBelow<kRows>(run.c, run.c_stride);
       }
     }
     V sums[kRows][kVectors];
@@ -269,14 +269,14 @@ TileKernel KernelFor(int64_t rows, int64_t columns) {
   return (columns <= kLanes ? kHalfKernels : kWholeKernels)[rows - 1];
 }
 
-// The next `tiles` tiles, of `rows` rows each, fetch `bytes` bytes from `from` on, for each unit of
-// depth. Returns where that ends.
-const char* Fetch(TileRun& run, const void* from, int64_t bytes, int64_t depth, int64_t rows,
-                  int64_t tiles) {
+// The next `tiles` tiles, of `rows` rows each, prefetch `bytes` bytes from `from` on, for each step
+// along K. Returns where that ends.
+const char* PlanPrefetch(TileRun& run, const void* from, int64_t bytes, int64_t k_count,
+                         int64_t rows, int64_t tiles) {
   run.fetch = static_cast<const char*>(from);
   run.fetch_step = Streams(rows) == 4 ? bytes : 2 * bytes;
-  run.stream_bytes = run.fetch_step * (depth >> 2) * tiles;
-  return run.fetch + bytes * depth * tiles;
+  run.stream_bytes = run.fetch_step * (k_count >> 2) * tiles;
+  return run.fetch + bytes * k_count * tiles;
 }
 
 void SweepActivation(const GemmArgs& args, int64_t row, int64_t rows) {
@@ -289,15 +289,15 @@ void RunRowsOutermost(const GemmArgs& args, TileRun& run) {
   const RowTiles tiles(args.rows, kMaxRows);
   const int64_t panels = args.b.columns / kWidth;
   const int64_t rest = args.b.columns % kWidth;
-  // The rows to come are fetched, if they are one run of memory.
-  const bool dense = args.row_offsets == nullptr && args.a_stride == args.b.depth;
+  // The next rows are prefetched, if they are contiguous.
+  const bool dense = args.row_offsets == nullptr && args.a_stride == args.b.k;
   const int64_t bytes = dense ? CeilDiv(kMaxRows * sizeof(float), std::max<int64_t>(panels, 1)) : 0;
   run.row_step = 0;
   run.column_step = kWidth;
   for (int64_t tile = 0, row = 0; tile < tiles.count; ++tile) {
     const int64_t rows = tiles.Rows(tile);
-    Fetch(run, run.rows[0] + (dense ? 2 * kMaxRows * args.a_stride : 0), bytes, args.b.depth, rows,
-          panels);
+    PlanPrefetch(run, run.rows[0] + (dense ? 2 * kMaxRows * args.a_stride : 0), bytes, args.b.k,
+                 rows, panels);
     run.columns = kWidth;
     if (panels > 0) kWholeKernels[rows - 1](run, panels);
     run.columns = rest;
@@ -331,7 +331,7 @@ void RunPanelsOutermost(const GemmArgs& args, TileRun& run) {
                                       std::pair(tiles.least, tiles.count - tiles.longer)}) {
       if (count == 0) continue;
       run.row_step = rows;
-      next = Fetch(run, next, bytes, args.b.depth, rows, count);
+      next = PlanPrefetch(run, next, bytes, args.b.k, rows, count);
       KernelFor(rows, run.columns)(run, count);
     }
     Advance(run, -args.rows, kWidth);
@@ -341,31 +341,31 @@ void RunPanelsOutermost(const GemmArgs& args, TileRun& run) {
 
 void MultiplyBlockOnTarget(const GemmBlock& block) {
   const GemmArgs& args = block.args;
-  const float* rows[kMostBlockRows];
+  const float* rows[kMaxBlockRows];
   for (int64_t r = 0; r < args.rows; ++r) {
     rows[r] = args.a + (args.row_offsets ? args.row_offsets[r] : r * args.a_stride);
   }
   TileRun run = {.segments = args.segments.data(),
                  .segments_end = args.segments.data() + args.segments.size(),
-                 .segment_length = args.b.depth / std::ssize(args.segments),
+                 .segment_length = args.b.k / std::ssize(args.segments),
                  .panel_stride = args.b.panel_stride,
                  .c_stride = args.c_stride,
                  .epilogue = args.epilogue,
                  .low = args.epilogue.activation.low(),
                  .high = args.epilogue.activation.high(),
-                 .fetches_c = args.b.depth <= 32 && args.rows > kMostBlockRows * 3 / 4,
+                 .prefetches_c = args.b.k <= 32 && args.rows > kMaxBlockRows * 3 / 4,
                  .rows = rows,
                  .b = args.b.data,
                  .c = args.c};
   (block.rows_outermost ? RunRowsOutermost : RunPanelsOutermost)(args, run);
 }
 
-// Packs four columns whose depth is contiguous.
-HWY_INLINE void PackFourColumns(const float* from, int64_t stride, int64_t depth, float* to) {
+// Packs four columns that are each contiguous in memory.
+HWY_INLINE void PackFourColumns(const float* from, int64_t stride, int64_t k_count, float* to) {
   int64_t k = 0;
 #if HWY_TARGET != HWY_SCALAR
   const hn::Full128<float> d;
-  for (; k + 4 <= depth; k += 4) {
+  for (; k + 4 <= k_count; k += 4) {
     const auto c0 = hn::LoadU(d, from + k), c1 = hn::LoadU(d, from + stride + k);
     const auto c2 = hn::LoadU(d, from + 2 * stride + k), c3 = hn::LoadU(d, from + 3 * stride + k);
     const auto low02 = hn::InterleaveLower(d, c0, c2), high02 = hn::InterleaveUpper(d, c0, c2);
@@ -376,36 +376,36 @@ HWY_INLINE void PackFourColumns(const float* from, int64_t stride, int64_t depth
     hn::StoreU(hn::InterleaveUpper(d, high02, high13), d, to + (k + 3) * kWidth);
   }
 #endif
-  for (; k < depth; ++k) {
+  for (; k < k_count; ++k) {
     for (int n = 0; n < 4; ++n) to[k * kWidth + n] = from[n * stride + k];
   }
 }
 
 void PackPanelsOnTarget(const MatrixB& b, float* memory) {
   const D d;
-  // A slice of the depth at a time, so that both sides of the copy use whole cache lines.
+  // A slice of K at a time, so that both sides of the copy use whole cache lines.
   const int64_t slice = b.column_stride == 1 ? 16 : 256;
-  for (int64_t first = 0; first < b.depth; first += slice) {
-    const int64_t depth = std::min(slice, b.depth - first);
+  for (int64_t first = 0; first < b.k; first += slice) {
+    const int64_t k_count = std::min(slice, b.k - first);
     for (int64_t column = 0; column < b.columns; column += kWidth) {
       const int64_t columns = std::min(kWidth, b.columns - column);
-      const float* from = b.data + first * b.depth_stride + column * b.column_stride;
-      float* to = memory + column * b.depth + first * kWidth;
+      const float* from = b.data + first * b.k_stride + column * b.column_stride;
+      float* to = memory + column * b.k + first * kWidth;
       if (b.column_stride == 1 && columns == kWidth) {
-        for (int64_t k = 0; k < depth; ++k, from += b.depth_stride, to += kWidth) {
+        for (int64_t k = 0; k < k_count; ++k, from += b.k_stride, to += kWidth) {
           hn::StoreU(hn::LoadU(d, from), d, to);
           hn::StoreU(hn::LoadU(d, from + kLanes), d, to + kLanes);
         }
         continue;
       }
-      if (columns < kWidth) std::fill_n(to, depth * kWidth, 0.0f);
+      if (columns < kWidth) std::fill_n(to, k_count * kWidth, 0.0f);
       int64_t n = 0;
-      for (; b.depth_stride == 1 && n + 4 <= columns; n += 4) {
-        PackFourColumns(from + n * b.column_stride, b.column_stride, depth, to + n);
+      for (; b.k_stride == 1 && n + 4 <= columns; n += 4) {
+        PackFourColumns(from + n * b.column_stride, b.column_stride, k_count, to + n);
       }
       for (; n < columns; ++n) {
-        for (int64_t k = 0; k < depth; ++k) {
-          to[k * kWidth + n] = from[k * b.depth_stride + n * b.column_stride];
+        for (int64_t k = 0; k < k_count; ++k) {
+          to[k * kWidth + n] = from[k * b.k_stride + n * b.column_stride];
         }
       }
     }

@@ -1,4 +1,4 @@
-// The part of the matrix product that is compiled for each SIMD target. For gemm.cc alone.
+// The part of the GEMM that is compiled for each SIMD target. For gemm.cc alone.
 #pragma once
 
 #include <cstdint>
@@ -7,9 +7,9 @@
 
 namespace onnxd::simd {
 
-inline constexpr int64_t kMostBlockRows = 384;
+inline constexpr int64_t kMaxBlockRows = 384;
 
-// A part of the product that stays in cache. Its `segments` are never empty.
+// A part of the GEMM that stays in cache. Its `segments` are never empty.
 struct GemmBlock {
   const GemmArgs& args;
   // With many rows or a small B, a few rows meet every panel before the next rows are read.

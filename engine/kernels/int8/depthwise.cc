@@ -1,4 +1,4 @@
-// The sums of an 8-bit depthwise convolution, which reads the image in place.
+// The sums of an int8 depthwise convolution, which reads the image in place.
 #include <algorithm>
 
 #include "engine/kernels/int8/tile.h"
@@ -18,12 +18,12 @@ using namespace int8;
 
 constexpr hn::Rebind<uint8_t, decltype(kInts)> kFewBytes;
 
-// The weights are int32, [depth, columns filled up to whole strips]. `load` gives the lanes of one
-// vector from as many bytes.
+// The weights are int32, [K, columns padded to whole strips]. `load` gives the lanes of one
+// vector from as many 8-bit values.
 template <int kVectors, typename Load>
 HWY_INLINE void SumChannels(const Int8Block& block, int64_t column, int32_t* sums, Load load) {
   const PackedInt8& b = *block.args.b;
-  const int64_t depth = b.depth;
+  const int64_t k_count = b.k;
   const int64_t weight_stride = RoundUp(b.columns, kStrip);
   const int64_t rows = RoundUp(block.rows, kInt8TileRows);
   Ints zeros[kVectors];
@@ -38,7 +38,7 @@ HWY_INLINE void SumChannels(const Int8Block& block, int64_t column, int32_t* sum
     ONNXD_UNROLLED for (auto& of_row : totals) {
       ONNXD_UNROLLED for (Ints& total : of_row) total = hn::Zero(kInts);
     }
-    for (int64_t k = 0; k < depth; ++k, taps += rows, weights += weight_stride) {
+    for (int64_t k = 0; k < k_count; ++k, taps += rows, weights += weight_stride) {
       ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
         const Shorts w =
             hn::BitCast(kShorts, hn::Sub(hn::Load(kInts, weights + v * kLanes), zeros[v]));

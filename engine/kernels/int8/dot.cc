@@ -1,4 +1,4 @@
-// The 8-bit product on CPUs with VNNI, which adds four products straight into 32 bits. The
+// The int8 GEMM on CPUs with VNNI, which adds four products straight into 32 bits. The
 // instruction is written out, because it comes and goes apart from Highway's targets.
 #include <array>
 #include <utility>

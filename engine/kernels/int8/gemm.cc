@@ -1,25 +1,19 @@
 #include "engine/kernels/int8/gemm.h"
 
 #include <algorithm>
-#include <cstring>
-#include <limits>
+#include <atomic>
 
-#include "engine/base/status.h"
 #include "engine/kernels/common/cache_size.h"
+#include "engine/kernels/int8/partition.h"
 #include "engine/kernels/int8/tile.h"
 
 namespace onnxd::simd {
 namespace {
 
-constexpr int64_t kProductsPerTask = 400'000;
-constexpr int64_t kProductsBetweenChecks = 100'000'000;
-
-absl::StatusOr<Buffer> Shrunk(const Buffer& buffer, int64_t bytes) {
-  if (bytes == buffer.size()) return buffer;
-  ASSIGN_OR_RETURN(Buffer copy, Buffer::Allocate(bytes));
-  std::copy_n(buffer.data(), bytes, copy.data());
-  return copy;
-}
+// The multiplications between two checks for an interruption: some tens of milliseconds at most.
+constexpr int64_t kMaxUncheckedWork = int64_t{1} << 30;
+// A smaller GEMM never checks.
+constexpr double kMinCheckedWork = 1e8;
 
 // An odd number of cache lines, so that the rows of a block do not compete for the same sets.
 int64_t StagedStride(int64_t a_width) {
@@ -27,14 +21,26 @@ int64_t StagedStride(int64_t a_width) {
 }
 
 // A block of A takes up to half of the second-level cache.
-int64_t MostBlockRows(int64_t a_width) {
+int64_t MaxBlockRows(int64_t a_width) {
   const int64_t fitting = CacheFloats() * int64_t{sizeof(float)} / 2 / StagedStride(a_width);
   return std::clamp(fitting / kInt8TileRows * kInt8TileRows, kInt8TileRows, kInt8MaxBlockRows);
 }
 
-// One worker's copy of a block's rows, and then room for their high bits.
-int64_t StagedBytes(int64_t a_width) { return MostBlockRows(a_width) * StagedStride(a_width); }
-int64_t WorkerBytes(int64_t a_width) { return StagedBytes(a_width) * (1 + sizeof(HighBits) / 4); }
+Int8GemmShape ShapeOf(const Int8GemmArgs& args) {
+  return {args.rows, args.b->k, args.b->columns, args.b->depthwise};
+}
+
+// One thread's copy of a block's rows.
+int64_t StagedBytes(const Int8GemmShape& shape) {
+  const int64_t width = shape.a_width();
+  return std::min(MaxBlockRows(width), RoundUp(shape.rows, kInt8TileRows)) * StagedStride(width);
+}
+
+// That copy, followed by space for its high bits.
+int64_t ThreadBytes(const Int8GemmShape& shape) {
+  return StagedBytes(shape) * (1 + sizeof(HighBits) / 4);
+}
+
 int64_t TermBytes(int64_t columns) { return (4 * 4 + 1) * RoundUp(columns, kInt8StripColumns); }
 
 template <typename T, typename To, typename Function>
@@ -62,13 +68,13 @@ ColumnTerms ComputeTerms(const Int8GemmArgs& args, std::byte* memory) {
   FillColumns<uint8_t>(args.b_zeros, 0, columns, terms.b_zeros,
                        [flip](uint8_t zero) { return static_cast<int8_t>(zero ^ flip); });
   FillColumns(epilogue.int_bias, 0, columns, terms.offsets, std::identity());
-  // sum((a - za) * (b - zb)) = sum(a * b) - zb * sum(a) - za * (sum(b) - depth * zb)
+  // sum((a - za) * (b - zb)) = sum(a * b) - zb * sum(a) - za * (sum(b) - k * zb)
   const uint32_t a_zero = args.a_quantization.unsigned_zero();
-  const uint32_t depth = b.depth;
+  const uint32_t k = b.k;
   const int32_t* sums = b.column_sums.data();
   int32_t any_zero = 0;
   for (int64_t n = 0; n < columns; ++n) {
-    terms.offsets[n] -= a_zero * (sums[n] - depth * terms.b_zeros[n]);
+    terms.offsets[n] -= a_zero * (sums[n] - k * terms.b_zeros[n]);
     any_zero |= terms.b_zeros[n];
   }
   if (any_zero == 0) terms.b_zeros = nullptr;
@@ -86,7 +92,7 @@ ColumnTerms ComputeTerms(const Int8GemmArgs& args, std::byte* memory) {
 void StageTaps(Int8Block& block, uint8_t* staging) {
   auto* taps = reinterpret_cast<const uint8_t**>(staging);
   const int64_t stride = RoundUp(block.rows, kInt8TileRows);
-  std::fill_n(taps, block.args.b->depth * stride, block.terms.padding);
+  std::fill_n(taps, block.args.b->k * stride, block.terms.padding);
   block.args.locate(block.first_row, block.rows, taps, stride);
   block.taps = taps;
 }
@@ -94,7 +100,7 @@ void StageTaps(Int8Block& block, uint8_t* staging) {
 // Points the block at its rows of A, which are copied unless the kernel can read them in place.
 void StageRows(Int8Block& block, uint8_t* staging) {
   const Int8GemmArgs& args = block.args;
-  const int64_t width = args.b->a_width();
+  const int64_t width = args.b->k;
   const int64_t stride = StagedStride(width);
   const uint8_t flip = args.a_quantization.flip();
   if (args.gather) args.gather(block.first_row, block.rows, staging, stride);
@@ -102,7 +108,7 @@ void StageRows(Int8Block& block, uint8_t* staging) {
   block.a_stride = args.gather ? stride : args.a_stride;
   const bool has_slack = args.gather || width % 4 == 0;
   if (args.b->splits_a) {
-    auto* found = reinterpret_cast<HighBits*>(staging + StagedBytes(width));
+    auto* found = reinterpret_cast<HighBits*>(staging + StagedBytes(ShapeOf(args)));
     block.high_bits = {found, found + SplitHighBits(block, width, flip, staging, stride, found)};
   } else if (flip == 0 && has_slack) {
     return;
@@ -116,72 +122,25 @@ void StageRows(Int8Block& block, uint8_t* staging) {
   block.a_stride = stride;
 }
 
-absl::StatusOr<Buffer> PlacesOfQuads(const PackedInt8& b) {
-  ASSIGN_OR_RETURN(Buffer places, Buffer::Allocate(b.quad_rows.size()));
-  for (const PackedInt8::Panel& panel : b.panels) {
-    const uint32_t* rows = b.quad_rows.data<uint32_t>() + panel.first;
-    for (uint32_t i = 0; i < CeilDiv(b.depth, 4); ++i) {
-      places.data<uint32_t>()[panel.first + rows[i] / 4] = i;
-    }
-  }
-  return places;
+// Multiplies a staged block, a few strips at a time so that an interruption is noticed.
+void MultiplyInterruptibly(Int8Block& block, const Parallel& parallel) {
+  // Reading B from memory takes as long as 16 rows.
+  const int64_t strip_work = (block.rows + 16) * kInt8StripColumns * (block.args.b->k + 32);
+  const int64_t step = CeilDiv(kMaxUncheckedWork, strip_work) * kInt8StripColumns;
+  const int64_t end = block.first_column + block.columns;
+  do {
+    block.columns = std::min(step, end - block.first_column);
+    MultiplyInt8Block(block);
+    block.first_column += block.columns;
+  } while (block.first_column < end && !parallel.Interrupted());
 }
 
 }  // namespace
 
-absl::StatusOr<PackedInt8> PackedInt8::Pack(const Int8Matrix& b, ByteSpread a, Int8Method method) {
-  if (b.depth > std::numeric_limits<int32_t>::max()) {
-    return Unsupported("an 8-bit product may sum up to 2^31 terms, but this one sums %d", b.depth);
-  }
-  const int64_t width = Int8PanelWidth();
-  const int64_t quad_bytes = 4 * width;
-  const bool splits_a = method == Int8Method::kPairs && a == ByteSpread::kMostlySmall;
-  const bool splits_b = method == Int8Method::kPairs && !splits_a;
-  const int64_t most_quads = (splits_b ? 2 : 1) * CeilDiv(b.depth, 4) * CeilDiv(b.columns, width);
-  ASSIGN_OR_RETURN(const Buffer weights, Buffer::Allocate(most_quads * quad_bytes));
-  ASSIGN_OR_RETURN(const Buffer quad_rows, Buffer::Allocate(most_quads * sizeof(uint32_t)));
-  ASSIGN_OR_RETURN(const Reservation tables, Reservation::Make(b.columns * 8));
-  PackedInt8 packed = {.depth = b.depth,
-                       .columns = b.columns,
-                       .was_signed = b.is_signed,
-                       .method = method,
-                       .splits_a = splits_a};
-  packed.column_sums.resize(RoundUp(b.columns, width));
-  int64_t quads = 0;
-  for (int64_t column = 0; column < b.columns; column += width) {
-    const Panel panel = PackInt8Panel(b, a, method, column, quads, weights.data<int8_t>(),
-                                      quad_rows.data<uint32_t>(), &packed.column_sums[column]);
-    packed.panels.push_back(panel);
-    quads += panel.quads();
-  }
-  ASSIGN_OR_RETURN(packed.weights, Shrunk(weights, quads * quad_bytes));
-  ASSIGN_OR_RETURN(packed.quad_rows, Shrunk(quad_rows, quads * sizeof(uint32_t)));
-  if (splits_a) {
-    ASSIGN_OR_RETURN(packed.quad_places, PlacesOfQuads(packed));
-  }
-  return packed;
-}
-
-absl::StatusOr<PackedInt8> PackedInt8::PackDepthwise(const Int8Matrix& b) {
-  PackedInt8 packed = {
-      .depth = b.depth, .columns = b.columns, .was_signed = b.is_signed, .depthwise = true};
-  const int64_t stride = RoundUp(b.columns, kInt8StripColumns);
-  ASSIGN_OR_RETURN(packed.weights, Buffer::Allocate(b.depth * stride * sizeof(int32_t)));
-  packed.column_sums.resize(b.columns);
-  auto* weights = packed.weights.data<int32_t>();
-  std::fill_n(weights, b.depth * stride, 0);
-  for (int64_t k = 0; k < b.depth; ++k) {
-    for (int64_t n = 0; n < b.columns; ++n) {
-      const uint8_t byte = b.data[k * b.depth_stride + n * b.column_stride];
-      weights[k * stride + n] = b.is_signed ? static_cast<int8_t>(byte) : byte - 128;
-      packed.column_sums[n] += static_cast<uint32_t>(weights[k * stride + n]);
-    }
-  }
-  return packed;
-}
-
-int64_t Int8GemmScratchBytes(int64_t a_width, int64_t columns, int workers) {
-  return TermBytes(columns) + workers * WorkerBytes(a_width);
+int64_t Int8GemmScratchBytes(const Int8GemmShape& shape, int workers) {
+  if (shape.rows == 0 || shape.columns == 0) return 0;
+  const Int8Partition partition(shape, MaxBlockRows(shape.a_width()), workers);
+  return TermBytes(shape.columns) + partition.threads * ThreadBytes(shape);
 }
 
 void Int8Gemm(const Int8GemmArgs& args, std::byte* scratch, Parallel& parallel) {
@@ -189,47 +148,30 @@ void Int8Gemm(const Int8GemmArgs& args, std::byte* scratch, Parallel& parallel) 
   if (args.rows == 0 || b.columns == 0) return;
   const ColumnTerms terms = ComputeTerms(args, scratch);
   auto* staging = reinterpret_cast<uint8_t*>(scratch + TermBytes(b.columns));
+  const Int8GemmShape shape = ShapeOf(args);
+  const Int8Partition partition(shape, MaxBlockRows(shape.a_width()), parallel.workers());
+  const bool is_long = static_cast<double>(args.rows) * b.columns * (b.k + 32) > kMinCheckedWork;
 
-  // Rows are cut into blocks. When those are too few to share out evenly, so are the columns.
-  const int64_t tiles = CeilDiv(args.rows, kInt8TileRows);
-  const int64_t strips = CeilDiv(b.columns, kInt8StripColumns);
-  const double products = static_cast<double>(args.rows) * b.columns * (b.depth + 32);
-  const auto workers =
-      static_cast<int64_t>(std::clamp<double>(products / kProductsPerTask, 1, parallel.workers()));
-  int64_t row_parts = CeilDiv(args.rows, MostBlockRows(b.a_width()));
-  int64_t column_parts = 1;
-  if (row_parts < workers && strips >= workers) {
-    column_parts = workers;
-  } else {
-    row_parts = std::min(tiles, RoundUp(row_parts, workers));
-  }
-  const int64_t tasks = row_parts * column_parts;
-
-  const auto multiply = [&](int64_t task, int worker) {
-    if (products > kProductsBetweenChecks && parallel.Interrupted()) return;
-    const int64_t row_part = task / column_parts;
-    const int64_t column_part = task % column_parts;
-    const auto row = [&](int64_t part) {
-      const int64_t tile = tiles / row_parts * part + std::min(part, tiles % row_parts);
-      return std::min(args.rows, tile * kInt8TileRows);
-    };
-    const auto column = [&](int64_t part) {
-      return std::min(b.columns, strips * part / column_parts * kInt8StripColumns);
-    };
+  // `slot` picks the thread's scratch memory.
+  const auto multiply = [&](int64_t task, int64_t slot) {
+    if (is_long && parallel.Interrupted()) return;
+    const GemmBlockRange range = partition.Block(task);
     Int8Block block = {.args = args,
                        .terms = terms,
-                       .first_row = row(row_part),
-                       .rows = row(row_part + 1) - row(row_part),
-                       .first_column = column(column_part),
-                       .columns = column(column_part + 1) - column(column_part)};
-    (b.depthwise ? StageTaps : StageRows)(block, staging + worker * WorkerBytes(b.a_width()));
-    MultiplyInt8Block(block);
+                       .first_row = range.first_row,
+                       .rows = range.rows,
+                       .first_column = range.first_column,
+                       .columns = range.columns};
+    (b.depthwise ? StageTaps : StageRows)(block, staging + slot * ThreadBytes(shape));
+    MultiplyInterruptibly(block, parallel);
   };
-  if (workers == 1) {
-    Serial().For(tasks, multiply);
-  } else {
-    parallel.For(tasks, multiply);
-  }
+  if (partition.threads == 1) return Serial().For(partition.tasks(), multiply);
+  if (partition.threads == parallel.workers()) return parallel.For(partition.tasks(), multiply);
+  // Any worker may turn up, so the slots belong to tasks that each take blocks until none is left.
+  std::atomic<int64_t> next = 0;
+  parallel.For(partition.threads, [&](int64_t slot, int) {
+    for (int64_t task = next++; task < partition.tasks(); task = next++) multiply(task, slot);
+  });
 }
 
 }  // namespace onnxd::simd

@@ -1,12 +1,12 @@
-// The exact product of two matrices of bytes, with their zero points taken off, and what becomes of
-// its sums: they are stored, scaled to floats, or quantized again.
+// The exact GEMM of two int8 or uint8 matrices, with their zero points subtracted. Its epilogue
+// stores the int32 sums, scales them to float32, or requantizes them.
 //
 // B is cut into "quads": four consecutive rows of a panel of columns. VNNI multiplies a quad
 // exactly, in one step. Without it, x86 is fastest with an instruction that adds neighbouring
 // products in 16 bits and saturates. That is used only where the weights prove that it cannot:
 //  - In each 16-bit lane, the positive weights may add up to 128 and the negative ones to -128,
 //    since 255 * 128 fits. A quad that breaks the bound is stored as two quads of half the size.
-//  - Two or four quads that keep the bound together are added in 16 bits and widened once, which
+//  - Two or four quads that keep the bound together are added in 16 bits and upcast once, which
 //    saves a quarter or more of the multiplications. Packing looks for such pairs and fours.
 //
 // After a ReLU few activations reach 128. It then pays to split A instead of B: without their high
@@ -23,38 +23,36 @@
 #include "engine/kernels/elementwise/activation.h"
 #include "engine/kernels/int8/quantize.h"
 #include "engine/tensor/dtype.h"
+#include "engine/weights/shared_weights.h"
 
 namespace onnxd::simd {
 
-// Element (k, n) is data[k * depth_stride + n * column_stride].
+// Element (i, j) is data[i * k_stride + j * column_stride].
 struct Int8Matrix {
   const uint8_t* data;
   bool is_signed;
-  int64_t depth;
+  int64_t k;
   int64_t columns;
-  int64_t depth_stride;
+  int64_t k_stride;
   int64_t column_stride;
 };
 
-// What A is likely to hold, as unsigned bytes. It bears on speed alone.
-enum class ByteSpread : uint8_t { kAny, kMostlySmall };
+// What A is likely to hold, as uint8. It affects only the speed.
+enum class Int8Spread : uint8_t { kAny, kMostlySmall };
 
 // Four products at a time into 32 bits, which needs VNNI, or two at a time into 16.
 enum class Int8Method : uint8_t { kDots, kPairs };
 
 Int8Method FastestInt8Method();
 
-// B as signed bytes, laid out for the SIMD target that packed it.
+// B as int8, laid out for the SIMD target that packed it. During a load, equal matrices share their
+// memory.
 struct PackedInt8 {
-  static absl::StatusOr<PackedInt8> Pack(const Int8Matrix& b, ByteSpread a = ByteSpread::kAny,
+  static absl::StatusOr<PackedInt8> Pack(const Int8Matrix& b, Int8Spread a = Int8Spread::kAny,
                                          Int8Method method = FastestInt8Method());
-  // For depthwise convolution: a row of A is then `depth` pixels, which `locate` finds, and each
+  // For depthwise convolution: a row of A is then K pixels, which `locate` finds, and each
   // column of B meets only the same channel of those.
   static absl::StatusOr<PackedInt8> PackDepthwise(const Int8Matrix& b);
-
-  // The bytes that a row of A takes while it is multiplied.
-  int64_t a_width() const { return depthwise ? DepthwiseWidth(depth) : depth; }
-  static int64_t DepthwiseWidth(int64_t depth) { return depth * int64_t{sizeof(uint8_t*)}; }
 
   // A run of quads: first the fours, then the pairs, then those that stand alone. For
   // Int8Method::kDots they all stand alone, in order.
@@ -67,7 +65,7 @@ struct PackedInt8 {
     int64_t singles;
   };
 
-  int64_t depth = 0;
+  int64_t k = 0;
   int64_t columns = 0;
   bool was_signed = true;
   bool depthwise = false;
@@ -75,11 +73,11 @@ struct PackedInt8 {
   // Whether the quads need A's high bits taken out.
   bool splits_a = false;
   std::vector<Panel> panels;
-  Buffer weights;
+  SharedWeights weights;
   // For each quad, as uint32: the row of B at which it starts.
-  Buffer quad_rows;
+  SharedWeights quad_rows;
   // If `splits_a`, each panel has one quad for every four rows. This is where, as uint32.
-  Buffer quad_places;
+  SharedWeights quad_places;
   std::vector<int32_t> column_sums;
 };
 
@@ -91,19 +89,19 @@ struct PerColumn {
 };
 
 struct Int8Epilogue {
-  // int32 takes the sums as they are. float32 and bytes take
+  // int32 takes the sums as they are. float32, int8 and uint8 take
   //   activation((sum + int_bias) * a_scale * b_scale + bias + addend).
   DType type = DType::kInt32;
   PerColumn<int32_t> int_bias;
   PerColumn<float> b_scales;
   PerColumn<float> bias;
-  // Only a clamp for bytes.
+  // For int8 and uint8, only a clamp.
   Activation activation;
-  // For bytes.
+  // For int8 and uint8.
   Int8Quantization output;
 
-  // Laid out like C: floats for a float32 C, and otherwise bytes. In that case the product is
-  // rounded to `product` before the addition, as when the two are separate operators.
+  // Laid out like C: float32 for a float32 C, and otherwise 8-bit. In that case the GEMM's result
+  // is quantized by `product` before the addition, as when the two are separate operators.
   const void* addend = nullptr;
   Int8Quantization addend_quantization;
   Int8Quantization product;
@@ -132,9 +130,20 @@ struct Int8GemmArgs {
 
 inline constexpr int64_t kGatherSlack = 32;
 
-int64_t Int8GemmScratchBytes(int64_t a_width, int64_t columns, int workers);
+struct Int8GemmShape {
+  // The bytes that a row of A takes while it is multiplied. Depthwise, it is a list of addresses.
+  int64_t a_width() const { return depthwise ? k * int64_t{sizeof(uint8_t*)} : k; }
 
-// Sums wrap around at 32 bits. Long products stop early once the run is interrupted.
+  int64_t rows;
+  int64_t k;
+  int64_t columns;
+  bool depthwise = false;
+};
+
+// Also enough for fewer rows or columns. Only the threads that would have work count.
+int64_t Int8GemmScratchBytes(const Int8GemmShape& shape, int workers);
+
+// Sums wrap around at 32 bits. Large GEMMs stop early once the run is interrupted.
 void Int8Gemm(const Int8GemmArgs& args, std::byte* scratch, Parallel& parallel);
 
 }  // namespace onnxd::simd

@@ -50,7 +50,7 @@ void GatherAlongLine(const Int8Images images, const WindowAxis axis, const uint8
     const uint8_t* from = taps.count == 0 ? nullptr : line + at * images.pixel_stride;
     const int64_t runs = dense ? std::min<int64_t>(taps.count, 1) : taps.count;
     const int64_t bytes = dense ? taps.count * channels : channels;
-    // How many pixels from this one on meet no padding, and have room to be read in whole steps.
+    // How many pixels from this one on meet no padding, and can safely be read in whole steps.
     int64_t inner = 0;
     if (taps.count == axis.kernel) {
       const int64_t room = images.end - from - axis.span() * images.pixel_stride - kGatherSlack;

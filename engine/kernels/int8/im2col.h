@@ -1,5 +1,5 @@
 // The patches of an 8-bit image, as rows of a matrix. Copying them costs a few percent of
-// multiplying them, since they are bytes and stay in the cache.
+// multiplying them, since they are small and stay in the cache.
 #pragma once
 
 #include <cstdint>

@@ -20,23 +20,23 @@ int64_t Int8PanelWidth() { return kPanelWidth; }
 // Four rows of a panel, each column's four weights side by side.
 struct Quad {
   static Quad Read(const Int8Matrix& b, int64_t row, int64_t column) {
-    const int64_t rows = std::min<int64_t>(4, b.depth - row);
+    const int64_t rows = std::min<int64_t>(4, b.k - row);
     const int64_t columns = std::min(kPanelWidth, b.columns - column);
-    const uint8_t* from = b.data + row * b.depth_stride + column * b.column_stride;
+    const uint8_t* from = b.data + row * b.k_stride + column * b.column_stride;
     const uint8_t flip = b.is_signed ? 0 : 0x80;
     HWY_ALIGN uint8_t bytes[kQuadBytes];
     std::memset(bytes, flip, kQuadBytes);
-    if (rows == 4 && b.depth_stride == 1) {
+    if (rows == 4 && b.k_stride == 1) {
       for (int64_t n = 0; n < columns; ++n)
         std::memcpy(bytes + 4 * n, from + n * b.column_stride, 4);
     } else if (rows == 4 && columns == kPanelWidth && b.column_stride == 1) {
       const hn::CappedTag<uint8_t, kPanelWidth> d;
-      const auto line = [&](int k) HWY_ATTR { return hn::LoadU(d, from + k * b.depth_stride); };
+      const auto line = [&](int k) HWY_ATTR { return hn::LoadU(d, from + k * b.k_stride); };
       hn::StoreInterleaved4(line(0), line(1), line(2), line(3), d, bytes);
     } else {
       for (int64_t k = 0; k < rows; ++k) {
         for (int64_t n = 0; n < columns; ++n) {
-          bytes[4 * n + k] = from[k * b.depth_stride + n * b.column_stride];
+          bytes[4 * n + k] = from[k * b.k_stride + n * b.column_stride];
         }
       }
     }
@@ -66,7 +66,7 @@ struct Quad {
 };
 
 // 255 * 128 and 127 * 254 fit in 16 bits. A load of 255 stands for any larger one too.
-constexpr uint8_t MostLoad(ByteSpread a) { return a == ByteSpread::kAny ? 128 : 254; }
+constexpr uint8_t MostLoad(Int8Spread a) { return a == Int8Spread::kAny ? 128 : 254; }
 
 HWY_INLINE bool CannotSaturate(Bytes first_load, Bytes second_load, uint8_t most) {
   return hn::AllFalse(kBytes, hn::Gt(hn::Max(first_load, second_load), hn::Set(kBytes, most)));
@@ -140,12 +140,12 @@ class PanelWriter {
   std::vector<Group> groups_[kLevels];
 };
 
-PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, ByteSpread a, Int8Method method,
+PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, Int8Spread a, Int8Method method,
                                 int64_t column, int64_t first, int8_t* weights, uint32_t* quad_rows,
                                 int32_t* column_sums) {
   PanelWriter writer(MostLoad(a));
   Ints sums[2] = {hn::Zero(kInts), hn::Zero(kInts)};
-  for (int64_t row = 0; row < b.depth; row += 4) {
+  for (int64_t row = 0; row < b.k; row += 4) {
     Quad quad = Quad::Read(b, row, column);
     for (int v = 0; v < 2; ++v) {
       const Shorts pairs = hn::SatWidenMulPairwiseAdd(kShorts, hn::Set(kBytes, 1), quad.weights[v]);
@@ -156,8 +156,8 @@ PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, ByteSpread a, Int8Method me
       quad_rows[first + row / 4] = quad.row;
       continue;
     }
-    // Alone, any quad is safe with bytes up to 128.
-    if (a == ByteSpread::kAny && !CannotSaturate(quad.Load(0), quad.Load(1), MostLoad(a))) {
+    // Alone, any quad is safe with activations up to 128.
+    if (a == Int8Spread::kAny && !CannotSaturate(quad.Load(0), quad.Load(1), MostLoad(a))) {
       Quad half = quad;
       for (int v = 0; v < 2; ++v) {
         half.weights[v] = hn::ShiftRight<1>(quad.weights[v]);
@@ -168,7 +168,7 @@ PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, ByteSpread a, Int8Method me
     writer.Add(quad);
   }
   for (int v = 0; v < 2; ++v) hn::StoreU(sums[v], kInts, column_sums + v * kLanes);
-  if (method == Int8Method::kDots) return {.first = first, .singles = CeilDiv(b.depth, 4)};
+  if (method == Int8Method::kDots) return {.first = first, .singles = CeilDiv(b.k, 4)};
   return writer.Write(first, weights, quad_rows);
 }
 
@@ -184,7 +184,7 @@ HWY_EXPORT(PackInt8Panel);
 
 int64_t Int8PanelWidth() { return HWY_DYNAMIC_DISPATCH(Int8PanelWidth)(); }
 
-PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, ByteSpread a, Int8Method method,
+PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, Int8Spread a, Int8Method method,
                                 int64_t column, int64_t first, int8_t* weights, uint32_t* quad_rows,
                                 int32_t* column_sums) {
   return HWY_DYNAMIC_DISPATCH(PackInt8Panel)(b, a, method, column, first, weights, quad_rows,

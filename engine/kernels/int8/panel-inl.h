@@ -1,4 +1,4 @@
-// The vectors of the 8-bit product, and the shape of its panels. Include it after
+// The vectors of the int8 GEMM, and the shape of its panels. Include it after
 // hwy/foreach_target.h.
 #include <cstring>
 

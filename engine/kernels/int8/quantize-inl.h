@@ -1,4 +1,4 @@
-// Between vectors of floats and of bytes. Include it after hwy/foreach_target.h.
+// Between vectors of float32 and of int8 or uint8. Include it after hwy/foreach_target.h.
 #include <cstdint>
 
 #if defined(ONNXD_KERNELS_QUANTIZE_INL_H_) == defined(HWY_TARGET_TOGGLE)
@@ -27,7 +27,8 @@ HWY_INLINE V ClampNumber(V x, V low, V high) {
 // Adding this to a small float rounds it, ties to even, and leaves the result in the lowest bits.
 inline constexpr float kRounder = 0x1.8p23f;
 
-// One vector of bytes from the four vectors of floats `part(0)` to `part(3)`, which are within
+// One vector of 8-bit values from the four vectors of floats `part(0)` to `part(3)`, which are
+// within
 // [-zero, 255 - zero]: each is rounded, added to `zero`, and XORed with `flip`.
 template <class Part>
 HWY_INLINE auto RoundToBytes(const Part& part, int32_t zero, uint8_t flip) {
@@ -44,7 +45,7 @@ HWY_INLINE auto RoundToBytes(const Part& part, int32_t zero, uint8_t flip) {
   return hn::Xor(hn::OrderedDemote2To(bytes, half(0), half(2)), hn::Set(bytes, flip));
 }
 
-// One vector of floats from as many bytes, XORed with `flip`, less `zero`.
+// One vector of floats from as many 8-bit values, XORed with `flip`, less `zero`.
 template <class D>
 HWY_INLINE hn::Vec<D> BytesToFloats(D d, const uint8_t* from, int32_t zero, uint8_t flip) {
   const hn::RebindToSigned<D> ints;

@@ -5,9 +5,9 @@
 
 namespace onnxd::simd {
 
-// A byte q stands for (q - zero_point) * scale.
+// A quantized value q stands for (q - zero_point) * scale.
 struct Int8Quantization {
-  // Kernels work on unsigned bytes. XOR with this adds 128 to a signed one, or takes it away again.
+  // Kernels work on uint8. XOR with this adds 128 to an int8, or subtracts it again.
   uint8_t flip() const { return is_signed ? 0x80 : 0; }
   int32_t unsigned_zero() const { return zero_point + flip(); }
 

@@ -306,8 +306,8 @@ struct Bounds {
   Floats high;
 };
 
-// Up to a vector of bytes in each row, from column `n` of the strip on. They come from kParts
-// vectors of sums.
+// Up to a vector of 8-bit results in each row, from column `n` of the strip on. They come from
+// kParts vectors of sums.
 template <bool kAdds, int kParts>
 void StoreInt8Columns(const Strip strip, int64_t n, const Int8Epilogue epilogue, uint8_t* c) {
   const Int8Quantization& output = epilogue.output;
@@ -352,7 +352,7 @@ void StoreBytes(const Strip& strip, const Int8Epilogue& epilogue, uint8_t* c) {
   }
 }
 
-// A strip's rows lie too far apart for the hardware to foresee them.
+// A strip's rows lie too far apart for the hardware prefetcher.
 void FetchStripOfC(const Int8Block& block, int64_t column) {
   const Int8GemmArgs& args = block.args;
   if (ElementSize(args.epilogue.type) != 1) return;
@@ -380,7 +380,7 @@ void MultiplyInt8Block(const Int8Block& block) {
   const bool needs_row_sums = block.terms.b_zeros != nullptr && !args.b->depthwise;
   for (int64_t r = 0; needs_row_sums && r < block.rows; ++r) {
     const uint8_t* row = block.a + r * block.a_stride;
-    row_sums[r] = static_cast<int32_t>(std::accumulate(row, row + args.b->depth, uint32_t{0}));
+    row_sums[r] = static_cast<int32_t>(std::accumulate(row, row + args.b->k, uint32_t{0}));
   }
   for (const HighBits& bits : needs_row_sums ? block.high_bits : block.high_bits.first(0)) {
     row_sums[bits.row] += std::accumulate(bits.bytes, bits.bytes + 4, uint32_t{0});

@@ -1,4 +1,4 @@
-// The part of the 8-bit product that is compiled for each SIMD target. For gemm.cc alone.
+// The part of the int8 GEMM that is compiled for each SIMD target. For gemm.cc alone.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,7 @@ inline constexpr int64_t kInt8StripColumns = 64;
 inline constexpr int64_t kInt8TileRows = 4;
 inline constexpr int64_t kInt8MaxBlockRows = 64;
 
-// What each column adds to and makes of its sums, filled up to whole strips.
+// What each column adds to and makes of its sums, padded to whole strips.
 struct ColumnTerms {
   int32_t* offsets;
   // As if B were signed. Null if they are all 0.
@@ -24,7 +24,7 @@ struct ColumnTerms {
   const uint8_t* padding;
 };
 
-// The high bits of four neighbouring bytes of A.
+// The high bits of four neighbouring elements of A.
 struct HighBits {
   uint8_t bytes[4];
   uint32_t row;
@@ -38,7 +38,7 @@ struct Int8Block {
   // The block's rows of A, unsigned. Each can be read up to a multiple of 4 bytes.
   const uint8_t* a;
   int64_t a_stride;
-  // In their place if B is depthwise: the pixels, as [depth, rows filled up to whole tiles].
+  // In their place if B is depthwise: the pixels, as [K, rows padded to whole tiles].
   const uint8_t* const* taps;
   int64_t first_row;
   int64_t rows;
@@ -50,7 +50,8 @@ struct Int8Block {
 };
 
 // Copies `width` bytes of each of the block's rows, XORed with `flip` and without their high bits.
-// `to` may be the block's own `a`, and has room for whole vectors. Returns how many it has `found`.
+// `to` may be the block's own `a`, and has space for whole vectors. Returns how many it has
+// `found`.
 int64_t SplitHighBits(const Int8Block& block, int64_t width, uint8_t flip, uint8_t* to,
                       int64_t to_stride, HighBits* found);
 
@@ -65,7 +66,7 @@ int64_t Int8PanelWidth();
 
 // Appends the quads of the panel that starts at `column`, from quad `first` on: at most two for
 // every four rows. Also gives the panel's column sums.
-PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, ByteSpread a, Int8Method method,
+PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, Int8Spread a, Int8Method method,
                                 int64_t column, int64_t first, int8_t* weights, uint32_t* quad_rows,
                                 int32_t* column_sums);
 

@@ -139,7 +139,7 @@ class Products {
       const T* b_row = b + OffsetOfB(line / rows_);
       T* sums = c + line * columns_;
       std::fill_n(sums, columns_, T{0});
-      for (int64_t k = 0; k < depth_; ++k, b_row += layout.depth_stride) {
+      for (int64_t k = 0; k < depth_; ++k, b_row += layout.k_stride) {
         const T factor = a_row[k * (transpose_a_ ? rows_ : 1)];
         for (int64_t n = 0; n < layout.columns; ++n) {
           sums[n] = WrappingAdd(sums[n], WrappingMul(factor, b_row[n * layout.column_stride]));

@@ -51,7 +51,7 @@ absl::Status Int8Convolution::Infer(InferContext& ctx) const {
 }
 
 absl::StatusOr<Int8Convolution::Filters> Int8Convolution::Pack(const Tensor& weights,
-                                                               simd::ByteSpread a) const {
+                                                               simd::Int8Spread a) const {
   const simd::ConvWeights sizes = geometry_.SizesOf(weights.shape());
   const bool is_signed = weights.dtype() == DType::kInt8;
   Filters filters;
@@ -76,7 +76,7 @@ absl::StatusOr<Int8Convolution::Filters> Int8Convolution::Pack(const Tensor& wei
 absl::Status Int8Convolution::Run(const simd::ConvShape& shape, RunContext& run) const {
   Filters unbound;
   if (filters_ == nullptr) {
-    ASSIGN_OR_RETURN(unbound, Pack(run.input_tensor(form_[kB]), simd::ByteSpread::kAny));
+    ASSIGN_OR_RETURN(unbound, Pack(run.input_tensor(form_[kB]), simd::Int8Spread::kAny));
   }
   const Filters& filters = filters_ != nullptr ? *filters_ : unbound;
   const Tensor& x = run.input_tensor(form_[kA]);
@@ -132,16 +132,14 @@ Kernel Int8Convolution::Prepare(const PrepareContext& ctx) const {
   const ValueInfo& y = ctx.output(0);
   const Shape& weights = ctx.input(form_[kB]).shape;
   const simd::ConvWeights sizes = geometry_.SizesOf(weights);
-  const int64_t product_bytes =
+  const simd::ConvShape shape = geometry_.GeometryOf(x.shape, weights);
+  const simd::Int8GemmShape gemm =
       geometry_.IsDepthwise(weights)
-          ? simd::Int8GemmScratchBytes(simd::PackedInt8::DepthwiseWidth(sizes.taps), sizes.groups,
-                                       ctx.workers())
-          : simd::Int8GemmScratchBytes(sizes.taps * sizes.inputs, sizes.outputs, ctx.workers());
+          ? simd::Int8GemmShape{shape.out_pixels(), sizes.taps, sizes.groups, true}
+          : simd::Int8GemmShape{shape.out_pixels(), sizes.taps * sizes.inputs, sizes.outputs};
   const Copies copies(!channels_last(), x.size(), y.size() * ElementSize(y.dtype), nullptr);
-  Kernel kernel([this, shape = geometry_.GeometryOf(x.shape, weights)](RunContext& run) {
-    return Run(shape, run);
-  });
-  kernel.scratch_bytes = copies.layout.bytes() + product_bytes;
+  Kernel kernel([this, shape](RunContext& run) { return Run(shape, run); });
+  kernel.scratch_bytes = copies.layout.bytes() + simd::Int8GemmScratchBytes(gemm, ctx.workers());
   return kernel;
 }
 
@@ -155,7 +153,7 @@ absl::StatusOr<Binding> Int8Convolution::BindConstants(const NodeInfo& node) con
   // A picture starts from 0 too, but fills its range.
   const bool reads_picture = weights->dim(1) <= 4;
   ASSIGN_OR_RETURN(Filters filters,
-                   Pack(*weights, reads_picture ? simd::ByteSpread::kAny : form_.SpreadOfA(node)));
+                   Pack(*weights, reads_picture ? simd::Int8Spread::kAny : form_.SpreadOfA(node)));
   auto bound = std::make_shared<Int8Convolution>(*this);
   bound->filters_ = std::make_shared<Filters>(std::move(filters));
   return Binding{bound, {form_[kB]}};

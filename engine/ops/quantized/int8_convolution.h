@@ -34,7 +34,7 @@ class Int8Convolution final : public ImageOperator, public Int8Operator {
   // One for each group, or one for all the channels of a depthwise convolution.
   using Filters = std::vector<simd::PackedInt8>;
 
-  absl::StatusOr<Filters> Pack(const Tensor& weights, simd::ByteSpread a) const;
+  absl::StatusOr<Filters> Pack(const Tensor& weights, simd::Int8Spread a) const;
   absl::Status Run(const simd::ConvShape& shape, RunContext& run) const;
 
   MatMulForm form_;

@@ -97,7 +97,7 @@ Int8MatMul::Sizes Int8MatMul::Measure(const NodeInfo& node) const {
 }
 
 absl::StatusOr<simd::PackedInt8> Int8MatMul::Pack(const Tensor& b, int64_t matrix,
-                                                  simd::ByteSpread a) const {
+                                                  simd::Int8Spread a) const {
   const Stack stack(b.shape(), transpose_b_, false);
   return simd::PackedInt8::Pack(
       {b.data<uint8_t>() + matrix * stack.rows * stack.columns, b.dtype() == DType::kInt8,
@@ -122,7 +122,7 @@ absl::Status Int8MatMul::Run(const Sizes& sizes, RunContext& run) const {
     const int64_t row = StridedOffset(sizes.calls, sizes.a_strides, call) * sizes.rows;
     const int64_t matrix = StridedOffset(sizes.calls, sizes.b_strides, call);
     if (weights_ == nullptr && std::exchange(packed_matrix, matrix) != matrix) {
-      ASSIGN_OR_RETURN(packed, Pack(run.input_tensor(form_[kB]), matrix, simd::ByteSpread::kAny));
+      ASSIGN_OR_RETURN(packed, Pack(run.input_tensor(form_[kB]), matrix, simd::Int8Spread::kAny));
     }
     simd::Int8GemmArgs args =
         form_.Arguments(run, {row, matrix * sizes.columns, call * sizes.rows * sizes.columns});
@@ -141,8 +141,8 @@ absl::Status Int8MatMul::Run(const Sizes& sizes, RunContext& run) const {
 Kernel Int8MatMul::Prepare(const PrepareContext& ctx) const {
   const Sizes sizes = Measure(ctx);
   return Kernel([this, sizes](RunContext& run) { return Run(sizes, run); })
-      .WithScratch(sizes.copy_bytes +
-                   simd::Int8GemmScratchBytes(sizes.depth, sizes.columns, ctx.workers()));
+      .WithScratch(sizes.copy_bytes + simd::Int8GemmScratchBytes(
+                                          {sizes.rows, sizes.depth, sizes.columns}, ctx.workers()));
 }
 
 absl::StatusOr<Binding> Int8MatMul::BindConstants(const NodeInfo& node) const {

@@ -27,7 +27,7 @@ class Int8MatMul final : public Operator, public Int8Operator {
   struct Sizes;
 
   Sizes Measure(const NodeInfo& node) const;
-  absl::StatusOr<simd::PackedInt8> Pack(const Tensor& b, int64_t matrix, simd::ByteSpread a) const;
+  absl::StatusOr<simd::PackedInt8> Pack(const Tensor& b, int64_t matrix, simd::Int8Spread a) const;
   absl::Status Run(const Sizes& sizes, RunContext& run) const;
 
   MatMulForm form_;

@@ -108,12 +108,12 @@ bool MatMulForm::KeepsRows(const BatchContext& ctx, int axis) const {
   return true;
 }
 
-simd::ByteSpread MatMulForm::SpreadOfA(const NodeInfo& node) const {
+simd::Int8Spread MatMulForm::SpreadOfA(const NodeInfo& node) const {
   constexpr int kNearBottom = 24;
   const Tensor* zero = node.constant((*this)[kAZero]);
   const bool small = zero != nullptr && zero->size() == 1 && kInt8Types.contains(zero->dtype()) &&
                      zero->IntAt(0) + (zero->dtype() == DType::kInt8 ? 128 : 0) <= kNearBottom;
-  return small ? simd::ByteSpread::kMostlySmall : simd::ByteSpread::kAny;
+  return small ? simd::Int8Spread::kMostlySmall : simd::Int8Spread::kAny;
 }
 
 simd::Int8GemmArgs MatMulForm::Arguments(RunContext& run, const Part& part) const {

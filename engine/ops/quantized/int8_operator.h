@@ -57,7 +57,7 @@ class MatMulForm {
   bool KeepsRows(const BatchContext& ctx, int axis) const;
 
   // A constant zero point near the bottom of the range tells of a ReLU or its like.
-  simd::ByteSpread SpreadOfA(const NodeInfo& node) const;
+  simd::Int8Spread SpreadOfA(const NodeInfo& node) const;
 
   // Where in the operands one call of the kernel works.
   struct Part {

@@ -76,7 +76,7 @@ class RecurrentLayer::Pass {
           // A GRU has no cell state, and keeps two parts of its candidate here instead.
           c(layout.Take<float>(2 * sizes.batch * sizes.hidden)) {
       const auto for_bytes = [&](int64_t rows, int64_t depth) {
-        return options.quantized ? Projection::ScratchForBytes(rows, depth, sizes.width(), workers)
+        return options.quantized ? Projection::Int8ScratchBytes(rows, depth, sizes.width(), workers)
                                  : 0;
       };
       products = layout.Take<std::byte>(std::max(for_bytes(sizes.steps * sizes.batch, sizes.inputs),
@@ -287,8 +287,8 @@ absl::StatusOr<RecurrentLayer::AllWeights> RecurrentLayer::Pack(
     const Tensor w = share(kW);
     const Tensor r = share(kR);
     if (options_.quantized) {
-      ASSIGN_OR_RETURN(all[d].input, Projection::OfBytes(w, share(kWScale), share(kWZero)));
-      ASSIGN_OR_RETURN(all[d].state, Projection::OfBytes(r, share(kRScale), share(kRZero)));
+      ASSIGN_OR_RETURN(all[d].input, Projection::OfInt8(w, share(kWScale), share(kWZero)));
+      ASSIGN_OR_RETURN(all[d].state, Projection::OfInt8(r, share(kRScale), share(kRZero)));
       continue;
     }
     const int64_t hidden = r.dim(1);

@@ -19,19 +19,20 @@ class FloatProjection final : public Projection {
     const simd::GemmArgs args = {
         .rows = operands.rows,
         .a = operands.a,
-        .a_stride = weights_.depth,
+        .a_stride = weights_.k,
         .b = weights_,
         .c = operands.c,
         .c_stride = operands.c_stride,
         .epilogue = {.bias = operands.bias,
                      .residual = operands.accumulates ? operands.c : nullptr,
                      .residual_stride = operands.c_stride}};
-    const int64_t size = weights_.depth * weights_.columns;
+    const int64_t size = weights_.k * weights_.columns;
     if (operands.rows > simd::TileRows() || size < simd::CacheFloats() / 2) {
       simd::Gemm(args, parallel);
       return;
     }
-    // Few rows wait for the weights, so each thread keeps to the share that its cache holds.
+    // With few rows, reading the weights takes most of the time. So each thread keeps to one
+    // share of them from step to step, which stays in its cache.
     const int64_t slices = CeilDiv(weights_.columns, kSlicePanels * simd::PanelWidth());
     const int64_t shares = std::min<int64_t>(
         {parallel.workers(), slices, kMaxShares, size / (simd::CacheFloats() / 4)});
@@ -66,12 +67,12 @@ class Int8Projection final : public Projection {
       : weights_(std::move(weights)), scales_(std::move(scales)), zeros_(std::move(zeros)) {}
 
   void Apply(const Operands& operands, std::byte* scratch, Parallel& parallel) const override {
-    const int64_t count = operands.rows * weights_.depth;
+    const int64_t count = operands.rows * weights_.k;
     auto* a = reinterpret_cast<uint8_t*>(scratch);
     simd::Int8Gemm(
         {.rows = operands.rows,
          .a = a,
-         .a_stride = weights_.depth,
+         .a_stride = weights_.k,
          .a_quantization = QuantizeDynamically({operands.a, operands.a + count}, a, parallel),
          .b = &weights_,
          .b_zeros = {zeros_.data<uint8_t>(), zeros_.size() > 1},
@@ -93,23 +94,22 @@ class Int8Projection final : public Projection {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<const Projection>> Projection::OfFloats(const float* weights,
-                                                                       int64_t columns,
-                                                                       int64_t depth) {
-  ASSIGN_OR_RETURN(auto packed, simd::PackedWeights::Pack({weights, depth, columns, 1, depth}));
+                                                                       int64_t columns, int64_t k) {
+  ASSIGN_OR_RETURN(auto packed, simd::PackedWeights::Pack({weights, k, columns, 1, k}));
   return std::make_shared<FloatProjection>(std::move(packed));
 }
 
-absl::StatusOr<std::shared_ptr<const Projection>> Projection::OfBytes(const Tensor& weights,
-                                                                      const Tensor& scales,
-                                                                      const Tensor& zeros) {
+absl::StatusOr<std::shared_ptr<const Projection>> Projection::OfInt8(const Tensor& weights,
+                                                                     const Tensor& scales,
+                                                                     const Tensor& zeros) {
   ASSIGN_OR_RETURN(auto packed,
                    simd::PackedInt8::Pack({weights.data<uint8_t>(), weights.dtype() == DType::kInt8,
                                            weights.dim(0), weights.dim(1), weights.dim(1), 1}));
   return std::make_shared<Int8Projection>(std::move(packed), scales, zeros);
 }
 
-int64_t Projection::ScratchForBytes(int64_t rows, int64_t depth, int64_t columns, int workers) {
-  return RoundUp(rows * depth, kAlignment) + simd::Int8GemmScratchBytes(depth, columns, workers);
+int64_t Projection::Int8ScratchBytes(int64_t rows, int64_t k, int64_t columns, int workers) {
+  return RoundUp(rows * k, kAlignment) + simd::Int8GemmScratchBytes({rows, k, columns}, workers);
 }
 
 }  // namespace onnxd

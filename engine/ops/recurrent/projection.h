@@ -1,4 +1,4 @@
-// The products of a recurrent layer's inputs and states with one matrix of its weights.
+// The matmuls of a recurrent layer's inputs and states with one matrix of its weights.
 #pragma once
 
 #include <cstdint>
@@ -24,15 +24,15 @@ class Projection {
     bool backwards = false;
   };
 
-  // `weights` is [columns, depth].
+  // `weights` is [columns, K].
   static absl::StatusOr<std::shared_ptr<const Projection>> OfFloats(const float* weights,
-                                                                    int64_t columns, int64_t depth);
-  // `weights` is [depth, columns] of bytes, with one scale and zero point or one for each column.
-  // A is quantized as a whole, as DynamicQuantizeLinear would.
-  static absl::StatusOr<std::shared_ptr<const Projection>> OfBytes(const Tensor& weights,
-                                                                   const Tensor& scales,
-                                                                   const Tensor& zeros);
-  static int64_t ScratchForBytes(int64_t rows, int64_t depth, int64_t columns, int workers);
+                                                                    int64_t columns, int64_t k);
+  // `weights` is [K, columns] of int8 or uint8, with one scale and zero point or one for each
+  // column. A is quantized as a whole, as DynamicQuantizeLinear would.
+  static absl::StatusOr<std::shared_ptr<const Projection>> OfInt8(const Tensor& weights,
+                                                                  const Tensor& scales,
+                                                                  const Tensor& zeros);
+  static int64_t Int8ScratchBytes(int64_t rows, int64_t k, int64_t columns, int workers);
 
   virtual ~Projection() = default;
   virtual void Apply(const Operands& operands, std::byte* scratch, Parallel& parallel) const = 0;

@@ -94,8 +94,7 @@ void CheckProduct(int64_t rows, int64_t depth, int64_t columns, int variant) {
     if (n < columns) {
       double sum = 0;
       for (int64_t k = 0; k < depth; ++k) {
-        sum +=
-            a[i / c_stride * a_stride + k] * b[k * matrix.depth_stride + n * matrix.column_stride];
+        sum += a[i / c_stride * a_stride + k] * b[k * matrix.k_stride + n * matrix.column_stride];
       }
       expected =
           Expected(epilogue.activation, epilogue.alpha * sum + (adds ? bias[n] + before[i] : 0));

@@ -18,13 +18,14 @@ std::vector<uint8_t> RandomBytes(int64_t count, int spread, int seed) {
 
 struct Product {
   template <typename T>
-  std::vector<T> Run(const Int8Epilogue& epilogue, ByteSpread hint = ByteSpread::kAny,
+  std::vector<T> Run(const Int8Epilogue& epilogue, Int8Spread hint = Int8Spread::kAny,
                      Int8Method method = FastestInt8Method()) const {
     const Int8Matrix matrix = {b.data(), true, depth, columns, columns, 1};
     const PackedInt8 packed =
         *(depthwise ? PackedInt8::PackDepthwise(matrix) : PackedInt8::Pack(matrix, hint, method));
     ThreeWorkers parallel;
-    const Buffer scratch = *Buffer::Allocate(Int8GemmScratchBytes(packed.a_width(), columns, 3));
+    const Buffer scratch =
+        *Buffer::Allocate(Int8GemmScratchBytes({rows, depth, columns, depthwise}, 3));
     std::vector<T> c(rows * columns);
     const auto locate = [&](int64_t first, int64_t count, const uint8_t** to, int64_t stride) {
       for (int64_t i = 0; i < count * depth; ++i) {
@@ -62,7 +63,7 @@ struct Product {
     const std::vector<int32_t> sums = Sums();
     OnEveryTarget([&] {
       for (const Int8Method method : {Int8Method::kPairs, FastestInt8Method()}) {
-        for (const ByteSpread hint : {ByteSpread::kAny, ByteSpread::kMostlySmall}) {
+        for (const Int8Spread hint : {Int8Spread::kAny, Int8Spread::kMostlySmall}) {
           EXPECT_EQ(Run<int32_t>({}, hint, method), sums);
         }
       }
