@@ -72,25 +72,29 @@ Kernel FusedAttention::Prepare(const PrepareContext& ctx) const {
   for (int axis = 0; axis < rank; ++axis)
     output_strides[options_.output_permutation[axis]] = stored_strides[axis];
 
-  simd::AttentionArgs planned = {.sizes = Measure(options_, ctx)->sizes,
-                                 .query = operand(kQuery),
-                                 .key = operand(kKeys),
-                                 .value = operand(kValues),
-                                 .output = ArrayWith<float>(output_strides),
-                                 .scale = options_.scale,
-                                 .nan_as_zero = options_.nan_as_zero};
+  simd::AttentionArgs planned = {
+      .sizes = Measure(options_, ctx)->sizes,
+      .query = operand(kQuery),
+      .key = operand(kKeys),
+      .value = operand(kValues),
+      .output = ArrayWith<float>(output_strides),
+      .scale = options_.scale,
+      .zero_rows = options_.nan_as_zero ? simd::ZeroRows::kAnyNan : simd::ZeroRows::kNone};
   std::swap(planned.key.row_stride, planned.key.column_stride);
-  if (ctx.has_input(kBias))
-    planned.bias = ArrayWith<const float>(BroadcastStrides(ctx.input(kBias).shape, rank));
+  planned.sizes.strided = planned.key.column_stride != 1 || planned.value.column_stride != 1;
+  if (ctx.has_input(kBias)) {
+    planned.masks.push_back(
+        {.bias = ArrayWith<const float>(BroadcastStrides(ctx.input(kBias).shape, rank))});
+  }
 
   Kernel kernel = [planned](RunContext& run) {
     simd::AttentionArgs args = planned;
     args.query.data = run.input<float>(kQuery);
     args.key.data = run.input<float>(kKeys);
     args.value.data = run.input<float>(kValues);
-    args.bias.data = run.input<float>(kBias);
+    if (run.has_input(kBias)) args.masks[0].bias.data = run.input<float>(kBias);
     args.output.data = run.output<float>(0);
-    simd::Attend(args, run.scratch<float>(), run.parallel());
+    simd::Attend(args, run.scratch(), run.parallel());
     return absl::OkStatus();
   };
   return std::move(kernel).WithScratch(simd::AttentionScratchBytes(planned.sizes, ctx.workers()));
@@ -99,7 +103,8 @@ Kernel FusedAttention::Prepare(const PrepareContext& ctx) const {
 double FusedAttention::Flops(const NodeInfo& node) const {
   const simd::AttentionSizes sizes = Measure(options_, node)->sizes;
   return 2.0 * static_cast<double>(sizes.batch * sizes.heads * sizes.queries) *
-         static_cast<double>(sizes.keys) * static_cast<double>(sizes.depth + sizes.value_depth);
+         static_cast<double>(sizes.keys) *
+         static_cast<double>(sizes.head_size + sizes.value_head_size);
 }
 
 }  // namespace onnxd

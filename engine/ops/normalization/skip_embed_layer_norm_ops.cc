@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "engine/graph/operator_registry.h"
-#include "engine/ops/attention/multi_head.h"
+#include "engine/ops/attention/heads.h"
 #include "engine/ops/elementwise/broadcast_loop.h"
 #include "engine/ops/normalization/layer_norm.h"
 #include "engine/ops/reduction/reduction.h"
@@ -136,9 +136,8 @@ class EmbedLayerNorm final : public Operator {
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     const bool shared_positions =
         ctx.has_input(kPositionIds) && ctx.input(kPositionIds).dim(0) == 1;
-    const bool apart =
-        RowsLead(ctx, {kWordIds, kSegmentIds, kMask, shared_positions ? kWordIds : kPositionIds});
-    return apart ? std::optional(0) : std::nullopt;
+    return LeadingBatchAxis(
+        ctx, {kWordIds, kSegmentIds, kMask, shared_positions ? kWordIds : kPositionIds});
   }
 
   enum Input : uint8_t {

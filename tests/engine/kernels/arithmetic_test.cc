@@ -1,11 +1,10 @@
-// The elementwise, reduction and attention kernels, on every target, against scalar loops.
+// The elementwise and reduction kernels, on every target, against scalar loops.
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <span>
 #include <vector>
 
-#include "engine/kernels/attention/attention.h"
 #include "engine/kernels/elementwise/elementwise.h"
 #include "engine/kernels/ml/matrix_vector.h"
 #include "engine/kernels/reduction/reduce.h"
@@ -200,51 +199,6 @@ TEST(ReduceTest, MomentsAndRescaling) {
       ExpectClose(MomentsOf(x.data(), size, true).mean, mean);
       ExpectClose(MomentsOf(x.data(), size, true).variance, squares - mean * mean);
       ExpectClose(MomentsOf(x.data(), size, false).variance, squares);
-    }
-  });
-}
-
-void ExpectAttended(const AttentionArgs& args, int64_t head, int64_t query) {
-  const AttentionSizes& sizes = args.sizes;
-  std::vector<double> scores(args.causal_offset ? query + *args.causal_offset + 1 : sizes.keys);
-  for (int64_t k = 0; k < std::ssize(scores); ++k) {
-    scores[k] = args.bias.At(0, head, query)[k];
-    for (int64_t i = 0; i < sizes.depth; ++i) {
-      scores[k] += args.scale * args.query.At(0, head, query)[i] * args.key.At(0, head, k)[i];
-    }
-  }
-  const std::vector<double> weights = ExpectedSoftmax(scores);
-  for (int64_t i = 0; i < sizes.value_depth; ++i) {
-    double sum = 0;
-    for (int64_t k = 0; k < std::ssize(weights); ++k)
-      sum += weights[k] * args.value.At(0, head, k)[i];
-    ExpectClose(args.output.At(0, head, query)[i], sum);
-  }
-}
-
-TEST(AttentionTest, MatchesItsDefinition) {
-  OnEveryTarget([] {
-    for (const int64_t queries : {1, 2, 3, 17, 203}) {
-      for (const bool causal : {false, true}) {
-        const AttentionSizes sizes = {1, 2, queries, queries + 4, 19, 21};
-        const std::vector<float> numbers = RandomFloats(sizes.keys * 100, 7);
-        std::vector<float> out(2 * queries * sizes.value_depth);
-        const AttentionArgs args = {
-            .sizes = sizes,
-            .query = {numbers.data(), 0, 19, 100},
-            .key = {numbers.data() + 30, 0, 19, 100},
-            .value = {numbers.data() + 58, 0, 21, 100},
-            .bias = {numbers.data(), 0, 0, 1},
-            .output = {out.data(), 0, 21, 42},
-            .scale = 0.7f,
-            .causal_offset = causal ? std::optional<int64_t>(4) : std::nullopt,
-        };
-        ThreeWorkers parallel;
-        std::vector<float> scratch(AttentionScratchBytes(sizes, parallel.workers()) /
-                                   sizeof(float));
-        Attend(args, scratch.data(), parallel);
-        for (int64_t i = 0; i < 2 * queries; ++i) ExpectAttended(args, i % 2, i / 2);
-      }
     }
   });
 }

@@ -23,7 +23,42 @@ def test_grouped_heads_with_a_cache(queries, causal):
 def test_scores_can_be_an_output(mode):
     q, k, v = normal(2, 2, 4, 8), normal(2, 2, 6, 8), normal(2, 2, 6, 3)
     options = {"softcap": 2.0, "is_causal": 1, "qk_matmul_output_mode": mode, **REFERENCE}
+    if mode == 0:
+        # ONNX's reference applies the softcap in this mode too, against the specification.
+        options["against"] = "onnxruntime"
     check_node("Attention", q, k, v, normal(4, 6), outputs=4, **options)
+
+
+@pytest.mark.parametrize("queries", [1, 4, 110])
+@pytest.mark.parametrize("window", [(2, -1, 1), (40, 3, 0), (-1, 0, 0), (0, 5, 1)])
+def test_sliding_windows_follow_the_past_and_the_lengths(queries, window):
+    names = "left_window_size", "right_window_size", "is_causal"
+    options = dict(zip(names, window, strict=True)) | {"opset": 25, "against": "reference"}
+    q, k, v = normal(2, 4, queries, 8), normal(2, 2, 120, 8), normal(2, 2, 120, 3)
+    scores = {"outputs": ["y", "", "", "scores"], "qk_matmul_output_mode": 2}
+    check_node("Attention", q, k, v, None, None, None, np.array([3, 117]), **options)
+    check_node("Attention", q, k, v, normal(queries, 100), **options, **scores)
+    check_node("Attention", q, k[:, :, :queries], v[:, :, :queries], None, k, v, **options)
+
+
+@pytest.mark.parametrize("queries", [2, 5])
+@pytest.mark.parametrize("opset", [23, 24])
+def test_a_query_that_sees_no_key_gets_zeros(queries, opset):
+    q, k, v = normal(1, 2, queries, 8), normal(1, 2, 6, 8), normal(1, 2, 6, 3)
+    q[:, :, 1] = np.inf
+    visible = np.ones((queries, 6), bool)
+    visible[1, :2] = False
+    options = {"is_causal": 1, "qk_matmul_output_mode": 3, "opset": opset, "against": "reference"}
+    for mask in (visible, np.where(visible, np.float32(0), np.float32(-np.inf))):
+        with np.errstate(invalid="ignore"):
+            check_node("Attention", q, k, v, mask, outputs=4, **options)
+
+
+def test_keys_beyond_the_lengths_are_never_read():
+    q, k, v = normal(1, 2, 4, 8), normal(1, 2, 6, 8), normal(1, 2, 6, 3)
+    wanted = run_node("Attention", q, k[:, :, :5], v[:, :, :5], opset=24)
+    k[:, :, 5], v[:, :, 5] = np.nan, np.nan
+    assert_same(run_node("Attention", q, k, v, None, None, None, np.array([5]), opset=24), wanted)
 
 
 def test_short_masks_and_lengths_hide_keys():
