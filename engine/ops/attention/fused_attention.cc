@@ -43,8 +43,8 @@ absl::StatusOr<Geometry> Measure(const FusedAttention::Options& options, const N
     return product;
   };
   ASSIGN_OR_RETURN(Shape scores, multiply(shapes[kQuery], shapes[kKeys]));
-  if (node.has_input(kBias)) {
-    ASSIGN_OR_RETURN(scores, Broadcast(scores, node.input(kBias).shape));
+  for (int i = kFirstMask; i < node.num_inputs(); ++i) {
+    ASSIGN_OR_RETURN(scores, Broadcast(scores, node.input(i).shape));
   }
   RETURN_IF_ERROR(CheckElementCount(scores));
   ASSIGN_OR_RETURN(const Shape result, multiply(scores, shapes[kValues]));
@@ -79,20 +79,29 @@ Kernel FusedAttention::Prepare(const PrepareContext& ctx) const {
       .value = operand(kValues),
       .output = ArrayWith<float>(output_strides),
       .scale = options_.scale,
+      .operand_scale = options_.operand_scale,
       .zero_rows = options_.nan_as_zero ? simd::ZeroRows::kAnyNan : simd::ZeroRows::kNone};
   std::swap(planned.key.row_stride, planned.key.column_stride);
   planned.sizes.strided = planned.key.column_stride != 1 || planned.value.column_stride != 1;
-  if (ctx.has_input(kBias)) {
+  for (int i = kFirstMask; i < ctx.num_inputs(); ++i) {
+    const Shape strides = BroadcastStrides(ctx.input(i).shape, rank);
+    const Fill fill = options_.fills[i - kFirstMask].value_or(Fill{});
     planned.masks.push_back(
-        {.bias = ArrayWith<const float>(BroadcastStrides(ctx.input(kBias).shape, rank))});
+        {ArrayWith<const float>(strides), ArrayWith<const bool>(strides), fill.when, fill.value});
   }
 
-  Kernel kernel = [planned](RunContext& run) {
+  Kernel kernel = [this, planned](RunContext& run) {
     simd::AttentionArgs args = planned;
     args.query.data = run.input<float>(kQuery);
     args.key.data = run.input<float>(kKeys);
     args.value.data = run.input<float>(kValues);
-    if (run.has_input(kBias)) args.masks[0].bias.data = run.input<float>(kBias);
+    for (int i = 0; i < std::ssize(args.masks); ++i) {
+      if (options_.fills[i]) {
+        args.masks[i].condition.data = run.input<bool>(kFirstMask + i);
+      } else {
+        args.masks[i].bias.data = run.input<float>(kFirstMask + i);
+      }
+    }
     args.output.data = run.output<float>(0);
     simd::Attend(args, run.scratch(), run.parallel());
     return absl::OkStatus();

@@ -1,21 +1,36 @@
 #pragma once
 
+#include <array>
+#include <optional>
+#include <vector>
+
 #include "engine/graph/operator.h"
 
 namespace onnxd {
 
-// MatMul(Softmax(scale * MatMul(query, keys) + bias), values) on float32 operands of 3 or 4 axes,
-// with all the broadcasting that those operators do. The bias is optional.
+// MatMul(Softmax(masks(scale * MatMul(query, keys))), values) on float32 operands of 3 or 4 axes,
+// with all the broadcasting that those operators do. Each input from kFirstMask on is the float32
+// bias of an Add or the condition of a Where, and they are applied in order.
 class FusedAttention final : public Operator {
  public:
-  enum Input : uint8_t { kQuery, kKeys, kValues, kBias };
+  enum Input : uint8_t { kQuery, kKeys, kValues, kFirstMask };
+
+  // What a Where does: it puts `value` where its condition equals `when`.
+  struct Fill {
+    bool when;
+    float value;
+  };
 
   struct Options {
     // Each of the first three inputs is read through a Transpose, and the result is written through
     // one. Those of the query and the result leave the last axis in its place.
     std::array<Shape, 3> input_permutations;
     Shape output_permutation;
+    // Of the scores, and of the operands of the matmul that gives them.
     float scale = 1;
+    float operand_scale = 1;
+    // One for each mask; nothing for an Add.
+    std::vector<std::optional<Fill>> fills;
     // A NaN that comes out of the softmax becomes 0.
     bool nan_as_zero = false;
   };

@@ -11,19 +11,26 @@
 namespace onnxd {
 namespace {
 
-// How far the walk goes from a softmax to its product, or from a product to its operands.
-constexpr int kMostSteps = 5;
+// How many nodes may stand between a softmax and its matmul, or a matmul and each of its operands.
+constexpr int kMaxSteps = 5;
 
-// Adding a number this low to any ordinary score gives the number itself.
-constexpr double kOverwhelming = -1e20;
-
-// What is done to the product of the queries and the keys before the softmax.
+// The matmul of the queries and the keys, and what is done to its result before the softmax.
 struct Scores {
-  const Node* product;
+  const Node* matmul;
   float scale = 1;
-  // Each Add or Where that masks, and its input that holds the scores.
-  std::vector<std::pair<const Node*, int>> masks;
+  // The masks in the graph's order, as FusedAttention takes them. They are not merged into one
+  // bias: adding a Where's fill would keep a NaN that the Where replaces, and a sum of two biases
+  // rounds differently where one of them is huge.
+  ValueIds masks;
+  std::vector<std::optional<FusedAttention::Fill>> fills;
 };
+
+// Two factors are merged only if neither enlarges, so that no intermediate result would have
+// overflowed, and if their product is too large to flush an ordinary number to 0.
+bool ShrinkTogether(float first, float second) {
+  constexpr float kSmallest = 0x1p-30f;
+  return std::abs(first) <= 1 && std::abs(second) <= 1 && std::abs(first * second) >= kSmallest;
+}
 
 const Node* PrivateProducer(const GraphEditor& graph, ValueId value) {
   return graph.UseCount(value) == 1 ? graph.Producer(value) : nullptr;
@@ -33,43 +40,37 @@ std::optional<Scores> FindScores(const GraphEditor& graph, ValueId value, int st
   const Node* node = PrivateProducer(graph, value);
   if (node == nullptr || steps < 0) return std::nullopt;
   if (IsOp(*node, "MatMul") || IsOp(*node, "com.microsoft.FusedMatMul")) {
-    const auto* product = node->As<MatMulOperator>();
-    if (product == nullptr || product->options().transpose_a || node->inputs.size() != 2)
+    const auto* matmul = node->As<MatMulOperator>();
+    if (matmul == nullptr || matmul->options().transpose_a || node->inputs.size() != 2 ||
+        !matmul->options().activation.is_none()) {
       return std::nullopt;
-    return Scores{node, product->options().alpha};
+    }
+    return Scores{node, matmul->options().alpha};
   }
   if (const std::optional<Scaling> scaling = ScalingOf(graph, node)) {
     std::optional<Scores> scores = FindScores(graph, scaling->operand, steps - 1);
     if (!scores || !scores->masks.empty()) return std::nullopt;
+    if (scores->scale != 1 && !ShrinkTogether(scores->scale, scaling->factor)) return std::nullopt;
     scores->scale *= scaling->factor;
     return scores;
   }
   const bool selects = IsOp(*node, "Where");
   if (!selects && !IsOp(*node, "Add")) return std::nullopt;
   for (const int input : {selects ? 2 : 0, 1}) {
-    if (selects && !(graph.Scalar(node->inputs[3 - input]).value_or(0) <= kOverwhelming)) continue;
+    std::optional<FusedAttention::Fill> fill;
+    if (selects) {
+      // A Where is a mask if it fills in a negative constant.
+      const double number = graph.Scalar(node->inputs[3 - input]).value_or(0);
+      if (!(number < 0)) continue;
+      fill = {.when = input == 2, .value = static_cast<float>(number)};
+    }
     if (std::optional<Scores> scores = FindScores(graph, node->inputs[input], steps - 1)) {
-      scores->masks.emplace_back(node, input);
+      scores->masks.push_back(node->inputs[selects ? 0 : 1 - input]);
+      scores->fills.push_back(fill);
       return scores;
     }
   }
   return std::nullopt;
-}
-
-// The masks as one term to add; kNoValue if there are none.
-ValueId AddBias(const Scores& scores, GraphPatch& patch) {
-  ValueId bias = kNoValue;
-  for (const auto& [node, input] : scores.masks) {
-    if (IsOp(*node, "Where")) {
-      ValueIds operands = node->inputs;
-      operands[input] = bias != kNoValue ? bias : patch.Constant(Tensor::Scalar(0.0f));
-      bias = patch.AddOnnx("Where", std::move(operands));
-    } else {
-      const ValueId term = node->inputs[1 - input];
-      bias = bias != kNoValue ? patch.AddOnnx("Add", {bias, term}) : term;
-    }
-  }
-  return bias;
 }
 
 // Goes up from an operand through transpositions and scalings, and takes them into `options`. They
@@ -77,13 +78,13 @@ ValueId AddBias(const Scores& scores, GraphPatch& patch) {
 ValueId Absorb(const GraphEditor& graph, ValueId value, int input,
                FusedAttention::Options& options) {
   Shape& permutation = options.input_permutations[input];
-  for (int step = 0; step < kMostSteps; ++step) {
+  for (int step = 0; step < kMaxSteps; ++step) {
     const Node* node = graph.Producer(value);
     const std::optional<Scaling> scaling = ScalingOf(graph, node);
     const std::optional<Shape> transposed = PermutationOf(graph, node);
     if (scaling && input != FusedAttention::kValues &&
-        std::isnormal(options.scale * scaling->factor)) {
-      options.scale *= scaling->factor;
+        ShrinkTogether(options.operand_scale, scaling->factor)) {
+      options.operand_scale *= scaling->factor;
       value = scaling->operand;
     } else if (transposed && (input != FusedAttention::kQuery ||
                               transposed->back() + 1 == std::ssize(*transposed))) {
@@ -96,7 +97,7 @@ ValueId Absorb(const GraphEditor& graph, ValueId value, int input,
   return value;
 }
 
-Rewrite FuseProductsAndSoftmax() {
+Rewrite FuseMatMulsAndSoftmax() {
   using enum FusedAttention::Input;
   const Capture logits("logits", DType::kFloat32);
   const Capture weights("weights");
@@ -113,24 +114,24 @@ Rewrite FuseProductsAndSoftmax() {
             const GraphEditor& graph = match.graph();
             const int rank = match.info(logits).rank();
             const auto* normalizer = match.node(weights)->As<Softmax>();
-            const std::optional<Scores> scores = FindScores(graph, match[logits], kMostSteps);
+            const std::optional<Scores> scores = FindScores(graph, match[logits], kMaxSteps);
             if (!scores || (rank != 3 && rank != 4) || !normalizer ||
                 !normalizer->IsOverLastAxis(rank)) {
               return kNoValue;
             }
-            ValueIds inputs = {scores->product->inputs[0], scores->product->inputs[1],
-                               match[values]};
+            ValueIds inputs = {scores->matmul->inputs[0], scores->matmul->inputs[1], match[values]};
             FusedAttention::Options options = {.output_permutation = InOrder(rank),
                                                .scale = scores->scale,
+                                               .fills = scores->fills,
                                                .nan_as_zero = match[guarded] != kNoValue};
             for (const int i : {kQuery, kKeys, kValues}) {
               if (graph.info(inputs[i]).rank() != rank) return kNoValue;
               const bool swapped =
-                  i == kKeys && scores->product->As<MatMulOperator>()->options().transpose_b;
+                  i == kKeys && scores->matmul->As<MatMulOperator>()->options().transpose_b;
               options.input_permutations[i] = swapped ? SwappingLastTwo(rank) : InOrder(rank);
               inputs[i] = Absorb(graph, inputs[i], i, options);
             }
-            inputs.push_back(AddBias(*scores, patch));
+            inputs.insert(inputs.end(), scores->masks.begin(), scores->masks.end());
             return patch.Add<FusedAttention>("FusedAttention", std::move(inputs),
                                              std::move(options));
           },
@@ -160,7 +161,7 @@ Rewrite FuseOutputTranspose() {
 }  // namespace
 
 void FuseAttention(Graph& graph, const OperatorRegistry& operators) {
-  ApplyRewrites(graph, operators, {FuseProductsAndSoftmax(), FuseOutputTranspose()});
+  ApplyRewrites(graph, operators, {FuseMatMulsAndSoftmax(), FuseOutputTranspose()});
 }
 
 }  // namespace onnxd
