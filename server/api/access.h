@@ -26,15 +26,6 @@ struct Caller {
   std::string origin;
 };
 
-// PEM files, which are read again when they change.
-struct TlsOptions {
-  // Empty turns TLS off.
-  std::string certificate_file;
-  std::string key_file;
-  // If set, every client must show a certificate that one of these authorities signed.
-  std::string client_ca_file;
-};
-
 // An empty token is one that is not set.
 struct AccessOptions {
   std::string inference_token;

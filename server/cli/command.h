@@ -1,11 +1,13 @@
 // A subcommand, described as data. Only command_line.cc sees the parser, which is slow to compile.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <limits>
 #include <span>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -15,11 +17,23 @@ inline constexpr int kExitRefused = 1;
 inline constexpr int kExitUsage = 2;
 inline constexpr int kExitServerFailed = 3;
 
+// Keeps every duration within what the clocks can add.
+inline constexpr double kMaxFlagSeconds = 1e6;
+
+// A flag's target that has another type than the parser reads, such as a duration or an enum.
+template <typename Parsed>
+struct Converted {
+  Parsed initial;
+  std::function<void(const Parsed&)> set;
+};
+
 struct Flag {
   // "--name", "--name,--other-spelling", or "NAME" for a positional argument.
   std::string names;
   // Holds the default, which the help shows. A bool takes no value, or "=true" or "=false".
-  std::variant<bool*, int*, int64_t*, double*, std::string*, std::vector<std::string>*> target;
+  std::variant<bool*, int*, int64_t*, double*, std::string*, std::vector<std::string>*,
+               Converted<int64_t>, Converted<double>, Converted<std::string>>
+      target;
   std::string help;
   // Stands for the value in the help, such as "FILE". "SIZE" also allows units, as in 64MiB.
   std::string value_name;
@@ -34,6 +48,48 @@ struct Flag {
   // The heading under which the help lists it.
   std::string group = "Options";
 };
+
+// A duration, given in seconds, which may have a fraction.
+template <typename Duration>
+Flag SecondsFlag(std::string names, Duration& target, std::string help) {
+  using Seconds = std::chrono::duration<double>;
+  const auto set = [&target](double value) {
+    target = std::chrono::ceil<Duration>(Seconds(value));
+  };
+  return {.names = std::move(names),
+          .target = Converted<double>{Seconds(target).count(), set},
+          .help = std::move(help),
+          .value_name = "SECONDS",
+          .max = kMaxFlagSeconds};
+}
+
+inline Flag MicrosecondsFlag(std::string names, std::chrono::microseconds& target,
+                             std::string help) {
+  const auto set = [&target](int64_t value) { target = std::chrono::microseconds(value); };
+  return {.names = std::move(names),
+          .target = Converted<int64_t>{target.count(), set},
+          .help = std::move(help),
+          .value_name = "N",
+          .max = 1e6 * kMaxFlagSeconds};
+}
+
+// An enum, given by the name of its value.
+template <typename Enum>
+Flag ChoiceFlag(std::string names, Enum& target, std::string help,
+                const std::vector<std::pair<std::string, Enum>>& choices) {
+  Flag flag{.names = std::move(names), .help = std::move(help), .value_name = "TEXT"};
+  Converted<std::string> converted{.set = [&target, choices](const std::string& chosen) {
+    for (const auto& [name, value] : choices) {
+      if (name == chosen) target = value;
+    }
+  }};
+  for (const auto& [name, value] : choices) {
+    flag.choices.push_back(name);
+    if (value == target) converted.initial = name;
+  }
+  flag.target = std::move(converted);
+  return flag;
+}
 
 struct Command {
   std::string name;

@@ -28,38 +28,46 @@ CLI::Validator Within(double min, double max) {
   return {check, ""};
 }
 
-// The parser would split "[1, 2]" into items, so such an argument passes it with a space in front.
+// The parser would split "[1, 2]" into items, so such an argument is escaped with a leading space.
 bool IsBracketed(std::string_view text) { return text.starts_with('[') && text.ends_with(']'); }
 
-std::string WithoutShield(std::string text) {
+std::string WithoutBracketEscape(std::string text) {
   if (text.starts_with(' ') && IsBracketed(std::string_view(text).substr(1))) text.erase(0, 1);
   return text;
 }
 
+template <typename T>
+CLI::Option* AddOption(CLI::App& app, const Flag& flag, const Converted<T>& target) {
+  CLI::Option* option = app.add_option_function<T>(flag.names, target.set, flag.help);
+  if (flag.value_name == "SIZE") option->transform(CLI::AsSizeValue(true).description(""));
+  if constexpr (std::is_arithmetic_v<T>) {
+    option->check(Within(flag.min, flag.max));
+  } else {
+    option->transform(WithoutBracketEscape);
+  }
+  if constexpr (std::is_same_v<T, std::vector<std::string>>) {
+    // A named list takes one value each time, and so leaves the positional arguments alone.
+    if (option->nonpositional()) option->allow_extra_args(false);
+  } else {
+    option->multi_option_policy(option->nonpositional() ? CLI::MultiOptionPolicy::TakeLast
+                                                        : CLI::MultiOptionPolicy::Throw);
+    if (target.initial != T{}) option->default_str(CLI::detail::to_string(target.initial));
+  }
+  return option->type_name(flag.value_name);
+}
+
+template <typename T>
+CLI::Option* AddOption(CLI::App& app, const Flag& flag, T* target) {
+  return AddOption(app, flag, Converted<T>{*target, [target](const T& value) { *target = value; }});
+}
+
+CLI::Option* AddOption(CLI::App& app, const Flag& flag, bool* target) {
+  return app.add_flag(flag.names, *target, flag.help);
+}
+
 CLI::Option* AddFlag(CLI::App& app, const Flag& flag) {
-  const auto add = [&]<typename T>(T* target) {
-    if constexpr (std::is_same_v<T, bool>) {
-      return app.add_flag(flag.names, *target, flag.help);
-    } else {
-      CLI::Option* option = app.add_option(flag.names, *target, flag.help);
-      if (flag.value_name == "SIZE") option->transform(CLI::AsSizeValue(true).description(""));
-      if constexpr (std::is_arithmetic_v<T>) {
-        option->check(Within(flag.min, flag.max));
-      } else {
-        option->transform(WithoutShield);
-      }
-      if constexpr (std::is_same_v<T, std::vector<std::string>>) {
-        // A named list takes one value each time, and so leaves the positional arguments alone.
-        if (option->nonpositional()) option->allow_extra_args(false);
-      } else {
-        option->multi_option_policy(option->nonpositional() ? CLI::MultiOptionPolicy::TakeLast
-                                                            : CLI::MultiOptionPolicy::Throw);
-        if (*target != T{}) option->capture_default_str();
-      }
-      return option->type_name(flag.value_name);
-    }
-  };
-  CLI::Option* option = std::visit(add, flag.target);
+  CLI::Option* option =
+      std::visit([&](const auto& target) { return AddOption(app, flag, target); }, flag.target);
   if (!flag.choices.empty()) option->check(CLI::IsMember(flag.choices));
   if (option->nonpositional()) option->group(flag.group);
   return option->required(flag.required)->envname(flag.environment);
@@ -92,7 +100,7 @@ std::optional<int> Parse(CLI::App& app, std::vector<std::string> arguments,
   }
 }
 
-// The parser passes over a variable whose value it cannot take, so variables are turned into flags,
+// The parser silently skips a variable with an invalid value, so variables are turned into flags,
 // in front of those that override them.
 void AddEnvironment(const CLI::Option& option, std::vector<std::string>& arguments) {
   const std::string& name = option.get_lnames().front();

@@ -29,7 +29,7 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> Credentials(const TlsOp
   return security::TlsServerCredentials(options);
 }
 
-void Configure(grpc::ServerBuilder& builder, const GrpcOptions& options) {
+void Configure(grpc::ServerBuilder& builder, const TransportOptions& options) {
   const auto set_time = [&](const char* key, std::chrono::milliseconds time) {
     if (time.count() > 0)
       builder.AddChannelArgument(key, int(std::min<int64_t>(time.count(), kIntMax)));
@@ -59,10 +59,10 @@ void Configure(grpc::ServerBuilder& builder, const GrpcOptions& options) {
 
 class Listener final : public GrpcServer {
  public:
-  Listener(Api& api, const GrpcOptions& options)
+  Listener(Api& api, const TransportOptions& options, int http_port)
       : api_(api), options_(options), router_(api, options.max_request_bytes) {
     AddInferenceService(api, router_);
-    AddAdminService(api, options.http_port, router_);
+    AddAdminService(api, http_port, router_);
     AddReflectionService(router_);
   }
 
@@ -71,7 +71,7 @@ class Listener final : public GrpcServer {
     grpc::EnableDefaultHealthCheckService(true);
     grpc::ServerBuilder builder;
     Configure(builder, options_);
-    const std::string address = JoinHostPort(options_.host, options_.port);
+    const std::string address = JoinHostPort(options_.host, options_.grpc_port);
     builder.AddListeningPort(address, std::move(credentials), &port_);
     builder.RegisterService(&router_);
     server_ = builder.BuildAndStart();
@@ -102,7 +102,7 @@ class Listener final : public GrpcServer {
   }
 
   Api& api_;
-  const GrpcOptions options_;
+  const TransportOptions options_;
   Router router_;
   std::unique_ptr<grpc::Server> server_;
   int port_ = 0;
@@ -112,8 +112,9 @@ class Listener final : public GrpcServer {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(Api& api,
-                                                              const GrpcOptions& options) {
-  auto listener = std::make_unique<Listener>(api, options);
+                                                              const TransportOptions& options,
+                                                              int http_port) {
+  auto listener = std::make_unique<Listener>(api, options, http_port);
   RETURN_IF_ERROR(listener->Listen());
   return listener;
 }

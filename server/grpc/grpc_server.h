@@ -2,35 +2,20 @@
 #pragma once
 
 #include <chrono>
-#include <cstdint>
 #include <memory>
-#include <string>
 
 #include "absl/status/statusor.h"
 #include "server/api/api.h"
+#include "server/api/transport_options.h"
 
 namespace onnxd {
 
-struct GrpcOptions {
-  std::string host;
-  // 0 takes any free port.
-  int port = 0;
-  // Told to those who upload; 0 if REST is off.
-  int http_port = 0;
-  TlsOptions tls;
-  int64_t max_request_bytes = 0;
-  // How long a connection may have no call, or an upload no progress.
-  std::chrono::milliseconds idle_timeout{0};
-  // After this long a client is asked to reconnect. Zero means never.
-  std::chrono::milliseconds max_connection_age{0};
-  // How long its calls may then go on. Zero means for as long as they need.
-  std::chrono::milliseconds connection_age_grace{0};
-};
-
 class GrpcServer {
  public:
-  // `api` must outlive the server.
-  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(Api& api, const GrpcOptions& options);
+  // `api` must outlive the server. Upload replies name `http_port`, which is 0 if REST is off.
+  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(Api& api,
+                                                           const TransportOptions& options,
+                                                           int http_port);
   virtual ~GrpcServer() = default;
 
   virtual int port() const = 0;

@@ -11,6 +11,8 @@
 #include "absl/strings/str_replace.h"
 #include "engine/base/text.h"
 
+#include <array>
+
 namespace onnxd {
 namespace {
 
@@ -42,16 +44,23 @@ class LibraryLog final : public absl::LogSink {
   }
 };
 
+spdlog::level::level_enum LevelOf(const LogOptions& options) {
+  using namespace spdlog::level;
+  constexpr std::array kLevels = {debug, info, warn, err, off};
+  return options.verbosity > 0 ? debug : kLevels[static_cast<size_t>(options.level)];
+}
+
 }  // namespace
 
-void SetUpLogging(const std::string& level, bool json) {
+void SetUpLogging(const LogOptions& options) {
+  const bool json = options.format == LogFormat::kJson;
   auto formatter = std::make_unique<spdlog::pattern_formatter>(spdlog::pattern_time_type::utc);
   formatter->add_flag<SafeMessage>('*', json).set_pattern(
       json ? R"({"time":"%Y-%m-%dT%T.%eZ","level":"%l","message":"%*"})"
            : "%Y-%m-%dT%T.%eZ %^%-7l%$ %*");
   const auto logger = spdlog::stderr_color_mt("onnxd");
   logger->set_formatter(std::move(formatter));
-  logger->set_level(spdlog::level::from_str(level));
+  logger->set_level(LevelOf(options));
   spdlog::set_default_logger(logger);
 
   static auto* const library_log = new LibraryLog;

@@ -1,11 +1,21 @@
 #pragma once
 
-#include <string>
+#include <cstdint>
 
 namespace onnxd {
 
-// Sends spdlog's default logger to standard error, one line a message. `level` is one of spdlog's
-// names. Messages are made printable, so users' text cannot forge a line.
-void SetUpLogging(const std::string& level, bool json);
+enum class LogLevel : uint8_t { kDebug, kInfo, kWarning, kError, kOff };
+enum class LogFormat : uint8_t { kText, kJson };
+
+struct LogOptions {
+  LogLevel level = LogLevel::kInfo;
+  LogFormat format = LogFormat::kText;
+  // Triton's setting. Above 0 it means kDebug, whatever `level` is.
+  int verbosity = 0;
+};
+
+// Sends spdlog's default logger to standard error, one line a message. Messages are made printable,
+// so users' text cannot forge a line.
+void SetUpLogging(const LogOptions& options);
 
 }  // namespace onnxd

@@ -28,9 +28,13 @@ const MethodDescriptor* Parse(const uint8_t* data, size_t size,
 }
 
 std::shared_ptr<grpc::Channel> Connect() {
-  static GrpcServer* const server =
-      GrpcServer::Start(FuzzedApi(), {.host = "127.0.0.1", .max_request_bytes = kMaxRequestBytes})
-          ->release();
+  static GrpcServer* const server = GrpcServer::Start(FuzzedApi(),
+                                                      {.grpc_port = 0,
+                                                       .max_request_bytes = kMaxRequestBytes,
+                                                       .idle_timeout = {},
+                                                       .max_connection_age = {}},
+                                                      /*http_port=*/0)
+                                        ->release();
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetMaxReceiveMessageSize(-1);

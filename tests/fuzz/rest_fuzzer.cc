@@ -63,7 +63,7 @@ bool ServeOne(const HttpHandler& handler, std::string_view& wire, size_t piece) 
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   static const HttpHandler handler =
-      RestHandler(FuzzedApi(), {.max_request_bytes = kMaxRequestBytes});
+      RestHandler(FuzzedApi(), {.max_request_bytes = kMaxRequestBytes}, HttpRole::kRest);
   std::string_view wire = AsText(data, size);
   const size_t pieces[] = {size, size, 61, 7};
   while (ServeOne(handler, wire, pieces[size % std::size(pieces)])) {

@@ -1,56 +1,44 @@
+// The settings of `onnxd serve`. A flag writes straight into the options of the layer that uses it,
+// so a new setting is a field there and a row in serve_settings.cc. config/onnxd.toml describes it.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <string>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "server/api/api.h"
+#include "server/api/transport_options.h"
 #include "server/cli/command.h"
+#include "server/metrics/logging.h"
 
 namespace onnxd {
 
-// What the flags of `onnxd serve` set, with their defaults. config/onnxd.toml describes them.
 struct ServeSettings {
-  // The flags that need no conversion are set in here directly.
-  ApiOptions api{.registry = {.root = "model-repository"}};
+  // CompleteSettings replaces the zeros here, and that of `memory_budget`, by what the process may
+  // use.
+  ApiOptions api{.registry = {.root = "model-repository"}, .scheduler = {.threads = 0}};
+  TransportOptions transport{.max_request_bytes = 0};
+  LogOptions log;
 
-  std::string host = "127.0.0.1";
-  int http_port = 8000;
-  int grpc_port = 8001;
-  int metrics_port = 8002;
-  bool allow_http = true;
-  bool allow_grpc = true;
-  bool allow_metrics = true;
+  // The rest concern the process as a whole.
+  int64_t memory_budget = 0;
   std::string port_file;
-
-  std::string control_mode = "auto";
-  double poll_seconds = 1;
   bool demo = false;
   bool exit_on_error = false;
-
-  // For these three, 0 is worked out from what the process may use.
-  int threads = 0;
-  int64_t memory_budget = 0;
-  int64_t max_request_bytes = 0;
-  int64_t batch_delay_microseconds = 0;
-  double max_run_seconds = 300;
-
-  double idle_timeout_seconds = 120;
-  double max_connection_age_seconds = 300;
-  double connection_age_grace_seconds = 0;
-  double drain_seconds = 5;
-  double exit_timeout_seconds = 20;
-
-  TlsOptions tls;
+  std::chrono::milliseconds drain_time = std::chrono::seconds(5);
+  std::chrono::milliseconds exit_timeout = std::chrono::seconds(20);
   std::string admin_token_file;
   std::string inference_token_file;
-
-  std::string log_level = "info";
-  std::string log_format = "text";
-  int log_verbose = 0;
+  // The target of the flags that have no effect.
   bool ignored = false;
 };
 
 std::vector<Flag> ServeFlags(ServeSettings& settings);
+
+// Refuses settings that contradict each other, reads the tokens, sets the memory budget, and works
+// out the defaults that depend on the machine.
+absl::Status CompleteSettings(ServeSettings& settings);
 
 }  // namespace onnxd

@@ -173,9 +173,9 @@ Admission Admit(Api& api, const Route& route, const Match& match, int64_t max_by
 
 }  // namespace
 
-HttpHandler RestHandler(Api& api, const HttpOptions& options) {
-  const std::span<const Route> routes(kRoutes,
-                                      options.metrics_only ? kMetricsRoutes : std::size(kRoutes));
+HttpHandler RestHandler(Api& api, const TransportOptions& options, HttpRole role) {
+  const std::span<const Route> routes(
+      kRoutes, role == HttpRole::kMetrics ? kMetricsRoutes : std::size(kRoutes));
   return [&api, routes, max_bytes = options.max_request_bytes](HttpRequest request) -> Admission {
     const std::string path = request.target.substr(0, request.target.find('?'));
     std::vector<std::string_view> allowed;

@@ -6,6 +6,6 @@
 namespace onnxd {
 
 // Finds a request's route, authorizes the caller, and only then lets the route see the request.
-HttpHandler RestHandler(Api& api, const HttpOptions& options);
+HttpHandler RestHandler(Api& api, const TransportOptions& options, HttpRole role);
 
 }  // namespace onnxd

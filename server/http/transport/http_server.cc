@@ -52,7 +52,8 @@ class Connection;
 
 // What a listener shares with its connections.
 struct Site {
-  HttpOptions options;
+  TransportOptions options;
+  HttpRole role;
   HttpHandler handler;
   std::atomic<bool> closing = false;
   std::mutex mutex;
@@ -286,28 +287,30 @@ class Connection : public std::enable_shared_from_this<Connection> {
 };
 
 // Leaves file descriptors for the store and the other listeners.
-size_t MaxConnections(const HttpOptions& options) {
+size_t MaxConnections(HttpRole role) {
   rlimit files{.rlim_cur = 1024};
   getrlimit(RLIMIT_NOFILE, &files);
-  return files.rlim_cur / (options.metrics_only ? 8 : 2);
+  return files.rlim_cur / (role == HttpRole::kMetrics ? 8 : 2);
 }
 
 class Listener final : public HttpServer {
  public:
-  Listener(const HttpOptions& options, HttpHandler handler)
-      : site_{.options = options, .handler = std::move(handler)} {}
+  Listener(const TransportOptions& options, HttpRole role, HttpHandler handler)
+      : site_{.options = options, .role = role, .handler = std::move(handler)} {}
 
   ~Listener() override { Listener::Shutdown({}); }
 
   absl::Status Listen() {
-    const HttpOptions& options = site_.options;
-    if (!options.tls.certificate_file.empty()) {
+    const TransportOptions& options = site_.options;
+    const bool is_rest = site_.role == HttpRole::kRest;
+    const int port = is_rest ? options.http_port : options.metrics_port;
+    if (is_rest && !options.tls.certificate_file.empty()) {
       ASSIGN_OR_RETURN(tls_, TlsContext::Create(options.tls));
     }
     try {
       const std::string_view host = absl::StripSuffix(absl::StripPrefix(options.host, "["), "]");
       const auto found =
-          tcp::resolver(io_).resolve(host, absl::StrCat(options.port), tcp::resolver::passive);
+          tcp::resolver(io_).resolve(host, absl::StrCat(port), tcp::resolver::passive);
       // A name such as localhost has an address of each kind, and most clients try both.
       tcp::endpoint address = *found.begin();
       for (const auto& entry : found) {
@@ -318,11 +321,12 @@ class Listener final : public HttpServer {
       port_ = acceptor_.local_endpoint().port();
     } catch (const boost::system::system_error& error) {
       return absl::UnavailableError(absl::StrFormat("cannot listen on %s port %d: %s",
-                                                    Printable(options.host), options.port,
+                                                    Printable(options.host), port,
                                                     error.code().message()));
     }
     AwaitClients();
-    for (int i = 0; i < options.threads; ++i) threads_.emplace_back([this] { io_.run(); });
+    for (int i = 0; i < (is_rest ? options.threads : 1); ++i)
+      threads_.emplace_back([this] { io_.run(); });
     return absl::OkStatus();
   }
 
@@ -366,7 +370,7 @@ class Listener final : public HttpServer {
   bool AcceptAll() {
     while (true) {
       if (const std::lock_guard lock(site_.mutex);
-          site_.connections.size() >= MaxConnections(site_.options)) {
+          site_.connections.size() >= MaxConnections(site_.role)) {
         return false;
       }
       error_code error;
@@ -405,8 +409,9 @@ class Listener final : public HttpServer {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(Api& api,
-                                                              const HttpOptions& options) {
-  auto listener = std::make_unique<Listener>(options, RestHandler(api, options));
+                                                              const TransportOptions& options,
+                                                              HttpRole role) {
+  auto listener = std::make_unique<Listener>(options, role, RestHandler(api, options, role));
   RETURN_IF_ERROR(listener->Listen());
   return listener;
 }

@@ -4,34 +4,24 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
-#include <string>
 
 #include "absl/status/statusor.h"
 #include "server/api/api.h"
+#include "server/api/transport_options.h"
 
 namespace onnxd {
 
-struct HttpOptions {
-  std::string host;
-  // 0 takes any free port.
-  int port = 0;
-  TlsOptions tls;
-  // Serves only /metrics and the health probes.
-  bool metrics_only = false;
-  // For a body that is held in memory, once inflated. Uploads have their own limit.
-  int64_t max_request_bytes = int64_t{256} << 20;
-  // How long a connection may have no request, or a request make no progress. Zero means for ever.
-  std::chrono::milliseconds idle_timeout{0};
-  // After this long a client is asked to reconnect. Zero means never.
-  std::chrono::milliseconds max_connection_age{0};
-  // They parse and send, and run the shortest models.
-  int threads = 2;
+enum class HttpRole : uint8_t {
+  kRest,     // Every route.
+  kMetrics,  // Only /metrics and the health probes, on the metrics port, without TLS.
 };
 
 class HttpServer {
  public:
   // `api` must outlive the server.
-  static absl::StatusOr<std::unique_ptr<HttpServer>> Start(Api& api, const HttpOptions& options);
+  static absl::StatusOr<std::unique_ptr<HttpServer>> Start(Api& api,
+                                                           const TransportOptions& options,
+                                                           HttpRole role);
   // Waits until the Api has answered every request that it was given.
   virtual ~HttpServer() = default;
 

@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "server/api/access.h"
+#include "server/api/transport_options.h"
 
 struct ssl_ctx_st;
 
