@@ -9,11 +9,11 @@
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "inference.pb.h"
+#include "server/api/admin.h"
 #include "server/api/background.h"
 #include "server/api/descriptions.h"
 #include "server/api/served_model.h"
 #include "server/api/version.h"
-#include "server/common/json_writer.h"
 #include "server/metrics/exposition.h"
 #include "server/scheduler/scheduler.h"
 
@@ -34,45 +34,6 @@ absl::StatusOr<int64_t> ParseVersion(std::string_view name, std::string_view tex
                                           " has no version 0; they start at 1"));
 }
 
-// Quoted, with the quotes inside escaped, so that users' text cannot pass for another field.
-std::string AuditValue(std::string_view text) {
-  const std::string quoted = Quoted(text);
-  return JsonWriter().String(quoted.substr(1, quoted.size() - 2)).Take();
-}
-
-// `action` and `result` are lists of key=value.
-void Audit(const Caller& caller, std::string_view action, const absl::Status& status,
-           std::string_view result = {}) {
-  const std::string outcome = status.ok()
-                                  ? absl::StrCat("ok", result.empty() ? "" : " ", result)
-                                  : absl::StrCat("failed error=", AuditValue(status.message()));
-  spdlog::info(absl::StrCat("audit: peer=", caller.peer, " action=", action, " result=", outcome));
-}
-
-std::string Action(std::string_view verb, std::string_view model) {
-  return model.empty() ? std::string(verb) : absl::StrCat(verb, " model=", AuditValue(model));
-}
-
-// Sees to the log of an upload that never reaches Commit.
-absl::StatusOr<std::unique_ptr<Upload>> Audited(const Caller& caller, std::string action,
-                                                absl::StatusOr<std::unique_ptr<Upload>> upload) {
-  auto audit = [caller, action = std::move(action)](const absl::Status& failure) {
-    Audit(caller, action, failure);
-  };
-  if (upload.ok()) {
-    (*upload)->OnAbandoned(std::move(audit));
-  } else {
-    audit(upload.status());
-  }
-  return upload;
-}
-
-UploadOutcome OutcomeOf(const absl::StatusOr<UploadResult>& result) {
-  if (!result.ok()) return UploadOutcome::kFailed;
-  if (result->report.verdict() == Verdict::kRejected) return UploadOutcome::kRejected;
-  return result->unchanged ? UploadOutcome::kUnchanged : UploadOutcome::kStored;
-}
-
 class ServingApi final : public Api {
  public:
   explicit ServingApi(ApiOptions options)
@@ -88,6 +49,7 @@ class ServingApi final : public Api {
       return std::make_shared<ServedModel>(version, options_.scheduler);
     };
     ASSIGN_OR_RETURN(registry_, Registry::Open(options_.registry, std::move(hooks)));
+    admin_.emplace(*registry_);
     return absl::OkStatus();
   }
 
@@ -102,8 +64,8 @@ class ServingApi final : public Api {
   absl::Status Authorize(const Caller& caller, Privilege needed) const override {
     absl::Status status = onnxd::Authorize(options_.access, caller, needed);
     if (status.ok()) return status;
-    if (needed == Privilege::kAdmin) Audit(caller, "authorize", status);
-    const std::lock_guard lock(counts_mutex_);
+    if (needed == Privilege::kAdmin) WriteAuditLog(caller, {.action = "authorize"}, status);
+    const absl::MutexLock lock(counts_mutex_);
     ++counts_.denied_calls;
     return status;
   }
@@ -124,9 +86,10 @@ class ServingApi final : public Api {
           {model->name, model->version, ServedModel::Of(*model).queue->stats().Totals()});
     }
     {
-      const std::lock_guard lock(counts_mutex_);
+      const absl::MutexLock lock(counts_mutex_);
       server.counts = counts_;
     }
+    admin_->FillUploadCounts(server.counts);
     return PrometheusText(server);
   }
 
@@ -158,7 +121,8 @@ class ServingApi final : public Api {
     absl::Status status = Find(name, version).status();
     if (status.ok() || absl::IsUnavailable(status)) return status.ok();
     // Clients poll this after an unload, and expect false rather than an error.
-    if (absl::IsNotFound(status) && version.empty() && !name.empty() && ListModels(name).ok()) {
+    if (absl::IsNotFound(status) && version.empty() && !name.empty() &&
+        !registry_->Index(name).empty()) {
       return false;
     }
     return status;
@@ -210,78 +174,10 @@ class ServingApi final : public Api {
     }
   }
 
-  absl::StatusOr<std::vector<IndexEntry>> ListModels(std::string_view name) const override {
-    std::vector<IndexEntry> entries = registry_->Index(name);
-    if (name.empty() || !entries.empty()) return entries;
-    return absl::NotFoundError("there is no model " + Quoted(name));
-  }
-
-  absl::StatusOr<std::unique_ptr<Upload>> BeginUpload(const Caller& caller,
-                                                      std::string_view name) override {
-    return Audited(caller, Action("upload", name), registry_->BeginUpload(name));
-  }
-
-  absl::StatusOr<std::unique_ptr<Upload>> BeginCheck(const Caller& caller) override {
-    return Audited(caller, "check", registry_->BeginCheck());
-  }
+  Admin& admin() override { return *admin_; }
 
   absl::Status InBackground(std::function<void()> task) override {
     return background_.Run(std::move(task));
-  }
-
-  absl::StatusOr<UploadResult> Commit(const Caller& caller,
-                                      std::unique_ptr<Upload> upload) override {
-    const std::string name = upload->model_name();
-    const int64_t bytes = upload->bytes();
-    absl::StatusOr<UploadResult> result = registry_->Commit(std::move(upload));
-    Audit(caller, Action(name.empty() ? "check" : "upload", name), result.status(),
-          result.ok() ? absl::StrFormat("verdict=%s version=%d bytes=%d sha256=%s",
-                                        VerdictName(result->report.verdict()), result->version,
-                                        bytes, result->sha256)
-                      : "");
-    if (!name.empty()) {
-      const std::lock_guard lock(counts_mutex_);
-      ++counts_.uploads[static_cast<int>(OutcomeOf(result))];
-      counts_.uploaded_bytes += bytes;
-    }
-    return result;
-  }
-
-  absl::StatusOr<std::vector<int64_t>> Delete(const Caller& caller, std::string_view name,
-                                              int64_t version) override {
-    const std::string content = Content(name, [version](const IndexEntry& entry) {
-      return version == 0 || entry.version == version;
-    });
-    auto removed = registry_->Delete(name, version);
-    Audit(caller, Action("delete", name), removed.status(), content);
-    return removed;
-  }
-
-  absl::StatusOr<int64_t> Pin(const Caller& caller, std::string_view name,
-                              int64_t version) override {
-    absl::StatusOr<int64_t> active = registry_->Pin(name, version);
-    AuditChange(caller, "rollback", name, active.status());
-    return active;
-  }
-
-  absl::StatusOr<int64_t> Unpin(const Caller& caller, std::string_view name) override {
-    absl::StatusOr<int64_t> active = registry_->Unpin(name);
-    AuditChange(caller, "unpin", name, active.status());
-    return active;
-  }
-
-  absl::Status Load(const Caller& caller, std::string_view name,
-                    const LoadOverrides& overrides) override {
-    absl::Status status = registry_->Load(name, overrides);
-    AuditChange(caller, "load", name, status);
-    return status;
-  }
-
-  absl::Status Unload(const Caller& caller, std::string_view name) override {
-    const std::string content = Content(name, &IndexEntry::active);
-    absl::Status status = registry_->Unload(name);
-    Audit(caller, Action("unload", name), status, content);
-    return status;
   }
 
  private:
@@ -306,7 +202,7 @@ class ServingApi final : public Api {
   void Route(absl::StatusOr<ModelVersionPtr> found, InferRequest request, InferCallback done) {
     if (!found.ok()) {
       {
-        const std::lock_guard lock(counts_mutex_);
+        const absl::MutexLock lock(counts_mutex_);
         ++counts_.unrouted[static_cast<int>(onnxd::OutcomeOf(found.status()))];
       }
       done(found.status());
@@ -339,30 +235,15 @@ class ServingApi final : public Api {
     scheduler_.Submit(ServedModel::Of(*model).queue, *std::move(job));
   }
 
-  // For the audit log: the numbers and hashes of the chosen versions.
-  std::string Content(std::string_view name,
-                      const std::function<bool(const IndexEntry&)>& chosen) const {
-    std::vector<std::string> versions;
-    for (const IndexEntry& entry : registry_->Index(name)) {
-      if (!chosen(entry)) continue;
-      versions.push_back(absl::StrCat("version=", entry.version, " sha256=", entry.sha256));
-    }
-    return absl::StrJoin(versions, " ");
-  }
-
-  void AuditChange(const Caller& caller, std::string_view verb, std::string_view name,
-                   const absl::Status& status) const {
-    Audit(caller, Action(verb, name), status, Content(name, &IndexEntry::active));
-  }
-
   const ApiOptions options_;
   std::atomic<bool> started_ = false;
   std::atomic<bool> draining_ = false;
-  mutable std::mutex counts_mutex_;
-  mutable ServerCounts counts_;
+  mutable absl::Mutex counts_mutex_;
+  mutable ServerCounts counts_ ABSL_GUARDED_BY(counts_mutex_);
   // Each uses those before it.
   Scheduler scheduler_;
   std::unique_ptr<Registry> registry_;
+  std::optional<Admin> admin_;
   Background background_;
 };
 
@@ -372,19 +253,6 @@ absl::StatusOr<std::unique_ptr<Api>> Api::Create(ApiOptions options) {
   auto api = std::make_unique<ServingApi>(std::move(options));
   RETURN_IF_ERROR(api->Open());
   return api;
-}
-
-absl::Status SetLoadParameter(std::string_view key, std::string value, LoadOverrides& overrides) {
-  constexpr std::string_view kFilePrefix = "file:";
-  if (key == "config") {
-    overrides.config_json = std::move(value);
-  } else if (key.starts_with(kFilePrefix)) {
-    overrides.files[std::string(key.substr(kFilePrefix.size()))] = std::move(value);
-  } else {
-    return Invalid("expected the parameter \"config\" or \"file:<version>/<name>\", but got %s",
-                   Quoted(key));
-  }
-  return absl::OkStatus();
 }
 
 }  // namespace onnxd

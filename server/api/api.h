@@ -26,6 +26,8 @@ class ServerMetadataResponse;
 
 namespace onnxd {
 
+class Admin;
+
 struct ApiOptions {
   RegistryOptions registry;
   SchedulerOptions scheduler;
@@ -76,31 +78,12 @@ class Api {
                                        inference::ModelStatisticsResponse& out) = 0;
   virtual void RepositoryIndex(bool ready_only, inference::RepositoryIndexResponse& out) const = 0;
 
-  // Privilege::kAdmin. They mean what the Registry's calls do, and log who did what.
+  // Privilege::kAdmin.
 
-  // An empty name means every model.
-  virtual absl::StatusOr<std::vector<IndexEntry>> ListModels(std::string_view name) const = 0;
-  virtual absl::StatusOr<std::unique_ptr<Upload>> BeginUpload(const Caller& caller,
-                                                              std::string_view name) = 0;
-  virtual absl::StatusOr<std::unique_ptr<Upload>> BeginCheck(const Caller& caller) = 0;
-
-  // The rest block for as long as a model takes to load. Call them from a task given to this, which
-  // runs it on a thread of its own, or gives UNAVAILABLE and drops it if too many are running.
+  virtual Admin& admin() = 0;
+  // For work that blocks, as admin calls do. Runs `task` on a thread of its own, or gives
+  // UNAVAILABLE and drops it if too many are running.
   virtual absl::Status InBackground(std::function<void()> task) = 0;
-
-  virtual absl::StatusOr<UploadResult> Commit(const Caller& caller,
-                                              std::unique_ptr<Upload> upload) = 0;
-  virtual absl::StatusOr<std::vector<int64_t>> Delete(const Caller& caller, std::string_view name,
-                                                      int64_t version) = 0;
-  virtual absl::StatusOr<int64_t> Pin(const Caller& caller, std::string_view name,
-                                      int64_t version) = 0;
-  virtual absl::StatusOr<int64_t> Unpin(const Caller& caller, std::string_view name) = 0;
-  virtual absl::Status Load(const Caller& caller, std::string_view name,
-                            const LoadOverrides& overrides) = 0;
-  virtual absl::Status Unload(const Caller& caller, std::string_view name) = 0;
 };
-
-// Takes one parameter of a load call: "config" or "file:<version>/<name>", its bytes decoded.
-absl::Status SetLoadParameter(std::string_view key, std::string value, LoadOverrides& overrides);
 
 }  // namespace onnxd

@@ -1,7 +1,7 @@
 #include "server/api/snippets.h"
 
 #include <algorithm>
-#include <map>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
@@ -17,7 +17,7 @@ namespace {
 // More than this many zeros are piped in as binary data, and not spelled out.
 constexpr int64_t kMaxSpelledElements = 64;
 
-int64_t UsualSize(const Shape& shape, size_t axis) {
+int64_t UsualSize(Dims shape, size_t axis) {
   constexpr int64_t kSide = 224;
   if (axis == 0) return 1;
   if (shape.size() == 4 && shape[2] < 0 && shape[3] < 0) return axis == 1 ? 3 : kSide;
@@ -25,9 +25,29 @@ int64_t UsualSize(const Shape& shape, size_t axis) {
   return 16;
 }
 
+struct ExampleInput {
+  const v1::ValueSpec* spec;
+  // kUndefined if the protocol lacks the type.
+  DType dtype;
+  Shape shape;
+};
+
+// The inputs that a request must have.
+std::vector<ExampleInput> ExampleInputs(const ValueSpecProtos& inputs) {
+  ExampleShapes shapes;
+  std::vector<ExampleInput> examples;
+  for (const v1::ValueSpec& spec : inputs) {
+    if (spec.optional()) continue;
+    const std::vector<std::string> dim_names(spec.dim_names().begin(), spec.dim_names().end());
+    examples.push_back({&spec, ParseDatatype(spec.datatype()).value_or(DType::kUndefined),
+                        shapes.For(spec.has_rank(), spec.shape(), dim_names)});
+  }
+  return examples;
+}
+
 bool CanBeSent(std::span<const ExampleInput> inputs, const Endpoint& endpoint) {
   return !endpoint.address.empty() && std::ranges::all_of(inputs, [](const ExampleInput& input) {
-    return input.spec->kind == ValueKind::kTensor && !DatatypeName(input.spec->dtype).empty() &&
+    return input.spec->kind() == "tensor" && input.dtype != DType::kUndefined &&
            CheckElementCount(input.shape).ok();
   });
 }
@@ -50,7 +70,7 @@ std::string Literal(std::string_view text) { return JsonWriter().String(text).Ta
 
 std::string NumpyZeros(const ExampleInput& input) {
   const std::string shape = absl::StrCat("[", absl::StrJoin(input.shape, ", "), "]");
-  const DType dtype = input.spec->dtype;
+  const DType dtype = input.dtype;
   if (dtype == DType::kString) return absl::StrCat("np.full(", shape, ", b\"\", dtype=object)");
   return absl::StrCat("np.zeros(", shape, ", dtype=triton_to_np_dtype(",
                       Literal(DatatypeName(dtype)), "))");
@@ -58,22 +78,17 @@ std::string NumpyZeros(const ExampleInput& input) {
 
 }  // namespace
 
-std::vector<ExampleInput> ExampleInputs(std::span<const ValueSpec> inputs) {
-  std::map<std::string, int64_t> named;
-  std::vector<ExampleInput> examples;
-  for (const ValueSpec& spec : inputs) {
-    if (spec.optional) continue;
-    Shape shape = spec.has_rank ? spec.shape : Shape{1};
-    for (size_t axis = 0; axis < shape.size(); ++axis) {
-      if (shape[axis] >= 0) continue;
-      shape[axis] = UsualSize(spec.shape, axis);
-      if (axis < spec.dim_names.size() && !spec.dim_names[axis].empty()) {
-        shape[axis] = named.emplace(spec.dim_names[axis], shape[axis]).first->second;
-      }
+Shape ExampleShapes::For(bool has_rank, Dims shape, std::span<const std::string> dim_names) {
+  if (!has_rank) return {1};
+  Shape sizes(shape.begin(), shape.end());
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    if (sizes[axis] >= 0) continue;
+    sizes[axis] = UsualSize(shape, axis);
+    if (axis < dim_names.size() && !dim_names[axis].empty()) {
+      sizes[axis] = named_sizes_.emplace(dim_names[axis], sizes[axis]).first->second;
     }
-    examples.push_back({&spec, std::move(shape)});
   }
-  return examples;
+  return sizes;
 }
 
 std::string ShellWord(std::string_view text) {
@@ -82,27 +97,27 @@ std::string ShellWord(std::string_view text) {
   return absl::StrCat("'", absl::StrReplaceAll(text, {{"'", "'\\''"}}), "'");
 }
 
-std::string CurlSnippet(std::string_view model, std::span<const ValueSpec> inputs,
+std::string CurlSnippet(std::string_view model, const ValueSpecProtos& inputs,
                         const Endpoint& endpoint) {
   const std::vector<ExampleInput> examples = ExampleInputs(inputs);
   if (!CanBeSent(examples, endpoint)) return {};
   JsonWriter json;
   int64_t piped_bytes = 0;
   json.BeginObject().Key("inputs").BeginArray();
-  for (const auto& [spec, shape] : examples) {
-    json.BeginObject().Key("name").String(spec->name);
-    json.Key("datatype").String(DatatypeName(spec->dtype)).Key("shape").Ints(shape);
-    const bool is_string = spec->dtype == DType::kString;
+  for (const auto& [spec, dtype, shape] : examples) {
+    json.BeginObject().Key("name").String(spec->name());
+    json.Key("datatype").String(DatatypeName(dtype)).Key("shape").Ints(shape);
+    const bool is_string = dtype == DType::kString;
     const int64_t count = ElementCount(shape);
     if (count > kMaxSpelledElements) {
       // Four zero bytes are an empty string.
-      const int64_t bytes = count * (is_string ? 4 : ElementSize(spec->dtype));
+      const int64_t bytes = count * (is_string ? 4 : ElementSize(dtype));
       piped_bytes = AddSizes(piped_bytes, bytes);
       json.Key("parameters").BeginObject().Key("binary_data_size").Int(bytes).EndObject();
     } else {
       json.Key("data").BeginArray();
       for (int64_t i = 0; i < count; ++i) {
-        json.Raw(is_string ? "\"\"" : spec->dtype == DType::kBool ? "false" : "0");
+        json.Raw(is_string ? "\"\"" : dtype == DType::kBool ? "false" : "0");
       }
       json.EndArray();
     }
@@ -120,7 +135,7 @@ std::string CurlSnippet(std::string_view model, std::span<const ValueSpec> input
                       " -H 'Inference-Header-Content-Length: ", body.size(), "' --data-binary @-");
 }
 
-std::string PythonSnippet(std::string_view model, std::span<const ValueSpec> inputs,
+std::string PythonSnippet(std::string_view model, const ValueSpecProtos& inputs,
                           const Endpoint& endpoint) {
   const std::vector<ExampleInput> examples = ExampleInputs(inputs);
   if (!CanBeSent(examples, endpoint)) return {};
@@ -129,10 +144,9 @@ std::string PythonSnippet(std::string_view model, std::span<const ValueSpec> inp
                    "import tritonclient.http as triton  # pip install 'tritonclient[http]'\n",
                    "from tritonclient.utils import triton_to_np_dtype\n", "inputs = [\n");
   for (const ExampleInput& input : examples) {
-    absl::StrAppend(&text, "    triton.InferInput(", Literal(input.spec->name), ", [",
-                    absl::StrJoin(input.shape, ", "), "], ",
-                    Literal(DatatypeName(input.spec->dtype)), ").set_data_from_numpy(\n        ",
-                    NumpyZeros(input), "),\n");
+    absl::StrAppend(&text, "    triton.InferInput(", Literal(input.spec->name()), ", [",
+                    absl::StrJoin(input.shape, ", "), "], ", Literal(DatatypeName(input.dtype)),
+                    ").set_data_from_numpy(\n        ", NumpyZeros(input), "),\n");
   }
   absl::StrAppend(&text, "]\nclient = triton.InferenceServerClient(", Literal(endpoint.address),
                   endpoint.tls ? ", ssl=True" : "", ")\nresult = client.infer(", Literal(model),

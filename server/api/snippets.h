@@ -1,12 +1,13 @@
 // Ready-made calls to a model, with zeros for its inputs.
 #pragma once
 
+#include <map>
 #include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
-#include "engine/graph/report.h"
+#include "engine/tensor/shape.h"
+#include "server/api/report_proto.h"
 
 namespace onnxd {
 
@@ -19,19 +20,20 @@ struct Endpoint {
   bool token = false;
 };
 
-struct ExampleInput {
-  const ValueSpec* spec;
-  Shape shape;
+// Gives a model's dynamic dimensions sizes that most models accept: 1 for the batch, 224 for the
+// side of an image, and otherwise 16. Dimensions of one name get one size, across inputs.
+class ExampleShapes {
+ public:
+  Shape For(bool has_rank, Dims shape, std::span<const std::string> dim_names);
+
+ private:
+  std::map<std::string, int64_t> named_sizes_;
 };
 
-// The inputs that a request must have, with sizes that most models take where the graph leaves them
-// free: one row, 224 pixels a side, and otherwise 16.
-std::vector<ExampleInput> ExampleInputs(std::span<const ValueSpec> inputs);
-
 // Both are empty if the protocol cannot carry one of the inputs.
-std::string CurlSnippet(std::string_view model, std::span<const ValueSpec> inputs,
+std::string CurlSnippet(std::string_view model, const ValueSpecProtos& inputs,
                         const Endpoint& endpoint);
-std::string PythonSnippet(std::string_view model, std::span<const ValueSpec> inputs,
+std::string PythonSnippet(std::string_view model, const ValueSpecProtos& inputs,
                           const Endpoint& endpoint);
 
 // One word for a POSIX shell.

@@ -1,15 +1,17 @@
 #include "server/cli/client.h"
 
+#include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/grpcpp.h>
 
 #include <chrono>
+#include <future>
 
 #include "absl/strings/match.h"
+#include "absl/strings/strip.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "inference.grpc.pb.h"
 #include "onnxd/v1/admin.grpc.pb.h"
-
 #include "server/api/wire_tensor.h"
 #include "server/cli/progress.h"
 #include "server/cli/token.h"
@@ -17,54 +19,7 @@
 namespace onnxd {
 namespace {
 
-template <typename Messages>
-std::vector<Finding> FindingsOf(const Messages& messages) {
-  std::vector<Finding> findings;
-  for (const v1::Finding& message : messages) {
-    findings.push_back({message.severity() == "warning" ? Severity::kWarning : Severity::kError,
-                        message.code(), message.place(), message.path(), message.message(),
-                        message.advice()});
-  }
-  return findings;
-}
-
-template <typename Messages>
-std::vector<ValueSpec> SpecsOf(const Messages& messages) {
-  std::vector<ValueSpec> specs;
-  for (const v1::ValueSpec& message : messages) {
-    ValueSpec& spec = specs.emplace_back(
-        ValueSpec{.name = message.name(),
-                  .kind = message.kind() == "sequence" ? ValueKind::kSequence : ValueKind::kTensor,
-                  .optional = message.optional(),
-                  .has_default = message.has_default(),
-                  .has_rank = message.has_rank(),
-                  .shape = Shape(message.shape().begin(), message.shape().end()),
-                  .dim_names = {message.dim_names().begin(), message.dim_names().end()}});
-    spec.dim_names.resize(spec.shape.size());
-    for (int number = 0; number < kDTypeCount; ++number) {
-      const auto dtype = static_cast<DType>(number);
-      if (DTypeName(dtype) == message.dtype()) spec.dtype = dtype;
-    }
-  }
-  return specs;
-}
-
-Report ReportOf(const v1::Report& message) {
-  const v1::ModelSummary& summary = message.summary();
-  return {.findings = FindingsOf(message.findings()),
-          .summary = {
-              .producer = summary.producer(),
-              .ir_version = summary.ir_version(),
-              .opsets = {summary.opsets().begin(), summary.opsets().end()},
-              .inputs = SpecsOf(summary.inputs()),
-              .outputs = SpecsOf(summary.outputs()),
-              .operators = {summary.operators().begin(), summary.operators().end()},
-              .parameters = summary.parameters(),
-              .parameter_bytes = summary.parameter_bytes(),
-              .flops = summary.flops(),
-              .activation_bytes = summary.activation_bytes(),
-              .batching = {summary.batching().rows_independent(), summary.batching().obstacle()}}};
-}
+using google::protobuf::Message;
 
 bool UsesTls(const ClientOptions& options) {
   return options.tls || !options.ca_file.empty() || !options.certificate_file.empty();
@@ -106,9 +61,9 @@ class GrpcClient final : public Client {
     if (host_ == "localhost" || host_ == "[::1]" || host_.starts_with("127.")) {
       arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
     }
-    const auto channel = grpc::CreateCustomChannel(options_.server, credentials, arguments);
-    admin_ = v1::Admin::NewStub(channel);
-    inference_ = inference::GRPCInferenceService::NewStub(channel);
+    channel_ = grpc::CreateCustomChannel(options_.server, credentials, arguments);
+    admin_ = v1::Admin::NewStub(channel_);
+    inference_ = inference::GRPCInferenceService::NewStub(channel_);
   }
 
   absl::StatusOr<Sent> Send(const ModelFiles& files, std::string_view name) override {
@@ -116,51 +71,28 @@ class GrpcClient final : public Client {
     if (name.empty()) {
       v1::CheckModelResponse response;
       RETURN_IF_ERROR(Stream(files, {}, *context, *admin_->CheckModel(context.get(), &response)));
-      return Sent{{.report = ReportOf(response.report())}, EndpointAt(response.http_port())};
+      Sent sent{.endpoint = EndpointAt(response.http_port())};
+      sent.result.mutable_report()->Swap(response.mutable_report());
+      return sent;
     }
     v1::UploadModelRequest first;
     first.set_name(name);
     v1::UploadModelResponse response;
     RETURN_IF_ERROR(Stream(files, first, *context, *admin_->UploadModel(context.get(), &response)));
-    return Sent{
-        {ReportOf(response.report()), response.version(), response.unchanged(), response.sha256()},
-        EndpointAt(response.http_port())};
+    return Sent{response, EndpointAt(response.http_port())};
   }
 
-  absl::StatusOr<std::vector<IndexEntry>> ListModels(std::string_view name) override {
-    v1::ListModelsRequest request;
-    request.set_name(name);
-    v1::ListModelsResponse response;
-    RETURN_IF_ERROR(FromGrpc(admin_->ListModels(NewContext().get(), request, &response)));
-    std::vector<IndexEntry> index;
-    for (const v1::ModelVersion& model : response.models()) {
-      const ModelState state = model.state() == "READY"     ? ModelState::kReady
-                               : model.state() == "LOADING" ? ModelState::kLoading
-                                                            : ModelState::kUnavailable;
-      index.push_back({model.name(), model.version(), state, model.reason(), model.active(),
-                       model.pinned(), model.sha256(), model.bytes(), model.modified(),
-                       FindingsOf(model.findings())});
-    }
-    return index;
-  }
-
-  absl::StatusOr<std::vector<int64_t>> Delete(std::string_view name, int64_t version) override {
-    v1::DeleteModelRequest request;
-    request.set_name(name);
-    request.set_version(version);
-    v1::DeleteModelResponse response;
-    RETURN_IF_ERROR(FromGrpc(admin_->DeleteModel(NewContext().get(), request, &response)));
-    return std::vector(response.versions().begin(), response.versions().end());
-  }
-
-  absl::StatusOr<int64_t> Rollback(std::string_view name, int64_t version, bool unpin) override {
-    v1::RollbackModelRequest request;
-    request.set_name(name);
-    request.set_version(version);
-    request.set_unpin(unpin);
-    v1::RollbackModelResponse response;
-    RETURN_IF_ERROR(FromGrpc(admin_->RollbackModel(NewContext().get(), request, &response)));
-    return response.version();
+  absl::Status Call(const Message& request, Message& response) override {
+    const google::protobuf::ServiceDescriptor& service =
+        *request.GetDescriptor()->file()->service(0);
+    const std::string_view rpc = absl::StripSuffix(request.GetDescriptor()->name(), "Request");
+    const auto context = NewContext();
+    const auto done = std::make_shared<std::promise<grpc::Status>>();
+    std::future<grpc::Status> status = done->get_future();
+    grpc::TemplatedGenericStub<Message, Message> stub(channel_);
+    stub.UnaryCall(context.get(), absl::StrCat("/", service.full_name(), "/", rpc), {}, &request,
+                   &response, [done](const grpc::Status& result) { done->set_value(result); });
+    return FromGrpc(status.get());
   }
 
   absl::StatusOr<bool> Ready() override {
@@ -301,6 +233,7 @@ class GrpcClient final : public Client {
   ClientOptions options_;
   std::string host_;
   std::string token_;
+  std::shared_ptr<grpc::Channel> channel_;
   std::unique_ptr<v1::Admin::Stub> admin_;
   std::unique_ptr<inference::GRPCInferenceService::Stub> inference_;
 };

@@ -13,7 +13,6 @@
 #include "server/api/snippets.h"
 #include "server/cli/command.h"
 #include "server/cli/model_files.h"
-#include "server/lifecycle/registry.h"
 
 namespace onnxd {
 
@@ -41,14 +40,14 @@ class Client {
   virtual ~Client() = default;
 
   struct Sent {
-    UploadResult result;
+    v1::UploadModelResponse result;
     Endpoint endpoint;
   };
   // With no name, a check. Shows its progress if standard error is a terminal.
   virtual absl::StatusOr<Sent> Send(const ModelFiles& files, std::string_view name) = 0;
-  virtual absl::StatusOr<std::vector<IndexEntry>> ListModels(std::string_view name) = 0;
-  virtual absl::StatusOr<std::vector<int64_t>> Delete(std::string_view name, int64_t version) = 0;
-  virtual absl::StatusOr<int64_t> Rollback(std::string_view name, int64_t version, bool unpin) = 0;
+  // Calls the unary RPC whose request has this type, in the service of its .proto file.
+  virtual absl::Status Call(const google::protobuf::Message& request,
+                            google::protobuf::Message& response) = 0;
 
   virtual absl::StatusOr<bool> Ready() = 0;
   virtual absl::StatusOr<std::vector<ValueSpec>> Inputs(std::string_view name,

@@ -27,10 +27,9 @@ LocalModel LoadLocalModel(const LocalModelOptions& options) {
   const auto threads = std::make_shared<ThreadPool>(options.threads);
   LoadResult loaded = Load(options.path, {.threads = threads});
   if (loaded.model == nullptr) {
-    return {.exit_code = PrintResult({.report = std::move(loaded.report)},
-                                     {.subject = options.path}, options.json)};
+    return {.exit_code = PrintResult(loaded.report, {.subject = options.path}, options.json)};
   }
-  if (!options.json) std::cerr << FindingsText(loaded.report.findings, false);
+  if (!options.json) std::cerr << FindingsText(ToProto(loaded.report.findings), false);
   return {.model = std::move(loaded.model), .threads = threads->threads()};
 }
 

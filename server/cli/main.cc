@@ -11,12 +11,11 @@ int main(int argc, char** argv) {
   if (std::filesystem::path(argv[0]).filename() == "tritonserver") {
     arguments.insert(arguments.begin(), "serve");
   }
-  const std::vector<onnxd::Command> commands = {
+  std::vector<onnxd::Command> commands = {
       // In the order of the help.
-      onnxd::ServeCommand(),  onnxd::CheckCommand(),  onnxd::TensorsCommand(),
-      onnxd::UploadCommand(), onnxd::InferCommand(),  onnxd::RunCommand(),
-      onnxd::BenchCommand(),  onnxd::ModelsCommand(), onnxd::RollbackCommand(),
-      onnxd::DeleteCommand(), onnxd::HealthCommand(),
+      onnxd::ServeCommand(), onnxd::CheckCommand(), onnxd::TensorsCommand(), onnxd::UploadCommand(),
+      onnxd::InferCommand(), onnxd::RunCommand(),   onnxd::BenchCommand(),
   };
+  for (onnxd::Command& command : onnxd::AdminCommands()) commands.push_back(std::move(command));
   return onnxd::RunCommandLine(commands, std::move(arguments));
 }

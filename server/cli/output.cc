@@ -34,7 +34,7 @@ int FailCall(const absl::Status& status, bool json) {
   return Fail(status, refused ? kExitRefused : kExitServerFailed, json);
 }
 
-int PrintResult(const UploadResult& result, const ReportView& view, bool json) {
+int PrintResult(const v1::UploadModelResponse& result, const ReportView& view, bool json) {
   if (json) {
     JsonWriter writer;
     WriteResultMembers(result, view, writer.BeginObject());
@@ -42,7 +42,13 @@ int PrintResult(const UploadResult& result, const ReportView& view, bool json) {
   } else {
     std::cout << ReportText(result, view);
   }
-  return result.report.verdict() == Verdict::kRejected ? kExitRefused : 0;
+  return IsRejected(result.report()) ? kExitRefused : 0;
+}
+
+int PrintResult(const Report& report, const ReportView& view, bool json) {
+  v1::UploadModelResponse result;
+  *result.mutable_report() = ToProto(report);
+  return PrintResult(result, view, json);
 }
 
 void PrintLine(std::string_view text) { std::cout << text << "\n"; }

@@ -20,7 +20,8 @@ int Fail(const absl::Status& status, int code, bool json);
 int FailCall(const absl::Status& status, bool json);
 
 // Gives the exit code for the verdict.
-int PrintResult(const UploadResult& result, const ReportView& view, bool json);
+int PrintResult(const v1::UploadModelResponse& result, const ReportView& view, bool json);
+int PrintResult(const Report& report, const ReportView& view, bool json);
 
 void PrintLine(std::string_view text);
 

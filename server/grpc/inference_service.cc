@@ -6,6 +6,7 @@
 
 #include "absl/strings/match.h"
 #include "inference.pb.h"
+#include "server/api/admin.h"
 #include "server/grpc/infer_codec.h"
 #include "server/grpc/router.h"
 
@@ -265,13 +266,13 @@ void AddRepository(Api& api, Router& router) {
           RETURN_IF_ERROR(SetLoadParameter(key, std::move(content), overrides));
         }
         out.set_is_loaded(in.model_name().empty());
-        return api.Load(caller, NameOf(in, out), overrides);
+        return api.admin().Load(caller, NameOf(in, out), overrides);
       });
   router.Add<oip::RepositoryModelUnloadRequest, oip::RepositoryModelUnloadResponse>(
       MethodPath("RepositoryModelUnload"), Privilege::kAdmin,
       [&api](const Caller& caller, auto& in, auto& out) {
         out.set_is_unloaded(in.model_name().empty());
-        return api.Unload(caller, NameOf(in, out));
+        return api.admin().Unload(caller, NameOf(in, out));
       });
 }
 

@@ -54,15 +54,19 @@ class Router final : public grpc::Service {
   using UnaryHandler = std::function<grpc::ServerUnaryReactor*(RpcCall&, grpc::ByteBuffer& request,
                                                                grpc::ByteBuffer& response)>;
   using StreamHandler = std::function<std::shared_ptr<Stream>(RpcCall&)>;
+  using SimpleHandler = std::function<absl::Status(const Caller&, grpc::ByteBuffer& request,
+                                                   grpc::ByteBuffer& response)>;
 
   Router(Api& api, int64_t max_request_bytes) : api_(api), max_request_bytes_(max_request_bytes) {}
 
   // `path` is "/package.Service/Method".
   void AddRaw(std::string path, Privilege needed, UnaryHandler handler);
   void AddStream(std::string path, Privilege needed, StreamHandler handler);
+  // An RPC that is answered when `handler` returns. Admin calls may block, so they run in the
+  // background.
+  void AddSimple(std::string path, Privilege needed, SimpleHandler handler);
 
-  // An RPC that `handle(caller, request, response)` answers. Admin calls may block, so they run in
-  // the background.
+  // The same, for `handle(caller, request, response)` with parsed messages.
   template <typename Request, typename Response, typename Handle>
   void Add(std::string path, Privilege needed, Handle handle) {
     AddSimple(std::move(path), needed,
@@ -80,10 +84,6 @@ class Router final : public grpc::Service {
 
  private:
   friend class Stream;
-  using SimpleHandler =
-      std::function<absl::Status(const Caller&, grpc::ByteBuffer&, grpc::ByteBuffer&)>;
-
-  void AddSimple(std::string path, Privilege needed, SimpleHandler handler);
   void Register(std::string path, grpc::internal::RpcMethod::RpcType type,
                 grpc::internal::MethodHandler* handler);
   absl::Status Admit(RpcCall& call, Privilege needed) const;

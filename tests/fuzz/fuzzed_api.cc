@@ -3,6 +3,7 @@
 #include <set>
 
 #include "engine/base/memory.h"
+#include "server/api/admin.h"
 #include "server/metrics/logging.h"
 #include "tests/fuzz/fuzzer.h"
 
@@ -34,14 +35,18 @@ struct Fixture {
 
   void Install(const std::string& name) {
     fs::copy(originals / name, store / name, fs::copy_options::recursive);
-    const absl::Status status = api->Load({}, name, {});
+    const absl::Status status = api->admin().Load({}, name, {});
     Require(status.ok(), status.message());
     loaded[name] = *api->Find(name, "");
   }
 
   void Remove(const std::string& name) const {
-    std::ignore = api->Unload({}, name);
-    std::ignore = api->Delete({}, name, 0);
+    std::ignore = api->admin().Unload({}, name);
+    v1::DeleteModelRequest request;
+    request.set_name(name);
+    v1::DeleteModelResponse response;
+    const AdminVerb& verb = *std::ranges::find(AdminVerbs(), "DeleteModel", &AdminVerb::rpc);
+    std::ignore = api->admin().Call({}, verb, request, response);
     fs::remove_all(store / name);
     fs::remove(store / ".onnxd" / "models" / name);
   }

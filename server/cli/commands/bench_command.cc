@@ -52,6 +52,11 @@ double SecondsSince(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
+struct ExampleInput {
+  const ValueSpec* spec;
+  Shape shape;
+};
+
 absl::Status ApplyShape(std::string_view flag, std::vector<ExampleInput>& examples) {
   const size_t equals = flag.rfind('=');
   const bool named = equals != std::string_view::npos;
@@ -91,7 +96,12 @@ absl::StatusOr<std::vector<NamedValue>> MakeInputs(const Settings& s, const Mode
     ASSIGN_OR_RETURN(InputFolder folder, ReadInputFolder(s.input_dir, model.inputs()));
     return std::move(folder.inputs);
   }
-  std::vector<ExampleInput> examples = ExampleInputs(model.inputs());
+  std::vector<ExampleInput> examples;
+  ExampleShapes shapes;
+  for (const ValueSpec& spec : model.inputs()) {
+    if (spec.optional) continue;
+    examples.push_back({&spec, shapes.For(spec.has_rank, spec.shape, spec.dim_names)});
+  }
   for (const std::string& flag : s.shapes) RETURN_IF_ERROR(ApplyShape(flag, examples));
   std::vector<NamedValue> inputs;
   for (const auto& [spec, shape] : examples) {
@@ -196,7 +206,7 @@ void PrintText(const Measurement& measured, std::span<const NamedValue> inputs, 
 
 void PrintJson(const Measurement& measured, const Report& report, int threads) {
   JsonWriter json;
-  WriteReportMembers(report, json.BeginObject());
+  WriteReportMembers(ToProto(report), json.BeginObject());
   json.Key("threads").Int(threads).Key("load_ms").Double(1e3 * measured.load_seconds);
   json.Key("runs").Uint(measured.run_seconds.size()).Key("latency_ms").BeginObject();
   for (const auto& [label, share] : kPercentiles)

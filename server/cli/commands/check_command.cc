@@ -68,11 +68,11 @@ Report Combined(const CheckedRepository& repository) {
 std::string RepositoryJson(const CheckedRepository& repository, const Report& all) {
   JsonWriter json;
   json.BeginObject().Key("verdict").String(VerdictName(all.verdict()));
-  WriteFindings(all.findings, json.Key("findings"));
+  WriteFindings(ToProto(all.findings), json.Key("findings"));
   json.Key("models").BeginArray();
   for (const CheckedVersion& checked : repository.versions) {
     json.BeginObject().Key("name").String(checked.name).Key("version").Int(checked.version);
-    WriteReportMembers(checked.report, json);
+    WriteReportMembers(ToProto(checked.report), json);
     json.EndObject();
   }
   return json.EndArray().EndObject().Take();
@@ -80,11 +80,12 @@ std::string RepositoryJson(const CheckedRepository& repository, const Report& al
 
 std::string RepositoryText(const CheckedRepository& repository, const Settings& s) {
   int64_t accepted = 0;
-  std::string text = FindingsText(repository.findings, s.all);
+  std::string text = FindingsText(ToProto(repository.findings), s.all);
   for (const auto& [name, version, report] : repository.versions) {
     if (report.verdict() != Verdict::kRejected) ++accepted;
+    const FindingProtos findings = ToProto(report.findings);
     absl::StrAppend(&text, Quoted(name), version == 0 ? "" : absl::StrCat(" version ", version),
-                    " ", VerdictText(report), ".\n", FindingsText(report.findings, s.all));
+                    " ", VerdictText(findings), ".\n", FindingsText(findings, s.all));
   }
   return absl::StrCat(Printable(s.model), ": ", accepted, " of ",
                       Counted(std::ssize(repository.versions), "model version"),
@@ -120,7 +121,7 @@ int Check(const Settings& s) {
                                                        .verify = is_folder,
                                                        .run_samples = is_folder,
                                                        .serve = false});
-  return PrintResult({.report = checked.report}, ViewOf(s, {}), s.json);
+  return PrintResult(checked.report, ViewOf(s, {}), s.json);
 }
 
 int UploadModel(Settings& s) {

@@ -50,12 +50,13 @@ absl::Status BringData(const Path& model, const std::vector<std::string>& data, 
 
 // The warnings that the copy no longer has. Places shift as nodes are added, so they are matched by
 // what they say.
-std::vector<Finding> Repaired(const std::vector<Finding>& before,
-                              const std::vector<Finding>& after) {
+FindingProtos Repaired(const FindingProtos& before, const FindingProtos& after) {
   absl::flat_hash_map<std::string, int> remaining;
-  for (const Finding& finding : after) ++remaining[finding.message];
-  std::vector<Finding> repaired = before;
-  std::erase_if(repaired, [&](const Finding& finding) { return remaining[finding.message]-- > 0; });
+  for (const v1::Finding& finding : after) ++remaining[finding.message()];
+  FindingProtos repaired;
+  for (const v1::Finding& finding : before) {
+    if (remaining[finding.message()]-- <= 0) *repaired.Add() = finding;
+  }
   return repaired;
 }
 
@@ -76,24 +77,25 @@ int WriteRepairedCopy(const std::string& model, const std::string& copy, bool al
   const ReportView view = {.subject = model, .all_findings = all};
   if (result.report.verdict() == Verdict::kRejected) {
     std::cerr << "onnxd: no copy is written, since the model has faults with no safe reading\n";
-    return PrintResult({.report = result.report}, view, json);
+    return PrintResult(result.report, view, json);
   }
   status = BringData(model, data, copy);
   if (status.ok()) status = WriteFile(copy, result.bytes);
   if (!status.ok()) return Fail(status, kExitRefused, json);
 
-  const std::vector<Finding> remaining = Check(copy).findings;
-  const std::vector<Finding> repaired = Repaired(result.report.findings, remaining);
+  const v1::Report report = ToProto(result.report);
+  const FindingProtos remaining = ToProto(Check(copy).findings);
+  const FindingProtos repaired = Repaired(report.findings(), remaining);
   if (json) {
     JsonWriter writer;
-    WriteReportMembers(result.report, writer.BeginObject());
+    WriteReportMembers(report, writer.BeginObject());
     writer.Key("copy").String(copy);
     WriteFindings(repaired, writer.Key("repaired"));
     WriteFindings(remaining, writer.Key("remaining"));
     PrintLine(writer.EndObject().text());
     return 0;
   }
-  std::cout << Printable(model) << " " << VerdictText(result.report) << ". Wrote "
+  std::cout << Printable(model) << " " << VerdictText(report.findings()) << ". Wrote "
             << Printable(copy) << " with " << Counted(std::ssize(repaired), "repair") << ".\n"
             << FindingsText(repaired, all);
   if (!remaining.empty()) {

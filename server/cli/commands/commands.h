@@ -12,9 +12,7 @@ Command UploadCommand();
 Command InferCommand();
 Command RunCommand();
 Command BenchCommand();
-Command ModelsCommand();
-Command RollbackCommand();
-Command DeleteCommand();
-Command HealthCommand();
+// models, rollback, delete and health, from models_command.cc.
+std::vector<Command> AdminCommands();
 
 }  // namespace onnxd

@@ -5,6 +5,7 @@
 #include "absl/time/time.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/api/proto_json.h"
 #include "server/cli/client.h"
 #include "server/cli/commands/commands.h"
 #include "server/cli/output.h"
@@ -30,57 +31,75 @@ int Call(const Settings& s, Privilege needed, Action action) {
   return status.ok() ? 0 : FailCall(status, s.json);
 }
 
-std::string NoteOn(const IndexEntry& entry) {
+std::string NoteOn(const v1::ModelVersion& model) {
   std::vector<std::string> notes;
-  if (entry.active) notes.emplace_back("active");
-  if (entry.pinned) notes.emplace_back("pinned");
-  if (!entry.findings.empty()) notes.push_back(VerdictText({.findings = entry.findings}));
-  if (notes.empty()) notes.push_back(entry.reason);
+  if (model.active()) notes.emplace_back("active");
+  if (model.pinned()) notes.emplace_back("pinned");
+  if (!model.findings().empty()) notes.push_back(VerdictText(model.findings()));
+  if (notes.empty()) notes.push_back(model.reason());
   return absl::StrJoin(notes, ", ");
 }
 
 absl::Status List(Client& client, const Settings& s) {
   constexpr size_t kHashDigits = 12;
-  ASSIGN_OR_RETURN(const std::vector<IndexEntry> index, client.ListModels(s.name));
-  if (s.json || index.empty()) {
-    PrintLine(s.json ? IndexJson(index) : "There are no models. `onnxd upload MODEL` adds one.");
+  v1::ListModelsRequest request;
+  request.set_name(s.name);
+  v1::ListModelsResponse response;
+  RETURN_IF_ERROR(client.Call(request, response));
+  if (s.json || response.models().empty()) {
+    PrintLine(s.json ? ToJson(response) : "There are no models. `onnxd upload MODEL` adds one.");
     return absl::OkStatus();
   }
   std::vector<std::vector<std::string>> rows = {
       {"NAME", "VERSION", "STATE", "SIZE", "WRITTEN (UTC)", "SHA-256", "NOTE"}};
-  for (const IndexEntry& entry : index) {
-    const absl::Time written = absl::FromUnixSeconds(entry.modified);
+  for (const v1::ModelVersion& model : response.models()) {
+    const absl::Time written = absl::FromUnixSeconds(model.modified());
     rows.push_back(
-        {entry.name, entry.version == 0 ? "-" : absl::StrCat(entry.version),
-         std::string(ModelStateName(entry.state)), HumanBytes(entry.bytes),
-         entry.modified == 0 ? "-" : absl::FormatTime("%F %R", written, absl::UTCTimeZone()),
-         entry.sha256.empty() ? "-" : entry.sha256.substr(0, kHashDigits), NoteOn(entry)});
+        {model.name(), model.version() == 0 ? "-" : absl::StrCat(model.version()), model.state(),
+         HumanBytes(model.bytes()),
+         model.modified() == 0 ? "-" : absl::FormatTime("%F %R", written, absl::UTCTimeZone()),
+         model.sha256().empty() ? "-" : model.sha256().substr(0, kHashDigits), NoteOn(model)});
   }
   PrintTable(rows);
-  // Warnings are spelled out only for a model that was asked about.
-  for (const IndexEntry& entry : index) {
-    if (entry.findings.empty() || (entry.reason.empty() && s.name.empty())) continue;
-    PrintLine(absl::StrCat("\n", Quoted(entry.name), " version ", entry.version, ":\n",
-                           absl::StripSuffix(FindingsText(entry.findings, false), "\n")));
+  // Warnings are listed only for a model that was named.
+  for (const v1::ModelVersion& model : response.models()) {
+    if (model.findings().empty() || (model.reason().empty() && s.name.empty())) continue;
+    PrintLine(absl::StrCat("\n", Quoted(model.name()), " version ", model.version(), ":\n",
+                           absl::StripSuffix(FindingsText(model.findings(), false), "\n")));
   }
   return absl::OkStatus();
 }
 
 absl::Status Rollback(Client& client, const Settings& s) {
-  ASSIGN_OR_RETURN(const int64_t active, client.Rollback(s.name, s.version, s.unpin));
+  v1::RollbackModelRequest request;
+  request.set_name(s.name);
+  request.set_version(s.version);
+  request.set_unpin(s.unpin);
+  v1::RollbackModelResponse response;
+  RETURN_IF_ERROR(client.Call(request, response));
+  // Earlier servers leave these out.
+  response.set_name(s.name);
+  response.set_pinned(!s.unpin);
   const std::string pinned = absl::StrCat(", until the next upload or `onnxd rollback ",
                                           ShellWord(Printable(s.name)), " --unpin`.");
-  PrintLine(s.json ? RollbackJson(s.name, active, !s.unpin)
-                   : absl::StrCat(Quoted(s.name), " serves version ", active,
+  PrintLine(s.json ? ToJson(response)
+                   : absl::StrCat(Quoted(s.name), " serves version ", response.version(),
                                   s.unpin ? ", and is not pinned." : pinned));
   return absl::OkStatus();
 }
 
 absl::Status Delete(Client& client, const Settings& s) {
-  ASSIGN_OR_RETURN(const std::vector<int64_t> removed, client.Delete(s.name, s.version));
-  PrintLine(s.json ? DeletionJson(s.name, removed)
-                   : absl::StrCat("Deleted version", removed.size() == 1 ? " " : "s ",
-                                  absl::StrJoin(removed, ", "), " of ", Quoted(s.name), "."));
+  v1::DeleteModelRequest request;
+  request.set_name(s.name);
+  request.set_version(s.version);
+  v1::DeleteModelResponse response;
+  RETURN_IF_ERROR(client.Call(request, response));
+  // Earlier servers leave it out.
+  response.set_name(s.name);
+  PrintLine(s.json ? ToJson(response)
+                   : absl::StrCat("Deleted version", response.versions_size() == 1 ? " " : "s ",
+                                  absl::StrJoin(response.versions(), ", "), " of ", Quoted(s.name),
+                                  "."));
   return absl::OkStatus();
 }
 
@@ -105,8 +124,6 @@ Flag VersionFlag(Settings& s, std::string names, std::string help) {
 
 constexpr std::string_view kExitCodes =
     "Exit codes: 0 done, 1 refused, 2 wrong usage, 3 the server failed.";
-
-}  // namespace
 
 Command ModelsCommand() {
   const auto s = std::make_shared<Settings>();
@@ -173,6 +190,12 @@ Command HealthCommand() {
           .details = "Exit codes: 0 ready, 1 not ready, 2 wrong usage, 3 no answer.",
           .flags = WithClientFlags({}, s->client),
           .run = [s] { return Call(*s, Privilege::kNone, Health); }};
+}
+
+}  // namespace
+
+std::vector<Command> AdminCommands() {
+  return {ModelsCommand(), RollbackCommand(), DeleteCommand(), HealthCommand()};
 }
 
 }  // namespace onnxd

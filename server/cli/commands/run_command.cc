@@ -28,7 +28,7 @@ void PrintOutputs(const Report& report, std::span<const NamedValue> outputs,
   }
   if (!as_json) return PrintTable(rows);
   JsonWriter json;
-  WriteReportMembers(report, json.BeginObject());
+  WriteReportMembers(ToProto(report), json.BeginObject());
   json.Key("outputs").BeginArray();
   for (const std::vector<std::string>& row : rows) {
     json.BeginObject().Key("file").String(row[0]).Key("name").String(row[1]);

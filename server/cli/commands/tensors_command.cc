@@ -121,7 +121,7 @@ class Listing {
     if (!s_.output.empty()) status_.Update(Export());
     if (!status_.ok()) return Fail(status_, kExitRefused, s_.json);
     if (s_.json) {
-      WriteFindings(findings_, json_.EndArray().Key("findings"));
+      WriteFindings(ToProto(findings_), json_.EndArray().Key("findings"));
       PrintLine(json_.EndObject().text());
     } else {
       PrintTable(rows_);
@@ -129,7 +129,7 @@ class Listing {
         PrintLine("");
         PrintValues(AsReal(tensor), s_.all);
       }
-      if (!findings_.empty()) std::cout << "\n" << FindingsText(findings_, s_.all);
+      if (!findings_.empty()) std::cout << "\n" << FindingsText(ToProto(findings_), s_.all);
     }
     return HasErrors(findings_) ? kExitRefused : 0;
   }

@@ -6,17 +6,21 @@
 #include "absl/strings/str_cat.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/api/admin.h"
+#include "server/api/proto_json.h"
 #include "server/api/report_format.h"
 #include "server/http/routes/json_reader.h"
 #include "server/http/routes/multipart.h"
-#include "server/store/findings.h"
 #include "server/store/names.h"
 
 namespace onnxd::rest {
 namespace {
 
-HttpResponse ReportResponse(const Call& call, const UploadResult& result) {
-  const bool is_check = call.name.empty();
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+
+HttpResponse ReportResponse(const Call& call, const v1::UploadModelResponse& result) {
+  const bool is_check = call.verb->kind == AdminVerb::Kind::kCheck;
   const std::string host = Printable(call.request.Header("Host"));
   ReportView view{
       .subject = is_check ? "The model" : absl::StrCat("Model ", Quoted(call.name)),
@@ -30,7 +34,7 @@ HttpResponse ReportResponse(const Call& call, const UploadResult& result) {
                                             "/onnxd/v1/models/model")),
                      view.endpoint.token ? " -H \"Authorization: Bearer $ONNXD_ADMIN_TOKEN\"" : "");
   }
-  const bool refused = !is_check && result.version == 0;
+  const bool refused = !is_check && result.version() == 0;
   HttpResponse response{.status = refused ? 422 : 200};
   if (absl::StartsWith(call.request.Header("Accept"), "text/plain") ||
       call.request.target.ends_with("?text")) {
@@ -41,7 +45,7 @@ HttpResponse ReportResponse(const Call& call, const UploadResult& result) {
   JsonWriter json;
   json.BeginObject();
   // Every answer but a 200 has this.
-  if (refused) json.Key("error").String(ErrorSummary(result.report.findings));
+  if (refused) json.Key("error").String(result.error());
   WriteResultMembers(result, view, json);
   response.body = json.EndObject().Take();
   return response;
@@ -77,8 +81,9 @@ class UploadExchange final : public Exchange {
     RespondFromBackground(
         state_->call.api, respond, [state = state_]() -> absl::StatusOr<HttpResponse> {
           const Call& call = state->call;
-          ASSIGN_OR_RETURN(const UploadResult result,
-                           call.api.Commit(call.caller, std::move(state->upload)));
+          ASSIGN_OR_RETURN(
+              const v1::UploadModelResponse result,
+              call.api.admin().Commit(call.caller, *call.verb, std::move(state->upload)));
           return ReportResponse(call, result);
         });
   }
@@ -94,47 +99,72 @@ class UploadExchange final : public Exchange {
   int64_t received_ = 0;
 };
 
-Admission Receive(Call& call, absl::StatusOr<std::unique_ptr<Upload>> upload) {
-  if (!upload.ok()) return ErrorResponse(upload.status());
-  const int64_t promised = call.request.content_length.value_or(0);
-  auto exchange = std::make_unique<UploadExchange>(std::move(call), *std::move(upload));
-  if (Refusal refusal = exchange->Expect(promised)) return *std::move(refusal);
-  return exchange;
+// Sets `field` to the member of `body` that has its name, if there is one.
+absl::Status SetFromJson(const JsonValue& body, const FieldDescriptor* field, Message& request) {
+  const google::protobuf::Reflection& reflection = *request.GetReflection();
+  const auto set = [&]<typename T>(auto setter) {
+    ASSIGN_OR_RETURN(const T* value, body.Optional<T>(field->name()));
+    if (value != nullptr) setter(*value);
+    return absl::OkStatus();
+  };
+  switch (field->is_repeated() ? FieldDescriptor::CPPTYPE_MESSAGE : field->cpp_type()) {
+    case FieldDescriptor::CPPTYPE_BOOL:
+      return set.operator()<bool>([&](bool value) { reflection.SetBool(&request, field, value); });
+    case FieldDescriptor::CPPTYPE_INT64:
+      return set.operator()<int64_t>(
+          [&](int64_t value) { reflection.SetInt64(&request, field, value); });
+    case FieldDescriptor::CPPTYPE_STRING:
+      return set.operator()<std::string>(
+          [&](const std::string& value) { reflection.SetString(&request, field, value); });
+    default:
+      if (body.Find(field->name()) == nullptr) return absl::OkStatus();
+      return Unsupported("%s can be set only over gRPC", Quoted(field->name()));
+  }
+}
+
+absl::Status FillRequest(const Call& call, Message& request) {
+  const google::protobuf::Reflection& reflection = *request.GetReflection();
+  const google::protobuf::Descriptor& type = *request.GetDescriptor();
+  if (call.request.method == "POST") {
+    ASSIGN_OR_RETURN(const JsonValue body, ParseOptionalJsonObject(call.body));
+    for (int i = 0; i < type.field_count(); ++i) {
+      if (type.field(i)->name() == "name" && !call.name.empty()) continue;
+      RETURN_IF_ERROR(SetFromJson(body, type.field(i), request));
+    }
+  }
+  if (!call.name.empty()) reflection.SetString(&request, type.FindFieldByName("name"), call.name);
+  if (!call.version.empty()) {
+    const std::optional<int64_t> version = VersionOfFolder(call.version);
+    if (!version) {
+      return Invalid("the version is %s; expected a number above 0", Quoted(call.version));
+    }
+    reflection.SetInt64(&request, type.FindFieldByName("version"), *version);
+  }
+  const auto is_set = [&](std::string_view name) {
+    return !name.empty() && reflection.HasField(request, type.FindFieldByName(name));
+  };
+  const auto& [one, other] = call.verb->exclusive_fields;
+  if (!is_set(one) || !is_set(other)) return absl::OkStatus();
+  return Invalid("expected %s or %s, but not both", Quoted(one), Quoted(other));
 }
 
 }  // namespace
 
-Admission UploadModel(Call call) {
-  return Receive(call, call.api.BeginUpload(call.caller, call.name));
+Admission ReceiveModel(Call call) {
+  auto upload = call.api.admin().BeginUpload(call.caller, *call.verb, call.name);
+  if (!upload.ok()) return ErrorResponse(upload.status());
+  const int64_t announced = call.request.content_length.value_or(0);
+  auto exchange = std::make_unique<UploadExchange>(std::move(call), *std::move(upload));
+  if (Refusal refusal = exchange->Expect(announced)) return *std::move(refusal);
+  return exchange;
 }
 
-Admission CheckModel(Call call) { return Receive(call, call.api.BeginCheck(call.caller)); }
-
-absl::StatusOr<HttpResponse> ListModels(Call& call) {
-  ASSIGN_OR_RETURN(const std::vector<IndexEntry> index, call.api.ListModels(call.name));
-  return HttpResponse{.body = IndexJson(index)};
-}
-
-absl::StatusOr<HttpResponse> DeleteModel(Call& call) {
-  const std::optional<int64_t> version = VersionOfFolder(call.version);
-  if (!version && !call.version.empty()) {
-    return Invalid("the version is %s; expected a number above 0", Quoted(call.version));
-  }
-  ASSIGN_OR_RETURN(const std::vector<int64_t> removed,
-                   call.api.Delete(call.caller, call.name, version.value_or(0)));
-  return HttpResponse{.body = DeletionJson(call.name, removed)};
-}
-
-absl::StatusOr<HttpResponse> RollbackModel(Call& call) {
-  ASSIGN_OR_RETURN(const JsonValue root, ParseOptionalJsonObject(call.body));
-  ASSIGN_OR_RETURN(const int64_t* version, root.Optional<int64_t>("version"));
-  ASSIGN_OR_RETURN(const bool* unpin, root.Optional<bool>("unpin"));
-  const bool pin = unpin == nullptr || !*unpin;
-  if (!pin && version != nullptr) return Invalid(R"(expected "version" or "unpin", but not both)");
-  ASSIGN_OR_RETURN(const int64_t active,
-                   pin ? call.api.Pin(call.caller, call.name, version == nullptr ? 0 : *version)
-                       : call.api.Unpin(call.caller, call.name));
-  return HttpResponse{.body = RollbackJson(call.name, active, pin)};
+absl::StatusOr<HttpResponse> CallAdminVerb(Call& call) {
+  const std::unique_ptr<Message> request = call.verb->NewRequest();
+  const std::unique_ptr<Message> response = call.verb->NewResponse();
+  RETURN_IF_ERROR(FillRequest(call, *request));
+  RETURN_IF_ERROR(call.api.admin().Call(call.caller, *call.verb, *request, *response));
+  return HttpResponse{.body = ToJson(*response)};
 }
 
 }  // namespace onnxd::rest

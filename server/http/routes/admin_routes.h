@@ -5,14 +5,11 @@
 
 namespace onnxd::rest {
 
-// The body goes to disk as it arrives: one model file, or several files as multipart/form-data.
-Admission UploadModel(Call call);
-Admission CheckModel(Call call);
+// An upload or a check. The body goes to disk as it arrives: one model file, or several files as
+// multipart/form-data.
+Admission ReceiveModel(Call call);
 
-absl::StatusOr<HttpResponse> ListModels(Call& call);
-
-// These block.
-absl::StatusOr<HttpResponse> DeleteModel(Call& call);
-absl::StatusOr<HttpResponse> RollbackModel(Call& call);
+// Any other verb. Fills its request from the path and the body, and prints its response. It blocks.
+absl::StatusOr<HttpResponse> CallAdminVerb(Call& call);
 
 }  // namespace onnxd::rest

@@ -13,6 +13,8 @@
 
 namespace onnxd {
 
+struct AdminVerb;
+
 // An authorized request that matched a route.
 struct Call {
   Api& api;
@@ -21,6 +23,8 @@ struct Call {
   // From the path, decoded. Empty where the route has none.
   std::string name;
   std::string version;
+  // Set for the routes of AdminVerbs().
+  const AdminVerb* verb = nullptr;
   // Filled for the routes that WholeBody serves, and followed by kJsonPadding.
   std::string_view body;
   const std::atomic<bool>* cancelled = nullptr;

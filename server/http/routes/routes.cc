@@ -10,6 +10,7 @@
 #include "absl/strings/str_split.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/api/admin_verbs.h"
 #include "server/common/json_writer.h"
 #include "server/http/routes/admin_routes.h"
 #include "server/http/routes/page_route.h"
@@ -23,12 +24,12 @@ using enum Privilege;
 using Answer = absl::StatusOr<HttpResponse> (*)(Call&);
 
 template <Answer answer>
-void Now(Call& call, const Respond& respond) {
+void Inline(Call& call, const Respond& respond) {
   respond(ResponseOrError(answer(call)));
 }
 
 template <Answer answer>
-void Later(Call& call, const Respond& respond) {
+void InBackground(Call& call, const Respond& respond) {
   RespondFromBackground(call.api, respond, [&call] { return answer(call); });
 }
 
@@ -46,54 +47,63 @@ struct Route {
   // One of the two is set.
   CallHandler with_body = nullptr;
   Admission (*streaming)(Call) = nullptr;
+  const AdminVerb* verb = nullptr;
 };
 
-// The first that matches is taken.
+// The first that matches is taken. Those of AdminVerbs() follow.
 constexpr Route kRoutes[] = {
-    {"GET", "/metrics", kNone, Now<rest::Metrics>},
-    {"GET", "/v2/health/live", kNone, Now<rest::Live>},
-    {"GET", "/v2/health/ready", kNone, Now<rest::Ready>},
+    {"GET", "/metrics", kNone, Inline<rest::Metrics>},
+    {"GET", "/v2/health/live", kNone, Inline<rest::Live>},
+    {"GET", "/v2/health/ready", kNone, Inline<rest::Ready>},
     // The metrics port has only the routes above.
     {"POST", "/v2/models/{name}/infer", kInference, rest::Infer},
     {"POST", "/v2/models/{name}/versions/{version}/infer", kInference, rest::Infer},
-    {"GET", "/v2", kInference, Now<rest::ServerMetadata>},
-    {"GET", "/v2/models/stats", kInference, Now<rest::ModelStatistics>},
-    {"GET", "/v2/models/{name}", kInference, Now<rest::ModelMetadata>},
-    {"GET", "/v2/models/{name}/versions/{version}", kInference, Now<rest::ModelMetadata>},
-    {"GET", "/v2/models/{name}/ready", kInference, Now<rest::ModelReady>},
-    {"GET", "/v2/models/{name}/versions/{version}/ready", kInference, Now<rest::ModelReady>},
-    {"GET", "/v2/models/{name}/config", kInference, Now<rest::ModelConfig>},
-    {"GET", "/v2/models/{name}/versions/{version}/config", kInference, Now<rest::ModelConfig>},
-    {"GET", "/v2/models/{name}/stats", kInference, Now<rest::ModelStatistics>},
-    {"GET", "/v2/models/{name}/versions/{version}/stats", kInference, Now<rest::ModelStatistics>},
-    {"POST", "/v2/repository/index", kInference, Now<rest::RepositoryIndex>},
-    {"POST", "/v2/repository/models/{name}/load", kAdmin, Later<rest::Load>},
-    {"POST", "/v2/repository/models/{name}/unload", kAdmin, Later<rest::Unload>},
-    {"*", "/v2/systemsharedmemory/*", kInference, Now<NotImplemented>},
-    {"*", "/v2/cudasharedmemory/*", kInference, Now<NotImplemented>},
-    {"*", "/v2/trace/setting", kInference, Now<NotImplemented>},
-    {"*", "/v2/models/{name}/trace/setting", kInference, Now<NotImplemented>},
-    {"*", "/v2/logging", kInference, Now<NotImplemented>},
+    {"GET", "/v2", kInference, Inline<rest::ServerMetadata>},
+    {"GET", "/v2/models/stats", kInference, Inline<rest::ModelStatistics>},
+    {"GET", "/v2/models/{name}", kInference, Inline<rest::ModelMetadata>},
+    {"GET", "/v2/models/{name}/versions/{version}", kInference, Inline<rest::ModelMetadata>},
+    {"GET", "/v2/models/{name}/ready", kInference, Inline<rest::ModelReady>},
+    {"GET", "/v2/models/{name}/versions/{version}/ready", kInference, Inline<rest::ModelReady>},
+    {"GET", "/v2/models/{name}/config", kInference, Inline<rest::ModelConfig>},
+    {"GET", "/v2/models/{name}/versions/{version}/config", kInference, Inline<rest::ModelConfig>},
+    {"GET", "/v2/models/{name}/stats", kInference, Inline<rest::ModelStatistics>},
+    {"GET", "/v2/models/{name}/versions/{version}/stats", kInference,
+     Inline<rest::ModelStatistics>},
+    {"POST", "/v2/repository/index", kInference, Inline<rest::RepositoryIndex>},
+    {"POST", "/v2/repository/models/{name}/load", kAdmin, InBackground<rest::Load>},
+    {"POST", "/v2/repository/models/{name}/unload", kAdmin, InBackground<rest::Unload>},
+    {"*", "/v2/systemsharedmemory/*", kInference, Inline<NotImplemented>},
+    {"*", "/v2/cudasharedmemory/*", kInference, Inline<NotImplemented>},
+    {"*", "/v2/trace/setting", kInference, Inline<NotImplemented>},
+    {"*", "/v2/models/{name}/trace/setting", kInference, Inline<NotImplemented>},
+    {"*", "/v2/logging", kInference, Inline<NotImplemented>},
 
-    {"GET", "/", kNone, Now<rest::PageFile>},
-    {"GET", "/page/{name}", kNone, Now<rest::PageFile>},
-    {"GET", "/onnxd/v1", kInference, Now<ListRoutes>},
-    {"PUT", "/onnxd/v1/check", kAdmin, nullptr, rest::CheckModel},
-    {"POST", "/onnxd/v1/check", kAdmin, nullptr, rest::CheckModel},
-    {"GET", "/onnxd/v1/models", kAdmin, Now<rest::ListModels>},
-    {"GET", "/onnxd/v1/models/{name}", kAdmin, Now<rest::ListModels>},
-    {"PUT", "/onnxd/v1/models/{name}", kAdmin, nullptr, rest::UploadModel},
-    {"POST", "/onnxd/v1/models/{name}", kAdmin, nullptr, rest::UploadModel},
-    {"DELETE", "/onnxd/v1/models/{name}", kAdmin, Later<rest::DeleteModel>},
-    {"DELETE", "/onnxd/v1/models/{name}/versions/{version}", kAdmin, Later<rest::DeleteModel>},
-    {"POST", "/onnxd/v1/models/{name}/rollback", kAdmin, Later<rest::RollbackModel>},
+    {"GET", "/", kNone, Inline<rest::PageFile>},
+    {"GET", "/page/{name}", kNone, Inline<rest::PageFile>},
+    {"GET", "/onnxd/v1", kInference, Inline<ListRoutes>},
 };
 constexpr size_t kMetricsRoutes = 3;
+
+std::span<const Route> AllRoutes() {
+  static const auto* const routes = [] {
+    auto* all = new std::vector<Route>(std::begin(kRoutes), std::end(kRoutes));
+    for (const AdminVerb& verb : AdminVerbs()) {
+      const bool is_unary = verb.kind == AdminVerb::Kind::kUnary;
+      for (const auto& [method, path] : verb.routes) {
+        all->push_back({method, path, verb.privilege,
+                        is_unary ? &InBackground<rest::CallAdminVerb> : nullptr,
+                        is_unary ? nullptr : &rest::ReceiveModel, &verb});
+      }
+    }
+    return all;
+  }();
+  return *routes;
+}
 
 absl::StatusOr<HttpResponse> ListRoutes(Call&) {
   JsonWriter json;
   json.BeginObject().Key("routes").BeginArray();
-  for (const Route& route : kRoutes) {
+  for (const Route& route : AllRoutes()) {
     json.BeginObject().Key("method").String(route.method).Key("path").String(route.path);
     json.Key("token").String(route.privilege == kNone    ? "none"
                              : route.privilege == kAdmin ? "admin"
@@ -159,7 +169,8 @@ Admission Admit(Api& api, const Route& route, const Match& match, int64_t max_by
   if (!status.ok()) return ErrorResponse(status);
 
   const std::string encoding(request.Header("Content-Encoding"));
-  Call call{api, std::move(request), std::move(caller), *std::move(name), *std::move(version)};
+  Call call{api,       std::move(request), std::move(caller), *std::move(name), *std::move(version),
+            route.verb};
   // Those who need no token may not make the server hold a body.
   if (route.privilege == kNone && call.request.content_length != 0) {
     return ErrorResponse(Invalid("this route takes no body"));
@@ -174,8 +185,8 @@ Admission Admit(Api& api, const Route& route, const Match& match, int64_t max_by
 }  // namespace
 
 HttpHandler RestHandler(Api& api, const TransportOptions& options, HttpRole role) {
-  const std::span<const Route> routes(
-      kRoutes, role == HttpRole::kMetrics ? kMetricsRoutes : std::size(kRoutes));
+  const std::span<const Route> routes =
+      role == HttpRole::kMetrics ? AllRoutes().first(kMetricsRoutes) : AllRoutes();
   return [&api, routes, max_bytes = options.max_request_bytes](HttpRequest request) -> Admission {
     const std::string path = request.target.substr(0, request.target.find('?'));
     std::vector<std::string_view> allowed;

@@ -6,6 +6,8 @@
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "inference.pb.h"
+#include "server/api/admin.h"
+#include "server/api/proto_json.h"
 #include "server/common/json_writer.h"
 #include "server/http/routes/infer_json.h"
 #include "server/http/routes/json_reader.h"
@@ -13,71 +15,7 @@
 namespace onnxd::rest {
 namespace {
 
-using google::protobuf::FieldDescriptor;
-using google::protobuf::Message;
-
 constexpr std::string_view kJsonSizeHeader = "Inference-Header-Content-Length";
-
-void WriteMessage(const Message& message, JsonWriter& json);
-
-// Item `index` of a repeated field, or with -1 a single one.
-void WriteField(const Message& message, const FieldDescriptor* field, int index, JsonWriter& json) {
-  const google::protobuf::Reflection& from = *message.GetReflection();
-#define ONNXD_GET(Type) \
-  (index < 0 ? from.Get##Type(message, field) : from.GetRepeated##Type(message, field, index))
-  // clang-format off
-  switch (field->cpp_type()) {
-    case FieldDescriptor::CPPTYPE_INT32: json.Int(ONNXD_GET(Int32)); break;
-    case FieldDescriptor::CPPTYPE_INT64: json.Int(ONNXD_GET(Int64)); break;
-    case FieldDescriptor::CPPTYPE_UINT32: json.Uint(ONNXD_GET(UInt32)); break;
-    case FieldDescriptor::CPPTYPE_UINT64: json.Uint(ONNXD_GET(UInt64)); break;
-    case FieldDescriptor::CPPTYPE_FLOAT: json.Float(ONNXD_GET(Float)); break;
-    case FieldDescriptor::CPPTYPE_DOUBLE: json.Double(ONNXD_GET(Double)); break;
-    case FieldDescriptor::CPPTYPE_BOOL: json.Bool(ONNXD_GET(Bool)); break;
-    case FieldDescriptor::CPPTYPE_ENUM: json.String(ONNXD_GET(Enum)->name()); break;
-    case FieldDescriptor::CPPTYPE_STRING: json.String(ONNXD_GET(String)); break;
-    case FieldDescriptor::CPPTYPE_MESSAGE: WriteMessage(ONNXD_GET(Message), json); break;
-  }
-    // clang-format on
-#undef ONNXD_GET
-}
-
-// Protobuf's own printer puts 64-bit numbers in quotes, which Triton's clients do not take.
-void WriteMessage(const Message& message, JsonWriter& json) {
-  const google::protobuf::Reflection& from = *message.GetReflection();
-  json.BeginObject();
-  for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {
-    const FieldDescriptor* field = message.GetDescriptor()->field(i);
-    if (field->has_presence() && !from.HasField(message, field)) continue;
-    json.Key(field->name());
-    if (field->is_map()) {
-      json.BeginObject();
-      for (const Message& entry : from.GetRepeatedFieldRef<Message>(message, field)) {
-        const FieldDescriptor* key = field->message_type()->map_key();
-        json.Key(key->cpp_type() == FieldDescriptor::CPPTYPE_STRING
-                     ? entry.GetReflection()->GetString(entry, key)
-                     : absl::StrCat(entry.GetReflection()->GetUInt64(entry, key)));
-        WriteField(entry, field->message_type()->map_value(), -1, json);
-      }
-      json.EndObject();
-    } else if (field->is_repeated()) {
-      json.BeginArray();
-      for (int item = 0; item < from.FieldSize(message, field); ++item) {
-        WriteField(message, field, item, json);
-      }
-      json.EndArray();
-    } else {
-      WriteField(message, field, -1, json);
-    }
-  }
-  json.EndObject();
-}
-
-HttpResponse MessageResponse(const Message& message) {
-  JsonWriter json;
-  WriteMessage(message, json);
-  return {.body = json.Take()};
-}
 
 template <typename Out>
 absl::StatusOr<HttpResponse> Describe(Call& call,
@@ -85,7 +23,7 @@ absl::StatusOr<HttpResponse> Describe(Call& call,
                                                                     std::string_view, Out&)) {
   Out message;
   RETURN_IF_ERROR((call.api.*describe)(call.name, call.version, message));
-  return MessageResponse(message);
+  return HttpResponse{.body = ToJson(message)};
 }
 
 absl::Status DecodeInfer(Call& call, InferRequest& request, ReplyForm& form) {
@@ -148,7 +86,7 @@ absl::StatusOr<HttpResponse> Metrics(Call& call) {
 absl::StatusOr<HttpResponse> ServerMetadata(Call& call) {
   inference::ServerMetadataResponse message;
   call.api.ServerMetadata(message);
-  return MessageResponse(message);
+  return HttpResponse{.body = ToJson(message)};
 }
 
 absl::StatusOr<HttpResponse> ModelReady(Call& call) {
@@ -195,15 +133,15 @@ void Infer(Call& call, const Respond& respond) {
 
 absl::StatusOr<HttpResponse> Load(Call& call) {
   // The parsed text, and the files decoded from it.
-  ASSIGN_OR_RETURN(const Reservation room, Reservation::Make(2 * std::ssize(call.body)));
+  ASSIGN_OR_RETURN(const Reservation memory, Reservation::Make(2 * std::ssize(call.body)));
   ASSIGN_OR_RETURN(const LoadOverrides overrides, ReadOverrides(call.body));
-  RETURN_IF_ERROR(call.api.Load(call.caller, call.name, overrides));
+  RETURN_IF_ERROR(call.api.admin().Load(call.caller, call.name, overrides));
   return HttpResponse{.body = "{}"};
 }
 
 absl::StatusOr<HttpResponse> Unload(Call& call) {
   RETURN_IF_ERROR(ParseOptionalJsonObject(call.body).status());
-  RETURN_IF_ERROR(call.api.Unload(call.caller, call.name));
+  RETURN_IF_ERROR(call.api.admin().Unload(call.caller, call.name));
   return HttpResponse{.body = "{}"};
 }
 

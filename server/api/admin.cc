@@ -1,0 +1,114 @@
+#include "server/api/admin.h"
+
+#include "engine/base/status.h"
+#include "engine/base/text.h"
+#include "server/api/report_proto.h"
+#include "server/store/findings.h"
+
+namespace onnxd {
+namespace {
+
+using google::protobuf::Message;
+
+std::string ModelNameOf(const Message& request) {
+  const auto* field = request.GetDescriptor()->FindFieldByName("name");
+  return field == nullptr ? "" : request.GetReflection()->GetString(request, field);
+}
+
+UploadOutcome OutcomeOf(const absl::StatusOr<UploadResult>& result) {
+  if (!result.ok()) return UploadOutcome::kFailed;
+  if (result->report.verdict() == Verdict::kRejected) return UploadOutcome::kRejected;
+  return result->unchanged ? UploadOutcome::kUnchanged : UploadOutcome::kStored;
+}
+
+}  // namespace
+
+absl::Status Admin::Call(const Caller& caller, const AdminVerb& verb, const Message& request,
+                         Message& response) {
+  AuditRecord audit{.action = std::string(verb.audit_name), .model = ModelNameOf(request)};
+  absl::Status status = verb.handler(registry_, request, response, audit);
+  if (!audit.action.empty()) WriteAuditLog(caller, audit, status);
+  return status;
+}
+
+absl::StatusOr<std::unique_ptr<Upload>> Admin::BeginUpload(const Caller& caller,
+                                                           const AdminVerb& verb,
+                                                           std::string_view name) {
+  const bool is_check = verb.kind == AdminVerb::Kind::kCheck;
+  auto upload = is_check ? registry_.BeginCheck() : registry_.BeginUpload(name);
+  const AuditRecord audit{.action = std::string(verb.audit_name),
+                          .model = std::string(is_check ? "" : name)};
+  // An upload that never reaches Commit is logged too.
+  auto log_failure = [caller, audit](const absl::Status& failure) {
+    WriteAuditLog(caller, audit, failure);
+  };
+  if (upload.ok()) {
+    (*upload)->OnAbandoned(std::move(log_failure));
+  } else {
+    log_failure(upload.status());
+  }
+  return upload;
+}
+
+absl::StatusOr<v1::UploadModelResponse> Admin::Commit(const Caller& caller, const AdminVerb& verb,
+                                                      std::unique_ptr<Upload> upload) {
+  AuditRecord audit{.action = std::string(verb.audit_name), .model = upload->model_name()};
+  const int64_t bytes = upload->bytes();
+  const absl::StatusOr<UploadResult> result = registry_.Commit(std::move(upload));
+  if (result.ok()) {
+    audit.details = absl::StrFormat("verdict=%s version=%d bytes=%d sha256=%s",
+                                    VerdictName(result->report.verdict()), result->version, bytes,
+                                    result->sha256);
+  }
+  WriteAuditLog(caller, audit, result.status());
+  if (verb.kind == AdminVerb::Kind::kUpload) {
+    const absl::MutexLock lock(mutex_);
+    ++counts_.uploads[static_cast<int>(OutcomeOf(result))];
+    counts_.uploaded_bytes += bytes;
+  }
+  RETURN_IF_ERROR(result.status());
+  v1::UploadModelResponse response;
+  *response.mutable_report() = ToProto(result->report);
+  if (verb.kind == AdminVerb::Kind::kCheck) return response;
+  response.set_name(audit.model);
+  response.set_version(result->version);
+  response.set_unchanged(result->unchanged);
+  response.set_sha256(result->sha256);
+  response.set_error(ErrorSummary(result->report.findings));
+  return response;
+}
+
+absl::Status Admin::Load(const Caller& caller, std::string_view name,
+                         const LoadOverrides& overrides) {
+  absl::Status status = registry_.Load(name, overrides);
+  WriteAuditLog(caller, {"load", std::string(name), ActiveVersionDetails(registry_, name)}, status);
+  return status;
+}
+
+absl::Status Admin::Unload(const Caller& caller, std::string_view name) {
+  const AuditRecord audit{"unload", std::string(name), ActiveVersionDetails(registry_, name)};
+  absl::Status status = registry_.Unload(name);
+  WriteAuditLog(caller, audit, status);
+  return status;
+}
+
+void Admin::FillUploadCounts(ServerCounts& counts) const {
+  const absl::MutexLock lock(mutex_);
+  counts.uploads = counts_.uploads;
+  counts.uploaded_bytes = counts_.uploaded_bytes;
+}
+
+absl::Status SetLoadParameter(std::string_view key, std::string value, LoadOverrides& overrides) {
+  constexpr std::string_view kFilePrefix = "file:";
+  if (key == "config") {
+    overrides.config_json = std::move(value);
+  } else if (key.starts_with(kFilePrefix)) {
+    overrides.files[std::string(key.substr(kFilePrefix.size()))] = std::move(value);
+  } else {
+    return Invalid("expected the parameter \"config\" or \"file:<version>/<name>\", but got %s",
+                   Quoted(key));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace onnxd
