@@ -202,7 +202,7 @@ int ListTensors(const Settings& s) {
   const std::vector<Finding> faults =
       ForEachConstant(s.model, {}, [&](const StoredConstant& constant) { listing.Add(constant); });
   if (faults.empty()) return listing.Finish();
-  return PrintResult({.report = {.findings = faults}}, {.subject = s.model}, s.json);
+  return PrintResult(Report{.findings = faults}, {.subject = s.model}, s.json);
 }
 
 }  // namespace
