@@ -16,6 +16,7 @@
 #include "engine/graph/graph.h"
 #include "engine/graph/report.h"
 #include "engine/import/finding_log.h"
+#include "engine/import/nodes/folded_weights.h"
 #include "engine/import/nodes/opsets.h"
 #include "engine/import/tensors/tensor_decoder.h"
 
@@ -41,6 +42,7 @@ struct ImportState {
   bool repairs_float64 = false;
   // By domain, name and overload.
   std::map<std::tuple<std::string, std::string, std::string>, LocalFunction> functions;
+  FoldedWeights folded_weights;
   int64_t nodes = 0;
   // Functions can make a million nodes of a small file, so nodes count against the memory budget
   // while the model is read. They are reserved in blocks, and `unreserved_bytes` is the rest.

@@ -4,6 +4,8 @@
 #include <array>
 #include <cmath>
 
+#include "engine/tensor/half.h"
+
 namespace onnxd {
 
 struct PatternTerm {
@@ -177,13 +179,26 @@ Pattern Constant(const Capture& capture) {
       [](const GraphEditor& graph, ValueId value) { return graph.constant(value) != nullptr; });
 }
 
+namespace {
+
+// A float16 or bfloat16 model has its constants to about 3 digits, even once they are upcast.
+bool IsRoundedToHalf(std::optional<double> found, double exact) {
+  return found == Float16ToFloat(ToFloat16(exact)) ||
+         found == BFloat16ToFloat(ToBFloat16(static_cast<float>(exact)));
+}
+
+}  // namespace
+
 Pattern Number(double value) {
   constexpr double kTolerance = 1e-5;
   const auto is_close = [value](const GraphEditor& graph, ValueId id) {
     const std::optional<double> found = graph.Scalar(id);
     return found && std::abs(*found - value) <= kTolerance * std::abs(value);
   };
-  return Make({.kind = Kind::kNumber, .test = is_close});
+  const auto matches = [=](const GraphEditor& graph, ValueId id) {
+    return is_close(graph, id) || IsRoundedToHalf(graph.Scalar(id), value);
+  };
+  return Make({.kind = Kind::kNumber, .test = matches});
 }
 
 ValueId Match::operator[](const Capture& capture) const {

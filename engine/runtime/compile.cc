@@ -5,6 +5,7 @@
 #include "engine/graph/folding.h"
 #include "engine/graph/subgraph.h"
 #include "engine/ops/common/builtin_operators.h"
+#include "engine/rewrite/half_precision.h"
 #include "engine/rewrite/optimize.h"
 #include "engine/runtime/executor.h"
 #include "engine/weights/packing_scope.h"
@@ -68,6 +69,7 @@ class Compiler {
   }
 
   absl::Status Compile(Graph& graph) {
+    RETURN_IF_ERROR(KeepHalvesInFloat32(graph, BuiltinOperators()));
     if (rewrites_) Rewrite(graph);
     Readers readers(graph);
     for (Node& node : graph.nodes) {
@@ -108,7 +110,7 @@ class Compiler {
   bool Folds(Graph& graph, const Node& node) {
     const NodeOperands operands(node, graph.values);
     return node.op->folding() != Folding::kNever && operands.inputs_are_constant() &&
-           folding_.Grant(operands) &&
+           (IsUpcast(graph, node) || folding_.Grant(operands)) &&
            FoldOperands(*node.op, operands, environment_).value_or(false);
   }
 

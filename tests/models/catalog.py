@@ -6,6 +6,8 @@ from dataclasses import dataclass
 FLOAT_TOLERANCE = 1e-4
 # A value that lands between two 8-bit steps may round either way, and later layers amplify that.
 QUANTIZED_TOLERANCE = 5e-2
+# ONNX Runtime rounds some activations of a float16 model, and onnxd does not.
+HALF_TOLERANCE = 1e-2
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,18 @@ CATALOG = {
     "silero-vad": Recipe("Silero VAD, from the silero-vad package", "speech.silero"),
     "minilm-optimized": Recipe(
         "MiniLM after ONNX Runtime's transformer optimizer", "optimized.fused", ("minilm",)
+    ),
+    "minilm-fp16": Recipe(
+        "MiniLM converted to float16", "optimized.float16", ("minilm", "convert"), HALF_TOLERANCE
+    ),
+    "minilm-fp16-io32": Recipe(
+        "MiniLM converted to float16, with float32 outputs",
+        "optimized.float16",
+        ("minilm", "keep"),
+        HALF_TOLERANCE,
+    ),
+    "minilm-half": Recipe(
+        "MiniLM exported by PyTorch after half()", "text.half_minilm", (), HALF_TOLERANCE
     ),
     "resnet18-qlinear": Recipe(
         "ResNet-18, statically quantized, QLinear operators",

@@ -5,6 +5,7 @@
 #include "engine/base/text.h"
 #include "engine/graph/controlled_serial.h"
 #include "engine/ops/common/builtin_operators.h"
+#include "engine/rewrite/half_precision.h"
 
 namespace onnxd {
 namespace {
@@ -13,24 +14,24 @@ namespace {
 // such branches for the shapes that a model was not traced with.
 class Unreachable final : public Operator {
  public:
-  Unreachable(absl::Status fault, std::vector<ValueInfo> outputs)
-      : fault_(std::move(fault)), outputs_(std::move(outputs)) {}
+  Unreachable(absl::Status error, std::vector<ValueInfo> outputs)
+      : error_(std::move(error)), outputs_(std::move(outputs)) {}
 
   absl::Status Infer(InferContext& ctx) const override {
     for (int i = 0; i < ctx.num_outputs(); ++i) ctx.set_output(i, outputs_[i]);
     return absl::OkStatus();
   }
   Kernel Prepare(const PrepareContext& /*ctx*/) const override {
-    return [this](RunContext& /*run*/) { return fault_; };
+    return [this](RunContext& /*run*/) { return error_; };
   }
   Folding folding() const override { return Folding::kNever; }
 
  private:
-  absl::Status fault_;
+  absl::Status error_;
   std::vector<ValueInfo> outputs_;
 };
 
-Node MakeUnreachable(Graph& graph, const Node& node, const absl::Status& fault) {
+Node MakeUnreachable(Graph& graph, const Node& node, const absl::Status& error) {
   std::vector<ValueInfo> outputs(node.outputs.size());
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (node.outputs[i] == kNoValue) continue;
@@ -40,7 +41,7 @@ Node MakeUnreachable(Graph& graph, const Node& node, const absl::Status& fault) 
   return {.op_type = "Unreachable",
           .place = node.place,
           .outputs = node.outputs,
-          .op = std::make_shared<Unreachable>(fault, std::move(outputs))};
+          .op = std::make_shared<Unreachable>(error, std::move(outputs))};
 }
 
 // True if the node has been replaced by constants.
@@ -53,12 +54,19 @@ absl::StatusOr<bool> InferAndFold(ImportState& state, Graph& graph, const Node& 
                                                      HumanBytes(MemoryBudget())));
   }
   if (operands.outputs_are_constant()) return true;
-  if (node.op->folding() != Folding::kAtOnce || !operands.inputs_are_constant() ||
-      !state.folding.Grant(operands)) {
-    return false;
+  if (node.op->folding() != Folding::kAtOnce || !operands.inputs_are_constant()) return false;
+  Tensor* const shared = state.folded_weights.ResultOf(graph, node);
+  if (shared != nullptr && *shared) {
+    *operands.outputs[0] = ValueInfo::Holding(*shared);
+    return true;
   }
+  // Left unfolded, half-precision weights would be upcast and packed on every run.
+  if (!IsUpcast(graph, node) && !state.folding.Grant(operands)) return false;
   ControlledSerial serial(state.folding.control());
-  return FoldOperands(*node.op, operands, {serial, state.folding.control()});
+  ASSIGN_OR_RETURN(const bool folded,
+                   FoldOperands(*node.op, operands, {serial, state.folding.control()}));
+  if (shared != nullptr) *shared = operands.outputs[0]->constant;
+  return folded;
 }
 
 bool RanksWithinLimit(ImportState& state, const NodeOperands& operands, const Place& place) {
@@ -85,10 +93,10 @@ void EmitNode(ImportState& state, GraphDraft& draft, Node node, const Place& pla
     return;
   }
   if (!folded.ok()) {
-    const absl::Status& fault = folded.status();
+    const absl::Status& error = folded.status();
     state.log.Fail("node-inputs-invalid", place,
-                   {fault.code(), absl::StrCat(fault.message(), DescribeInputs(operands.info()))});
-    state.abandoned |= absl::IsDeadlineExceeded(fault);
+                   {error.code(), absl::StrCat(error.message(), DescribeInputs(operands.info()))});
+    state.abandoned |= absl::IsDeadlineExceeded(error);
   }
   for (ValueInfo* output : operands.outputs) {
     if (output != nullptr) *output = ValueInfo();
@@ -97,17 +105,10 @@ void EmitNode(ImportState& state, GraphDraft& draft, Node node, const Place& pla
 
 void EmitCast(ImportState& state, GraphDraft& draft, ValueId from, DType type, ValueId to,
               const Place& served) {
-  Node cast = {.op_type = "Cast",
-               .version = 13,
-               .place = served.text,
-               .inputs = {from},
-               .outputs = {to},
-               .attributes = {{"to", static_cast<int64_t>(type)}}};
-  OperatorOr op = BuiltinOperators().Make(kOnnxDomain, "Cast", cast.attributes,
-                                          NodeOperands(cast, draft.graph.values).info());
-  if (!op.ok()) return state.log.Fail("attribute-invalid", served, op.status());
-  cast.op = *std::move(op);
-  EmitNode(state, draft, std::move(cast), served);
+  absl::StatusOr<Node> cast =
+      MakeImplicitCast(draft.graph, BuiltinOperators(), from, type, to, served.text);
+  if (!cast.ok()) return state.log.Fail("attribute-invalid", served, cast.status());
+  EmitNode(state, draft, *std::move(cast), served);
 }
 
 }  // namespace onnxd

@@ -4,11 +4,11 @@
 
 namespace onnxd {
 
-// Infers a node whose operator is made and whose inputs are sound, and then folds it or appends it
-// to the graph. After an error in the log, its outputs are faulty.
+// Infers a node whose operator is made and whose inputs are valid, and then folds it or appends it
+// to the graph. After an error in the log, its outputs are invalid.
 void EmitNode(ImportState& state, GraphDraft& draft, Node node, const Place& place);
 
-// Emits a Cast from `from` into `to`, on behalf of `served`.
+// Emits an implicit Cast from `from` into `to`, on behalf of `served`.
 void EmitCast(ImportState& state, GraphDraft& draft, ValueId from, DType type, ValueId to,
               const Place& served);
 

@@ -38,6 +38,7 @@ HEADLINE = [
     Row("minilm-16", "MiniLM-L6, 16 tokens", "minilm", 0, 1.15),
     Row("minilm-128", "MiniLM-L6, 128 tokens", "minilm", 1, 1.1),
     Row("minilm-varied", "MiniLM-L6, changing length", "minilm", 1, 1.1, False, changing_lengths),
+    Row("minilm-fp16", "float16 MiniLM-L6, 128 tokens", "minilm-fp16", 1),
     Row("vit-b", "ViT-B/16", "vit-b", goal=1.05),
     Row("distilgpt2", "distilgpt2, one step", "distilgpt2", goal=1.05, fixed_shapes=False),
     Row("minilm-int8", "int8 MiniLM-L6, 128 tokens", "minilm-int8", 1),

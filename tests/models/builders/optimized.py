@@ -1,8 +1,9 @@
-"""Other models of the catalog, after ONNX Runtime's quantizer or optimizer."""
+"""Other models of the catalog, after ONNX Runtime's quantizer, optimizer or float16 converter."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
+import onnx
 from onnxruntime import quantization
 
 from tests.models import zoo
@@ -47,4 +48,13 @@ def fused(path: Path, source: str) -> list[Tensors]:
 
     samples = _samples_of(source)
     optimize_model(str(zoo.model_path(source)), "bert").save_model_to_file(str(path))
+    return samples
+
+
+def float16(path: Path, source: str, io_types: str) -> list[Tensors]:
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    samples = _samples_of(source)
+    model = onnx.load(zoo.model_path(source))
+    onnx.save(convert_float_to_float16(model, keep_io_types=io_types == "keep"), path)
     return samples

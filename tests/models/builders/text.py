@@ -45,6 +45,14 @@ def minilm(path: Path) -> list[Tensors]:
     return _bert_samples("token_type_ids")
 
 
+def half_minilm(path: Path) -> list[Tensors]:
+    model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").half()
+    module = Adapter(model, lambda inner, ids, mask, types: inner(ids, mask, types)[0])
+    samples = _bert_samples("token_type_ids")
+    export(module, path, samples[-1], ["hidden"], _free_sequences(*samples[-1], "hidden"))
+    return samples
+
+
 def small_bert(path: Path) -> list[Tensors]:
     config = transformers.BertConfig(
         hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
