@@ -100,7 +100,8 @@ bool MergeKeyParts(const AttentionArgs& args, const Workspace& workspace, int64_
       AddWeightedRows<1>(&share, workspace.part_outputs + row_of(part) * width, 0, width, output);
       total += share;
     }
-    if (!ScaleToFinite(output, width, 1 / total)) return false;
+    const float factor = 1 / total;
+    if (!ScaleToFinite(output, 0, 1, width, &factor)) return false;
   }
   return true;
 }

@@ -88,48 +88,61 @@ class Head {
   void RunBlock(int64_t first, int64_t rows, float* output, int64_t output_stride,
                 SoftmaxState* states) const {
     // Keys that no query of the block sees are left out of both matmuls.
-    const KeyRange seen = {Visible(first).begin, Visible(first + rows - 1).end};
+    const KeyRange top = Visible(first);
+    const KeyRange bottom = Visible(first + rows - 1);
+    const KeyRange seen = {top.begin, bottom.end};
+    const bool all_see_all = top.end == seen.end && bottom.begin == seen.begin;
     const KeyRange scored = ScoredKeys(seen);
-    const bool starts_vary = Visible(first + rows - 1).begin > scored.begin;
+    const bool starts_vary = bottom.begin > scored.begin;
     const int64_t stride = RoundUp(scored.size(), kScoreLanes) + (starts_vary ? kScoreLanes : 0);
-    const auto scores_at = [&](int64_t row, int64_t key) {
-      return scores_ + row * stride + (key - scored.begin);
-    };
     Score(first, rows, scored, stride);
+    if (args_.softcap > 0 || scores_all_keys_) {
+      for (int64_t row = 0; row < rows; ++row) Cap(first + row, scored, scores_ + row * stride);
+    }
 
     // Each step ends in a long chain of dependent instructions. Taking all the rows through one
     // step before the next lets those chains overlap.
+    Row storage[kMaxBlockQueries];
+    const std::span<Row> block(storage, rows);
     for (int64_t row = 0; row < rows; ++row) {
-      Cap(first + row, scored, scores_at(row, scored.begin));
-      const KeyRange visible = Visible(first + row);
-      states[row].peak = Mask(first + row, visible, scores_at(row, visible.begin));
+      const KeyRange keys = all_see_all ? seen : Visible(first + row);
+      block[row] = {first + row, keys, scores_ + row * stride + (keys.begin - scored.begin),
+                    kMinusInfinity};
     }
+    Mask(block);
     // Normalizing the output, which is shorter than the weights, saves a pass over them.
     float factors[kMaxBlockQueries];
     for (int64_t row = 0; row < rows; ++row) {
-      const KeyRange visible = Visible(first + row);
-      float* weights = scores_at(row, visible.begin);
-      states[row] = Exponentiate(first + row, visible, states[row].peak, weights);
+      states[row] = Exponentiate(block[row]);
       factors[row] = states[row].sum == 0 ? 1 : 1 / states[row].sum;
-      std::fill(scores_at(row, seen.begin), weights, 0.0f);
-      std::fill(scores_at(row, visible.end), scores_at(row, seen.end), 0.0f);
-      Report(ScoreStage::kNormalized, first + row, visible, weights, factors[row]);
     }
-    WeighValues(rows, seen, scores_at(0, seen.begin), stride, output, output_stride);
-    bool may_have_overflowed = false;
-    for (int64_t row = 0; row < rows; ++row) {
-      const bool finite =
-          ScaleToFinite(output + row * output_stride, sizes_.value_head_size, factors[row]);
-      may_have_overflowed |= !finite && std::isfinite(factors[row]);
+    for (int64_t row = 0; row < rows && (!all_see_all || args_.scores.data != nullptr); ++row) {
+      const auto& [query, keys, weights, peak] = block[row];
+      std::fill(weights - (keys.begin - seen.begin), weights, 0.0f);
+      std::fill(weights + keys.size(), weights + (seen.end - keys.begin), 0.0f);
+      Report(ScoreStage::kNormalized, query, keys, weights, factors[row]);
     }
-    if (!may_have_overflowed) return;
+
+    float* weights = scores_ + (seen.begin - scored.begin);
+    WeighValues(rows, seen, weights, stride, output, output_stride);
+    if (ScaleToFinite(output, output_stride, rows, sizes_.value_head_size, factors)) return;
     // A sum of huge values can overflow where their weighted mean does not.
     for (int64_t row = 0; row < rows; ++row)
-      ScaleRow(scores_at(row, seen.begin), seen.size(), factors[row]);
-    WeighValues(rows, seen, scores_at(0, seen.begin), stride, output, output_stride);
+      ScaleRow(weights + row * stride, seen.size(), factors[row]);
+    WeighValues(rows, seen, weights, stride, output, output_stride);
   }
 
  private:
+  // One query of a block.
+  struct Row {
+    int64_t query;
+    // Those that it sees, and their scores.
+    KeyRange keys;
+    float* scores;
+    // The largest masked score. Like RowPeak, it may miss a NaN.
+    float peak;
+  };
+
   const float* Key(int64_t k) const { return args_.key.At(sample_, head_ / args_.group, k); }
   const float* Value(int64_t k) const { return args_.value.At(sample_, head_ / args_.group, k); }
 
@@ -178,33 +191,48 @@ class Head {
     return mask.At(sample_, head_, query) + (extent_.first_mask_column + key) * mask.column_stride;
   }
 
-  // Returns the largest of the masked scores. Like RowPeak, it may miss a NaN.
-  float Mask(int64_t query, KeyRange keys, float* scores) const {
-    float peak = kMinusInfinity;
-    if (keys.size() > 0) {
-      if (args_.edit_scores) {
-        args_.edit_scores(head_, extent_.first_query + query, keys.begin,
-                          {scores, static_cast<size_t>(keys.size())});
-      }
-      for (const ScoreMask& mask : args_.masks) {
-        if (mask.condition.data != nullptr) {
-          FillWhere(mask, MaskRow(mask.condition, query, keys.begin), keys.size(), scores);
-        } else {
-          peak = AddBias(MaskRow(mask.bias, query, keys.begin), mask.bias.column_stride,
-                         keys.size(), scores);
-        }
-      }
-      if (args_.masks.empty() || args_.masks.back().condition.data != nullptr) {
-        constexpr float kNoBias = 0;
-        peak = AddBias(&kNoBias, 0, keys.size(), scores);
+  // Also sets the rows' peaks.
+  void Mask(std::span<Row> block) const {
+    if (args_.edit_scores) {
+      for (const Row& row : block) {
+        if (row.keys.size() == 0) continue;
+        args_.edit_scores(head_, extent_.first_query + row.query, row.keys.begin,
+                          {row.scores, static_cast<size_t>(row.keys.size())});
       }
     }
-    Report(ScoreStage::kMasked, query, keys, scores);
-    return peak;
+    for (const ScoreMask& mask : args_.masks) {
+      if (mask.condition.data == nullptr) {
+        AddToBlock(mask.bias, block);
+        continue;
+      }
+      for (const Row& row : block) {
+        if (row.keys.size() == 0) continue;
+        FillWhere(mask, MaskRow(mask.condition, row.query, row.keys.begin), row.keys.size(),
+                  row.scores);
+      }
+    }
+    if (args_.masks.empty() || args_.masks.back().condition.data != nullptr) {
+      constexpr float kZero = 0;
+      AddToBlock({.data = &kZero, .column_stride = 0}, block);
+    }
+    if (args_.scores.data == nullptr) return;
+    for (const Row& row : block) Report(ScoreStage::kMasked, row.query, row.keys, row.scores);
+  }
+
+  void AddToBlock(const HeadArray<const float>& bias, std::span<Row> block) const {
+    if (keys_.size() == 0) return;
+    const float* origin = MaskRow(bias, 0, 0);
+    const int64_t row_stride = bias.row_stride;
+    const int64_t step = bias.column_stride;
+    for (Row& row : block) {
+      if (row.keys.size() == 0) continue;
+      row.peak = AddBias(origin + row.query * row_stride + row.keys.begin * step, step,
+                         row.keys.size(), row.scores);
+    }
   }
 
   // A key part with only masked keys has no weight, whatever the whole row turns out to be.
-  bool IsFullyMasked(int64_t query, KeyRange keys, const float* scores) const {
+  HWY_NOINLINE bool IsFullyMasked(int64_t query, KeyRange keys, const float* scores) const {
     const auto all_masked = [&](const float* row, int64_t step) {
       return std::all_of(row, row + (step == 0 ? 1 : keys.size()),
                          [](float score) { return score == kMinusInfinity; });
@@ -218,7 +246,8 @@ class Head {
   }
 
   // Turns one query's scores into weights that are not yet normalized.
-  SoftmaxState Exponentiate(int64_t query, KeyRange keys, float peak, float* scores) const {
+  HWY_INLINE SoftmaxState Exponentiate(const Row& row) const {
+    auto [query, keys, scores, peak] = row;
     const bool has_sink = sink_ != kMinusInfinity;
     const bool has_peak = peak > kMinusInfinity;
     if (keys.size() > 0 && (has_peak || !IsFullyMasked(query, keys, scores))) {

@@ -97,17 +97,21 @@ HWY_INLINE void FillWhere(const ScoreMask& mask, const bool* condition, int64_t 
   });
 }
 
-// Like ScaleRow, and true if every result is finite.
-HWY_INLINE bool ScaleToFinite(float* row, int64_t size, float factor) {
+// Multiplies each of `count` rows by its factor. True if every result is finite.
+HWY_INLINE bool ScaleToFinite(float* rows, int64_t stride, int64_t count, int64_t size,
+                              const float* factors) {
   const hn::ScalableTag<float> d;
-  const auto factors = hn::Set(d, factor);
-  // Zero times an infinity or a NaN is NaN.
+  // Zero times an infinity or a NaN is NaN, which Or keeps.
   auto zeros = hn::Zero(d);
-  ForVectors(size, [&](int64_t i, auto lanes) HWY_ATTR {
-    const auto scaled = hn::Mul(LoadSome(d, row + i, lanes), factors);
-    StoreSome(scaled, d, row + i, lanes);
-    zeros = hn::MulAdd(scaled, hn::Zero(d), zeros);
-  });
+  for (int64_t k = 0; k < count; ++k) {
+    float* row = rows + k * stride;
+    const auto factor = hn::Set(d, factors[k]);
+    ForVectors(size, [&](int64_t i, auto lanes) HWY_ATTR {
+      const auto scaled = hn::Mul(LoadSome(d, row + i, lanes), factor);
+      StoreSome(scaled, d, row + i, lanes);
+      zeros = hn::Or(zeros, hn::Mul(scaled, hn::Zero(d)));
+    });
+  }
   return hn::AllFalse(d, hn::IsNaN(zeros));
 }
 
