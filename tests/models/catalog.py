@@ -44,6 +44,8 @@ CATALOG = {
     "resnet18": Recipe("timm/resnet18.a1_in1k", "vision.pretrained", ("resnet18.a1_in1k",)),
     "vit-b": Recipe("google/vit-base-patch16-224, TorchScript exporter", "vision.vit", ("script",)),
     "distilgpt2": Recipe("distilbert/distilgpt2 with its key-value cache", "text.distilgpt2"),
+    "smollm2": Recipe("SmolLM2-135M-Instruct from GenAI's builder", "genai.smollm2", ("fp32",)),
+    "smollm2-int4": Recipe("SmolLM2-135M-Instruct with 4-bit weights", "genai.smollm2", ("int4",)),
     "minilm-int8": Recipe(
         "MiniLM, dynamically quantized", "optimized.dynamic", ("minilm",), QUANTIZED_TOLERANCE
     ),

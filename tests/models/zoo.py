@@ -57,7 +57,21 @@ def reference_session(path: Path) -> onnxruntime.InferenceSession:
     options.log_severity_level = 3
     # Without VNNI, ONNX Runtime's default 8-bit kernels saturate their 16-bit sums.
     options.add_session_config_entry("session.x64quantprecision", "1")
-    return onnxruntime.InferenceSession(for_onnx_runtime(path), options)
+    model = onnx.load(path, load_external_data=False)
+    levels = [
+        attribute
+        for node in model.graph.node
+        for attribute in node.attribute
+        if node.op_type == "MatMulNBits" and attribute.name == "accuracy_level"
+    ]
+    if not levels:
+        return onnxruntime.InferenceSession(for_onnx_runtime(path), options)
+    # A higher level lets ONNX Runtime round the activations to int8, which would hide our errors.
+    for level in levels:
+        level.i = 1
+    folder_key = "session.model_external_initializers_file_folder_path"
+    options.add_session_config_entry(folder_key, str(path.parent))
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
 def run_reference(session: onnxruntime.InferenceSession, inputs: Tensors) -> Tensors:
