@@ -14,7 +14,8 @@ onnxd_header_set(onnx_headers HEADERS onnx/defs/schema.h LIBRARIES ONNX::onnx ON
 
 set(HEADER_SET common_headers)
 onnxd_layer(base absl::status absl::statusor absl::str_format absl::strings absl::function_ref
-            absl::inlined_vector absl::flat_hash_map absl::flat_hash_set utf8_range::utf8_validity)
+            absl::inlined_vector absl::flat_hash_map absl::flat_hash_set absl::synchronization
+            utf8_range::utf8_validity)
 onnxd_layer(tensor onnxd_base)
 onnxd_layer(graph onnxd_tensor)
 onnxd_layer(weights onnxd_tensor absl::hash absl::synchronization)

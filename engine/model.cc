@@ -7,7 +7,6 @@
 
 #include "engine/base/guarded.h"
 #include "engine/base/text.h"
-#include "engine/graph/controlled_serial.h"
 #include "engine/import/finding_log.h"
 #include "engine/import/importer.h"
 #include "engine/runtime/batch_chunks.h"
@@ -25,7 +24,7 @@ constexpr int64_t kBytesWorthTrimming = 4 << 20;
 void WithThreads(const LoadOptions& options, const RunControl& control, int threads,
                  absl::FunctionRef<void(Parallel&)> work) {
   if (options.threads) return options.threads->Execute(control, threads, work);
-  ControlledSerial serial(control);
+  Serial serial([&control] { return control.Interrupted(); });
   work(serial);
 }
 
@@ -107,6 +106,8 @@ class LoadedModel final : public Model {
     // By input spec; null where it is left out.
     absl::InlinedVector<const Value*, 8> inputs;
     absl::InlinedVector<int, 8> outputs;
+    // By output spec; empty if the request names none.
+    absl::InlinedVector<bool, 32> wanted;
     bool overrides = false;
   };
 
@@ -126,10 +127,10 @@ class LoadedModel final : public Model {
     for (size_t i = 0; i < inputs().size(); ++i) {
       if (request.inputs[i] == nullptr) RETURN_IF_ERROR(CheckInput(inputs()[i], Value(), 0));
     }
-    absl::InlinedVector<bool, 32> asked_for(wanted.empty() ? 0 : outputs().size());
+    request.wanted.resize(wanted.empty() ? 0 : outputs().size());
     for (const std::string& name : wanted) {
       ASSIGN_OR_RETURN(const int index, output_index_.Find(name));
-      if (std::exchange(asked_for[index], true)) {
+      if (std::exchange(request.wanted[index], true)) {
         return Invalid("output %s must be asked for once, but is asked for twice", Quoted(name));
       }
       request.outputs.push_back(index);
@@ -150,13 +151,13 @@ class LoadedModel final : public Model {
       const Value* value = request.inputs[spec];
       fed.push_back(value != nullptr && !value->is_none() ? *value : Value(fallback));
     }
-    const bool may_slice = report_.summary.batching.rows_independent && !request.overrides &&
+    const bool may_chunk = report_.summary.batching.rows_independent && !request.overrides &&
                            options.profile == nullptr;
     absl::StatusOr<std::vector<Value>> results = std::vector<Value>();
     WithThreads(options_, options.control, options.threads, [&](Parallel& parallel) {
       const RunEnvironment environment = {parallel, options.control};
-      results = may_slice ? RunInSlices(variant->program, fed, environment)
-                          : variant->program.Run(fed, environment, options.profile);
+      Program::Lease lease(variant->program, environment, request.wanted, options.profile);
+      results = may_chunk ? RunInChunks(lease, fed) : lease.Run(fed);
     });
     RETURN_IF_ERROR(results.status());
     std::vector<NamedValue> named;

@@ -3,14 +3,16 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdlib>
-#include <mutex>
 #include <set>
 
 #include "absl/container/inlined_vector.h"
+#include "absl/synchronization/mutex.h"
 #include "engine/base/poison.h"
 #include "engine/base/resources.h"
+#include "engine/base/setting_names.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 
@@ -19,19 +21,68 @@ namespace {
 
 constexpr int64_t kHugePage = 2 << 20;
 
-struct MemoryTracker {
+class MemoryTracker {
+ public:
   std::atomic<int64_t> budget{AvailableMemory() / 10 * 9};
-  std::atomic<int64_t> in_use{0};
-  std::mutex mutex;
-  std::set<const Reclaimable*> reclaimable;  // Guarded by `mutex`.
+  // In a cache line of its own, since every reservation writes it.
+  alignas(kAlignment) std::atomic<int64_t> in_use{0};
 
+  // One addition, which never has to be retried however many threads compete.
   bool Take(int64_t bytes) {
-    int64_t used = in_use.load();
-    do {
-      if (bytes > budget.load() - used) return false;
-    } while (!in_use.compare_exchange_weak(used, used + bytes));
-    return true;
+    if (Shortfall(bytes) > 0) return false;
+    if (in_use.fetch_add(bytes) <= budget - bytes) return true;
+    in_use -= bytes;
+    return false;
   }
+
+  // Take, after freeing enough of the reclaimable memory.
+  bool ReclaimAndTake(int64_t bytes) {
+    const absl::MutexLock lock(mutex_);
+    if (!CanCover(Shortfall(bytes))) return false;
+    for (Owners& owners : owners_) {
+      // Owners take turns, so that one does not always pay for the others.
+      for (size_t i = 0; i < owners.all.size(); ++i) {
+        if (Take(bytes)) return true;
+        auto next = owners.all.upper_bound(owners.last_released);
+        if (next == owners.all.end()) next = owners.all.begin();
+        owners.last_released = *next;
+        (*next)->Release(std::max<int64_t>(Shortfall(bytes), 0));
+      }
+    }
+    return Take(bytes);
+  }
+
+  void Add(const Reclaimable* memory, Reclaimable::Cost cost) {
+    const absl::MutexLock lock(mutex_);
+    owners_[static_cast<size_t>(cost)].all.insert(memory);
+  }
+  void Remove(const Reclaimable* memory, Reclaimable::Cost cost) {
+    const absl::MutexLock lock(mutex_);
+    owners_[static_cast<size_t>(cost)].all.erase(memory);
+  }
+
+ private:
+  struct Owners {
+    std::set<const Reclaimable*> all;
+    // Only compared: it may have been destroyed.
+    const Reclaimable* last_released = nullptr;
+  };
+
+  int64_t Shortfall(int64_t bytes) const { return bytes - (budget - in_use); }
+
+  bool CanCover(int64_t shortfall) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    for (const Owners& owners : owners_) {
+      for (const Reclaimable* memory : owners.all) {
+        if (shortfall <= 0) return true;
+        shortfall -= memory->held();
+      }
+    }
+    return shortfall <= 0;
+  }
+
+  alignas(kAlignment) absl::Mutex mutex_;
+  // By Reclaimable::Cost.
+  std::array<Owners, 2> owners_ ABSL_GUARDED_BY(mutex_);
 };
 
 MemoryTracker& Tracker() {
@@ -118,6 +169,8 @@ struct SharedBlock {
 SpareBlocks::SpareBlocks() : free_list_(std::make_unique<FreeList>()) {}
 SpareBlocks::~SpareBlocks() = default;
 
+int64_t SpareBlocks::bytes() const { return free_list_->held; }
+
 SpareBlocks::Use::Use(SpareBlocks& spares) : outermost_(active_free_list == nullptr) {
   if (outermost_) active_free_list = spares.free_list_.get();
 }
@@ -132,17 +185,17 @@ int64_t MemoryInUse() { return Tracker().in_use; }
 
 absl::StatusOr<Reservation> Reservation::Make(int64_t bytes) {
   MemoryTracker& tracker = Tracker();
-  bool taken = bytes >= 0 && tracker.Take(bytes);
-  if (!taken && bytes >= 0 && bytes <= tracker.budget) {
-    const std::lock_guard lock(tracker.mutex);
-    for (const Reclaimable* memory : tracker.reclaimable) memory->Release();
-    if (active_free_list != nullptr) *active_free_list = {};
+  bool taken = bytes == 0;
+  if (bytes > 0 && bytes <= tracker.budget) {
     taken = tracker.Take(bytes);
+    if (!taken && active_free_list != nullptr) *active_free_list = {};
+    taken = taken || tracker.ReclaimAndTake(bytes);
   }
   if (!taken) {
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "needs %s of memory, but %s of the %s that --memory-budget allows are in use",
-        HumanBytes(bytes), HumanBytes(tracker.in_use), HumanBytes(tracker.budget)));
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("needs %s of memory, but %s of the %s that %s allows are in use",
+                        HumanBytes(bytes), HumanBytes(tracker.in_use), HumanBytes(tracker.budget),
+                        SettingName(Setting::kMemoryBudget)));
   }
   Reservation reservation;
   reservation.bytes_ = bytes;
@@ -153,15 +206,16 @@ Reservation::~Reservation() {
   if (bytes_ != 0) Tracker().in_use -= bytes_;
 }
 
-Reclaimable::Reclaimable(void (*release)(void*), void* owner) : release_(release), owner_(owner) {
-  const std::lock_guard lock(Tracker().mutex);
-  Tracker().reclaimable.insert(this);
+Reclaimable::Reclaimable(Cost cost, std::function<int64_t()> held,
+                         std::function<void(int64_t)> release)
+    : cost_(cost), held_(std::move(held)), release_(std::move(release)) {
+  Tracker().Add(this, cost_);
 }
 
-Reclaimable::~Reclaimable() {
-  const std::lock_guard lock(Tracker().mutex);
-  Tracker().reclaimable.erase(this);
-}
+Reclaimable::Reclaimable(void (*release)(void*), void* owner)
+    : Reclaimable(Cost::kLow, MemoryInUse, [release, owner](int64_t) { release(owner); }) {}
+
+Reclaimable::~Reclaimable() { Tracker().Remove(this, cost_); }
 
 absl::StatusOr<Buffer> Buffer::Allocate(int64_t bytes) {
   auto shared = std::make_shared<SharedBlock>();

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <utility>
 
@@ -42,20 +43,30 @@ class Reservation {
   int64_t bytes_ = 0;
 };
 
-// Memory that can be freed at any time, such as idle arenas. Reservation::Make releases it before
-// it refuses. `release` must not reserve memory.
+// Memory that can be freed at any time, such as idle arenas. Reservation::Make frees as much of it
+// as it needs, and none if all of it would not be enough. The callbacks run under a process-wide
+// mutex, so they must not reserve memory, nor create or destroy a Reclaimable.
 class Reclaimable {
  public:
+  // What is cheap to make again is freed first.
+  enum class Cost : uint8_t { kLow, kHigh };
+
+  // `held` tells how many bytes could be freed now. `release` frees at least the bytes that it is
+  // asked for, or else all.
+  Reclaimable(Cost cost, std::function<int64_t()> held, std::function<void(int64_t)> release);
+  // For memory of unknown size, which is freed all at once.
   Reclaimable(void (*release)(void*), void* owner);
   Reclaimable(const Reclaimable&) = delete;
   Reclaimable& operator=(const Reclaimable&) = delete;
   ~Reclaimable();
 
-  void Release() const { release_(owner_); }
+  int64_t held() const { return held_(); }
+  void Release(int64_t bytes = INT64_MAX) const { release_(bytes); }
 
  private:
-  void (*release_)(void*);
-  void* owner_;
+  Cost cost_;
+  std::function<int64_t()> held_;
+  std::function<void(int64_t)> release_;
 };
 
 // Uninitialized memory, aligned to kAlignment. Copies share it.
@@ -82,6 +93,8 @@ class SpareBlocks {
  public:
   SpareBlocks();
   ~SpareBlocks();
+
+  int64_t bytes() const;
 
   // While it lives, this thread's Buffers come from `spares` and go back there. Inside another
   // Use it does nothing.

@@ -67,7 +67,8 @@ int AvailableCpus(const std::string& root) {
 int64_t AvailableMemory(const std::string& root) {
   int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   for (const fs::path& folder : CgroupFolders(root, "memory")) {
-    for (const char* file : {"memory.max", "memory.limit_in_bytes"}) {
+    // Past memory.high the kernel throttles the process, which is an outage too.
+    for (const char* file : {"memory.max", "memory.high", "memory.limit_in_bytes"}) {
       if (const int64_t limit = ReadNumber(folder / file); limit > 0) {
         bytes = std::min(bytes, limit);
       }

@@ -10,7 +10,7 @@ namespace onnxd {
 // `root` stands for "/", so that tests can supply /proc/self/cgroup and /sys/fs/cgroup.
 int AvailableCpus(const std::string& root = "/");
 
-// Physical memory in bytes, or the limit of cgroup v1 or v2 if that is lower.
+// Physical memory in bytes, or the limit of cgroup v1 or v2 (memory.max or memory.high) if lower.
 int64_t AvailableMemory(const std::string& root = "/");
 
 }  // namespace onnxd

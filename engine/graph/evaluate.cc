@@ -27,9 +27,7 @@ absl::Status RunKernel(const Kernel& kernel, const NodeInfo& node,
   if (kernel.scratch_bytes != 0) {
     ASSIGN_OR_RETURN(scratch, Buffer::Allocate(kernel.scratch_bytes));
   }
-  ASSIGN_OR_RETURN(const Reservation room, ReserveStringOutputs(inputs, outputs));
-  RunContext run(inputs, outputs, scratch.data(), environment);
-  return kernel.run(run);
+  return RunCountingStrings(kernel, inputs, outputs, scratch.data(), environment);
 }
 
 }  // namespace

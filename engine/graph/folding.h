@@ -1,6 +1,7 @@
 // Constant folding.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <span>
@@ -22,9 +23,12 @@ int64_t StaticBytes(std::span<const ValueInfo* const> infos);
 // its inputs, such as a large ConstantOfShape, is cheaper to run each time than to keep.
 class FoldingBudget {
  public:
-  explicit FoldingBudget(const ModelLimits& limits)
+  // Folding also stops when `load` says to.
+  explicit FoldingBudget(const ModelLimits& limits, const RunControl& load = {})
       : bytes_left_(limits.max_folded_bytes),
-        control_{RunControl::Clock::now() + std::chrono::seconds(limits.max_folding_seconds)} {}
+        control_{std::min(load.deadline, RunControl::Clock::now() +
+                                             std::chrono::seconds(limits.max_folding_seconds)),
+                 load.cancelled} {}
 
   // True if the node's outputs may be kept, in which case they are counted.
   bool Grant(const NodeOperands& operands);

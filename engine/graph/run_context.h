@@ -22,6 +22,7 @@ struct RunControl {
 
   // CANCELLED or DEADLINE_EXCEEDED once the run should stop.
   absl::Status Check() const;
+  bool Interrupted() const { return !Check().ok(); }
 };
 
 // What all the nodes of one run share.
@@ -71,8 +72,8 @@ class RunContext {
   Parallel& parallel() const { return environment_.parallel; }
   const RunEnvironment& environment() const { return environment_; }
 
-  // The executor checks between nodes. A kernel checks in any loop whose work can grow much faster
-  // than the size of its inputs and outputs.
+  // The executor checks between nodes, and Parallel::ForRanges between ranges. A kernel checks in
+  // any other loop that can take more than some milliseconds; see WorkMeter.
   absl::Status CheckInterrupt() const { return environment_.control.Check(); }
 
  private:

@@ -2,15 +2,16 @@
 
 #include <span>
 
-#include "engine/base/memory.h"
-#include "engine/tensor/value.h"
+#include "engine/graph/operator.h"
 
 namespace onnxd {
 
-// The characters of strings are stored outside their tensors, so the budget does not see them. This
-// reserves what a kernel may write into its allocated string outputs, for as long as it runs. That
-// refuses a node that would copy one long string a billion times.
-absl::StatusOr<Reservation> ReserveStringOutputs(std::span<const Value* const> inputs,
-                                                 std::span<Value* const> outputs);
+// Runs a kernel, and counts the characters of its string outputs against the memory budget. Before
+// it runs, this reserves the most that it may copy into its allocated outputs, which refuses a node
+// that would copy one long string a billion times. Afterwards each output holds a reservation for
+// what was really written.
+absl::Status RunCountingStrings(const Kernel& kernel, std::span<const Value* const> inputs,
+                                std::span<Value* const> outputs, std::byte* scratch,
+                                const RunEnvironment& environment);
 
 }  // namespace onnxd

@@ -11,11 +11,22 @@ namespace onnxd {
 // How If, Loop and Scan reach the runtime, which lies above them.
 class SubgraphRunner {
  public:
+  // Runs the graph any number of times, on one thread. It keeps its arena and its last plan, so the
+  // iterations of a loop take no lock.
+  class Session {
+   public:
+    virtual ~Session() = default;
+
+    // The graph's inputs are `own` and then `captured`. It takes the values out of `own`, and may
+    // overwrite those that nothing else shares. The outputs borrow nothing.
+    virtual absl::StatusOr<std::vector<Value>> Run(std::span<Value> own,
+                                                   std::span<const Value> captured) = 0;
+  };
+
   virtual ~SubgraphRunner() = default;
 
-  // The outputs borrow nothing. Thread-safe.
-  virtual absl::StatusOr<std::vector<Value>> Run(std::span<const Value> inputs,
-                                                 const RunEnvironment& environment) const = 0;
+  // `environment` must outlive the session. Thread-safe.
+  virtual std::unique_ptr<Session> Open(const RunEnvironment& environment) const = 0;
 };
 
 // A graph in an attribute. It is closed: its inputs are its own, followed by the outer values that

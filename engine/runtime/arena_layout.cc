@@ -27,7 +27,7 @@ class FreeList {
       if (size > bytes) holes_.emplace(offset + bytes, size - bytes);
       return offset;
     }
-    // Past any real memory, sizes only have to stay large; the budget then refuses the arena.
+    // Clamped against overflow: the budget refuses an arena of this size anyway.
     const int64_t offset = std::min(top_, kBeyondMemory);
     top_ = offset + bytes;
     peak_ = std::max(peak_, top_);
@@ -67,7 +67,7 @@ class FreeList {
 
 class Layout {
  public:
-  Layout(const Graph& graph, Plan& plan)
+  explicit Layout(Plan& plan)
       : plan_(plan),
         root_(plan.infos.size()),
         last_use_(plan.infos.size(), kNever),
@@ -76,7 +76,8 @@ class Layout {
         holds_block_(plan.infos.size()) {
     std::iota(root_.begin(), root_.end(), 0);
     for (int index = 0; index < std::ssize(plan.steps); ++index) NoteUses(index);
-    for (const ValueId id : graph.outputs) {
+    for (const ValueId id : plan.outputs) {
+      if (id == kNoValue) continue;
       last_use_[id] = block_end_[root_[id]] = std::numeric_limits<int>::max();
       // A small part of a large value is copied out instead.
       if (Bytes(id) == Bytes(root_[id])) returned_[root_[id]] = true;
@@ -182,6 +183,6 @@ class Layout {
 
 }  // namespace
 
-void LayOutArena(const Graph& graph, Plan& plan) { Layout(graph, plan).Assign(); }
+void LayOutArena(Plan& plan) { Layout(plan).Assign(); }
 
 }  // namespace onnxd

@@ -5,7 +5,7 @@
 namespace onnxd {
 
 // Moves every value that can live in the arena from kHeap to kArena or kView, and sets the plan's
-// offsets, releases and arena size. Values whose lives do not overlap share memory.
-void LayOutArena(const Graph& graph, Plan& plan);
+// offsets, releases and arena size. Values whose lifetimes do not overlap share memory.
+void LayOutArena(Plan& plan);
 
 }  // namespace onnxd

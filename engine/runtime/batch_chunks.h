@@ -1,6 +1,7 @@
-// Runs a large batch a few rows at a time, so that its memory does not grow with the batch.
+// Runs a large batch a few samples at a time, so that its memory does not grow with the batch.
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -8,9 +9,12 @@
 
 namespace onnxd {
 
-// Gives what program.Run gives, for a graph whose rows are proved independent (see Batching).
-absl::StatusOr<std::vector<Value>> RunInSlices(const Program& program,
-                                               std::span<const Value> inputs,
-                                               const RunEnvironment& environment);
+// The samples in each chunk, for a batch that needs `arena_bytes` when it runs whole.
+int64_t SamplesPerChunk(int64_t batch_size, int64_t arena_bytes, int workers,
+                        int64_t memory_budget);
+
+// Gives what lease.Run gives, for a graph whose samples are proved independent (see Batching).
+absl::StatusOr<std::vector<Value>> RunInChunks(Program::Lease& lease,
+                                               std::span<const Value> inputs);
 
 }  // namespace onnxd

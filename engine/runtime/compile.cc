@@ -1,7 +1,6 @@
 #include "engine/runtime/compile.h"
 
 #include "absl/container/flat_hash_set.h"
-#include "engine/graph/controlled_serial.h"
 #include "engine/graph/folding.h"
 #include "engine/graph/subgraph.h"
 #include "engine/ops/common/builtin_operators.h"
@@ -136,7 +135,7 @@ class Compiler {
 
   bool rewrites_;
   FoldingBudget folding_;
-  ControlledSerial serial_{folding_.control()};
+  Serial serial_{[this] { return folding_.control().Interrupted(); }};
   RunEnvironment environment_;
   Serial packing_threads_;
   PackingScope packing_{packing_threads_};

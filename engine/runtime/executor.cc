@@ -1,16 +1,13 @@
 #include "engine/runtime/executor.h"
 
-#include <chrono>
-
-#include "absl/strings/str_cat.h"
-#include "engine/base/poison.h"
-#include "engine/graph/evaluate.h"
-#include "engine/graph/string_reservation.h"
+#include <algorithm>
 
 namespace onnxd {
 namespace {
 
 constexpr size_t kMostPlans = 64;
+// A burst of requests leaves a frame for each. Those that this many runs did not need are freed.
+constexpr uint64_t kMostUsesIdle = 1024;
 
 int64_t BookkeepingBytes(const Plan& plan) {
   return static_cast<int64_t>(plan.steps.size() * 2 * sizeof(Step) +
@@ -19,185 +16,122 @@ int64_t BookkeepingBytes(const Plan& plan) {
 
 }  // namespace
 
-// The memory of one run.
-class Program::Frame {
- public:
-  absl::StatusOr<std::vector<Value>> Run(const Graph& graph, const Plan& plan,
-                                         std::span<const Value> inputs,
-                                         const RunEnvironment& environment, Profile* profile) {
-    RETURN_IF_ERROR(FitArena(plan.arena_bytes));
-    const SpareBlocks::Use use(spares_);
-    slots_.resize(plan.infos.size());
-    for (size_t i = 0; i < inputs.size(); ++i) slots_[graph.inputs[i]] = inputs[i];
-
-    for (const Step& step : plan.steps) {
-      RETURN_IF_ERROR(environment.control.Check());
-      const auto start = profile ? RunControl::Clock::now() : RunControl::Clock::time_point();
-      GatherOperands(plan, step);
-      RETURN_IF_ERROR(At(step.node->place, step.deferred ? RunDeferred(plan, step, environment)
-                                                         : RunPlanned(plan, step, environment)));
-      if (profile) profile->push_back(Describe(plan, step, RunControl::Clock::now() - start));
-      for (const ValueId id : step.releases) slots_[id] = Value();
-    }
-    // An interrupted kernel may have left its outputs half written.
-    RETURN_IF_ERROR(environment.control.Check());
-
-    Unpoison(arena_.data(), arena_.size());
-    std::vector<Value> outputs(graph.outputs.size());
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      ASSIGN_OR_RETURN(outputs[i], Find(plan, graph.outputs[i])->Owned());
-    }
-    for (const ValueId id : graph.inputs) slots_[id] = Value();
-    for (const ValueId id : graph.outputs) slots_[id] = Value();
-    return outputs;
-  }
-
-  void ForgetValues() { slots_.clear(); }
-
- private:
-  absl::Status FitArena(int64_t bytes) {
-    // One outsized request should not pin its arena for good.
-    constexpr int64_t kAlwaysKept = 64 << 20;
-    if (bytes <= arena_.size() &&
-        arena_.size() <= std::max(kAlwaysKept, 8 * std::min(bytes, kMaxElements))) {
-      return absl::OkStatus();
-    }
-    arena_ = Buffer();
-    absl::StatusOr<Buffer> arena = Buffer::Allocate(bytes);
-    if (!arena.ok()) return At("the values between the nodes", arena.status());
-    arena_ = *std::move(arena);
-    return absl::OkStatus();
-  }
-
-  const Value* Find(const Plan& plan, ValueId id) const {
-    if (id == kNoValue || plan.storage[id] == Storage::kAbsent) return nullptr;
-    return plan.storage[id] == Storage::kConstant ? &plan.constants[id] : &slots_[id];
-  }
-
-  void GatherOperands(const Plan& plan, const Step& step) {
-    inputs_.clear();
-    outputs_.clear();
-    for (const ValueId id : step.node->inputs) inputs_.push_back(Find(plan, id));
-    for (const ValueId id : step.node->outputs) {
-      outputs_.push_back(id == kNoValue ? nullptr : &slots_[id]);
-    }
-  }
-
-  // For AddressSanitizer: a step may touch no part of the arena but its operands and its scratch.
-  void PoisonAllButOperands(const Step& step) const {
-    if constexpr (!kCanPoison) return;
-    Poison(arena_.data(), arena_.size());
-    Unpoison(arena_.data() + step.scratch_offset, step.kernel.scratch_bytes);
-    const auto open = [](const Value* value) {
-      if (value == nullptr || !value->is_tensor() || value->tensor().owns_elements()) return;
-      Unpoison(value->tensor().data(), value->tensor().byte_size());
-    };
-    std::ranges::for_each(inputs_, open);
-    if (!step.deferred) std::ranges::for_each(outputs_, open);
-  }
-
-  absl::Status RunPlanned(const Plan& plan, const Step& step, const RunEnvironment& environment) {
-    for (size_t i = 0; i < outputs_.size(); ++i) {
-      const ValueId id = step.node->outputs[i];
-      if (id == kNoValue) continue;
-      const ValueInfo& info = plan.infos[id];
-      if (plan.storage[id] == Storage::kArena) {
-        *outputs_[i] = Tensor::Borrow(info.dtype, info.shape, arena_.data() + plan.offsets[id]);
-      } else if (plan.storage[id] == Storage::kView) {
-        *outputs_[i] = inputs_[0]->tensor().View(info.shape, step.kernel.view_starts[i]);
-      } else {
-        ASSIGN_OR_RETURN(*outputs_[i], Tensor::Allocate(info.dtype, info.shape));
-      }
-    }
-    if (!step.kernel.run) return absl::OkStatus();
-    ASSIGN_OR_RETURN(const Reservation room, ReserveStringOutputs(inputs_, outputs_));
-    PoisonAllButOperands(step);
-    RunContext run(inputs_, outputs_, arena_.data() + step.scratch_offset, environment);
-    return step.kernel.run(run);
-  }
-
-  absl::Status RunDeferred(const Plan& plan, const Step& step, const RunEnvironment& environment) {
-    declared_.clear();
-    for (const ValueId id : step.node->inputs) {
-      declared_.push_back(id == kNoValue ? nullptr : &plan.infos[id]);
-    }
-    PoisonAllButOperands(step);
-    RETURN_IF_ERROR(Evaluate(*step.node->op, inputs_, outputs_, environment, declared_));
-    // Later kernels were prepared for the planned shapes, and would overrun any other.
-    for (const ValueId id : step.node->outputs) {
-      if (id == kNoValue || !plan.infos[id].is_static()) continue;
-      const Tensor& tensor = slots_[id].tensor();
-      if (tensor.dtype() != plan.infos[id].dtype || tensor.shape() != plan.infos[id].shape) {
-        return absl::InternalError(absl::StrCat("an output was planned as ",
-                                                plan.infos[id].ToString(), ", but came out as ",
-                                                tensor.TypeString()));
-      }
-    }
-    return absl::OkStatus();
-  }
-
-  StepProfile Describe(const Plan& plan, const Step& step,
-                       std::chrono::duration<double> time) const {
-    std::vector<ValueInfo> infos;
-    infos.reserve(inputs_.size() + outputs_.size());
-    const auto info_of = [&](ValueId id) -> ValueInfo* {
-      if (id == kNoValue) return nullptr;
-      const Value* value = Find(plan, id);
-      return &infos.emplace_back(value && value->is_tensor() ? ValueInfo::Holding(*value)
-                                                             : plan.infos[id]);
-    };
-    std::vector<const ValueInfo*> inputs(inputs_.size());
-    std::vector<ValueInfo*> outputs(outputs_.size());
-    std::ranges::transform(step.node->inputs, inputs.begin(), info_of);
-    std::ranges::transform(step.node->outputs, outputs.begin(), info_of);
-    const bool computes = step.deferred || step.kernel.run;
-    return {.op_type = step.node->op_type,
-            .place = step.node->place,
-            .output = outputs[0] ? outputs[0]->ToString() : "",
-            .seconds = time.count(),
-            .flops = computes ? step.node->op->Flops({inputs, outputs}) : 0};
-  }
-
-  Buffer arena_;
-  std::vector<Value> slots_;
-  // The current step's operands. They are members so that a warm run allocates nothing for them.
-  std::vector<const Value*> inputs_;
-  std::vector<Value*> outputs_;
-  std::vector<const ValueInfo*> declared_;
-  // For the values whose shapes depend on data, which have no place in the arena.
-  SpareBlocks spares_;
-};
-
 Program::Program(const Graph& graph)
     : graph_(graph),
-      reclaimable_([](void* self) { static_cast<Program*>(self)->DropCaches(); }, this) {}
+      reclaimable_frames_(
+          Reclaimable::Cost::kLow, [this] { return IdleFrameBytes(); },
+          [this](int64_t bytes) { FreeIdleFrames(bytes); }),
+      reclaimable_plans_(
+          Reclaimable::Cost::kHigh, [this] { return PlanBytes(); },
+          [this](int64_t bytes) { FreePlans(bytes); }) {}
 
 Program::~Program() = default;
 
-absl::StatusOr<std::vector<Value>> Program::Run(std::span<const Value> inputs,
-                                                const RunEnvironment& environment,
-                                                Profile* profile) const {
-  ASSIGN_OR_RETURN(const std::shared_ptr<const Plan> plan, PlanFor(inputs, environment));
-  std::unique_ptr<Frame> frame = LeaseFrame();
-  absl::StatusOr<std::vector<Value>> outputs =
-      frame->Run(graph_, *plan, inputs, environment, profile);
-  if (!outputs.ok()) frame->ForgetValues();
-  const std::lock_guard lock(mutex_);
-  idle_frames_.push_back(std::move(frame));
-  return outputs;
+std::unique_ptr<SubgraphRunner::Session> Program::Open(const RunEnvironment& environment) const {
+  return std::make_unique<Lease>(*this, environment);
 }
 
-absl::StatusOr<int64_t> Program::ArenaBytes(std::span<const Value> inputs,
-                                            const RunEnvironment& environment) const {
-  ASSIGN_OR_RETURN(const std::shared_ptr<const Plan> plan, PlanFor(inputs, environment));
-  return plan->arena_bytes;
+std::shared_ptr<const Plan> Program::Acquire(const PlanKey& key,
+                                             std::unique_ptr<Frame>& frame) const {
+  const absl::MutexLock lock(mutex_);
+  ++uses_;
+  if (frame == nullptr && !idle_frames_.empty()) {
+    frame = std::move(idle_frames_.back().frame);
+    idle_frames_.pop_back();
+  }
+  const auto found = plans_.find(key);
+  if (found == plans_.end()) return nullptr;
+  found->second.last_use = uses_;
+  return found->second.plan;
 }
 
-absl::StatusOr<std::shared_ptr<const Plan>> Program::PlanFor(
-    std::span<const Value> inputs, const RunEnvironment& environment) const {
-  PlanKey key = {environment.parallel.workers()};
+absl::StatusOr<std::shared_ptr<const Plan>> Program::Cache(const PlanKey& key, Plan plan) const {
+  ASSIGN_OR_RETURN(Reservation reservation, Reservation::Make(BookkeepingBytes(plan)));
+  auto shared = std::make_shared<const Plan>(std::move(plan));
+  CachedPlan evicted;  // Destroyed after the lock is released.
+  const absl::MutexLock lock(mutex_);
+  // Runs that started together have each made this plan, and all use the first one.
+  if (const auto found = plans_.find(key); found != plans_.end()) return found->second.plan;
+  if (plans_.size() >= kMostPlans) evicted = TakeOldestPlan();
+  plans_[key] = {shared, std::move(reservation), uses_};
+  return shared;
+}
+
+Program::CachedPlan Program::TakeOldestPlan() const {
+  const auto oldest =
+      std::ranges::min_element(plans_, {}, [](const auto& entry) { return entry.second.last_use; });
+  return std::move(plans_.extract(oldest).mapped());
+}
+
+void Program::Return(std::unique_ptr<Frame> frame) const {
+  std::unique_ptr<Frame> stale;  // Destroyed after the lock is released.
+  const absl::MutexLock lock(mutex_);
+  if (!idle_frames_.empty() && uses_ - idle_frames_.front().last_use > kMostUsesIdle) {
+    stale = std::move(idle_frames_.front().frame);
+    idle_frames_.erase(idle_frames_.begin());
+  }
+  idle_frames_.push_back({std::move(frame), uses_});
+}
+
+int64_t Program::IdleFrameBytes() const {
+  const absl::MutexLock lock(mutex_);
+  int64_t bytes = 0;
+  for (const IdleFrame& idle : idle_frames_) bytes += idle.frame->bytes();
+  return bytes;
+}
+
+int64_t Program::PlanBytes() const {
+  const absl::MutexLock lock(mutex_);
+  int64_t bytes = 0;
+  for (const auto& [key, cached] : plans_) {
+    bytes += cached.reservation.bytes() + cached.plan->folded_bytes;
+  }
+  return bytes;
+}
+
+void Program::FreeIdleFrames(int64_t bytes) {
+  const absl::MutexLock lock(mutex_);
+  auto kept = idle_frames_.begin();
+  for (; bytes > 0 && kept != idle_frames_.end(); ++kept) bytes -= kept->frame->bytes();
+  idle_frames_.erase(idle_frames_.begin(), kept);
+}
+
+void Program::FreePlans(int64_t bytes) {
+  const absl::MutexLock lock(mutex_);
+  // Folded constants may be shared with the graph or a run, so only the reservation is sure.
+  while (bytes > 0 && !plans_.empty()) bytes -= TakeOldestPlan().reservation.bytes();
+}
+
+Program::Lease::~Lease() {
+  // During an exception the frame may still hold values, and the system is short of memory anyway.
+  if (frame_ == nullptr || std::uncaught_exceptions() > 0) return;
+  try {
+    program_.Return(std::move(frame_));
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the frame is freed instead.
+  }
+}
+
+absl::StatusOr<std::vector<Value>> Program::Lease::Run(std::span<Value> own,
+                                                       std::span<const Value> captured) {
+  absl::InlinedVector<Value, 8> inputs;
+  inputs.reserve(own.size() + captured.size());
+  for (Value& value : own) inputs.push_back(std::exchange(value, Value()));
+  inputs.insert(inputs.end(), captured.begin(), captured.end());
+  RETURN_IF_ERROR(SelectPlan(inputs));
+  if (frame_ == nullptr) frame_ = std::make_unique<Frame>(program_.graph_);
+  return frame_->Run(*plan_, inputs, environment_, profile_);
+}
+
+absl::StatusOr<int64_t> Program::Lease::ArenaBytes(std::span<const Value> inputs) {
+  RETURN_IF_ERROR(SelectPlan(inputs));
+  return plan_->arena_bytes;
+}
+
+absl::Status Program::Lease::SelectPlan(std::span<const Value> inputs) {
+  const Graph& graph = program_.graph_;
+  PlanKey key = {workers()};
   for (size_t i = 0; i < inputs.size(); ++i) {
-    const ValueInfo& info = graph_.values[graph_.inputs[i]];
+    const ValueInfo& info = graph.values[graph.inputs[i]];
     if (!info.is_tensor()) continue;
     const Tensor& tensor = inputs[i].tensor();
     if (tensor.dtype() != info.dtype) {
@@ -207,41 +141,17 @@ absl::StatusOr<std::shared_ptr<const Plan>> Program::PlanFor(
     key.push_back(tensor.rank());
     key.insert(key.end(), tensor.shape().begin(), tensor.shape().end());
   }
-  {
-    const std::lock_guard lock(mutex_);
-    if (const auto found = plans_.find(key); found != plans_.end()) {
-      found->second.last_use = ++uses_;
-      return found->second.plan;
-    }
+  for (int64_t i = 0; i < std::ssize(wanted_); ++i) {
+    if (!wanted_[i]) key.push_back(i);
   }
+  if (plan_ != nullptr && key == key_) return absl::OkStatus();
 
-  ASSIGN_OR_RETURN(Plan made, MakePlan(graph_, inputs, environment));
-  ASSIGN_OR_RETURN(Reservation reservation, Reservation::Make(BookkeepingBytes(made)));
-  auto plan = std::make_shared<const Plan>(std::move(made));
-  CachedPlan evicted;  // Destroyed after the lock is released.
-  const std::lock_guard lock(mutex_);
-  if (plans_.size() >= kMostPlans) {
-    const auto oldest = std::ranges::min_element(
-        plans_, {}, [](const auto& entry) { return entry.second.last_use; });
-    evicted = std::move(oldest->second);
-    plans_.erase(oldest);
-  }
-  plans_[key] = {plan, std::move(reservation), ++uses_};
-  return plan;
-}
-
-std::unique_ptr<Program::Frame> Program::LeaseFrame() const {
-  const std::lock_guard lock(mutex_);
-  if (idle_frames_.empty()) return std::make_unique<Frame>();
-  std::unique_ptr<Frame> frame = std::move(idle_frames_.back());
-  idle_frames_.pop_back();
-  return frame;
-}
-
-void Program::DropCaches() {
-  const std::lock_guard lock(mutex_);
-  idle_frames_.clear();
-  plans_.clear();
+  key_ = std::move(key);
+  plan_ = program_.Acquire(key_, frame_);
+  if (plan_ != nullptr) return absl::OkStatus();
+  ASSIGN_OR_RETURN(Plan plan, MakePlan(graph, inputs, wanted_, environment_));
+  ASSIGN_OR_RETURN(plan_, program_.Cache(key_, std::move(plan)));
+  return absl::OkStatus();
 }
 
 }  // namespace onnxd

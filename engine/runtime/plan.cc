@@ -11,25 +11,46 @@ namespace {
 // kept in the plan while they fit in this. Shape arithmetic always is.
 constexpr int64_t kFoldedBytesPerPlan = 1 << 20;
 
-bool WorthFolding(const Node& node, const NodeOperands& operands, int64_t& allowance) {
+bool WorthFolding(const Node& node, const NodeOperands& operands, int64_t& budget) {
   if (node.op->folding() == Folding::kNever || !operands.inputs_are_constant()) return false;
   // Where only the kernel can tell the outputs' sizes, the inputs' stand in for them.
   const int64_t bytes =
       operands.outputs_are_static() ? StaticBytes(operands.outputs) : StaticBytes(operands.inputs);
   if (bytes <= ValueInfo::kMaxSizes * ElementSize(DType::kInt64)) return true;
-  if (bytes > allowance) return false;
-  allowance -= bytes;
+  if (bytes > budget) return false;
+  budget -= bytes;
   return true;
 }
 
+// The nodes that the plan's outputs depend on, in order. The others are not even inferred: a
+// request need not give them shapes that they can take.
+std::vector<const Node*> NodesBehindOutputs(const Graph& graph, const Plan& plan) {
+  std::vector<bool> needed(plan.infos.size());
+  const auto need = [&needed](ValueId id) {
+    if (id != kNoValue) needed[id] = true;
+  };
+  const auto is_needed = [&needed](ValueId id) { return id != kNoValue && needed[id]; };
+  std::ranges::for_each(plan.outputs, need);
+  std::vector<const Node*> nodes;
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    if (std::ranges::none_of(node->outputs, is_needed)) continue;
+    std::ranges::for_each(node->inputs, need);
+    nodes.push_back(&*node);
+  }
+  std::ranges::reverse(nodes);
+  return nodes;
+}
+
 absl::Status InferValues(const Graph& graph, const RunEnvironment& environment, Plan& plan) {
-  int64_t allowance = kFoldedBytesPerPlan;
-  for (const Node& node : graph.nodes) {
-    const NodeOperands operands(node, plan.infos);
+  int64_t budget = kFoldedBytesPerPlan;
+  for (const Node* node : NodesBehindOutputs(graph, plan)) {
+    RETURN_IF_ERROR(environment.control.Check());
+    const NodeOperands operands(*node, plan.infos);
     RETURN_IF_ERROR(
-        AtNode(node, operands.info(), InferOutputs(*node.op, operands.inputs, operands.outputs)));
-    if (!operands.outputs_are_constant() && WorthFolding(node, operands, allowance)) {
-      RETURN_IF_ERROR(At(node.place, FoldOperands(*node.op, operands, environment).status()));
+        AtNode(*node, operands.info(), InferOutputs(*node->op, operands.inputs, operands.outputs)));
+    if (!operands.outputs_are_constant() && WorthFolding(*node, operands, budget)) {
+      RETURN_IF_ERROR(At(node->place, FoldOperands(*node->op, operands, environment).status()));
+      plan.folded_bytes += StaticBytes(operands.outputs);
     }
   }
   return absl::OkStatus();
@@ -42,7 +63,7 @@ void ChooseSteps(const Graph& graph, Plan& plan) {
     plan.storage[id] = plan.infos[id].constant ? Storage::kConstant : Storage::kHeap;
     plan.constants[id] = plan.infos[id].constant;
   };
-  std::ranges::for_each(graph.outputs, need);
+  std::ranges::for_each(plan.outputs, need);
   std::vector<const Node*> nodes;
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
     const auto awaited = [&](ValueId id) {
@@ -80,12 +101,16 @@ void PrepareStep(Step& step, Plan& plan, int workers) {
 }  // namespace
 
 absl::StatusOr<Plan> MakePlan(const Graph& graph, std::span<const Value> inputs,
-                              const RunEnvironment& environment) {
+                              std::span<const bool> wanted, const RunEnvironment& environment) {
   Plan plan;
   plan.infos.assign(graph.values.begin(), graph.values.end());
   plan.storage.resize(plan.infos.size());
   plan.constants.resize(plan.infos.size());
   plan.offsets.resize(plan.infos.size());
+  plan.outputs = graph.outputs;
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    if (!wanted[i]) plan.outputs[i] = kNoValue;
+  }
   for (size_t i = 0; i < inputs.size(); ++i) {
     ValueInfo& info = plan.infos[graph.inputs[i]];
     if (info.is_tensor()) {
@@ -97,7 +122,7 @@ absl::StatusOr<Plan> MakePlan(const Graph& graph, std::span<const Value> inputs,
   RETURN_IF_ERROR(InferValues(graph, environment, plan));
   ChooseSteps(graph, plan);
   for (Step& step : plan.steps) PrepareStep(step, plan, environment.parallel.workers());
-  LayOutArena(graph, plan);
+  LayOutArena(plan);
   return plan;
 }
 

@@ -1,4 +1,4 @@
-// How a graph runs on inputs of one set of shapes.
+// How a graph computes one set of outputs from inputs of one set of shapes.
 #pragma once
 
 #include <cstdint>
@@ -35,12 +35,16 @@ struct Plan {
   std::vector<Storage> storage;
   std::vector<Value> constants;
   std::vector<int64_t> offsets;
+  // The graph's outputs, with kNoValue for those that are not wanted.
+  std::vector<ValueId> outputs;
   int64_t arena_bytes = 0;
+  // The size of the constants that were computed for this plan.
+  int64_t folded_bytes = 0;
 };
 
 // Works out the shape arithmetic, prepares the kernels and lays out the arena. Only the inputs'
-// shapes are looked at.
+// shapes are looked at. `wanted` has a flag for each output of the graph, or is empty for all.
 absl::StatusOr<Plan> MakePlan(const Graph& graph, std::span<const Value> inputs,
-                              const RunEnvironment& environment);
+                              std::span<const bool> wanted, const RunEnvironment& environment);
 
 }  // namespace onnxd

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "engine/base/setting_names.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 
@@ -14,7 +15,8 @@ absl::Status CheckTensor(const ValueSpec& spec, const Tensor& tensor, int64_t ma
                    tensor.TypeString(), difference);
   };
   if (tensor.dtype() != spec.dtype) return refuse("the element type differs");
-  if (tensor.rank() > max_rank) return refuse(absl::StrCat("--max-rank is ", max_rank));
+  if (tensor.rank() > max_rank)
+    return refuse(absl::StrCat(SettingName(Setting::kMaxRank), " is ", max_rank));
   if (!spec.has_rank) return absl::OkStatus();
   if (tensor.rank() != std::ssize(spec.shape)) {
     return refuse(absl::StrCat("the rank is ", tensor.rank(), ", not ", spec.shape.size()));

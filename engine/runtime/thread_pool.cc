@@ -187,7 +187,7 @@ class ThreadPool::ThreadGroup final : public Parallel {
   }
 
   int workers() const override { return grant_; }
-  bool Interrupted() const override { return !control_.Check().ok(); }
+  bool Interrupted() const override { return control_.Interrupted(); }
 
   void For(int64_t tasks, Body body) override {
     const int64_t threads = std::min<int64_t>(pool_.budget->LimitOf(grant_), tasks);

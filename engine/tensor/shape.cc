@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "engine/base/setting_names.h"
 #include "engine/base/status.h"
 
 namespace onnxd {
@@ -42,8 +43,9 @@ absl::Status CheckElementCount(Dims shape) {
   int64_t count = 1;
   for (const int64_t size : shape) count = MultiplySizes(count, std::max<int64_t>(size, 1));
   if (count <= kMaxElements) return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrFormat(
-      "shape %s is too large for any memory, whatever --memory-budget allows", ShapeString(shape)));
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("shape %s is too large for any memory, whatever %s allows",
+                      ShapeString(shape), SettingName(Setting::kMemoryBudget)));
 }
 
 Shape Strides(Dims shape) {

@@ -1,5 +1,6 @@
 #include "engine/tensor/tensor.h"
 
+#include <atomic>
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
@@ -10,10 +11,43 @@
 namespace onnxd {
 namespace {
 
+// The storage of a string tensor.
 struct Strings {
-  Reservation reservation;
   std::vector<std::string> elements;
+  Reservation reservation;
+  // The thread that sets the flag writes `characters`.
+  std::atomic<bool> characters_reserved = false;
+  Reservation characters;
+  std::atomic<int64_t> max_length = kUnknown;
 };
+
+// The deleter's type tells this storage from the owners that Borrow is given.
+struct DeleteStrings {
+  void operator()(Strings* strings) const { delete strings; }
+};
+
+Strings* StringsOf(const std::shared_ptr<const void>& owner) {
+  if (std::get_deleter<DeleteStrings>(owner) == nullptr) return nullptr;
+  return static_cast<Strings*>(const_cast<void*>(owner.get()));
+}
+
+// Short strings are stored inline. Each longer one is a heap block, with the allocator's overhead.
+int64_t HeapBytes(std::span<const std::string> strings) {
+  constexpr int64_t kBlockOverhead = 16;
+  const size_t inline_capacity = std::string().capacity();
+  int64_t bytes = 0;
+  for (const std::string& text : strings) {
+    if (text.capacity() <= inline_capacity) continue;
+    bytes += static_cast<int64_t>(text.capacity()) + kBlockOverhead;
+  }
+  return bytes;
+}
+
+int64_t Longest(std::span<const std::string> strings) {
+  int64_t longest = 0;
+  for (const std::string& text : strings) longest = std::max(longest, std::ssize(text));
+  return longest;
+}
 
 }  // namespace
 
@@ -22,7 +56,7 @@ absl::StatusOr<Tensor> Tensor::Allocate(DType dtype, Dims shape) {
   RETURN_IF_ERROR(CheckElementCount(shape));
   const int64_t count = ElementCount(shape);
   if (dtype == DType::kString) {
-    auto strings = std::make_shared<Strings>();
+    const std::shared_ptr<Strings> strings(new Strings, DeleteStrings());
     ASSIGN_OR_RETURN(strings->reservation, Reservation::Make(count * ElementSize(dtype)));
     strings->elements.resize(count);
     return Borrow(dtype, shape, strings->elements.data(), strings);
@@ -102,8 +136,36 @@ absl::StatusOr<Tensor> Tensor::Owned() const {
 
 absl::StatusOr<Tensor> Tensor::Copy() const {
   ASSIGN_OR_RETURN(Tensor copy, Allocate(dtype_, shape_));
+  if (dtype_ == DType::kString) {
+    Strings* const strings = StringsOf(copy.owner_);
+    ASSIGN_OR_RETURN(strings->characters, Reservation::Make(CharacterBytes()));
+    strings->characters_reserved = true;
+  }
   CopyElements(dtype_, data_, size_, copy.data_);
   return copy;
+}
+
+absl::Status Tensor::ReserveCharacters() const {
+  Strings* const strings = dtype_ == DType::kString ? StringsOf(owner_) : nullptr;
+  if (strings == nullptr || strings->characters_reserved.exchange(true)) return absl::OkStatus();
+  absl::StatusOr<Reservation> characters = Reservation::Make(HeapBytes(strings->elements));
+  if (!characters.ok()) {
+    strings->characters_reserved = false;
+    return characters.status();
+  }
+  strings->characters = *std::move(characters);
+  return absl::OkStatus();
+}
+
+int64_t Tensor::CharacterBytes() const {
+  return dtype_ == DType::kString ? HeapBytes(values<std::string>()) : 0;
+}
+
+int64_t Tensor::MaxStringLength() const {
+  Strings* const strings = StringsOf(owner_);
+  if (strings == nullptr) return Longest(values<std::string>());
+  if (strings->max_length == kUnknown) strings->max_length = Longest(strings->elements);
+  return strings->max_length;
 }
 
 std::string Tensor::TypeString() const { return absl::StrCat(dtype_, ShapeString(shape_)); }

@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -32,7 +33,11 @@ class Tensor {
   template <typename T>
   static absl::StatusOr<Tensor> Of(Dims shape, std::span<const T> values) {
     absl::StatusOr<Tensor> tensor = AllocateFor(DTypeOf<T>(), shape, std::ssize(values));
-    if (tensor.ok()) std::ranges::copy(values, tensor->mutable_data<T>());
+    if (!tensor.ok()) return tensor;
+    std::ranges::copy(values, tensor->mutable_data<T>());
+    if constexpr (std::is_same_v<T, std::string>) {
+      if (absl::Status reserved = tensor->ReserveCharacters(); !reserved.ok()) return reserved;
+    }
     return tensor;
   }
   template <typename T>
@@ -57,6 +62,8 @@ class Tensor {
   int64_t size() const { return size_; }
   int64_t byte_size() const { return size_ * ElementSize(dtype_); }
   bool owns_elements() const { return owner_ != nullptr; }
+  // True if no other tensor shares the elements, so that nobody would see them change.
+  bool is_sole_owner() const { return owner_.use_count() == 1; }
 
   // Unchecked: T is the element type, or one of its width.
   template <typename T = std::byte>
@@ -87,6 +94,16 @@ class Tensor {
   // Itself if it owns its elements, or else a copy.
   absl::StatusOr<Tensor> Owned() const;
   absl::StatusOr<Tensor> Copy() const;
+
+  // The characters of strings are stored outside their tensor. Once they are written, this counts
+  // them against the memory budget for as long as the elements live. It does nothing for other
+  // types, for borrowed strings, or a second time. Of, Copy and the executor call it.
+  absl::Status ReserveCharacters() const;
+  // The memory that this tensor's own characters take; 0 for other types.
+  int64_t CharacterBytes() const;
+  // For strings that are no longer being written: a length that none exceeds. Allocated strings are
+  // measured only once, together with all those that a view leaves out.
+  int64_t MaxStringLength() const;
 
   // "float32[2,3]".
   std::string TypeString() const;

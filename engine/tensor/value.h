@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -34,18 +35,31 @@ class Value {
   Tensor& tensor() { return tensor_; }
   // Empty unless this is a sequence.
   std::span<const Tensor> items() const {
-    return is_sequence() ? std::span<const Tensor>(sequence_->items) : std::span<const Tensor>();
+    return is_sequence() ? sequence_->items : std::span<const Tensor>();
   }
+
+  // This sequence with one item more or less, at a position that must be in range. At either end
+  // that takes amortized constant time, so a loop that builds a list is linear.
+  absl::StatusOr<Value> WithItem(int64_t position, Tensor item) const;
+  absl::StatusOr<Value> WithoutItem(int64_t position) const;
 
   // A value that borrows nothing.
   absl::StatusOr<Value> Owned() const;
 
  private:
+  struct Slots;
   struct Items {
     DType dtype;
-    std::vector<Tensor> items;
-    std::shared_ptr<void> reservation;
+    std::span<const Tensor> items;
+    std::shared_ptr<Slots> slots;
   };
+
+  static Value Viewing(DType dtype, std::span<const Tensor> items, std::shared_ptr<Slots> slots);
+  // Nothing unless the position is at an end, and the slot beyond that end is free.
+  std::optional<Value> GrowInPlace(int64_t position, const Tensor& item) const;
+  // A copy in new slots.
+  absl::StatusOr<Value> Spliced(int64_t position, int64_t erased,
+                                std::span<const Tensor> inserted) const;
 
   Tensor tensor_;
   std::shared_ptr<const Items> sequence_;

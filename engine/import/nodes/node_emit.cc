@@ -3,7 +3,6 @@
 #include "absl/strings/str_cat.h"
 #include "engine/base/memory.h"
 #include "engine/base/text.h"
-#include "engine/graph/controlled_serial.h"
 #include "engine/ops/common/builtin_operators.h"
 #include "engine/rewrite/half_precision.h"
 
@@ -62,7 +61,7 @@ absl::StatusOr<bool> InferAndFold(ImportState& state, Graph& graph, const Node& 
   }
   // Left unfolded, half-precision weights would be upcast and packed on every run.
   if (!IsUpcast(graph, node) && !state.folding.Grant(operands)) return false;
-  ControlledSerial serial(state.folding.control());
+  Serial serial([&state] { return state.folding.control().Interrupted(); });
   ASSIGN_OR_RETURN(const bool folded,
                    FoldOperands(*node.op, operands, {serial, state.folding.control()}));
   if (shared != nullptr) *shared = operands.outputs[0]->constant;

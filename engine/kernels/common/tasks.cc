@@ -5,6 +5,7 @@
 
 #include "absl/container/fixed_array.h"
 #include "engine/base/memory.h"
+#include "engine/tensor/shape.h"
 
 namespace onnxd::simd {
 namespace {
@@ -14,29 +15,14 @@ struct alignas(kAlignment) Share {
   int64_t end;
 };
 
-// One worker of a team, which keeps its tasks to itself but still hears of an interruption.
-class LoneWorker final : public Parallel {
- public:
-  explicit LoneWorker(const Parallel& team) : team_(team) {}
-
-  int workers() const override { return 1; }
-  void For(int64_t tasks, absl::FunctionRef<void(int64_t, int)> body) override {
-    Serial().For(tasks, body);
-  }
-  bool Interrupted() const override { return team_.Interrupted(); }
-
- private:
-  const Parallel& team_;
-};
-
 }  // namespace
 
-void ForShares(Parallel& parallel, int64_t count, int64_t grain,
-               absl::FunctionRef<void(int64_t, int64_t, int)> body) {
+void ForShares(Parallel& parallel, int64_t count, int64_t grain, Parallel::RangeBody body) {
   grain = std::max<int64_t>(grain, 1);
-  const int64_t sharers = std::min<int64_t>(parallel.workers(), count / grain);
-  if (sharers <= 1) {
-    if (count > 0) body(0, count, 0);
+  const int granted = parallel.workers();
+  const int sharers = Parallel::WorkersFor(granted, count, grain);
+  if (sharers == 1) {
+    parallel.RunRange(0, count, grain, 0, body);
     return;
   }
   absl::FixedArray<Share, 64> shares(sharers);
@@ -44,19 +30,24 @@ void ForShares(Parallel& parallel, int64_t count, int64_t grain,
     shares[i].next.store(count * i / sharers, std::memory_order_relaxed);
     shares[i].end = count * (i + 1) / sharers;
   }
-  parallel.For(sharers, [&](int64_t, int worker) {
-    for (int64_t i = 0; i < sharers; ++i) {
+  parallel.For(sharers, [&](int64_t task, int worker) {
+    const int sharer = sharers < granted ? static_cast<int>(task) : worker;
+    for (int i = 0; i < sharers; ++i) {
       Share& share = shares[(worker + i) % sharers];
       int64_t begin = share.next.load(std::memory_order_relaxed);
       while (begin < share.end) {
         const int64_t left = share.end - begin;
         const int64_t end = left < 2 * grain ? share.end : begin + left / 2;
         if (!share.next.compare_exchange_weak(begin, end, std::memory_order_relaxed)) continue;
-        body(begin, end, worker);
+        if (!parallel.RunRange(begin, end, grain, sharer, body)) return;
         begin = end;
       }
     }
   });
+}
+
+int64_t PartsScratchBytes(int workers, int64_t parts, bool one_per_worker, int64_t bytes) {
+  return MultiplySizes(bytes, one_per_worker ? Parallel::WorkersFor(workers, parts, 1) : 1);
 }
 
 void RunParts(Parallel& parallel, int64_t parts, bool one_per_worker, std::byte* scratch,
@@ -68,7 +59,7 @@ void RunParts(Parallel& parallel, int64_t parts, bool one_per_worker, std::byte*
   };
   if (!one_per_worker) return run(0, parts, 0, parallel);
   ForShares(parallel, parts, 1, [&](int64_t begin, int64_t end, int worker) {
-    LoneWorker alone(parallel);
+    Serial alone([&parallel] { return parallel.Interrupted(); });
     run(begin, end, worker, alone);
   });
 }

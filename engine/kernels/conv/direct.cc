@@ -1,5 +1,5 @@
-// A convolution as one matrix product for each group. A row of the product is a window of the
-// image, read where it lies, so the only copy is the one that adds the padding.
+// A convolution as one implicit GEMM for each group. A row of the left matrix is a window of the
+// image, read in place, so the only copy is the one that adds the padding.
 #include <algorithm>
 #include <cstring>
 #include <utility>
@@ -16,7 +16,7 @@
 namespace onnxd::simd {
 namespace {
 
-// How far the windows reach along an axis, counted from the start of the padding.
+// The length that the windows cover along an axis, counted from the start of the padding.
 int64_t Extent(const WindowAxis& axis) { return (axis.output - 1) * axis.stride + axis.span(); }
 
 bool ReadsPadding(const WindowAxis& axis) {
@@ -58,7 +58,8 @@ void Pad(const ConvShape& shape, int64_t channels, const float* in, float* padde
             });
 }
 
-// Makes `count` offsets into `count * repeats`: all of them, then all again `step` further, and on.
+// Appends `repeats - 1` copies of the `count` offsets, each `step` further on. Returns the new
+// count.
 int64_t Repeat(int64_t* offsets, int64_t count, int64_t repeats, int64_t step) {
   for (int64_t repeat = 1; repeat < repeats; ++repeat) {
     for (int64_t i = 0; i < count; ++i) offsets[repeat * count + i] = offsets[i] + repeat * step;
@@ -73,8 +74,9 @@ class DirectFilter final : public Filter {
 
   int64_t ScratchBytes(const ConvShape& shape, int workers) const override {
     const int64_t lines = BandLines(shape, workers);
-    return lines == 0 ? Scratch(*this, shape, nullptr).layout.bytes()
-                      : BandBytes(shape, lines) * workers;
+    if (lines == 0) return Scratch(*this, shape, nullptr).layout.bytes();
+    return PartsScratchBytes(workers, shape.batch * CeilDiv(shape.axes[0].output, lines), true,
+                             BandBytes(shape, lines));
   }
 
   void Run(const ConvShape& shape, const ConvOperands& operands,
@@ -236,7 +238,8 @@ FilterOr PackDirect(const ConvWeights& weights) {
         PackB(matrix, to);
         continue;
       }
-      // The weights' depth runs over channels and then taps, a window's the other way round.
+      // In the weights K runs over channels and then taps; in a window, over taps and then
+      // channels.
       const float* from = PackB(matrix, panel.data<float>()).data;
       for (int64_t tap = 0; tap < weights.taps; ++tap) {
         for (int64_t channel = 0; channel < weights.inputs; ++channel) {

@@ -70,7 +70,7 @@ class Filter {
 
 using FilterOr = absl::StatusOr<std::shared_ptr<const Filter>>;
 
-// Any convolution, as a matrix product that reads the image in place.
+// Any convolution, as a GEMM that reads the image in place.
 FilterOr PackDirect(const ConvWeights& weights);
 
 // One input and one output a group, over one or two axes. It takes no residual.

@@ -33,7 +33,7 @@ struct Plan {
     step_inputs = std::min(y.input, (step - 1) * y.stride + y.span());
   }
 
-  // Otherwise the workers share each stage of a whole image.
+  // If false, the workers share each stage of a whole image.
   bool one_per_worker;
   int64_t bands;
   int64_t step;
@@ -110,7 +110,8 @@ void RunBand(const SeparableConv& conv, const ConvShape& shape, const ConvOperan
 
 int64_t SeparableConv::ScratchBytes(const ConvShape& shape, int workers) const {
   const Plan plan(*this, shape, workers);
-  return Scratch(*this, shape, plan, nullptr).layout.bytes() * (plan.one_per_worker ? workers : 1);
+  return PartsScratchBytes(workers, shape.batch * plan.bands, plan.one_per_worker,
+                           Scratch(*this, shape, plan, nullptr).layout.bytes());
 }
 
 void SeparableConv::Run(const ConvShape& shape, const ConvOperands& operands,

@@ -1,6 +1,6 @@
-// A transposed convolution in two steps. One matrix product gives what each input pixel adds
-// through each tap, and then each output pixel sums the parts that land on it. No product is spent
-// on the zeros between strides, and the weights are read once.
+// A transposed convolution as GEMM and col2im. The GEMM gives the "parts": what each input pixel
+// adds through each tap. Each output pixel then sums the parts that land on it. No multiplication
+// is spent on the zeros between strides, and the weights are read once.
 #include <algorithm>
 #include <numeric>
 #include <utility>
@@ -66,8 +66,8 @@ class TransposedFilter final : public Filter {
 
   int64_t ScratchBytes(const ConvShape& shape, int workers) const override {
     const Bands bands = BandsOf(shape, workers);
-    return MultiplySizes(Scratch(*this, shape, bands, nullptr).layout.bytes(),
-                         bands.one_per_worker ? workers : 1);
+    return PartsScratchBytes(workers, bands.count, bands.one_per_worker,
+                             Scratch(*this, shape, bands, nullptr).layout.bytes());
   }
 
   void Run(const ConvShape& shape, const ConvOperands& operands,
@@ -184,29 +184,29 @@ class TransposedFilter final : public Filter {
       out_line *= axis.output;
     }
     axes[0] = Overlaps(cut, first, count, origin, input_pitch, tap_pitch, windows);
-    PoolResize blend = {.images = images,
-                        .image_stride = inputs * input_pitch,
-                        .axes = axes,
-                        .channels = weights_.outputs,
-                        .bias = operands.bias,
-                        .activation = operands.activation};
+    PoolResize sum = {.images = images,
+                      .image_stride = inputs * input_pitch,
+                      .axes = axes,
+                      .channels = weights_.outputs,
+                      .bias = operands.bias,
+                      .activation = operands.activation};
     float* out = operands.out + (image * cut.output + first) * out_line;
-    if (weights_.groups == 1) return PoolResizePixels(blend, scratch.parts, out, parallel);
-    BlendGroups(blend, scratch.parts, windows + count, out, images * count * out_line, parallel);
+    if (weights_.groups == 1) return PoolResizePixels(sum, scratch.parts, out, parallel);
+    SumGroups(sum, scratch.parts, windows + count, out, images * count * out_line, parallel);
   }
 
   // The groups become one more axis. The bias varies along it, and so is added afterwards.
-  void BlendGroups(PoolResize blend, const float* parts, PixelWindow* windows, float* out,
-                   int64_t size, Parallel& parallel) const {
+  void SumGroups(PoolResize sum, const float* parts, PixelWindow* windows, float* out, int64_t size,
+                 Parallel& parallel) const {
     for (int64_t group = 0; group < weights_.groups; ++group) {
       windows[group] = {group * weights_.taps * weights_.outputs, 1};
     }
-    absl::InlinedVector<PoolResizeAxis, 4> axes(blend.axes.begin(), blend.axes.end());
+    absl::InlinedVector<PoolResizeAxis, 4> axes(sum.axes.begin(), sum.axes.end());
     axes.push_back({{windows, static_cast<size_t>(weights_.groups)}});
-    blend.axes = axes;
-    const float* bias = std::exchange(blend.bias, nullptr);
-    const Activation activation = std::exchange(blend.activation, {});
-    PoolResizePixels(blend, parts, out, parallel);
+    sum.axes = axes;
+    const float* bias = std::exchange(sum.bias, nullptr);
+    const Activation activation = std::exchange(sum.activation, {});
+    PoolResizePixels(sum, parts, out, parallel);
     for (int64_t i = 0; bias != nullptr && i < size; i += weights_.out_channels()) {
       for (int64_t c = 0; c < weights_.out_channels(); ++c) out[i + c] += bias[c];
     }

@@ -7,19 +7,18 @@
 #include "engine/kernels/common/cache_size.h"
 #include "engine/kernels/common/scratch.h"
 #include "engine/kernels/common/tasks.h"
+#include "engine/kernels/conv/winograd_partition.h"
 #include "engine/kernels/conv/winograd_transforms.h"
 #include "engine/kernels/gemm/gemm.h"
 
 namespace onnxd::simd {
 namespace {
 
-// Each slice transforms the whole input, which is cheap only while they are few.
-constexpr int kMostSlices = 4;
-
 constexpr int SizeOf(int tile, int64_t stride) { return (tile - 1) * static_cast<int>(stride) + 3; }
 constexpr int64_t Positions(int64_t size) { return size * size; }
 
-// The sizes with narrow groups joined until they fill a panel. Zeros keep them apart.
+// The sizes after narrow groups are merged until they fill a panel. The merged weights are block
+// diagonal, which keeps the groups apart.
 ConvWeights WithWideGroups(ConvWeights weights) {
   while (weights.groups % 2 == 0 && 2 * weights.outputs <= PanelWidth()) {
     weights.groups /= 2;
@@ -45,17 +44,19 @@ class WinogradFilter final : public Filter {
 
   int64_t ScratchBytes(const ConvShape& shape, int workers) const override {
     const Blocks blocks = BlocksOf(shape, workers);
-    return Scratch(*this, blocks, nullptr).layout.bytes() * (blocks.one_per_worker ? workers : 1);
+    return PartsScratchBytes(workers, blocks.parts(), blocks.one_per_worker,
+                             Scratch(*this, blocks, nullptr).layout.bytes());
   }
 
   void Run(const ConvShape& shape, const ConvOperands& operands,
            Parallel& parallel) const override {
     const Blocks blocks = BlocksOf(shape, parallel.workers());
-    RunParts(parallel, blocks.count * blocks.slices, blocks.one_per_worker, operands.scratch,
+    RunParts(parallel, blocks.parts(), blocks.one_per_worker, operands.scratch,
              Scratch(*this, blocks, nullptr).layout.bytes(),
              [&](int64_t part, std::byte* memory, Parallel& within) {
-               RunBlock(shape, operands, blocks, part % blocks.count,
-                        SliceOf(blocks, part / blocks.count), memory, within);
+               const Slice slice = blocks.one_per_worker ? SliceOf(blocks, part / blocks.count)
+                                                         : Slice{0, weights_.out_channels()};
+               RunBlock(shape, operands, blocks, part % blocks.count, slice, memory, within);
              });
   }
 
@@ -65,11 +66,12 @@ class WinogradFilter final : public Filter {
     int64_t down;
     int64_t across;
     int64_t tiles;
+    // See WinogradPartition.
     int64_t count;
-    // Too few tiles for the workers are done by each of them, for a slice of the output channels.
     int64_t slices;
-    // Otherwise the workers share each step of one block.
     bool one_per_worker;
+
+    int64_t parts() const { return one_per_worker ? count * slices : count; }
   };
 
   Blocks BlocksOf(const ConvShape& shape, int workers) const {
@@ -81,17 +83,13 @@ class WinogradFilter final : public Filter {
     const int64_t weight_floats = packed_.size() / static_cast<int64_t>(sizeof(float));
     const int64_t least = std::clamp<int64_t>(weight_floats / tile_floats / 4, 18, 72);
     const int64_t most = std::max(least, CacheFloats() / 2 / tile_floats);
-    blocks.count = std::max<int64_t>(blocks.tiles / most, 1);
-    blocks.slices = 1;
-    blocks.one_per_worker = true;
-    if (blocks.count >= workers || blocks.tiles >= least * workers) {
-      blocks.count = std::min(RoundUp(blocks.count, workers), blocks.tiles);
-    } else if (workers <= kMostSlices && weights_.groups == 1 &&
-               weights_.outputs >= workers * SliceUnit()) {
-      blocks.slices = workers;
-    } else {
-      blocks.one_per_worker = false;
-    }
+    const int64_t most_slices =
+        weights_.groups == 1 ? std::max<int64_t>(weights_.outputs / SliceUnit(), 1) : 1;
+    const WinogradPartition partition =
+        PartitionWinograd({blocks.tiles, least, most, Positions(size_), most_slices}, workers);
+    blocks.count = partition.blocks;
+    blocks.slices = partition.slices;
+    blocks.one_per_worker = partition.one_per_worker;
     return blocks;
   }
 
@@ -119,7 +117,8 @@ class WinogradFilter final : public Filter {
       const int64_t positions = Positions(filter.size_);
       stride = SpreadStride(tiles * std::max(weights.in_channels(), weights.out_channels()));
       zeros = layout.Take<float>(weights.in_channels());
-      // Where positions are taken in order, each product can replace the inputs of the one before.
+      // When one thread takes the positions in order, each GEMM may overwrite the inputs of the
+      // last.
       const int64_t lead = blocks.one_per_worker ? 1 : positions;
       products = layout.Take<float>((lead + positions) * stride);
       inputs = products == nullptr ? nullptr : products + lead * stride;
@@ -158,9 +157,13 @@ class WinogradFilter final : public Filter {
         ReadTile(shape, operands.in, PlaceOf(blocks, first + i), scratch, i);
       }
     });
-    ForShares(parallel, Positions(size_), 1, [&](int64_t begin, int64_t end, int) {
-      for (int64_t position = begin; position < end; ++position)
-        Multiply(scratch, position, tiles, slice);
+    const int64_t positions = Positions(size_);
+    const int64_t gemms = positions * (blocks.one_per_worker ? 1 : blocks.slices);
+    ForShares(parallel, gemms, 1, [&](int64_t begin, int64_t end, int) {
+      for (int64_t i = begin; i < end; ++i) {
+        Multiply(scratch, i % positions, tiles, slice,
+                 blocks.one_per_worker ? slice : SliceOf(blocks, i / positions));
+      }
     });
     ForShares(parallel, tiles, 2, [&](int64_t begin, int64_t end, int) {
       for (int64_t i = begin; i < end; ++i) {
@@ -186,15 +189,17 @@ class WinogradFilter final : public Filter {
     TransformInput(size_, pixels, channels, scratch.inputs + index * channels, scratch.stride);
   }
 
-  void Multiply(const Scratch& scratch, int64_t position, int64_t tiles, Slice slice) const {
+  // Computes `slice`, which lies within the channels that the scratch holds.
+  void Multiply(const Scratch& scratch, int64_t position, int64_t tiles, Slice held,
+                Slice slice) const {
     const int64_t group_floats = PackedSize(weights_.inputs, weights_.outputs);
     GemmArgs args = {tiles,
                      scratch.inputs + position * scratch.stride,
                      weights_.in_channels(),
                      {packed_.data<float>() + position * PositionFloats(weights_), weights_.inputs,
                       weights_.outputs, weights_.inputs * PanelWidth()},
-                     scratch.products + position * scratch.stride,
-                     slice.count};
+                     scratch.products + position * scratch.stride + slice.first - held.first,
+                     held.count};
     if (weights_.groups == 1) {
       args.b = args.b.Columns(slice.first, slice.count);
       args.next_b = args.b.data + PositionFloats(weights_);

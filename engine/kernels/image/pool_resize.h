@@ -1,5 +1,6 @@
-// Makes each pixel of a channels-last image from a box of pixels of another: their largest value,
-// or a weighted sum. Pooling, resizing and the overlap of a transposed convolution are all this.
+// Makes each pixel of a channels-last image from a window of pixels of another: their largest
+// value, or a weighted sum. Pooling, resizing and the overlap of a transposed convolution are all
+// this.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +12,7 @@
 
 namespace onnxd::simd {
 
-// The pixels that one output position draws on, along one axis. Offsets are in elements.
+// The pixels that one output position reads, along one axis. Offsets are in elements.
 struct PixelWindow {
   int64_t offset = 0;
   int64_t count = 0;
@@ -23,7 +24,7 @@ struct PixelWindow {
 struct PoolResizeAxis {
   // One for each output position.
   std::span<const PixelWindow> windows;
-  // From one pixel of a reach to the next.
+  // From one pixel of a window to the next.
   int64_t step = 0;
 };
 
@@ -31,7 +32,7 @@ struct PoolResize {
   enum class Kind : uint8_t { kSum, kMax };
 
   Kind kind = Kind::kSum;
-  // kMax also takes int8 and uint8. Of no pixels it gives the lowest finite value.
+  // kMax also takes int8 and uint8. For an empty window it gives the lowest finite value.
   DType dtype = DType::kFloat32;
   int64_t images = 1;
   int64_t image_stride = 0;
@@ -45,6 +46,6 @@ struct PoolResize {
 };
 
 // `out` is dense: [images, windows of each axis..., channels].
-void PoolResizePixels(const PoolResize& blend, const void* in, void* out, Parallel& parallel);
+void PoolResizePixels(const PoolResize& args, const void* in, void* out, Parallel& parallel);
 
 }  // namespace onnxd::simd

@@ -29,15 +29,12 @@ absl::StatusOr<std::vector<ValueInfo>> Body::Infer(std::vector<ValueInfo> inputs
   return outputs;
 }
 
-std::vector<Value> Body::MakeInputs(const RunContext& run) const {
-  std::vector<Value> inputs(subgraph_->own_inputs());
-  for (int i = first_capture_; i < end_of_captures(); ++i) inputs.push_back(run.input_value(i));
-  return inputs;
-}
-
-absl::StatusOr<std::vector<Value>> Body::Run(std::span<const Value> inputs,
-                                             const RunContext& run) const {
-  return subgraph_->runner->Run(inputs, run.environment());
+Body::Runs::Runs(const Body& body, const RunContext& run)
+    : session_(body.subgraph_->runner->Open(run.environment())) {
+  captured_.reserve(body.subgraph_->captures);
+  for (int i = body.first_capture_; i < body.end_of_captures(); ++i) {
+    captured_.push_back(run.input_value(i));
+  }
 }
 
 bool ControlFlow::IsAboutToRun(const NodeInfo& node) {

@@ -16,19 +16,30 @@ class Body {
       : subgraph_(std::move(subgraph)), first_capture_(first_capture) {}
 
   int num_outputs() const { return subgraph_->num_outputs(); }
+  int own_inputs() const { return subgraph_->own_inputs(); }
   int end_of_captures() const { return first_capture_ + subgraph_->captures; }
 
-  // What holds of an output whatever the inputs are.
+  // What is known of an output whatever the inputs are.
   ValueInfo General(int output) const;
 
-  // What holds of the outputs for these own inputs and the node's captured ones.
+  // What is known of the outputs, given the body's own inputs and the node's captured ones.
   absl::StatusOr<std::vector<ValueInfo>> Infer(std::vector<ValueInfo> inputs,
                                                const NodeInfo& node) const;
 
-  // A list of inputs for Run: room for the own ones, and then the captured ones.
-  std::vector<Value> MakeInputs(const RunContext& run) const;
-  absl::StatusOr<std::vector<Value>> Run(std::span<const Value> inputs,
-                                         const RunContext& run) const;
+  // The runs of the body within one run of its node.
+  class Runs {
+   public:
+    Runs(const Body& body, const RunContext& run);
+
+    // Takes the values out of `own`, the inputs that are not captured.
+    absl::StatusOr<std::vector<Value>> Next(std::span<Value> own) {
+      return session_->Run(own, captured_);
+    }
+
+   private:
+    std::unique_ptr<SubgraphRunner::Session> session_;
+    std::vector<Value> captured_;
+  };
 
  private:
   std::shared_ptr<const Subgraph> subgraph_;
@@ -49,8 +60,8 @@ class ControlFlow : public Operator {
  protected:
   virtual absl::Status Run(RunContext& run) const = 0;
 
-  // True if the node is about to run on inputs that are all at hand. Going through the subgraphs
-  // for their shapes would then cost time and tell nothing that running does not.
+  // True if the content of every input is known, as it is just before the node runs. Inferring the
+  // subgraphs' shapes would then cost time, and running gives those shapes anyway.
   static bool IsAboutToRun(const NodeInfo& node);
 };
 

@@ -60,7 +60,7 @@ class If final : public ControlFlow {
 
   absl::Status Run(RunContext& run) const override {
     const Body& branch = run.input_tensor(0).IntAt(0) != 0 ? then_ : else_;
-    ASSIGN_OR_RETURN(const std::vector<Value> outputs, branch.Run(branch.MakeInputs(run), run));
+    ASSIGN_OR_RETURN(const std::vector<Value> outputs, Body::Runs(branch, run).Next({}));
     for (int i = 0; i < run.num_outputs(); ++i) RETURN_IF_ERROR(run.SetOutput(i, outputs[i]));
     return absl::OkStatus();
   }
@@ -72,7 +72,7 @@ class If final : public ControlFlow {
 OperatorOr MakeIf(NodeReader& node) {
   const auto then_graph = node.Graph("then_branch", {});
   const auto else_graph = node.Graph("else_branch", {});
-  if (!then_graph || !else_graph) return Invalid("a branch is faulty");
+  if (!then_graph || !else_graph) return Invalid("a branch is invalid");
   Body then_branch(then_graph, node.num_inputs());
   Body else_branch(else_graph, then_branch.end_of_captures());
   node.Refuse(CheckOutputCount(then_branch, "then_branch", node.num_outputs()));
@@ -80,13 +80,13 @@ OperatorOr MakeIf(NodeReader& node) {
   return std::make_shared<If>(std::move(then_branch), std::move(else_branch));
 }
 
-std::vector<ValueInfo> TurnAndCondition() {
+std::vector<ValueInfo> IterationAndCondition() {
   return {ValueInfo::Of(DType::kInt64, {}), ValueInfo::Of(DType::kBool, {})};
 }
 
 // The node's inputs are the trip count, the condition and the carried values. The body's are the
-// turn, the condition and the carried values, and it returns the condition, the carried values and
-// the items of the scan outputs.
+// iteration, the condition and the carried values, and it returns the condition, the carried values
+// and the items of the scan outputs.
 class Loop final : public ControlFlow {
  public:
   Loop(Body body, int carried) : body_(std::move(body)), carried_(carried) {}
@@ -97,10 +97,10 @@ class Loop final : public ControlFlow {
       return Invalid("the body's first output must be a bool, but is %s", go_on.ToString());
     }
     for (int i = 0; i < carried_; ++i) {
-      RETURN_IF_ERROR(At(absl::StrCat("carried value ", i, " before and after a turn"),
+      RETURN_IF_ERROR(At(absl::StrCat("carried value ", i, " before and after an iteration"),
                          EitherOf(ctx.input(2 + i), body_.General(1 + i)).status()));
     }
-    const std::vector<ValueInfo> results = TurnResults(ctx);
+    const std::vector<ValueInfo> results = IterationResults(ctx);
     for (int i = 0; i < ctx.num_outputs(); ++i) {
       ValueInfo info = results[1 + i];
       if (i < carried_) {
@@ -110,7 +110,7 @@ class Loop final : public ControlFlow {
       } else if (!info.is_tensor()) {
         return Invalid("scan output %d must be a tensor, but is %s", i - carried_, info.ToString());
       } else if (info.has_rank) {
-        // With no turn at all, a size that only running would tell comes out as 0.
+        // With no iteration at all, a size that only running would tell comes out as 0.
         for (int64_t& size : info.shape) size = std::max(size, kUnknown);
         info.shape.insert(info.shape.begin(), kUnknown);
       }
@@ -120,11 +120,11 @@ class Loop final : public ControlFlow {
   }
 
  private:
-  // What holds of the body's outputs in every turn. Shapes are followed only if one turn leaves
-  // those of the carried values as they were.
-  std::vector<ValueInfo> TurnResults(const NodeInfo& node) const {
+  // What is known of the body's outputs in every iteration. Shapes are followed only if one
+  // iteration leaves those of the carried values as they were.
+  std::vector<ValueInfo> IterationResults(const NodeInfo& node) const {
     if (IsAboutToRun(node)) return GeneralResults();
-    const absl::StatusOr<std::vector<ValueInfo>> results = FirstTurn(node);
+    const absl::StatusOr<std::vector<ValueInfo>> results = FirstIteration(node);
     bool steady = results.ok();
     for (int i = 0; steady && i < carried_; ++i) {
       const ValueInfo& before = node.input(2 + i);
@@ -141,39 +141,40 @@ class Loop final : public ControlFlow {
     return results;
   }
 
-  absl::StatusOr<std::vector<ValueInfo>> FirstTurn(const NodeInfo& node) const {
-    std::vector<ValueInfo> inputs = TurnAndCondition();
+  absl::StatusOr<std::vector<ValueInfo>> FirstIteration(const NodeInfo& node) const {
+    std::vector<ValueInfo> inputs = IterationAndCondition();
     for (int i = 0; i < carried_; ++i) inputs.push_back(node.input(2 + i).WithoutContent());
     return body_.Infer(inputs, node);
   }
 
-  absl::StatusOr<std::vector<ValueInfo>> FirstTurnOf(const RunContext& run) const {
+  absl::StatusOr<std::vector<ValueInfo>> FirstIterationOf(const RunContext& run) const {
     std::vector<ValueInfo> infos(run.num_inputs());
     std::vector<const ValueInfo*> inputs(run.num_inputs());
     for (int i = 2; i < run.num_inputs(); ++i) {
       if (run.input_value(i).is_none()) return Invalid("an empty optional tells no shape");
       inputs[i] = &(infos[i] = ValueInfo::Holding(run.input_value(i)));
     }
-    return FirstTurn({inputs, {}});
+    return FirstIteration({inputs, {}});
   }
 
   absl::Status Run(RunContext& run) const override {
-    int64_t turns = std::numeric_limits<int64_t>::max();
+    int64_t trip_count = std::numeric_limits<int64_t>::max();
     int64_t go_on = 1;
     if (run.has_input(0)) {
-      ASSIGN_OR_RETURN(turns, SingleValue(run.input_value(0), "the trip count"));
+      ASSIGN_OR_RETURN(trip_count, SingleValue(run.input_value(0), "the trip count"));
     }
     if (run.has_input(1)) {
       ASSIGN_OR_RETURN(go_on, SingleValue(run.input_value(1), "the condition"));
     }
-    std::vector<Value> inputs = body_.MakeInputs(run);
+    Body::Runs body(body_, run);
+    std::vector<Value> inputs(body_.own_inputs());
     for (int i = 0; i < carried_; ++i) inputs[2 + i] = run.input_value(2 + i);
     std::vector<Stacker> scans(body_.num_outputs() - 1 - carried_);
     const bool always = true;
-    inputs[1] = Tensor::Borrow(DType::kBool, {}, &always);
-    for (int64_t turn = 0; turn < turns && go_on != 0; ++turn) {
-      inputs[0] = Tensor::Borrow(DType::kInt64, {}, &turn);
-      ASSIGN_OR_RETURN(std::vector<Value> results, body_.Run(inputs, run));
+    for (int64_t iteration = 0; iteration < trip_count && go_on != 0; ++iteration) {
+      inputs[0] = Tensor::Borrow(DType::kInt64, {}, &iteration);
+      inputs[1] = Tensor::Borrow(DType::kBool, {}, &always);
+      ASSIGN_OR_RETURN(std::vector<Value> results, body.Next(inputs));
       // The specification has the body's condition ignored when the node takes none, but exporters
       // and runtimes all heed it, and a loop with neither bound could not end otherwise.
       ASSIGN_OR_RETURN(go_on, SingleValue(results[0], "the body's condition"));
@@ -187,11 +188,12 @@ class Loop final : public ControlFlow {
 
   absl::Status SetScanOutputs(const std::vector<Stacker>& scans, RunContext& run) const {
     if (scans.empty()) return absl::OkStatus();
-    // With no turn, only inference can tell the shapes of the items that there would have been.
+    // With no iteration, only inference can tell the shapes of the items that there would have
+    // been.
     std::vector<ValueInfo> items = GeneralResults();
-    if (scans[0].empty()) items = FirstTurnOf(run).value_or(items);
+    if (scans[0].empty()) items = FirstIterationOf(run).value_or(items);
     for (int i = 0; i < std::ssize(scans); ++i) {
-      ASSIGN_OR_RETURN(const Tensor stacked, scans[i].Stack(0, items[1 + carried_ + i]));
+      ASSIGN_OR_RETURN(const Tensor stacked, scans[i].Stack(0, items[1 + carried_ + i], run));
       RETURN_IF_ERROR(run.SetOutput(carried_ + i, stacked));
     }
     return absl::OkStatus();
@@ -203,11 +205,11 @@ class Loop final : public ControlFlow {
 
 OperatorOr MakeLoop(NodeReader& node) {
   const int carried = std::max(0, node.num_inputs() - 2);
-  // A carried value may change its shape, and even its rank, from turn to turn.
-  std::vector<ValueInfo> inputs = TurnAndCondition();
+  // A carried value may change its shape, and even its rank, between iterations.
+  std::vector<ValueInfo> inputs = IterationAndCondition();
   for (int i = 0; i < carried; ++i) inputs.push_back(AnyShape(node.input(2 + i)));
   const auto graph = node.Graph("body", inputs);
-  if (!graph) return Invalid("the body is faulty");
+  if (!graph) return Invalid("the body is invalid");
   Body body(graph, node.num_inputs());
   if (body.num_outputs() < 1 + std::max(carried, node.num_outputs())) {
     return CheckOutputCount(body, "the body", 1 + std::max(carried, node.num_outputs()));
@@ -233,20 +235,22 @@ class SequenceMap final : public ControlFlow {
  private:
   absl::Status Run(RunContext& run) const override {
     const size_t length = run.input_value(0).items().size();
-    std::vector<Value> inputs = body_.MakeInputs(run);
     for (int i = 0; i < operands_; ++i) {
-      inputs[i] = run.input_value(i);
-      if (inputs[i].is_sequence() && inputs[i].items().size() != length) {
+      const Value& input = run.input_value(i);
+      if (input.is_sequence() && input.items().size() != length) {
         return Invalid("input %d must have %s like input 0, but has %d", i,
-                       Counted(static_cast<int64_t>(length), "item"), inputs[i].items().size());
+                       Counted(static_cast<int64_t>(length), "item"), input.items().size());
       }
     }
+    Body::Runs body(body_, run);
+    std::vector<Value> inputs(body_.own_inputs());
     std::vector<std::vector<Tensor>> mapped(run.num_outputs());
     for (size_t item = 0; item < length; ++item) {
       for (int i = 0; i < operands_; ++i) {
-        if (run.input_value(i).is_sequence()) inputs[i] = run.input_value(i).items()[item];
+        const Value& input = run.input_value(i);
+        inputs[i] = input.is_sequence() ? Value(input.items()[item]) : input;
       }
-      ASSIGN_OR_RETURN(const std::vector<Value> results, body_.Run(inputs, run));
+      ASSIGN_OR_RETURN(const std::vector<Value> results, body.Next(inputs));
       for (int i = 0; i < run.num_outputs(); ++i) mapped[i].push_back(results[i].tensor());
     }
     for (int i = 0; i < run.num_outputs(); ++i) {
@@ -267,7 +271,7 @@ OperatorOr MakeSequenceMap(NodeReader& node) {
     inputs.emplace_back(node.input(i).WithoutContent()).kind = ValueKind::kTensor;
   }
   const auto graph = node.Graph("body", inputs);
-  if (!graph) return Invalid("the body is faulty");
+  if (!graph) return Invalid("the body is invalid");
   Body body(graph, node.num_inputs());
   RETURN_IF_ERROR(CheckOutputCount(body, "the body", node.num_outputs()));
   return std::make_shared<SequenceMap>(std::move(body), node.num_inputs());

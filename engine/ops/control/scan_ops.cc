@@ -67,7 +67,7 @@ class ScanBody {
     for (int i = 0; i < std::ssize(results); ++i) {
       if (!results[i].is_tensor()) return Invalid("the body must return tensors only");
       if (i < states_) {
-        RETURN_IF_ERROR(At(absl::StrCat("state ", i, " before and after a turn"),
+        RETURN_IF_ERROR(At(absl::StrCat("state ", i, " before and after an iteration"),
                            EitherOf(operands[i], results[i]).status()));
         results[i] = operands[i];
       } else if (results[i].has_rank) {
@@ -81,21 +81,23 @@ class ScanBody {
   // Infer has passed on the operands.
   absl::StatusOr<std::vector<Tensor>> Run(const std::vector<Tensor>& operands, RunContext& run,
                                           std::span<const ValueInfo> inferred) const {
-    std::vector<Value> inputs = body_.MakeInputs(run);
+    Body::Runs body(body_, run);
+    std::vector<Value> inputs(body_.own_inputs());
     std::copy_n(operands.begin(), states_, inputs.begin());
     const int64_t length = operands[states_].dim(static_cast<int>(inputs_[0].axis));
     std::vector<Stacker> scans(outputs_.size());
-    for (int64_t turn = 0; turn < length; ++turn) {
+    for (int64_t iteration = 0; iteration < length; ++iteration) {
       for (size_t i = 0; i < inputs_.size(); ++i) {
         const Tensor& whole = operands[states_ + i];
         ASSIGN_OR_RETURN(const int axis, ResolveAxis(inputs_[i].axis, whole.rank()));
-        ASSIGN_OR_RETURN(inputs[states_ + i],
-                         SliceAt(whole, axis, inputs_[i].reversed ? length - 1 - turn : turn));
+        ASSIGN_OR_RETURN(
+            inputs[states_ + i],
+            SliceAt(whole, axis, inputs_[i].reversed ? length - 1 - iteration : iteration));
       }
-      ASSIGN_OR_RETURN(std::vector<Value> results, body_.Run(inputs, run));
+      ASSIGN_OR_RETURN(std::vector<Value> results, body.Next(inputs));
       for (int i = 0; i < states_; ++i) {
         if (results[i].tensor().shape() != operands[i].shape()) {
-          return Invalid("state %d must stay %s, but a turn makes it %s", i,
+          return Invalid("state %d must stay %s, but an iteration makes it %s", i,
                          operands[i].TypeString(), results[i].tensor().TypeString());
         }
         inputs[i] = std::move(results[i]);
@@ -107,7 +109,7 @@ class ScanBody {
     for (size_t i = 0; i < scans.size(); ++i) {
       if (outputs_[i].reversed) scans[i].Reverse();
       ASSIGN_OR_RETURN(const ValueInfo item, WithoutAxis(inferred[states_ + i], outputs_[i].axis));
-      ASSIGN_OR_RETURN(outputs[states_ + i], scans[i].Stack(outputs_[i].axis, item));
+      ASSIGN_OR_RETURN(outputs[states_ + i], scans[i].Stack(outputs_[i].axis, item, run));
     }
     return outputs;
   }
@@ -137,56 +139,58 @@ class Scan final : public Operator {
   Folding folding() const override { return Folding::kNever; }
 
   absl::Status Infer(InferContext& ctx) const override {
-    ASSIGN_OR_RETURN(std::vector<ValueInfo> results, InferOneRow(ctx));
-    const int64_t rows = batched_ && ctx.input(1).has_rank ? ctx.input(1).dim(0) : kUnknown;
+    ASSIGN_OR_RETURN(std::vector<ValueInfo> results, InferOneSample(ctx));
+    const int64_t batch_size = batched_ && ctx.input(1).has_rank ? ctx.input(1).dim(0) : kUnknown;
     for (int i = 0; batched_ && i <= body_.operands(); ++i) {
       if (!ctx.has_input(i) || !ctx.input(i).has_rank) continue;
-      if ((i == 0 && ctx.input(0).rank() != 1) || SurelyDiffer(ctx.input(i).dim(0), rows)) {
+      if ((i == 0 && ctx.input(0).rank() != 1) || SurelyDiffer(ctx.input(i).dim(0), batch_size)) {
         return Invalid("input %d must have the same batch size as input 1", i);
       }
     }
     for (int i = 0; i < ctx.num_outputs(); ++i) {
-      if (batched_ && results[i].has_rank) results[i].shape.insert(results[i].shape.begin(), rows);
+      if (batched_ && results[i].has_rank)
+        results[i].shape.insert(results[i].shape.begin(), batch_size);
       ctx.set_output(i, results[i]);
     }
     return absl::OkStatus();
   }
 
   Kernel Prepare(const PrepareContext& ctx) const override {
-    return [this, inferred = InferOneRow(ctx)](RunContext& run) -> absl::Status {
+    return [this, inferred = InferOneSample(ctx)](RunContext& run) -> absl::Status {
       RETURN_IF_ERROR(inferred.status());
       std::vector<Tensor> operands(body_.operands());
       for (int i = 0; i < body_.operands(); ++i)
         operands[i] = run.input_tensor(batched_ ? i + 1 : i);
       ASSIGN_OR_RETURN(
           const std::vector<Tensor> outputs,
-          batched_ ? RunRows(operands, run, *inferred) : body_.Run(operands, run, *inferred));
+          batched_ ? RunSamples(operands, run, *inferred) : body_.Run(operands, run, *inferred));
       for (int i = 0; i < run.num_outputs(); ++i) RETURN_IF_ERROR(run.SetOutput(i, outputs[i]));
       return absl::OkStatus();
     };
   }
 
  private:
-  absl::StatusOr<std::vector<ValueInfo>> InferOneRow(const NodeInfo& node) const {
+  absl::StatusOr<std::vector<ValueInfo>> InferOneSample(const NodeInfo& node) const {
     ASSIGN_OR_RETURN(const std::vector<ValueInfo> operands,
                      OperandInfos(node, body_.operands(), batched_));
     return body_.Infer(operands, node);
   }
 
-  // Each row has a length of its own, and its scan outputs are filled up with zeros.
-  absl::StatusOr<std::vector<Tensor>> RunRows(const std::vector<Tensor>& operands, RunContext& run,
-                                              std::span<const ValueInfo> inferred) const {
+  // Each sample has a length of its own, and its scan outputs are padded with zeros.
+  absl::StatusOr<std::vector<Tensor>> RunSamples(const std::vector<Tensor>& operands,
+                                                 RunContext& run,
+                                                 std::span<const ValueInfo> inferred) const {
     const int64_t longest = operands.back().dim(1);
-    std::vector<Stacker> rows(inferred.size());
-    for (int64_t row = 0; row < operands[0].dim(0); ++row) {
+    std::vector<Stacker> samples(inferred.size());
+    for (int64_t sample = 0; sample < operands[0].dim(0); ++sample) {
       RETURN_IF_ERROR(run.CheckInterrupt());
-      const int64_t length = run.has_input(0) ? run.input_tensor(0).IntAt(row) : longest;
+      const int64_t length = run.has_input(0) ? run.input_tensor(0).IntAt(sample) : longest;
       if (length < 0 || length > longest) {
         return Invalid("sequence length %d is outside [0, %d]", length, longest);
       }
       std::vector<Tensor> parts(operands.size());
       for (int i = 0; i < std::ssize(parts); ++i) {
-        ASSIGN_OR_RETURN(parts[i], SliceAt(operands[i], 0, row));
+        ASSIGN_OR_RETURN(parts[i], SliceAt(operands[i], 0, sample));
         if (i >= body_.states()) parts[i] = parts[i].View(WithLength(parts[i], length));
       }
       ASSIGN_OR_RETURN(const std::vector<Tensor> results, body_.Run(parts, run, inferred));
@@ -197,12 +201,13 @@ class Scan final : public Operator {
             Tensor::Zeros(result.dtype(),
                           i < body_.states() ? result.shape() : WithLength(result, longest)));
         CopyElements(result.dtype(), result.data(), result.size(), padded.mutable_data());
-        RETURN_IF_ERROR(rows[i].Add(padded));
+        RETURN_IF_ERROR(padded.ReserveCharacters());
+        RETURN_IF_ERROR(samples[i].Add(padded));
       }
     }
-    std::vector<Tensor> outputs(rows.size());
-    for (size_t i = 0; i < rows.size(); ++i) {
-      ASSIGN_OR_RETURN(outputs[i], rows[i].Stack(0, inferred[i]));
+    std::vector<Tensor> outputs(samples.size());
+    for (size_t i = 0; i < samples.size(); ++i) {
+      ASSIGN_OR_RETURN(outputs[i], samples[i].Stack(0, inferred[i], run));
     }
     return outputs;
   }
@@ -254,7 +259,7 @@ OperatorOr MakeScan(NodeReader& node) {
   ASSIGN_OR_RETURN(const std::vector<ValueInfo> infos, OperandInfos(node, operands, batched));
   ASSIGN_OR_RETURN(const std::vector<ValueInfo> body_inputs, ScanBody::InputsFor(infos, inputs));
   const auto graph = node.Graph("body", body_inputs);
-  if (!graph) return Invalid("the body is faulty");
+  if (!graph) return Invalid("the body is invalid");
   if (graph->num_outputs() != node.num_outputs() || node.num_outputs() < states) {
     return Invalid(
         "the node and its body must have the same outputs, one for each of %s first, but have %d "

@@ -8,8 +8,8 @@
 namespace onnxd {
 namespace {
 
-// These operators move handles and not elements, so each is just a pair of functions: what can be
-// told of its result beforehand, and the result.
+// These operators pass tensors on without computing, so each is just a pair of functions: one
+// infers the result, and the other makes it.
 class Handles final : public Operator {
  public:
   using Describe = std::function<absl::StatusOr<ValueInfo>(const NodeInfo&)>;
@@ -48,11 +48,6 @@ ValueInfo As(ValueKind kind, const ValueInfo& info) {
   result.kind = kind;
   result.optional = false;
   return result;
-}
-
-std::vector<Tensor> ItemsOf(const RunContext& run) {
-  const std::span<const Tensor> items = run.input_value(0).items();
-  return {items.begin(), items.end()};
 }
 
 // A position among `count` items, or just after the last if `may_append`. By default the last.
@@ -97,9 +92,7 @@ OperatorOr MakeInsert(NodeReader& /*node*/) {
       },
       [](const RunContext& run) -> absl::StatusOr<Value> {
         ASSIGN_OR_RETURN(const int64_t position, Position(run, 2, true));
-        std::vector<Tensor> items = ItemsOf(run);
-        items.insert(items.begin() + position, run.input_tensor(1));
-        return Value::Sequence(run.input_value(0).dtype(), std::move(items));
+        return run.input_value(0).WithItem(position, run.input_tensor(1));
       });
 }
 
@@ -107,9 +100,7 @@ OperatorOr MakeErase(NodeReader& /*node*/) {
   return Make([](const NodeInfo& node) { return node.input(0); },
               [](const RunContext& run) -> absl::StatusOr<Value> {
                 ASSIGN_OR_RETURN(const int64_t position, Position(run, 1, false));
-                std::vector<Tensor> items = ItemsOf(run);
-                items.erase(items.begin() + position);
-                return Value::Sequence(run.input_value(0).dtype(), std::move(items));
+                return run.input_value(0).WithoutItem(position);
               });
 }
 
@@ -142,7 +133,7 @@ absl::StatusOr<Shape> PartLengths(const Tensor* split, int64_t size) {
   const int64_t length = split != nullptr ? split->IntAt(0) : 1;
   if (length <= 0) return Invalid("split must be positive, but is %d", length);
   // An empty tensor may be very long on this axis.
-  ASSIGN_OR_RETURN(const Reservation room, Reservation::Make(size / length * 256));
+  ASSIGN_OR_RETURN(const Reservation item_memory, Reservation::Make(size / length * 256));
   Shape lengths(size / length, length);
   if (size % length != 0) lengths.push_back(size % length);
   return lengths;
@@ -169,6 +160,7 @@ OperatorOr MakeSplit(NodeReader& node) {
         std::vector<Tensor> items;
         int64_t start = 0;
         for (const int64_t length : lengths) {
+          RETURN_IF_ERROR(run.CheckInterrupt());
           Shape shape = whole.shape();
           shape[position] = length;
           if (!keeps_axis) shape.erase(shape.begin() + position);
@@ -195,7 +187,7 @@ OperatorOr MakeConcat(NodeReader& node) {
         return joined;
       },
       [=](const RunContext& run) -> absl::StatusOr<Value> {
-        return JoinTensors(run.input_value(0).items(), axis, new_axis);
+        return JoinTensors(run.input_value(0).items(), axis, new_axis, run);
       });
 }
 

@@ -1,5 +1,7 @@
 #include "engine/ops/control/stacker.h"
 
+#include "engine/base/work_meter.h"
+
 namespace onnxd {
 
 absl::StatusOr<Shape> WithNewAxis(Dims shape, int64_t axis, int64_t size) {
@@ -9,7 +11,8 @@ absl::StatusOr<Shape> WithNewAxis(Dims shape, int64_t axis, int64_t size) {
   return longer;
 }
 
-absl::StatusOr<Tensor> JoinTensors(std::span<const Tensor> items, int64_t axis, bool new_axis) {
+absl::StatusOr<Tensor> JoinTensors(std::span<const Tensor> items, int64_t axis, bool new_axis,
+                                   const RunContext& run) {
   if (items.empty()) return Invalid("there must be a tensor to join, but the sequence is empty");
   const Tensor& first = items[0];
   ASSIGN_OR_RETURN(const int position, ResolveAxis(axis, first.rank() + (new_axis ? 1 : 0)));
@@ -31,16 +34,17 @@ absl::StatusOr<Tensor> JoinTensors(std::span<const Tensor> items, int64_t axis, 
   ASSIGN_OR_RETURN(Tensor joined, Tensor::Allocate(first.dtype(), shape));
   if (joined.size() == 0) return joined;
 
-  // Items may share their elements, so there can be far more text here than the run holds.
+  // Items may share their strings, so the copies can be far larger than what the run holds.
+  WorkMeter meter(run.parallel());
   int64_t characters = 0;
   std::vector<const Tensor*> filled;
   for (const Tensor& item : items) {
     if (item.size() > 0) filled.push_back(&item);
     if (item.dtype() != DType::kString) continue;
-    for (const std::string& text : item.values<std::string>())
-      characters = AddSizes(characters, std::ssize(text));
+    if (meter.ShouldStop(item.size())) return run.CheckInterrupt();
+    characters = AddSizes(characters, item.CharacterBytes());
   }
-  ASSIGN_OR_RETURN(const Reservation room, Reservation::Make(characters));
+  ASSIGN_OR_RETURN(Reservation while_copying, Reservation::Make(characters));
 
   const int64_t outer = SplitAt(shape, position).outer;
   const int64_t width = ElementSize(first.dtype());
@@ -50,8 +54,11 @@ absl::StatusOr<Tensor> JoinTensors(std::span<const Tensor> items, int64_t axis, 
       const int64_t count = item->size() / outer;
       CopyElements(item->dtype(), item->data() + block * count * width, count, to);
       to += count * width;
+      if (meter.ShouldStop(count)) return run.CheckInterrupt();
     }
   }
+  while_copying = Reservation();
+  RETURN_IF_ERROR(joined.ReserveCharacters());
   return joined;
 }
 
@@ -65,6 +72,7 @@ absl::StatusOr<Tensor> CutTensor(const Tensor& whole, int axis, int64_t start, D
     CopyElements(whole.dtype(), whole.data() + (block * size + start) * inner * width, count,
                  part.mutable_data() + block * count * width);
   }
+  RETURN_IF_ERROR(part.ReserveCharacters());
   return part;
 }
 
@@ -79,8 +87,9 @@ absl::Status Stacker::Add(const Value& item) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Tensor> Stacker::Stack(int64_t axis, const ValueInfo& item) const {
-  if (!items_.empty()) return JoinTensors(items_, axis, true);
+absl::StatusOr<Tensor> Stacker::Stack(int64_t axis, const ValueInfo& item,
+                                      const RunContext& run) const {
+  if (!items_.empty()) return JoinTensors(items_, axis, true, run);
   ASSIGN_OR_RETURN(Shape shape, WithNewAxis(item.shape, item.has_rank ? axis : 0, 0));
   for (int64_t& size : shape) size = std::max<int64_t>(size, 0);
   return Tensor::Allocate(item.dtype, shape);

@@ -17,6 +17,7 @@ import numpy as np
 import onnx
 
 from tests.benchmarks.serving.load import LIVE, Result, compare, generate, infer, show
+from tests.benchmarks.serving.resnet18 import resnet18
 from tests.clients.tools import KSERVE_PYTHON
 from tests.models import zoo
 from tests.support import engine
@@ -75,8 +76,8 @@ def bare_rate(models: list[engine.Model], seconds: float) -> Result:
             runs += 1
         return runs / elapsed
 
-    with ThreadPoolExecutor(len(models)) as threads:
-        return Result(sum(threads.map(rate, models)))
+    with ThreadPoolExecutor(len(models)) as pool:
+        return Result(sum(pool.map(rate, models)))
 
 
 def verdict(what: str, value: float, at_least: float = 0, at_most: float = float("inf")) -> None:
@@ -154,9 +155,9 @@ def overload(seconds: float, rounds: int) -> None:
         before = busy()
         # The queue of 256 fills in the first half.
         length = min(60, max(8 * seconds, 3 * 256 / (2 * before.per_second)))
-        with ThreadPoolExecutor() as threads:
+        with ThreadPoolExecutor() as pool:
             running = [
-                threads.submit(generate, port, rpc, length, rate=rate)
+                pool.submit(generate, port, rpc, length, rate=rate)
                 for rpc, rate in (
                     (call, 3 * before.per_second),
                     (infer("tiny", TINY_INPUT), 20),
@@ -194,8 +195,24 @@ def idle(seconds: float, rounds: int) -> None:
     verdict("percent of a core, idle", 100 * used / (3 * seconds), at_most=1)
 
 
+def threads(seconds: float, rounds: int) -> None:
+    print(f"resnet18, 64 clients, on {CORES} cores")
+    models = {"resnet18": resnet18()}
+    image = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
+    call = infer("resnet18", {"x": image})
+    with serving(models, "--threads=64") as many, serving(models, f"--threads={CORES}") as few:
+        crowded, fitting = compare(
+            {
+                f"--threads {count}": partial(generate, server.ports["grpc"], call, 4 * seconds, 64)
+                for count, server in ((64, many), (CORES, few))
+            },
+            rounds,
+        )
+    verdict(f"64 threads over {CORES}", crowded.per_second / fitting.per_second, at_least=0.85)
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (tiny, overhead, batching, overload, idle)}
+    parts = {part.__name__: part for part in (tiny, overhead, batching, overload, idle, threads)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", choices=parts, help="all by default")
     parser.add_argument("--seconds", type=float, default=1.5, help="of one measurement")

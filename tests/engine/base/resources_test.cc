@@ -36,6 +36,15 @@ TEST_F(ResourcesTest, TheTightestAncestorBindsInCgroupV2) {
   EXPECT_EQ(AvailableMemory(root_), 256 << 20);
 }
 
+TEST_F(ResourcesTest, TheThrottlingLimitBindsWhenItIsLower) {
+  Write("proc/self/cgroup", "0::/\n");
+  Write("sys/fs/cgroup/memory.max", "268435456\n");
+  Write("sys/fs/cgroup/memory.high", "max\n");
+  EXPECT_EQ(AvailableMemory(root_), 256 << 20);
+  Write("sys/fs/cgroup/memory.high", "134217728\n");
+  EXPECT_EQ(AvailableMemory(root_), 128 << 20);
+}
+
 TEST_F(ResourcesTest, AContainerFindsItsGroupAtTheTopInCgroupV1) {
   Write("proc/self/cgroup", "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc\n");
   Write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "100000\n");

@@ -6,6 +6,7 @@
 #include "engine/kernels/elementwise/scale_shift.h"
 #include "engine/kernels/image/pool_resize.h"
 #include "tests/engine/kernels/kernel_testing.h"
+#include "tests/engine/pretended_workers.h"
 
 namespace onnxd::simd {
 namespace {
@@ -79,7 +80,8 @@ void Check(const Case& c, absl::FunctionRef<FilterOr(const ConvWeights&)> pack) 
     const auto filter = *pack(weights);
     Serial serial;
     ThreeWorkers three;
-    for (Parallel* parallel : std::initializer_list<Parallel*>{&serial, &three}) {
+    PretendedWorkers many(64);
+    for (Parallel* parallel : std::initializer_list<Parallel*>{&serial, &three, &many}) {
       const bool clamps = parallel == &serial;
       const Buffer scratch = *Buffer::Allocate(filter->ScratchBytes(shape, parallel->workers()));
       std::vector<float> out(expected.size(), NAN);
