@@ -2,9 +2,6 @@
 
 #include <malloc.h>
 
-#include <filesystem>
-#include <mutex>
-
 #include "engine/base/guarded.h"
 #include "engine/base/text.h"
 #include "engine/import/finding_log.h"
@@ -14,6 +11,7 @@
 #include "engine/runtime/compile.h"
 #include "engine/runtime/estimate.h"
 #include "engine/runtime/executor.h"
+#include "engine/runtime/on_demand.h"
 #include "engine/runtime/request_check.h"
 
 namespace onnxd {
@@ -34,10 +32,23 @@ void AddFailure(Report& report, const absl::Status& status) {
   report.findings.push_back(log.Take().front());
 }
 
-ImportedModel ImportAndDescribe(const ImportSource& source, const LoadOptions& options) {
+// What an interrupted import has found so far may only be an effect of the interruption.
+void ReportInterruption(Report& report, const RunControl& control) {
+  const absl::Status status = control.Check();
+  if (status.ok()) return;
+  FindingLog log;
+  log.Error("load-cancelled", {"model", ""},
+            absl::IsCancelled(status) ? "the load was cancelled" : "the load passed its deadline");
+  report = {};
+  report.findings = log.Take();
+}
+
+ImportedModel ImportAndDescribe(const ImportSource& source, const LoadOptions& options,
+                                FileSnapshot* files) {
   ImportedModel model;
   const absl::Status status = Guarded([&] {
-    model = Import(source, {.limits = options.limits});
+    model = Import(source, {.limits = options.limits, .files = files, .control = options.control});
+    RETURN_IF_ERROR(options.control.Check());
     if (model.report.verdict() == Verdict::kRejected) return absl::OkStatus();
     ModelSummary& summary = model.report.summary;
     std::vector<ValueSpec> fed;
@@ -47,6 +58,7 @@ ImportedModel ImportAndDescribe(const ImportSource& source, const LoadOptions& o
     return absl::OkStatus();
   });
   if (!status.ok()) AddFailure(model.report, status);
+  ReportInterruption(model.report, options.control);
   return model;
 }
 
@@ -63,30 +75,57 @@ absl::StatusOr<std::unique_ptr<Variant>> CompileVariant(ImportedModel& imported,
   auto variant = std::make_unique<Variant>();
   variant->graph = std::move(imported.graph);
   variant->feeds = std::move(imported.feeds);
-  RETURN_IF_ERROR(Compile(variant->graph, options.rewrites, options.limits));
+  absl::Status compiled;
+  WithThreads(options, options.control, 0, [&](Parallel& parallel) {
+    compiled =
+        Compile(variant->graph, options.rewrites, options.limits, {parallel, options.control});
+  });
+  RETURN_IF_ERROR(compiled);
   ASSIGN_OR_RETURN(variant->bookkeeping, Reservation::Make(BookkeepingBytes(variant->graph)));
   return variant;
 }
 
-// Tells whether a file is still the one that was loaded.
-std::pair<uintmax_t, std::filesystem::file_time_type> FileFingerprint(const std::string& path) {
-  std::error_code error;
-  return {std::filesystem::file_size(path, error), std::filesystem::last_write_time(path, error)};
+// Exporters list all the weights as inputs, so those are folded and packed like any constant. The
+// rare request that does override one runs on a second variant, which this makes.
+absl::StatusOr<std::shared_ptr<const Variant>> CompileOverridable(const ImportSource& source,
+                                                                  FileSnapshot& files,
+                                                                  const LoadOptions& options) {
+  files.StartReplay();
+  ImportedModel imported = Import(source, {.limits = options.limits,
+                                           .defaults_are_inputs = true,
+                                           .files = &files,
+                                           .control = options.control});
+  RETURN_IF_ERROR(files.replay_status());
+  RETURN_IF_ERROR(options.control.Check());
+  for (const Finding& finding : imported.report.findings) {
+    if (finding.severity != Severity::kError) continue;
+    if (finding.code == "limit-memory") return absl::ResourceExhaustedError(finding.ToString());
+    return Unsupported("%s", finding.ToString());
+  }
+  return CompileVariant(imported, options);
 }
 
 class LoadedModel final : public Model {
  public:
-  LoadedModel(ImportSource source, LoadOptions options, Report report,
-              std::unique_ptr<Variant> variant)
+  LoadedModel(ImportSource source, std::unique_ptr<FileSnapshot> files, LoadOptions options,
+              Report report, std::unique_ptr<Variant> variant)
       : source_(std::move(source)),
-        stamp_(FileFingerprint(source_.path)),
+        files_(std::move(files)),
         options_(std::move(options)),
         report_(std::move(report)),
         input_index_(report_.summary.inputs, "input"),
         output_index_(report_.summary.outputs, "output"),
-        folded_(std::move(variant)) {
-    if (std::ranges::none_of(report_.summary.inputs, &ValueSpec::has_default))
+        folded_(std::move(variant)),
+        overridable_([this](const RunControl& control) {
+          LoadOptions reload = options_;
+          reload.control = control;
+          return Guarded([&] { return CompileOverridable(source_, *files_, reload); });
+        }) {
+    options_.control = {};
+    if (std::ranges::none_of(report_.summary.inputs, &ValueSpec::has_default)) {
       source_.bytes.reset();
+      files_->Discard();
+    }
   }
 
   const Report& report() const override { return report_; }
@@ -144,7 +183,9 @@ class LoadedModel final : public Model {
     ASSIGN_OR_RETURN(const Request request, Match(given, options.outputs));
     const Variant* variant = folded_.get();
     if (request.overrides) {
-      ASSIGN_OR_RETURN(variant, Overridable());
+      const absl::StatusOr<std::shared_ptr<const Variant>> made = overridable_.Get(options.control);
+      RETURN_IF_ERROR(At("overriding an initializer reads the model again", made.status()));
+      variant = made->get();
     }
     absl::InlinedVector<Value, 4> fed;
     for (const auto& [spec, fallback] : variant->feeds) {
@@ -168,55 +209,34 @@ class LoadedModel final : public Model {
     return named;
   }
 
-  // Exporters list all the weights as inputs, so those are folded and packed like any constant. The
-  // rare request that does override one runs on a second variant, made on first need.
-  absl::StatusOr<const Variant*> Overridable() const {
-    const std::lock_guard lock(overridable_mutex_);
-    if (overridable_) return overridable_.get();
-    constexpr std::string_view kDoing = "overriding an initializer reads the model again";
-    const auto file_changed = [&] {
-      return At(kDoing, absl::FailedPreconditionError("its file has changed since it was loaded"));
-    };
-    if (!source_.bytes && FileFingerprint(source_.path) != stamp_) return file_changed();
-    ImportedModel imported =
-        Import(source_, {.limits = options_.limits, .defaults_are_inputs = true});
-    for (const Finding& finding : imported.report.findings) {
-      if (finding.severity == Severity::kError)
-        return At(kDoing, Unsupported("%s", finding.ToString()));
-    }
-    const auto same = [](const ValueSpec& a, const ValueSpec& b) { return a.name == b.name; };
-    if (!std::ranges::equal(imported.report.summary.inputs, inputs(), same) ||
-        !std::ranges::equal(imported.report.summary.outputs, outputs(), same)) {
-      return file_changed();
-    }
-    ASSIGN_OR_RETURN(overridable_, CompileVariant(imported, options_));
-    return overridable_.get();
-  }
-
+  // For the overridable variant.
   ImportSource source_;
-  const std::pair<uintmax_t, std::filesystem::file_time_type> stamp_;
-  const LoadOptions options_;
+  const std::unique_ptr<FileSnapshot> files_;
+  LoadOptions options_;
+
   const Report report_;
   const SpecIndex input_index_;
   const SpecIndex output_index_;
   const std::unique_ptr<const Variant> folded_;
-  mutable std::mutex overridable_mutex_;
-  mutable std::unique_ptr<const Variant> overridable_;  // Guarded by overridable_mutex_.
+  // Last, since its thread uses the other members.
+  mutable OnDemand<Variant> overridable_;
 };
 
 LoadResult LoadSource(ImportSource source, const LoadOptions& options) {
-  ImportedModel imported = ImportAndDescribe(source, options);
+  auto files = std::make_unique<FileSnapshot>();
+  ImportedModel imported = ImportAndDescribe(source, options, files.get());
   LoadResult result = {.report = std::move(imported.report)};
   if (result.report.verdict() == Verdict::kRejected) return result;
   absl::StatusOr<std::unique_ptr<Variant>> variant =
       Guarded([&] { return CompileVariant(imported, options); });
   if (variant.ok()) {
-    result.model = std::make_shared<LoadedModel>(std::move(source), options, result.report,
-                                                 *std::move(variant));
+    result.model = std::make_shared<LoadedModel>(std::move(source), std::move(files), options,
+                                                 result.report, *std::move(variant));
   } else {
     AddFailure(result.report, variant.status());
+    ReportInterruption(result.report, options.control);
   }
-  // The weights as the file has them were freed between their packed forms, where they would stay.
+  // The unpacked weights were freed between the packed ones, and malloc would keep those holes.
   if (result.report.summary.parameter_bytes > kBytesWorthTrimming) malloc_trim(0);
   return result;
 }
@@ -224,7 +244,7 @@ LoadResult LoadSource(ImportSource source, const LoadOptions& options) {
 }  // namespace
 
 Report Check(const std::string& path, const LoadOptions& options) {
-  return ImportAndDescribe({.path = path}, options).report;
+  return ImportAndDescribe({.path = path}, options, nullptr).report;
 }
 
 LoadResult Load(const std::string& path, const LoadOptions& options) {

@@ -191,6 +191,12 @@ absl::StatusOr<Reservation> Reservation::Make(int64_t bytes) {
     if (!taken && active_free_list != nullptr) *active_free_list = {};
     taken = taken || tracker.ReclaimAndTake(bytes);
   }
+  // The server tells these two apart by their words: it waits for memory only after the second.
+  if (!taken && (bytes < 0 || bytes > tracker.budget)) {
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("needs %s of memory, more than the %s that %s allows", HumanBytes(bytes),
+                        HumanBytes(tracker.budget), SettingName(Setting::kMemoryBudget)));
+  }
   if (!taken) {
     return absl::ResourceExhaustedError(
         absl::StrFormat("needs %s of memory, but %s of the %s that %s allows are in use",

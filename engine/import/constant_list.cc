@@ -11,14 +11,16 @@ std::vector<Finding> ForEachConstant(const std::string& path, const ModelLimits&
                                      absl::FunctionRef<void(const StoredConstant&)> visit) {
   FindingLog file_log;
   onnx::ModelProto model;
-  if (!ReadModel(path, model, file_log)) return file_log.Take();
+  FileSnapshot files;
+  files.Discard();
+  if (!ReadModel(path, files, model, file_log)) return file_log.Take();
 
   // Each has a decoder and a log of its own, so that each tensor in a missing file says so.
   using Decode = absl::FunctionRef<Tensor(TensorDecoder&, FindingLog&)>;
   const auto report = [&](const std::string& name, const Place& place, std::string field,
                           Decode decode) {
     FindingLog log;
-    TensorDecoder decoder(path, limits, log);
+    TensorDecoder decoder(path, files, limits, log);
     Tensor tensor = decode(decoder, log);
     visit({name, place.text, place.path, std::move(field), std::move(tensor), log.Take()});
   };

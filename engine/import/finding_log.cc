@@ -1,6 +1,7 @@
 #include "engine/import/finding_log.h"
 
 #include "absl/strings/str_cat.h"
+#include "engine/base/setting_names.h"
 #include "engine/base/text.h"
 
 namespace onnxd {
@@ -27,7 +28,8 @@ void FindingLog::Warn(std::string_view code, const Place& place, std::string_vie
 void FindingLog::Fail(std::string_view code, const Place& place, const absl::Status& status) {
   if (absl::IsDeadlineExceeded(status)) {
     return Error("limit-folding-time", place,
-                 "computing the model's constants takes longer than --max-folding-seconds allows");
+                 absl::StrCat("computing the model's constants takes longer than ",
+                              SettingName(Setting::kMaxFoldingSeconds), " allows"));
   }
   if (absl::IsUnimplemented(status)) code = "unsupported-feature";
   if (absl::IsResourceExhausted(status)) code = "limit-memory";
@@ -47,7 +49,8 @@ bool CheckRank(std::string_view subject, int64_t rank, const ModelLimits& limits
                const Place& place, FindingLog& log) {
   if (rank <= limits.max_rank) return true;
   log.Error("limit-rank", place,
-            absl::StrCat(subject, " has ", rank, " axes, but --max-rank is ", limits.max_rank));
+            absl::StrCat(subject, " has ", rank, " axes, but ", SettingName(Setting::kMaxRank),
+                         " is ", limits.max_rank));
   return false;
 }
 

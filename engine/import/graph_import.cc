@@ -1,6 +1,7 @@
 #include "engine/import/graph_import.h"
 
 #include "absl/strings/str_cat.h"
+#include "engine/base/setting_names.h"
 #include "engine/base/text.h"
 #include "engine/import/declarations.h"
 #include "engine/import/nodes/float64_repairs.h"
@@ -88,6 +89,7 @@ void ImportNodes(ImportState& state, Scope& scope, NodeList& nodes, const Place&
   const bool rebuilds = KeepsProtos(state, scope);
   if (!scope.in_function) scope.graph().nodes.reserve(order.size());
   for (const int index : order) {
+    state.abandoned |= state.control.Interrupted();
     if (state.abandoned) return;
     NodeList added;
     ImportNode(state, scope, nodes[index], place_of(index), added);
@@ -168,9 +170,10 @@ std::shared_ptr<Subgraph> ImportSubgraph(ImportState& state, Scope& outer, onnx:
                                          std::span<const ValueInfo> inputs, bool unreachable,
                                          const Place& place, std::vector<ValueId>& captured) {
   if (state.subgraph_depth >= state.limits.max_subgraph_depth) {
-    state.log.Error("limit-subgraph-depth", place,
-                    absl::StrCat("subgraphs nest more deeply than --max-subgraph-depth, which is ",
-                                 state.limits.max_subgraph_depth));
+    state.log.Error(
+        "limit-subgraph-depth", place,
+        absl::StrCat("subgraphs nest more deeply than ", SettingName(Setting::kMaxSubgraphDepth),
+                     ", which is ", state.limits.max_subgraph_depth));
     return nullptr;
   }
   ++state.subgraph_depth;

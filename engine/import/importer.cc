@@ -28,8 +28,9 @@ constexpr int64_t kOpsetOfRepairs = 13;
 // The model's header and its main graph, whose inputs and outputs are what clients see.
 class ModelImport {
  public:
-  ModelImport(onnx::ModelProto& proto, const std::string& path, UnreadWeights unread,
-              const ImportOptions& options, FindingLog& log, ImportedModel& result)
+  ModelImport(onnx::ModelProto& proto, const std::string& path, FileSnapshot& files,
+              UnreadWeights unread, const ImportOptions& options, FindingLog& log,
+              ImportedModel& result)
       : proto_(proto),
         options_(options),
         log_(log),
@@ -37,8 +38,9 @@ class ModelImport {
         summary_(result.report.summary),
         state_{.limits = options.limits,
                .log = log,
-               .decoder = {path, options.limits, log, std::move(unread)},
-               .folding = FoldingBudget(options.limits),
+               .decoder = {path, files, options.limits, log, std::move(unread)},
+               .folding = FoldingBudget(options.limits, options.control),
+               .control = options.control,
                .summary = summary_,
                .saves_model = options.repaired != nullptr},
         scope_(draft_, opsets_, nullptr) {}
@@ -246,16 +248,33 @@ class ModelImport {
   int64_t first_inner_symbol_ = 0;
 };
 
+bool ListsInitializerAsInput(const onnx::GraphProto& graph) {
+  absl::flat_hash_set<std::string_view> inputs;
+  for (const onnx::ValueInfoProto& input : graph.input()) inputs.insert(input.name());
+  const auto is_input = [&inputs](const onnx::TensorProto& tensor) {
+    return inputs.contains(tensor.name());
+  };
+  return std::ranges::any_of(graph.initializer(), is_input) ||
+         std::ranges::any_of(graph.sparse_initializer(), is_input,
+                             &onnx::SparseTensorProto::values);
+}
+
 }  // namespace
 
 ImportedModel Import(const ImportSource& source, const ImportOptions& options) {
   ImportedModel result;
   FindingLog log;
   onnx::ModelProto proto;
+  FileSnapshot unrecorded;
+  unrecorded.Discard();
+  FileSnapshot& files = options.files != nullptr ? *options.files : unrecorded;
+  files.set_control(options.control);
   UnreadWeights unread;
-  if (source.bytes ? ParseModel(*source.bytes, proto, log)
-                   : ReadModel(source.path, proto, log, options.repaired ? nullptr : &unread)) {
-    ModelImport(proto, source.path, std::move(unread), options, log, result).Run();
+  if (source.bytes
+          ? ParseModel(*source.bytes, proto, log)
+          : ReadModel(source.path, files, proto, log, options.repaired ? nullptr : &unread)) {
+    if (!ListsInitializerAsInput(proto.graph())) files.Discard();
+    ModelImport(proto, source.path, files, std::move(unread), options, log, result).Run();
   }
   if (options.repaired != nullptr && !log.refused()) *options.repaired = proto.SerializeAsString();
   result.report.findings = log.Take();
@@ -265,8 +284,10 @@ ImportedModel Import(const ImportSource& source, const ImportOptions& options) {
 std::vector<std::string> ListExternalFiles(const std::string& path) {
   FindingLog log;
   onnx::ModelProto proto;
+  FileSnapshot unrecorded;
+  unrecorded.Discard();
   UnreadWeights unread;
-  if (!ReadModel(path, proto, log, &unread)) return {};
+  if (!ReadModel(path, unrecorded, proto, log, &unread)) return {};
   std::set<std::string> files;
   const auto note = [&files](const onnx::TensorProto& tensor) {
     if (std::optional<std::string> location = ExternalLocation(tensor)) files.insert(*location);

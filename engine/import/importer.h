@@ -8,6 +8,7 @@
 #include "engine/base/limits.h"
 #include "engine/graph/graph.h"
 #include "engine/graph/report.h"
+#include "engine/import/file/file_snapshot.h"
 
 namespace onnxd {
 
@@ -23,6 +24,11 @@ struct ImportOptions {
   bool defaults_are_inputs = false;
   // If set, receives the serialized model with every warning's repair made.
   std::string* repaired = nullptr;
+  // If set, the files are read through it. It is discarded unless the model has an initializer that
+  // a request can override.
+  FileSnapshot* files = nullptr;
+  // Once it says to stop, the import ends early, with findings that mean nothing.
+  RunControl control;
 };
 
 struct ImportedModel {

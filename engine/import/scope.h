@@ -35,6 +35,8 @@ struct ImportState {
   FindingLog& log;
   TensorDecoder decoder;
   FoldingBudget folding;
+  // The load's own, without the limit on folding.
+  RunControl control;
   ModelSummary& summary;
   // True to leave the model's proto whole, with every repair made in it.
   bool saves_model = false;

@@ -27,7 +27,8 @@ absl::StatusOr<std::string> Serialize(const Proto& proto) {
 absl::StatusOr<Value> DecodeValue(onnx::TensorProto& proto, DType /*item_type*/) {
   const ModelLimits limits;
   FindingLog log;
-  Tensor tensor = TensorDecoder({}, limits, log).Decode(proto, {});
+  FileSnapshot no_files;
+  Tensor tensor = TensorDecoder({}, no_files, limits, log).Decode(proto, {});
   if (!tensor) return absl::InvalidArgumentError(log.Take().back().message);
   return tensor;
 }

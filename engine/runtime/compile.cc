@@ -53,8 +53,12 @@ void CompactValues(Graph& graph) {
 
 class Compiler {
  public:
-  Compiler(bool rewrites, const ModelLimits& limits)
-      : rewrites_(rewrites), folding_(limits), environment_{serial_, folding_.control()} {}
+  Compiler(bool rewrites, const ModelLimits& limits, const RunEnvironment& load)
+      : rewrites_(rewrites),
+        load_(load.control),
+        folding_(limits, load.control),
+        environment_{serial_, folding_.control()},
+        packing_(load.parallel) {}
 
   // Call this first. Subgraphs, and nodes that were folded alike, hold the same constant under
   // several ValueIds.
@@ -72,6 +76,7 @@ class Compiler {
     if (rewrites_) Rewrite(graph);
     Readers readers(graph);
     for (Node& node : graph.nodes) {
+      RETURN_IF_ERROR(load_.Check());
       node.attributes = {};
       for (const std::shared_ptr<Subgraph>& subgraph : node.subgraphs) {
         RETURN_IF_ERROR(Compile(subgraph->graph));
@@ -134,19 +139,20 @@ class Compiler {
   }
 
   bool rewrites_;
+  const RunControl& load_;
   FoldingBudget folding_;
   Serial serial_{[this] { return folding_.control().Interrupted(); }};
   RunEnvironment environment_;
-  Serial packing_threads_;
-  PackingScope packing_{packing_threads_};
+  PackingScope packing_;
   // The addresses of the constants that more than one ValueId holds.
   absl::flat_hash_set<const void*> aliased_;
 };
 
 }  // namespace
 
-absl::Status Compile(Graph& graph, bool rewrites, const ModelLimits& limits) {
-  Compiler compiler(rewrites, limits);
+absl::Status Compile(Graph& graph, bool rewrites, const ModelLimits& limits,
+                     const RunEnvironment& load) {
+  Compiler compiler(rewrites, limits, load);
   compiler.TrackConstants(graph);
   return compiler.Compile(graph);
 }

@@ -38,10 +38,11 @@ def _library() -> ctypes.CDLL:
         "ReplySize": [number, pointer, number],
         "ReplyData": [pointer, pointer, number],
         "ReplyFree": [None, pointer],
-        "SessionOpen": [pointer, text, number, number, number, pointer],
+        "SessionOpen": [pointer, text, number, number, number, pointer, ctypes.c_double],
         "SessionClose": [None, pointer],
         "SessionReport": [pointer, pointer],
         "SessionClearInputs": [None, pointer],
+        "SessionWantOutput": [None, pointer, text],
         "SessionAddArray": [None, pointer, text, pointer],
         "SessionAddStrings": [pointer, pointer, text, number, pointer, text],
         "SessionAddProto": [pointer, pointer, text, number, text, number],
@@ -49,6 +50,7 @@ def _library() -> ctypes.CDLL:
         "SessionOutputs": [pointer, pointer],
         "SessionProfile": [pointer, pointer],
         "ListOperators": [pointer],
+        "BytesInUse": [number],
         "ExchangeMemoryBudget": [number, number],
     }
     for name, (result, *arguments) in signatures.items():
@@ -210,7 +212,14 @@ def _read_report(reply: int) -> Report:
 class Model:
     """A loaded or refused model. One thread at a time may use it."""
 
-    def __init__(self, source: Source, threads: int, rewrites: bool, limits: Mapping[str, int]):
+    def __init__(
+        self,
+        source: Source,
+        threads: int,
+        rewrites: bool,
+        limits: Mapping[str, int],
+        timeout: float = 0,
+    ):
         self._library = _library()
         if isinstance(source, onnx.ModelProto):
             source = source.SerializeToString()
@@ -220,16 +229,18 @@ class Model:
         values = (ctypes.c_int64 * len(LIMITS))()
         for name, value in limits.items():
             values[LIMITS.index(name)] = value
-        self._session = self._library.SessionOpen(data, size, threads, rewrites, values)
+        self._session = self._library.SessionOpen(data, size, threads, rewrites, values, timeout)
         self._borrowed: list[np.ndarray] = []
         self.report = _read_report(self._library.SessionReport(self._session))
 
     def __del__(self) -> None:
         self._library.SessionClose(self._session)
 
-    def bind(self, inputs: Inputs) -> None:
-        """Sets the inputs of the following calls of execute()."""
+    def bind(self, inputs: Inputs, outputs: Sequence[str] = ()) -> None:
+        """Sets the inputs of the following calls of execute(), and the outputs if not all."""
         self._library.SessionClearInputs(self._session)
+        for output in outputs:
+            self._library.SessionWantOutput(self._session, output.encode())
         self._borrowed = []
         for name, value in inputs.items():
             if not (isinstance(value, np.ndarray) and self._bind_plain(name, value)):
@@ -281,9 +292,9 @@ class Model:
         """Runs on the bound inputs and converts nothing: what a benchmark should time."""
         _raise_failure(self._library.SessionRun(self._session, timeout))
 
-    def run(self, inputs: Inputs, timeout: float = 0) -> list[Any]:
-        """The outputs in the model's order. Strings are str."""
-        self.bind(inputs)
+    def run(self, inputs: Inputs, timeout: float = 0, outputs: Sequence[str] = ()) -> list[Any]:
+        """The named outputs, or else all in the model's order. Strings are str."""
+        self.bind(inputs, outputs)
         self.execute(timeout)
         return self.results()
 
@@ -291,9 +302,9 @@ class Model:
         """The outputs of the last call of execute()."""
         return [_to_value(raw) for raw in _read(self._library.SessionOutputs(self._session))]
 
-    def profile(self, inputs: Inputs) -> list[Step]:
+    def profile(self, inputs: Inputs, outputs: Sequence[str] = ()) -> list[Step]:
         """The steps of a warm run."""
-        self.bind(inputs)
+        self.bind(inputs, outputs)
         self.execute()
         return [
             Step(_text(op_type), _text(place), _text(output), float(seconds), float(flops))
@@ -320,6 +331,10 @@ def operators() -> list[Operator]:
         Operator(domain, name, [int(version) for version in versions.split(",")], types, note)
         for domain, name, versions, types, note in records
     ]
+
+
+def memory_in_use() -> int:
+    return int(_library().BytesInUse())
 
 
 @contextlib.contextmanager

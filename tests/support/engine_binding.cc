@@ -19,6 +19,7 @@ using Reply = std::vector<std::string>;
 struct Session {
   LoadResult loaded;
   std::vector<NamedValue> inputs;
+  std::vector<std::string> wanted;
   std::vector<NamedValue> outputs;
 };
 
@@ -42,12 +43,16 @@ Reply* Failure(const absl::Status& status) {
   return new Reply{absl::StatusCodeToString(status.code()), std::string(status.message())};
 }
 
+// 0 means no deadline.
+RunControl Within(double seconds) {
+  if (seconds <= 0) return {};
+  return {RunControl::Clock::now() +
+          std::chrono::microseconds(static_cast<int64_t>(seconds * 1e6))};
+}
+
 absl::Status Run(Session& session, double seconds, Profile* profile) {
-  RunOptions options = {.profile = profile};
-  if (seconds > 0) {
-    options.control.deadline =
-        RunControl::Clock::now() + std::chrono::microseconds(static_cast<int64_t>(seconds * 1e6));
-  }
+  const RunOptions options = {
+      .outputs = session.wanted, .control = Within(seconds), .profile = profile};
   ASSIGN_OR_RETURN(session.outputs, session.loaded.model->Run(session.inputs, options));
   return absl::OkStatus();
 }
@@ -65,8 +70,8 @@ void ReplyFree(Reply* reply) { delete reply; }
 // `size` is -1 if `source` is a path. `limits` are those of ModelLimits in order, 0 for the
 // default.
 Session* SessionOpen(const char* source, int64_t size, int64_t threads, int64_t rewrites,
-                     const int64_t* limits) {
-  LoadOptions options = {.rewrites = rewrites != 0};
+                     const int64_t* limits, double seconds) {
+  LoadOptions options = {.rewrites = rewrites != 0, .control = Within(seconds)};
   // Work is partitioned for this many threads, however few CPUs there are.
   const auto cpus = static_cast<int>(threads);
   if (threads > 1) options.threads = std::make_shared<ThreadPool>(cpus, cpus);
@@ -97,7 +102,13 @@ Reply* SessionReport(const Session* session) {
   return reply;
 }
 
-void SessionClearInputs(Session* session) { session->inputs.clear(); }
+void SessionClearInputs(Session* session) {
+  session->inputs.clear();
+  session->wanted.clear();
+}
+
+// Until the inputs are cleared.
+void SessionWantOutput(Session* session, const char* name) { session->wanted.emplace_back(name); }
 
 // `header` is the element type, the rank, the sizes and then the name. Each argument of a call from
 // Python costs more than a small node. The elements are borrowed until the inputs are cleared.
@@ -161,6 +172,8 @@ Reply* ListOperators() {
   }
   return reply;
 }
+
+int64_t BytesInUse() { return MemoryInUse(); }
 
 // Returns the budget that was in force.
 int64_t ExchangeMemoryBudget(int64_t bytes) {

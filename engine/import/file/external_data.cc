@@ -39,6 +39,13 @@ absl::StatusOr<std::optional<int64_t>> NumberEntry(const onnx::TensorProto& tens
   return number;
 }
 
+absl::StatusOr<fs::path> Canonical(const fs::path& path) {
+  std::error_code error;
+  fs::path real = fs::canonical(path, error);
+  if (error) return FileError(error.value(), "it cannot be opened");
+  return real;
+}
+
 bool IsInside(const fs::path& file, const fs::path& folder) {
   return !folder.empty() && std::ranges::mismatch(folder, file).in1 == folder.end();
 }
@@ -55,6 +62,23 @@ std::optional<std::string> ExternalLocation(const onnx::TensorProto& tensor) {
   return path.string();
 }
 
+// PERMISSION_DENIED for a file outside the model's folder; otherwise the codes of InputFile::Open.
+absl::StatusOr<InputFile> ExternalData::OpenInFolder(const std::string& location) {
+  std::error_code error;
+  const fs::path folder = fs::absolute(model_path_, error).parent_path();
+  ASSIGN_OR_RETURN(const fs::path target, Canonical(folder / location));
+  ASSIGN_OR_RETURN(const fs::path real_folder, Canonical(folder));
+  if (!IsInside(target, real_folder)) {
+    // A folder may be made of links, as Kubernetes mounts and the Hugging Face cache are. Its data
+    // then lies where the model itself does.
+    ASSIGN_OR_RETURN(const fs::path real_model, Canonical(model_path_));
+    if (!IsInside(target, real_model.parent_path())) {
+      return absl::PermissionDeniedError("that is a link that leaves the model's folder");
+    }
+  }
+  return files_.Open(location, target);
+}
+
 bool ExternalData::Open(const std::string& location, const Place& place, FindingLog& log) {
   if (open_file_ && open_location_ == location) return true;
   if (bad_locations_.contains(location)) return false;
@@ -67,19 +91,23 @@ bool ExternalData::Open(const std::string& location, const Place& place, Finding
   constexpr std::string_view kBringIt = "Put that file beside the model, and upload them together";
   if (model_path_.empty()) return refuse("external-file-missing", "no file came with it", kBringIt);
 
-  std::error_code error;
-  const fs::path folder = fs::absolute(model_path_, error).parent_path();
-  const fs::path target = fs::canonical(folder / location, error);
-  if (error) return refuse("external-file-missing", "that file is missing", kBringIt);
-  // A folder may be made of links, as Kubernetes mounts and the Hugging Face cache are. Its data
-  // then lies where the model itself does.
-  if (!IsInside(target, fs::canonical(folder, error)) &&
-      !IsInside(target, fs::canonical(model_path_, error).parent_path())) {
-    return refuse("external-path-escapes", "that is a link that leaves the model's folder",
-                  kBringIt);
+  absl::StatusOr<InputFile> file =
+      files_.replaying() ? files_.Reopen(location) : OpenInFolder(location);
+  const std::string_view why = file.status().message();
+  switch (file.status().code()) {
+    case absl::StatusCode::kOk:
+      break;
+    case absl::StatusCode::kNotFound:
+      return refuse("external-file-missing", "that file is missing", kBringIt);
+    case absl::StatusCode::kInvalidArgument:
+      return refuse("external-file-missing", why, kBringIt);
+    case absl::StatusCode::kPermissionDenied:
+      return refuse("external-path-escapes", why, kBringIt);
+    case absl::StatusCode::kResourceExhausted:
+      return refuse("limit-memory", absl::StrCat("reading it ", why), "");
+    default:
+      return refuse("file-unreadable", why, "");
   }
-  absl::StatusOr<InputFile> file = InputFile::Open(target);
-  if (!file.ok()) return refuse("external-file-missing", file.status().message(), kBringIt);
   const std::optional<FileKind> kind = RecognizeFile(file->Head(kFileHeadBytes));
   if (kind && kind->is_wrapper) {
     return refuse(kind->code, absl::StrCat("that is ", kind->name), kind->advice);

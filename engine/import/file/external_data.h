@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "engine/import/file/input_file.h"
+#include "engine/import/file/file_snapshot.h"
 #include "engine/import/finding_log.h"
 
 namespace onnx {
@@ -27,7 +27,8 @@ class ExternalData {
   };
 
   // With an empty path, the model has no folder and every external tensor is refused.
-  explicit ExternalData(std::filesystem::path model_path) : model_path_(std::move(model_path)) {}
+  ExternalData(std::filesystem::path model_path, FileSnapshot& files)
+      : model_path_(std::move(model_path)), files_(files) {}
 
   // Where the tensor's `bytes` bytes stand, valid until the next call. Nothing, with an error in
   // the log, if they are not all there. A bad file is reported for the first tensor in it only.
@@ -36,8 +37,10 @@ class ExternalData {
 
  private:
   bool Open(const std::string& location, const Place& place, FindingLog& log);
+  absl::StatusOr<InputFile> OpenInFolder(const std::string& location);
 
   std::filesystem::path model_path_;
+  FileSnapshot& files_;
   // One file is open at a time, since a model may have one for each tensor.
   std::string open_location_;
   std::optional<InputFile> open_file_;

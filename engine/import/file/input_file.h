@@ -2,34 +2,40 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <string>
+#include <utility>
 
 #include "absl/status/statusor.h"
 
 namespace onnxd {
 
 // A regular file, open for reading. It is read and never mapped: a mapped file that someone
-// shortens meanwhile would kill the process.
+// shortens meanwhile would kill the process. Copies share the descriptor.
 class InputFile {
  public:
+  using Reader = std::function<absl::Status(int64_t offset, int64_t bytes, void* to)>;
+
+  // NOT_FOUND if nothing is at the path, and INVALID_ARGUMENT if something else than a file is.
+  // Every other failure, here and in Read, may pass and is UNAVAILABLE.
   static absl::StatusOr<InputFile> Open(const std::filesystem::path& path);
 
-  InputFile(InputFile&& other) noexcept;
-  InputFile& operator=(InputFile&& other) noexcept;
-  ~InputFile();
+  InputFile(int64_t size, Reader read) : size_(size), read_(std::move(read)) {}
 
   int64_t size() const { return size_; }
-  // Read and Head leave its position alone.
-  int descriptor() const { return descriptor_; }
-  absl::Status Read(int64_t offset, int64_t bytes, void* to) const;
+  // The range must lie within size().
+  absl::Status Read(int64_t offset, int64_t bytes, void* to) const {
+    return read_(offset, bytes, to);
+  }
   // Up to `bytes` from the start; nothing if that fails.
   std::string Head(int64_t bytes) const;
 
  private:
-  InputFile() = default;
-
-  int descriptor_ = -1;
-  int64_t size_ = 0;
+  int64_t size_;
+  Reader read_;
 };
+
+// The status for a failed call of the file system, with the codes that InputFile uses.
+absl::Status FileError(int error_number, std::string_view what);
 
 }  // namespace onnxd

@@ -97,10 +97,10 @@ bool ParseModel(std::string_view bytes, onnx::ModelProto& model, FindingLog& log
   return false;
 }
 
-bool ReadModel(const std::string& path, onnx::ModelProto& model, FindingLog& log,
-               UnreadWeights* unread) {
+bool ReadModel(const std::string& path, FileSnapshot& files, onnx::ModelProto& model,
+               FindingLog& log, UnreadWeights* unread) {
   const auto read = [&]() -> absl::StatusOr<bool> {
-    ASSIGN_OR_RETURN(InputFile file, InputFile::Open(path));
+    ASSIGN_OR_RETURN(InputFile file, files.Open(FileSnapshot::kModelFile, path));
     if (file.size() > kLargestProto) {
       if (const std::optional<FileKind> kind = RecognizeFile(file.Head(kFileHeadBytes))) {
         ReportKind(*kind, log);

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "absl/container/flat_hash_map.h"
+#include "engine/import/file/file_snapshot.h"
 #include "engine/import/file/skimmed_weights.h"
 #include "engine/import/finding_log.h"
 
@@ -24,7 +25,7 @@ struct UnreadWeights {
 // False, with an error in the log, unless `model` now holds a graph.
 bool ParseModel(std::string_view bytes, onnx::ModelProto& model, FindingLog& log);
 // Without `unread`, the proto is whole.
-bool ReadModel(const std::string& path, onnx::ModelProto& model, FindingLog& log,
-               UnreadWeights* unread = nullptr);
+bool ReadModel(const std::string& path, FileSnapshot& files, onnx::ModelProto& model,
+               FindingLog& log, UnreadWeights* unread = nullptr);
 
 }  // namespace onnxd

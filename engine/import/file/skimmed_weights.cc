@@ -1,7 +1,7 @@
 #include "engine/import/file/skimmed_weights.h"
 
 #include <google/protobuf/io/coded_stream.h>
-#include <google/protobuf/io/zero_copy_stream_impl.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <onnx/onnx_pb.h>
 
 #include <array>
@@ -76,10 +76,32 @@ bool Skim(CodedInputStream& in, int64_t end, size_t depth, std::string& out,
   return true;
 }
 
+// An InputFile as protobuf reads it.
+class FileStream final : public google::protobuf::io::CopyingInputStream {
+ public:
+  explicit FileStream(const InputFile& file) : file_(file) {}
+
+  int Read(void* buffer, int size) override {
+    const int64_t start = position_;
+    const int count = Skip(size);
+    return file_.Read(start, count, buffer).ok() ? count : -1;
+  }
+  int Skip(int count) override {
+    const auto skipped = static_cast<int>(std::min<int64_t>(count, file_.size() - position_));
+    position_ += skipped;
+    return skipped;
+  }
+
+ private:
+  const InputFile& file_;
+  int64_t position_ = 0;
+};
+
 }  // namespace
 
 std::optional<SkimmedModel> SkimModel(const InputFile& file) {
-  google::protobuf::io::FileInputStream stream(file.descriptor());
+  FileStream source(file);
+  google::protobuf::io::CopyingInputStreamAdaptor stream(&source);
   CodedInputStream in(&stream);
   SkimmedModel model;
   if (!Skim(in, file.size(), 0, model.bytes, model.raw_data)) return std::nullopt;

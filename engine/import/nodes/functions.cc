@@ -4,6 +4,7 @@
 #include <onnx/defs/schema.h>
 
 #include "absl/strings/str_cat.h"
+#include "engine/base/setting_names.h"
 #include "engine/base/text.h"
 #include "engine/import/graph_import.h"
 #include "engine/import/places.h"
@@ -66,10 +67,10 @@ ValueIds Expand(ImportState& state, Scope& caller, const FunctionCall& call, con
   };
   if (state.function_depth >= state.limits.max_function_depth) {
     state.abandoned = true;
-    return refuse(
-        "limit-function-depth",
-        absl::StrCat("calls of functions nest more deeply than --max-function-depth, which is ",
-                     state.limits.max_function_depth));
+    return refuse("limit-function-depth",
+                  absl::StrCat("calls of functions nest more deeply than ",
+                               SettingName(Setting::kMaxFunctionDepth), ", which is ",
+                               state.limits.max_function_depth));
   }
   if (std::ssize(call.inputs) > body.proto.input_size() ||
       call.node.output_size() > body.proto.output_size()) {
@@ -95,7 +96,8 @@ ValueIds Expand(ImportState& state, Scope& caller, const FunctionCall& call, con
   }
   if (state.expansion_bytes_left < 0) {
     state.abandoned = true;
-    return refuse("limit-nodes", "the model's functions expand to more than --max-nodes allows");
+    return refuse("limit-nodes", absl::StrCat("the model's functions expand to more than ",
+                                              SettingName(Setting::kMaxNodes), " allows"));
   }
 
   Scope scope(caller.draft(), body.opsets, nullptr);

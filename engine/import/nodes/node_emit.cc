@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "engine/base/memory.h"
+#include "engine/base/setting_names.h"
 #include "engine/base/text.h"
 #include "engine/ops/common/builtin_operators.h"
 #include "engine/rewrite/half_precision.h"
@@ -48,9 +49,9 @@ absl::StatusOr<bool> InferAndFold(ImportState& state, Graph& graph, const Node& 
   RETURN_IF_ERROR(graph.Infer(node));
   const NodeOperands operands(node, graph.values);
   if (const int64_t bytes = StaticBytes(operands.outputs); bytes > MemoryBudget()) {
-    return absl::ResourceExhaustedError(absl::StrCat("its result needs ", HumanBytes(bytes),
-                                                     " of memory, but --memory-budget allows ",
-                                                     HumanBytes(MemoryBudget())));
+    return absl::ResourceExhaustedError(
+        absl::StrCat("its result needs ", HumanBytes(bytes), " of memory, but ",
+                     SettingName(Setting::kMemoryBudget), " allows ", HumanBytes(MemoryBudget())));
   }
   if (operands.outputs_are_constant()) return true;
   if (node.op->folding() != Folding::kAtOnce || !operands.inputs_are_constant()) return false;

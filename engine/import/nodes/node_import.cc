@@ -3,6 +3,7 @@
 #include <onnx/defs/schema.h>
 
 #include "absl/strings/str_cat.h"
+#include "engine/base/setting_names.h"
 #include "engine/base/text.h"
 #include "engine/import/graph_import.h"
 #include "engine/import/nodes/attribute_forms.h"
@@ -381,10 +382,10 @@ class NodeImport {
 // False, with an error in the log, if there is no room for one more node.
 bool AdmitNode(ImportState& state, const Place& place) {
   if (++state.nodes > state.limits.max_nodes) {
-    state.log.Error("limit-nodes", place,
-                    absl::StrCat("the model, with its functions expanded, has more nodes than "
-                                 "--max-nodes, which is ",
-                                 state.limits.max_nodes));
+    state.log.Error(
+        "limit-nodes", place,
+        absl::StrCat("the model, with its functions expanded, has more nodes than ",
+                     SettingName(Setting::kMaxNodes), ", which is ", state.limits.max_nodes));
     return false;
   }
   constexpr int64_t kBlockBytes = 1 << 20;

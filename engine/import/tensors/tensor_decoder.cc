@@ -201,8 +201,12 @@ class Payload {
 
   Tensor ReadStrings() const {
     Tensor tensor = AllocateIfHeld(count(), proto_.string_data_size(), "string", Field::kString);
-    if (tensor) std::ranges::copy(proto_.string_data(), tensor.mutable_data<std::string>());
-    return tensor;
+    if (!tensor) return {};
+    std::ranges::copy(proto_.string_data(), tensor.mutable_data<std::string>());
+    const absl::Status reserved = tensor.ReserveCharacters();
+    if (reserved.ok()) return tensor;
+    log_.Fail("limit-memory", place_, reserved);
+    return {};
   }
 
   template <typename Entry>
@@ -374,8 +378,8 @@ Tensor TensorDecoder::Decode(onnx::SparseTensorProto& proto, const Place& place)
   const std::optional<Shape> shape = ReadDims(proto.dims(), limits_, place, log_);
   if (!values || !(indices || all_zero) || !shape) return {};
   absl::StatusOr<Tensor> dense = Tensor::Zeros(values.dtype(), *shape);
-  const absl::Status status =
-      dense.ok() && !all_zero ? Scatter(values, indices, *dense) : dense.status();
+  absl::Status status = dense.ok() && !all_zero ? Scatter(values, indices, *dense) : dense.status();
+  if (status.ok()) status = dense->ReserveCharacters();
   if (status.ok()) return *std::move(dense);
   log_.Fail("sparse-tensor-invalid", place, status);
   return {};

@@ -19,9 +19,12 @@ namespace onnxd {
 
 class TensorDecoder {
  public:
-  TensorDecoder(std::filesystem::path model_path, const ModelLimits& limits, FindingLog& log,
-                UnreadWeights unread = {})
-      : external_(std::move(model_path)), unread_(std::move(unread)), limits_(limits), log_(log) {}
+  TensorDecoder(std::filesystem::path model_path, FileSnapshot& files, const ModelLimits& limits,
+                FindingLog& log, UnreadWeights unread = {})
+      : external_(std::move(model_path), files),
+        unread_(std::move(unread)),
+        limits_(limits),
+        log_(log) {}
 
   // The null tensor, with an error in the log, if the proto has no safe reading. After a warning,
   // the proto is rewritten in the standard form.
