@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.conformance.random_graphs import run_unoptimized
-from tests.conformance.random_steps import image_graph, tensor_graph
+from tests.differential.builder import run_unoptimized
+from tests.differential.steps import image_graph, tensor_graph
 from tests.support import engine
 
 

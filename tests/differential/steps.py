@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tests.conformance.random_graphs import Discarded, Graph, grow
+from tests.differential.builder import Discarded, Graph, grow
 from tests.models.zoo import Tensors
 
 
