@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -53,6 +54,9 @@ struct ConvOperands {
   const float* residual = nullptr;
   Activation activation;
   std::byte* scratch = nullptr;
+  // If not null, a filter sets it when NaN or infinity may have reached outputs whose windows hold
+  // neither. The caller must then call Filter::RunNonFinite.
+  std::atomic<bool>* saw_non_finite = nullptr;
 };
 
 // Packed weights. Immutable, and good for any image size.
@@ -63,6 +67,12 @@ class Filter {
   virtual int64_t ScratchBytes(const ConvShape& shape, int workers) const = 0;
   virtual void Run(const ConvShape& shape, const ConvOperands& operands,
                    Parallel& parallel) const = 0;
+
+  // Computes the output again, slowly, after Run has set ConvOperands::saw_non_finite.
+  virtual absl::Status RunNonFinite(const ConvShape& /*shape*/, const ConvOperands& /*operands*/,
+                                    Parallel& /*parallel*/) const {
+    return absl::OkStatus();
+  }
 
   // Whether the residual may be the output itself.
   virtual bool AddsInPlace() const { return false; }

@@ -1,12 +1,14 @@
 #include "engine/kernels/conv/winograd.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "engine/base/status.h"
 #include "engine/kernels/common/cache_size.h"
 #include "engine/kernels/common/scratch.h"
 #include "engine/kernels/common/tasks.h"
+#include "engine/kernels/conv/non_finite.h"
 #include "engine/kernels/conv/winograd_partition.h"
 #include "engine/kernels/conv/winograd_transforms.h"
 #include "engine/kernels/gemm/gemm.h"
@@ -39,8 +41,18 @@ int64_t PositionFloats(const ConvWeights& weights) {
 
 class WinogradFilter final : public Filter {
  public:
-  WinogradFilter(const ConvWeights& weights, int tile, int size, Buffer packed)
-      : weights_(weights), tile_(tile), size_(size), packed_(std::move(packed)) {}
+  WinogradFilter(const ConvWeights& weights, int tile, int size, Buffer packed,
+                 NonFiniteFallback fallback)
+      : weights_(weights),
+        tile_(tile),
+        size_(size),
+        packed_(std::move(packed)),
+        fallback_(std::move(fallback)) {}
+
+  absl::Status RunNonFinite(const ConvShape& shape, const ConvOperands& operands,
+                            Parallel& parallel) const override {
+    return fallback_.Run(*this, shape, operands, parallel);
+  }
 
   int64_t ScratchBytes(const ConvShape& shape, int workers) const override {
     const Blocks blocks = BlocksOf(shape, workers);
@@ -212,6 +224,18 @@ class WinogradFilter final : public Filter {
     }
   }
 
+  // A NaN or infinity in a tile's input reaches every output channel of its group, at one position
+  // or more. So it is enough to look at one channel of each group.
+  bool ProductsAreFinite(const float* products, int64_t stride) const {
+    bool finite = true;
+    for (int64_t group = 0; group < weights_.groups; ++group, products += weights_.outputs) {
+      for (int64_t position = 0; position < Positions(size_); ++position) {
+        finite &= std::isfinite(products[position * stride]);
+      }
+    }
+    return finite;
+  }
+
   void WriteTile(const ConvShape& shape, const ConvOperands& operands, Place place, Slice slice,
                  const Scratch& scratch, int64_t index) const {
     const int64_t height = shape.axes[0].output;
@@ -229,6 +253,10 @@ class WinogradFilter final : public Filter {
                      .residual = operands.residual ? operands.residual + at : nullptr,
                      .activation = operands.activation,
                      .out = operands.out + at});
+    if (operands.saw_non_finite != nullptr &&
+        !ProductsAreFinite(scratch.products + index * slice.count, scratch.stride)) {
+      operands.saw_non_finite->store(true, std::memory_order_relaxed);
+    }
   }
 
   // Only its sizes are used.
@@ -237,6 +265,7 @@ class WinogradFilter final : public Filter {
   int size_;
   // [positions, groups, panels, inputs, PanelWidth()]
   Buffer packed_;
+  NonFiniteFallback fallback_;
 };
 
 }  // namespace
@@ -275,7 +304,8 @@ FilterOr PackWinograd(const ConvWeights& weights, int tile, int64_t stride) {
       TransformWeights(size, panel.data<float>(), wide.inputs, to + first * wide.inputs, pitch);
     }
   }
-  return std::make_shared<WinogradFilter>(wide, tile, size, std::move(packed));
+  ASSIGN_OR_RETURN(NonFiniteFallback fallback, NonFiniteFallback::Make(weights));
+  return std::make_shared<WinogradFilter>(wide, tile, size, std::move(packed), std::move(fallback));
 }
 
 ConvCost CostOf3x3(const ConvWeights& weights, int64_t images, int64_t height, int64_t width,

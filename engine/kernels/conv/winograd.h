@@ -15,6 +15,7 @@ namespace onnxd::simd {
 // Whether there are enough channels.
 bool FitsWinograd(const ConvWeights& weights);
 
+// The weights must be finite.
 FilterOr PackWinograd(const ConvWeights& weights, int tile, int64_t stride);
 
 struct ConvCost {

@@ -51,14 +51,17 @@ int64_t ScratchBytes(const simd::Filter& filter, const simd::ConvShape& shape, L
 
 absl::Status RunFilter(const simd::Filter& filter, const simd::ConvShape& shape,
                        const Convolution::Options& options, std::byte* scratch, RunContext& run) {
+  std::atomic<bool> saw_non_finite = false;
   const simd::ConvOperands operands = {.in = run.input<float>(Convolution::kImage),
                                        .out = run.output<float>(0),
                                        .bias = run.input<float>(Convolution::kBias),
                                        .residual = run.input<float>(Convolution::kResidual),
                                        .activation = options.activation,
-                                       .scratch = scratch};
+                                       .scratch = scratch,
+                                       .saw_non_finite = &saw_non_finite};
   if (options.layout == Layout::kChannelsLast) {
     filter.Run(shape, operands, run.parallel());
+    if (saw_non_finite) RETURN_IF_ERROR(filter.RunNonFinite(shape, operands, run.parallel()));
   } else {
     RunChannelsFirst(filter, shape, operands, run);
   }
