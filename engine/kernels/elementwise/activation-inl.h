@@ -138,8 +138,11 @@ HWY_INLINE V Tanh(D d, V x) {
 
 template <class D, class V>
 HWY_INLINE V Gelu(D d, V x) {
+  const V half = hn::Set(d, 0.5f);
   const V t = AtMost(hn::Abs(x), hn::Set(d, kNormalTailEnd));
-  return hn::NegMulAdd(t, NormalTail(d, t), AtLeast(x, hn::Zero(d)));
+  // max(x, 0), but NaN for minus infinity, as GELU's formula gives.
+  const V positive = hn::MulAdd(half, x, hn::Mul(half, hn::Abs(x)));
+  return hn::NegMulAdd(t, NormalTail(d, t), positive);
 }
 
 // (1 + tanh(u)) / 2 is sigmoid(2u).
