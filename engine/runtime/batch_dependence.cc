@@ -15,7 +15,7 @@ int64_t SizeIn(const ValueInfo& info) {
   return sizes->front().known && sizes->front().value < 0 ? kUnknown : sizes->front().value;
 }
 
-// Range(0, n, 1), in a type that holds every row number.
+// Range(0, n, 1), in a type that holds every sample index.
 bool CountsUp(const ProofStep& step) {
   return step.Is("Range") && step.info.input(0).dtype == DType::kInt64 &&
          SizeIn(step.info.input(0)) == 0 && SizeIn(step.info.input(2)) == 1;
@@ -44,13 +44,14 @@ bool HoldsPositions(const BatchDependence& state, const ValueInfo& info, int64_t
                              [=](int64_t position) { return position >= 0 && position < extent; });
 }
 
-// Row numbers times a size, or plus positions below that size: indices into a flattened batch.
+// Sample indices times a size, or plus positions below that size: indices into a flattened batch.
 bool FollowArithmetic(const ProofStep& step, int numbered, BatchDependence& output) {
   const bool multiplies = step.Is("Mul");
   if (!multiplies && !step.Is("Add")) return false;
   const BatchDependence& numbers = step.inputs[numbered];
   const BatchDependence& other = step.inputs[1 - numbered];
-  if (numbers.numbering != Numbering::kRowNumbers || !numbers.exact || other.kind != Kind::kFixed) {
+  if (numbers.numbering != Numbering::kSampleIndices || !numbers.exact ||
+      other.kind != Kind::kFixed) {
     return false;
   }
   output.exact = multiplies;
@@ -64,7 +65,7 @@ bool JoinsCoordinates(const ProofStep& step) {
   const ValueInfo& first = step.info.input(0);
   const int64_t axis = IntAttribute(step.node, "axis");
   return (axis == -1 || axis == first.rank() - 1) && first.dim(-1) == 1 &&
-         step.inputs[0].numbering == Numbering::kRowNumbers && step.inputs[0].extent == 1 &&
+         step.inputs[0].numbering == Numbering::kSampleIndices && step.inputs[0].extent == 1 &&
          std::ranges::none_of(step.inputs.subspan(1), &BatchDependence::is_numbered);
 }
 
@@ -81,22 +82,22 @@ int64_t BlockSize(const ProofStep& step, int axis) {
 
 std::optional<BatchDependence> FollowSampleLookup(const ProofStep& step) {
   if (CountsUp(step) && SizeIn(step.info.input(1)) == step.batch_symbol) {
-    return BatchDependence{.kind = Kind::kRows,
+    return BatchDependence{.kind = Kind::kBatched,
                            .axis = 0,
                            .block = 1,
-                           .numbering = Numbering::kRowNumbers,
+                           .numbering = Numbering::kSampleIndices,
                            .origin = &step.node};
   }
   if (!step.Is("Gather") && !step.Is("GatherND")) return std::nullopt;
   const BatchDependence& data = step.inputs[0];
   const BatchDependence& indices = step.inputs[1];
-  const Numbering wanted = step.Is("Gather") ? Numbering::kRowNumbers : Numbering::kCoordinates;
-  const bool finds_own_row =
+  const Numbering wanted = step.Is("Gather") ? Numbering::kSampleIndices : Numbering::kCoordinates;
+  const bool finds_own_sample =
       data.axis == 0 && !data.is_numbered() && indices.numbering == wanted &&
       SurelyEqual(data.block, indices.extent) &&
       IntAttribute(step.node, step.Is("Gather") ? "axis" : "batch_dims") == 0;
-  if (!finds_own_row) return std::nullopt;
-  return BatchDependence{.kind = Kind::kRows, .axis = indices.axis, .block = indices.block};
+  if (!finds_own_sample) return std::nullopt;
+  return BatchDependence{.kind = Kind::kBatched, .axis = indices.axis, .block = indices.block};
 }
 
 void CarryNumbering(const ProofStep& step, BatchDependence& output) {
@@ -112,12 +113,12 @@ void CarryNumbering(const ProofStep& step, BatchDependence& output) {
   output.block = BlockSize(step, output.axis);
   const auto numbered = std::ranges::find_if(step.inputs, &BatchDependence::is_numbered);
   if (numbered == step.inputs.end()) return;
-  if (KeepsElements(step) && step.inputs[0].numbering == Numbering::kRowNumbers) {
-    output.numbering = Numbering::kRowNumbers;
+  if (KeepsElements(step) && step.inputs[0].numbering == Numbering::kSampleIndices) {
+    output.numbering = Numbering::kSampleIndices;
     output.extent = numbered->extent;
     output.exact = numbered->exact;
   } else if (FollowArithmetic(step, static_cast<int>(numbered - step.inputs.begin()), output)) {
-    output.numbering = Numbering::kRowNumbers;
+    output.numbering = Numbering::kSampleIndices;
   } else if (JoinsCoordinates(step)) {
     output.numbering = Numbering::kCoordinates;
   }

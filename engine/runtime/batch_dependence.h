@@ -11,43 +11,43 @@ namespace onnxd {
 
 struct BatchDependence {
   enum class Kind : uint8_t {
-    // Neither shape nor content depends on which rows the batch holds, or on how many.
+    // Neither shape nor content depends on the samples in the batch, or on their number.
     kFixed,
-    // It has rows on `axis`, as BatchContext defines that. Its other sizes are fixed.
-    kRows,
-    // Its shape is known, and its content may depend on the number of rows.
+    // `axis` is its batch axis, as BatchContext defines that. Its other sizes are fixed.
+    kBatched,
+    // Its shape is known, and its content may depend on the batch size.
     kSizes,
   };
 
-  // Exporters index a batch with Range(batch size). What comes of that depends on where a row
-  // stands in its batch, until a lookup turns it into the row's own data.
+  // Exporters index a batch with Range(batch size). A value computed from that depends on a
+  // sample's position in the batch, until a Gather uses it to look up the sample's own data.
   enum class Numbering : uint8_t {
     kNone,
     // A fixed value whose elements are all in [0, extent).
     kPositions,
-    // Each element is its row's number times `extent`, plus something in [0, extent).
-    kRowNumbers,
-    // Along the last axis: the row's number, and then elements that depend on that row alone.
+    // Each element is its sample's index times `extent`, plus something in [0, extent).
+    kSampleIndices,
+    // Along the last axis: the sample's index, and then elements that depend on that sample alone.
     kCoordinates,
-    // Only its shape is of use.
+    // The content depends on the indices in a way that the proof cannot follow.
     kLost,
   };
 
   Kind kind = Kind::kFixed;
   int axis = BatchContext::kNoBatchAxis;
-  // For kRows: the size of one row's block on `axis`, if known.
+  // For kBatched: the size of one sample's block on `axis`, if known.
   int64_t block = kUnknown;
-  // For kSizes: a bit for each element that may depend on the number of rows.
+  // For kSizes: a bit for each element that may depend on the batch size.
   uint64_t varying = ~uint64_t{0};
 
   Numbering numbering = Numbering::kNone;
   int64_t extent = 1;
   // Whether nothing has been added to the multiples of `extent`.
   bool exact = true;
-  // The node that numbered the rows.
+  // The Range node that produced the indices.
   const Node* origin = nullptr;
 
-  bool is_numbered() const { return kind == Kind::kRows && numbering != Numbering::kNone; }
+  bool is_numbered() const { return kind == Kind::kBatched && numbering != Numbering::kNone; }
 };
 
 // One node, with what is known of its operands.
@@ -61,11 +61,11 @@ struct ProofStep {
   bool Is(std::string_view op_type) const { return node.domain.empty() && node.op_type == op_type; }
 };
 
-// The state of a Range over the batch, or of a lookup in which each row finds its own data.
+// The state of a Range over the batch, or of a lookup in which each sample finds its own data.
 // Nothing for any other node.
 std::optional<BatchDependence> FollowSampleLookup(const ProofStep& step);
 
-// Adds the numbering and block size to the state of output 0, whose kind and axis are settled.
+// Adds the numbering and block size to the state of output 0, whose kind and axis are already set.
 void CarryNumbering(const ProofStep& step, BatchDependence& output);
 
 }  // namespace onnxd

@@ -21,11 +21,13 @@ absl::Status Obstacle(const absl::FormatSpec<Args...>& format, const Args&... ar
   return absl::FailedPreconditionError(absl::StrFormat(format, args...));
 }
 
-bool Holds(const ProofStep& step, Kind kind) {
+bool HasInputOfKind(const ProofStep& step, Kind kind) {
   return std::ranges::count(step.inputs, kind, &BatchDependence::kind) > 0;
 }
 
-// Sizes with the same name in the file get different symbols, so the proof does not rest on names.
+// The inputs with one shared symbol on their first axes. Every other dynamic dimension gets a
+// symbol of its own, even if the file gives two the same name, since requests need not honour the
+// names.
 absl::StatusOr<std::vector<ValueInfo>> BatchedInputs(const Graph& graph,
                                                      std::span<const ValueSpec> specs) {
   std::vector<ValueInfo> inputs;
@@ -45,8 +47,9 @@ absl::StatusOr<std::vector<ValueInfo>> BatchedInputs(const Graph& graph,
   return inputs;
 }
 
-// Which elements of an output may depend on the number of rows. Infer is asked again, with those of
-// the inputs hidden and a symbol on all others: what it can still name is free of them.
+// A bit for each element of an output that may depend on the batch size. Infer runs again, with the
+// input elements that depend on it made unknown, and a symbol for each other dynamic one. Elements
+// that Infer still resolves do not depend on the batch size.
 uint64_t VaryingElements(const ProofStep& step, int output) {
   std::vector<ValueInfo> infos(step.inputs.size() + step.node.outputs.size());
   std::vector<const ValueInfo*> inputs(step.inputs.size());
@@ -57,7 +60,7 @@ uint64_t VaryingElements(const ProofStep& step, int output) {
     const BatchDependence& state = step.inputs[i];
     ValueInfo& info = infos[i] = step.info.input(i);
     inputs[i] = &info;
-    if (state.kind == Kind::kRows) info.shape[state.axis] = kUnknown;
+    if (state.kind == Kind::kBatched) info.shape[state.axis] = kUnknown;
     if (!info.constant) info.elements = info.Sizes();
     for (size_t e = 0; info.elements && e < info.elements->size(); ++e) {
       const bool varies = state.kind == Kind::kSizes && (state.varying >> e & 1) != 0;
@@ -71,9 +74,9 @@ uint64_t VaryingElements(const ProofStep& step, int output) {
   const std::optional<ValueInfo::Elements> probed = outputs[output]->Sizes();
   uint64_t varying = 0;
   for (size_t e = 0; e < real->size(); ++e) {
-    const bool named = probed && probed->size() == real->size() &&
-                       ((*probed)[e].known || (*probed)[e].value != kUnknown);
-    if (!(*real)[e].known && !named) varying |= uint64_t{1} << e;
+    const bool resolved = probed && probed->size() == real->size() &&
+                          ((*probed)[e].known || (*probed)[e].value != kUnknown);
+    if (!(*real)[e].known && !resolved) varying |= uint64_t{1} << e;
   }
   return varying;
 }
@@ -87,8 +90,8 @@ absl::StatusOr<BatchDependence> FollowSizes(const ProofStep& step, int output) {
                       : BatchDependence{.kind = Kind::kSizes, .varying = varying};
 }
 
-// Whether the output's size on `axis` is the same for every batch. Rows that land there fit only
-// for one number of rows, as when the batch axis is squeezed away.
+// Whether the output's size on `axis` is the same for every batch. If the samples end up on such an
+// axis, the node works for only one batch size, as when the batch axis is squeezed away.
 bool HasFixedSize(const ProofStep& step, const ValueInfo& result, int axis) {
   for (int i = 0; i < step.info.num_inputs(); ++i) {
     for (int own = 0; step.info.has_input(i) && own < step.info.input(i).rank(); ++own) {
@@ -101,7 +104,7 @@ bool HasFixedSize(const ProofStep& step, const ValueInfo& result, int axis) {
   return step.inputs[1].kind == Kind::kFixed && !(target && (*target)[axis].known);
 }
 
-absl::StatusOr<BatchDependence> FollowRows(const ProofStep& step, int output) {
+absl::StatusOr<BatchDependence> FollowBatchAxis(const ProofStep& step, int output) {
   const std::string& place = step.node.place;
   const std::optional<int> shape_operand = step.node.op->ShapeOperand();
   const auto is_ranked = [](const ValueInfo& info) { return info.is_tensor() && info.has_rank; };
@@ -133,7 +136,7 @@ absl::StatusOr<BatchDependence> FollowRows(const ProofStep& step, int output) {
       return Obstacle("%s puts the number of rows on another axis than the rows", place);
     }
   }
-  BatchDependence state{.kind = Kind::kRows, .axis = axis};
+  BatchDependence state{.kind = Kind::kBatched, .axis = axis};
   if (const auto numbered = std::ranges::find_if(step.inputs, &BatchDependence::is_numbered);
       numbered != step.inputs.end()) {
     state.numbering = BatchDependence::Numbering::kLost;
@@ -155,9 +158,9 @@ absl::StatusOr<BatchDependence> Follow(const ProofStep& step, int output) {
   const bool shaped_by_batch = shape_operand && step.info.has_input(*shape_operand) &&
                                step.inputs[*shape_operand].kind == Kind::kSizes;
   const bool reads_shape = step.Is("Shape") || step.Is("Size");
-  if ((Holds(step, Kind::kRows) && !reads_shape) || shaped_by_batch) {
-    ASSIGN_OR_RETURN(state, FollowRows(step, output));
-  } else if (Holds(step, Kind::kRows) || Holds(step, Kind::kSizes)) {
+  if ((HasInputOfKind(step, Kind::kBatched) && !reads_shape) || shaped_by_batch) {
+    ASSIGN_OR_RETURN(state, FollowBatchAxis(step, output));
+  } else if (HasInputOfKind(step, Kind::kBatched) || HasInputOfKind(step, Kind::kSizes)) {
     return FollowSizes(step, output);
   }
   if (output == 0) CarryNumbering(step, state);
@@ -165,7 +168,7 @@ absl::StatusOr<BatchDependence> Follow(const ProofStep& step, int output) {
 }
 
 absl::Status CheckOutput(const BatchDependence& state, const std::string& name) {
-  if (state.kind != Kind::kRows) return Obstacle("output %s has no rows", Quoted(name));
+  if (state.kind != Kind::kBatched) return Obstacle("output %s has no rows", Quoted(name));
   if (state.is_numbered()) {
     return Obstacle("%s numbers the rows, and output %s depends on those numbers",
                     state.origin->place, Quoted(name));
@@ -180,7 +183,8 @@ absl::Status Prove(const Graph& graph, std::span<const ValueSpec> input_specs,
   ASSIGN_OR_RETURN(const std::vector<ValueInfo> inputs, BatchedInputs(graph, input_specs));
   const std::vector<bool> needed = graph.NeededValues();
   std::vector<BatchDependence> states(graph.values.size());
-  for (const ValueId id : graph.inputs) states[id] = {.kind = Kind::kRows, .axis = 0, .block = 1};
+  for (const ValueId id : graph.inputs)
+    states[id] = {.kind = Kind::kBatched, .axis = 0, .block = 1};
 
   std::vector<BatchDependence> operand_states;
   const auto follow = [&](const Node& node, const NodeOperands& operands) -> absl::Status {
