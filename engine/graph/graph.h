@@ -35,6 +35,8 @@ struct Node {
   // As the factory saw them, defaults included, for rewrites to read. Dropped after the rewrites.
   Attributes attributes;
   std::vector<std::shared_ptr<Subgraph>> subgraphs;
+  // The names of the rewrite rules that shaped the node, for profiles. They are string literals.
+  std::vector<std::string_view> rewrites;
 
   // The operator as its own class; null if it is of another.
   template <typename T>

@@ -18,6 +18,9 @@ bool IsOp(const Node& node, std::string_view type) {
 }
 
 GraphEditor::GraphEditor(Graph& graph) : graph_(graph), links_(graph.values.size()) {
+  has_half_values_ = std::ranges::any_of(graph.values, [](const ValueInfo& value) {
+    return value.dtype == DType::kFloat16 || value.dtype == DType::kBFloat16;
+  });
   uses_.reserve(2 * graph.nodes.size());
   for (int32_t i = 0; i < std::ssize(graph.nodes); ++i) Link(i);
   for (int32_t i = 0; i < std::ssize(graph.outputs); ++i) AddUse(graph.outputs[i], {kNone, i});
@@ -27,7 +30,7 @@ GraphEditor::~GraphEditor() {
   if (changed_) RestoreOrder();
 }
 
-// Depth first, on a stack of our own, since a chain can be as long as the graph.
+// A depth-first search with an explicit stack, because a long chain would overflow the call stack.
 void GraphEditor::RestoreOrder() {
   std::vector<Node> ordered;
   ordered.reserve(node_count() - removed_count_);
@@ -104,11 +107,21 @@ const Node* GraphEditor::Producer(ValueId value, std::string_view type) const {
 }
 
 const Node* GraphEditor::SoleConsumer(ValueId value) const {
-  if (UseCount(value) != 1) return nullptr;
+  return UseCount(value) == 1 ? node(AnyConsumer(value).value_or(kNone)) : nullptr;
+}
+
+std::optional<int64_t> GraphEditor::AnyConsumer(ValueId value) const {
   for (int32_t use = links(value).first_use; use != kNone; use = uses_[use].next) {
-    if (const Node* consumer = node(uses_[use].node)) return consumer;
+    if (node(uses_[use].node) != nullptr) return uses_[use].node;
   }
-  return nullptr;
+  return std::nullopt;
+}
+
+void GraphEditor::RecordRewrites(int64_t node, std::span<const std::string_view> rules) {
+  std::vector<std::string_view>& recorded = At(node).rewrites;
+  for (const std::string_view rule : rules) {
+    if (std::ranges::count(recorded, rule) == 0) recorded.push_back(rule);
+  }
 }
 
 int64_t GraphEditor::UseCount(ValueId value) const { return links(value).use_count; }
@@ -154,7 +167,8 @@ void GraphEditor::Redirect(ValueId from, ValueId to) {
   target.use_count += std::exchange(source.use_count, 0);
 }
 
-void GraphEditor::Release(ValueId value) {
+std::vector<std::string_view> GraphEditor::Release(ValueId value) {
+  std::vector<std::string_view> rewrites;
   ValueIds pending = {value};
   const auto is_used = [this](ValueId id) { return UseCount(id) > 0; };
   while (!pending.empty()) {
@@ -170,12 +184,14 @@ void GraphEditor::Release(ValueId value) {
       --links_[input].use_count;
       pending.push_back(input);
     }
+    rewrites.insert(rewrites.begin(), removed.rewrites.begin(), removed.rewrites.end());
     // An attribute may hold weights too.
     removed.op = nullptr;
     removed.attributes.clear();
     ++removed_count_;
     changed_ = true;
   }
+  return rewrites;
 }
 
 }  // namespace onnxd

@@ -1,9 +1,10 @@
-// A graph that is being rewritten: who computes and who reads each value, kept true as it changes.
+// A graph that is being rewritten, with an index of each value's producer and consumers.
 #pragma once
 
 #include <cstdint>
 #include <deque>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -16,9 +17,9 @@ namespace onnxd {
 // may take "Add" to mean NumPy's broadcasting.
 bool IsOp(const Node& node, std::string_view type);
 
-// The graph's nodes are its own while it lives, and it leaves them in order. Node pointers stay
-// valid until then. Every change costs time in proportion to what it touches. Queries accept
-// kNoValue.
+// The editor owns the graph's nodes while it lives, and its destructor puts them back in
+// topological order. Node pointers stay valid until then. A change costs time in proportion to what
+// it touches. Queries accept kNoValue.
 class GraphEditor {
  public:
   explicit GraphEditor(Graph& graph);
@@ -26,8 +27,12 @@ class GraphEditor {
   GraphEditor& operator=(const GraphEditor&) = delete;
   ~GraphEditor();
 
-  // For its values. Its nodes are not current.
+  // Use only its values: its list of nodes is out of date until the editor is destroyed.
   Graph& graph() { return graph_; }
+  const Graph& graph() const { return graph_; }
+
+  // Whether the graph had float16 or bfloat16 values, even if they have since been upcast.
+  bool has_half_values() const { return has_half_values_; }
 
   const ValueInfo& info(ValueId value) const;
   // Null unless the value is a constant.
@@ -40,7 +45,7 @@ class GraphEditor {
   const Node* Producer(ValueId value, std::string_view type) const;
   // Null unless exactly one input of one node reads the value, and it is no graph output.
   const Node* SoleConsumer(ValueId value) const;
-  // Node inputs and graph outputs.
+  // The number of node inputs and graph outputs that read the value.
   int64_t UseCount(ValueId value) const;
 
   // Nodes are numbered in the graph's order, and then in the order in which they were inserted.
@@ -54,8 +59,13 @@ class GraphEditor {
   void Insert(Node node, int64_t near);
   // Whatever reads `from` reads `to` instead. `to` must not depend on `from`.
   void Redirect(ValueId from, ValueId to);
-  // If nothing reads the value: frees its constant or removes its node, and so on upwards.
-  void Release(ValueId value);
+  // If nothing reads the value, frees its constant or removes its node, and then releases that
+  // node's inputs. Returns the Node::rewrites of the removed nodes.
+  std::vector<std::string_view> Release(ValueId value);
+  // Adds to Node::rewrites, leaving out the rules that it already lists.
+  void RecordRewrites(int64_t node, std::span<const std::string_view> rules);
+  // The number of a node that reads the value, if there is one.
+  std::optional<int64_t> AnyConsumer(ValueId value) const;
 
  private:
   static constexpr int32_t kNone = -1;
@@ -65,7 +75,7 @@ class GraphEditor {
     // The original node that it follows.
     int64_t position;
   };
-  // An input of a node or, with no node, a place in the graph's outputs.
+  // An input of a node or, if `node` is kNone, an index into the graph's outputs.
   struct Use {
     int32_t node;
     int32_t input;
@@ -74,7 +84,7 @@ class GraphEditor {
   struct Links {
     int32_t producer = kNone;
     int32_t use_count = 0;
-    // A list in `uses_`, in which those of removed nodes linger uncounted.
+    // The head of a linked list in `uses_`. Uses by removed nodes stay in it, but are not counted.
     int32_t first_use = kNone;
   };
 
@@ -91,6 +101,7 @@ class GraphEditor {
   std::vector<Use> uses_;
   int64_t removed_count_ = 0;
   bool changed_ = false;
+  bool has_half_values_ = false;
 };
 
 }  // namespace onnxd

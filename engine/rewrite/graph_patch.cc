@@ -1,6 +1,7 @@
 #include "engine/rewrite/graph_patch.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "engine/graph/folding.h"
 
@@ -35,8 +36,8 @@ GraphPatch::~GraphPatch() {
 }
 
 ValueId GraphPatch::Constant(const absl::StatusOr<Tensor>& tensor) {
-  spoilt_ = spoilt_ || !tensor.ok();
-  return spoilt_ ? kNoValue : editor_.graph().AddConstant(*tensor);
+  failed_ = failed_ || !tensor.ok();
+  return failed_ ? kNoValue : editor_.graph().AddConstant(*tensor);
 }
 
 ValueId GraphPatch::Ints(Dims values) { return Constant(Tensor::Vector(values)); }
@@ -61,8 +62,8 @@ ValueIds GraphPatch::AddNode(Node node, int outputs) {
   node.outputs.clear();
   for (int i = 0; i < outputs; ++i) node.outputs.push_back(editor_.graph().AddValue());
   ValueIds results = node.outputs;
-  spoilt_ = spoilt_ || !Build(node).ok();
-  if (spoilt_) std::ranges::fill(results, kNoValue);
+  failed_ = failed_ || !Build(node).ok();
+  if (failed_) std::ranges::fill(results, kNoValue);
   return results;
 }
 
@@ -70,8 +71,9 @@ absl::Status GraphPatch::Build(Node& node) {
   Graph& graph = editor_.graph();
   if (node.place.empty()) node.place = editor_.node(root_)->place;
   const NodeOperands operands(node, graph.values);
-  // Rules make only quick operators by name. Any other is folded later, within the load's limits.
-  const bool is_quick = node.op == nullptr;
+  // The operators that rules create by name are cheap, and are folded here. Others are folded after
+  // the rewrites, within the load's time and memory limits.
+  const bool is_cheap = node.op == nullptr;
   if (node.op == nullptr) {
     ASSIGN_OR_RETURN(node.op,
                      operators_.Make(node.domain, node.op_type, node.attributes, operands.info()));
@@ -80,7 +82,7 @@ absl::Status GraphPatch::Build(Node& node) {
   }
   RETURN_IF_ERROR(graph.Infer(node));
   if (operands.outputs_are_constant()) return absl::OkStatus();
-  if (is_quick && node.op->folding() == Folding::kAtOnce && operands.inputs_are_constant()) {
+  if (is_cheap && node.op->folding() == Folding::kAtOnce && operands.inputs_are_constant()) {
     Serial serial;
     const RunControl control;
     ASSIGN_OR_RETURN(const bool folded, FoldOperands(*node.op, operands, {serial, control}));
@@ -92,15 +94,16 @@ absl::Status GraphPatch::Build(Node& node) {
 
 void GraphPatch::Replace(ValueId old_value, ValueId new_value) {
   if (old_value == kNoValue || old_value == new_value) return;
-  spoilt_ = spoilt_ || new_value == kNoValue ||
+  failed_ = failed_ || new_value == kNoValue ||
             !MayBeTheSame(editor_.info(old_value), editor_.info(new_value));
   replacements_.emplace_back(old_value, new_value);
 }
 
-bool GraphPatch::Commit() {
-  if (spoilt_ || replacements_.empty()) return false;
+bool GraphPatch::Commit(std::string_view rule) {
+  if (failed_ || replacements_.empty()) return false;
   committed_ = true;
   Graph& graph = editor_.graph();
+  const int64_t first_new_node = editor_.node_count();
   for (Node& node : nodes_) editor_.Insert(std::move(node), root_);
   for (const auto& [old_value, new_value] : replacements_) {
     if (new_value >= first_new_value_) {
@@ -108,11 +111,35 @@ bool GraphPatch::Commit() {
     }
     editor_.Redirect(old_value, new_value);
   }
-  for (const auto& replacement : replacements_) editor_.Release(replacement.first);
+  std::vector<std::string_view> inherited;
+  for (const auto& replacement : replacements_) {
+    std::ranges::copy(editor_.Release(replacement.first), std::back_inserter(inherited));
+  }
   for (ValueId value = first_new_value_; value < std::ssize(graph.values); ++value) {
     editor_.Release(value);
   }
+  RecordRewrites(rule, first_new_node, std::move(inherited));
   return true;
+}
+
+// Every new node lists the rule. The rules of the removed nodes go to the last new node, unless a
+// copied node has carried them over. If the patch adds no node, a reader of its result stands in.
+void GraphPatch::RecordRewrites(std::string_view rule, int64_t first_new_node,
+                                std::vector<std::string_view> inherited) {
+  std::vector<int64_t> nodes;
+  for (int64_t index = first_new_node; index < editor_.node_count(); ++index) {
+    const Node* node = editor_.node(index);
+    if (node == nullptr) continue;
+    nodes.push_back(index);
+    for (const std::string_view carried : node->rewrites) std::erase(inherited, carried);
+  }
+  if (nodes.empty()) {
+    const std::optional<int64_t> reader = editor_.AnyConsumer(replacements_.back().second);
+    if (!reader) return;
+    nodes.push_back(*reader);
+  }
+  editor_.RecordRewrites(nodes.back(), inherited);
+  for (const int64_t index : nodes) editor_.RecordRewrites(index, {&rule, 1});
 }
 
 }  // namespace onnxd

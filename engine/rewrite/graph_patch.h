@@ -1,4 +1,4 @@
-// The replacement that a rule builds. Nothing changes unless all of it fits.
+// The replacement that a rule builds. It is applied as a whole or not at all.
 #pragma once
 
 #include <cstdint>
@@ -16,11 +16,11 @@ namespace onnxd {
 // New nodes are inferred as they are added, so their outputs' infos can be read at once. Those of
 // AddOnnx are folded if their inputs are constants, so weights can be computed with them.
 //
-// A step that fails, as when Infer refuses the operands, spoils the patch: it and all later steps
-// return kNoValue, and the rule declines. So a rule needs no checks between steps.
+// If a step fails, as when Infer refuses the operands, the whole patch fails: that step and all
+// later ones return kNoValue, and the rule is not applied. So a rule needs no checks between steps.
 class GraphPatch {
  public:
-  // New nodes take their place in messages, and in the order, from the editor's node `root`.
+  // New nodes take their name in messages, and their position, from the editor's node `root`.
   GraphPatch(GraphEditor& editor, const OperatorRegistry& operators, int64_t root);
   GraphPatch(const GraphPatch&) = delete;
   GraphPatch& operator=(const GraphPatch&) = delete;
@@ -49,17 +49,19 @@ class GraphPatch {
   void Replace(ValueId old_value, ValueId new_value);
 
   // Applies the patch and removes what is no longer needed. False, with nothing changed, if the
-  // patch is spoilt or replaces nothing.
-  bool Commit();
+  // patch has failed or replaces nothing. `rule` is the name to show in profiles.
+  bool Commit(std::string_view rule);
 
  private:
   absl::Status Build(Node& node);
+  void RecordRewrites(std::string_view rule, int64_t first_new_node,
+                      std::vector<std::string_view> inherited);
 
   GraphEditor& editor_;
   const OperatorRegistry& operators_;
   int64_t root_;
   ValueId first_new_value_;
-  bool spoilt_ = false;
+  bool failed_ = false;
   bool committed_ = false;
   std::vector<Node> nodes_;
   std::vector<std::pair<ValueId, ValueId>> replacements_;

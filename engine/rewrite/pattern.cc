@@ -56,7 +56,8 @@ class Matcher {
       case Kind::kAny:
         return rest();
       case Kind::kNumber:
-        // Only a known rank lets the patch tell whether the number's axes were needed.
+        // A constant with axes may raise the result's rank, which the patch can check only if that
+        // rank is known.
         return (graph_.info(value).rank() == 0 || graph_.info(match_.root().outputs[0]).has_rank) &&
                rest();
       case Kind::kCapture:
@@ -190,13 +191,16 @@ bool IsRoundedToHalf(std::optional<double> found, double exact) {
 }  // namespace
 
 Pattern Number(double value) {
-  constexpr double kTolerance = 1e-5;
-  const auto is_close = [value](const GraphEditor& graph, ValueId id) {
+  // Exporters round constants such as sqrt(2), but not whole numbers. The difference matters for an
+  // exponent: a negative number to the power 2.00001 is NaN.
+  const double tolerance = value == std::trunc(value) ? 0 : 1e-5 * std::abs(value);
+  const auto is_close = [value, tolerance](const GraphEditor& graph, ValueId id) {
     const std::optional<double> found = graph.Scalar(id);
-    return found && std::abs(*found - value) <= kTolerance * std::abs(value);
+    return found && std::abs(*found - value) <= tolerance;
   };
   const auto matches = [=](const GraphEditor& graph, ValueId id) {
-    return is_close(graph, id) || IsRoundedToHalf(graph.Scalar(id), value);
+    return is_close(graph, id) ||
+           (graph.has_half_values() && IsRoundedToHalf(graph.Scalar(id), value));
   };
   return Make({.kind = Kind::kNumber, .test = matches});
 }

@@ -24,7 +24,7 @@ class Pattern {
  public:
   explicit Pattern(std::shared_ptr<const PatternTerm> term) : term_(std::move(term)) {}
 
-  // The same, and the match remembers the value, and so its node, under `capture`.
+  // The same pattern, which also binds the matched value to `capture`.
   Pattern As(const Capture& capture) const;
   Pattern If(ValueTest test) const;
   // The nodes of this part may have other readers, and then stay in the graph.
@@ -53,12 +53,13 @@ Pattern Op(std::string_view type, const Operands&... operands) {
   return OpOf(type, {operands...});
 }
 
-// The first that leads to a match.
+// The first alternative that leads to a match.
 Pattern AnyOf(std::vector<Pattern> alternatives);
 Pattern AnyValue();
 Pattern Constant(const Capture& capture);
-// A constant of one element that is `value`, to five digits. Its rank can
-// be any, and a patch is refused if leaving it out changes the result's.
+// A constant of one element that equals `value`: exactly if that is a whole number, and otherwise
+// to five digits, or as rounded in a float16 or bfloat16 graph. It may have any rank, but the patch
+// fails if dropping it changes the result's.
 Pattern Number(double value);
 
 class Match {
@@ -83,8 +84,8 @@ class Match {
   std::vector<std::pair<const PatternTerm*, ValueId>> captures_;
 };
 
-// Offers `accept` each way in which output 0 of `root` matches, until it returns true. A way is
-// left out if an inner value is read by a node outside the match, or is a graph output.
+// Calls `accept` with each match of output 0 of `root`, until it returns true. A match is skipped
+// if an intermediate value is read by a node outside the match, or is a graph output.
 bool FindMatch(const Pattern& pattern, const GraphEditor& graph, const Node& root,
                absl::FunctionRef<bool(const Match&)> accept);
 

@@ -92,6 +92,10 @@ bool AllFinite(std::span<const float> numbers) {
   return std::ranges::all_of(numbers, [](float number) { return std::isfinite(number); });
 }
 
+bool IsFiniteConstant(const ValueInfo& info) {
+  return info.constant && info.dtype == DType::kFloat32 && AllFinite(info.constant.values<float>());
+}
+
 bool AllAre(Dims sizes, int64_t wanted) {
   return std::ranges::count(sizes, wanted) == std::ssize(sizes);
 }

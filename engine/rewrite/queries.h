@@ -13,7 +13,7 @@ namespace onnxd {
 // kNoValue past the node's last input.
 ValueId InputOf(const Node& node, size_t input);
 
-// If not, the node's Infer may never have run, and its operands may not fit it.
+// True if every input has a known rank. Otherwise Infer may not have checked the operands yet.
 bool HasRankedInputs(const GraphEditor& graph, const Node& node);
 
 // True if the two have the same sizes in every run.
@@ -21,15 +21,15 @@ bool SurelySame(Dims a, Dims b);
 bool SurelySame(const ValueInfo& a, const ValueInfo& b);
 
 // A list that older versions of an operator have as an attribute, and newer ones as an input.
-// Nothing if it is absent or is no constant.
+// Nothing if it is absent or not constant.
 std::optional<Shape> ListOf(const GraphEditor& graph, const Node& node, std::string_view attribute,
                             size_t input);
 
-// Which axis of its input each axis of a Transpose's output is. Nothing for null, for another
+// The `perm` of a Transpose, with its default filled in. Nothing for null, for another
 // operator, or if the rank is unknown.
 std::optional<Shape> PermutationOf(const GraphEditor& graph, const Node* node);
 
-// The permutation that changes nothing, and the one that swaps the last two axes.
+// The identity permutation, and the one that swaps the last two axes.
 Shape InOrder(int rank);
 Shape SwappingLastTwo(int rank);
 
@@ -53,6 +53,8 @@ std::optional<Affine> AffineOfBatchNorm(const GraphEditor& graph, const Node& no
                                         int64_t channels);
 
 bool AllFinite(std::span<const float> numbers);
+// True for a float32 constant without NaN or infinity.
+bool IsFiniteConstant(const ValueInfo& info);
 bool AllAre(Dims sizes, int64_t wanted);
 
 }  // namespace onnxd

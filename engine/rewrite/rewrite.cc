@@ -8,7 +8,7 @@ namespace onnxd {
 namespace {
 
 // Ends the pass even if two rules should undo each other.
-constexpr int kMostRewritesAtOneNode = 64;
+constexpr int kMaxRewritesAtOneNode = 64;
 
 class Pass {
  public:
@@ -22,7 +22,7 @@ class Pass {
     for (int64_t index = 0; index < original_nodes; ++index) {
       int64_t added = editor_.node_count();
       int rewrites = RewriteAt(index) ? 1 : 0;
-      while (added < editor_.node_count() && rewrites < kMostRewritesAtOneNode) {
+      while (added < editor_.node_count() && rewrites < kMaxRewritesAtOneNode) {
         rewrites += RewriteAt(added++) ? 1 : 0;
       }
     }
@@ -31,7 +31,8 @@ class Pass {
  private:
   bool RewriteAt(int64_t index) {
     const Node* root = editor_.node(index);
-    // Infer is the only check of operands that no schema describes, and it waits for their ranks.
+    // Operators of other domains may have no schema. Only Infer checks their operands, and it does
+    // not run until their ranks are known.
     if (root == nullptr || (!root->domain.empty() && !HasRankedInputs(editor_, *root)))
       return false;
     for (size_t i = 0; i < rules_.size(); ++i) {
@@ -41,7 +42,7 @@ class Pass {
       const auto apply = [&](const Match& match) {
         GraphPatch patch(editor_, operators_, index);
         patch.Replace(root->outputs[0], rules_[i].replace(match, patch));
-        return patch.Commit();
+        return patch.Commit(rules_[i].name);
       };
       if (FindMatch(rules_[i].pattern, editor_, *root, apply)) return true;
     }

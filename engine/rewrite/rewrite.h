@@ -11,6 +11,7 @@
 namespace onnxd {
 
 struct Rewrite {
+  // Shown in profiles. A string literal of lower-case words joined by hyphens.
   std::string_view name;
   // A rule that walks the graph by hand names only its root: Op("Softmax").
   Pattern pattern = AnyValue();
@@ -21,7 +22,7 @@ struct Rewrite {
 };
 
 // One pass over the nodes in order, in time linear in the graph. At each node the first rule that
-// fits is applied, and the nodes that it adds are visited next. So rules build on each other's
+// matches is applied, and the nodes that it adds are visited next. So rules build on each other's
 // results, and must not undo them.
 void ApplyRewrites(Graph& graph, const OperatorRegistry& operators,
                    const std::vector<Rewrite>& rules);

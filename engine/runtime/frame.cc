@@ -172,7 +172,8 @@ StepProfile Frame::Describe(const Plan& plan, const Step& step,
           .place = step.node->place,
           .output = outputs[0] ? outputs[0]->ToString() : "",
           .seconds = time.count(),
-          .flops = computes ? step.node->op->Flops({inputs, outputs}) : 0};
+          .flops = computes ? step.node->op->Flops({inputs, outputs}) : 0,
+          .rewrites = {step.node->rewrites.begin(), step.node->rewrites.end()}};
 }
 
 }  // namespace onnxd

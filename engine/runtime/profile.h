@@ -13,6 +13,8 @@ struct StepProfile {
   std::string output;
   double seconds = 0;
   double flops = 0;
+  // The rewrite rules that made the step, or removed a node just before it: "fuse-activation".
+  std::vector<std::string> rewrites;
 };
 
 using Profile = std::vector<StepProfile>;

@@ -293,6 +293,15 @@ def test_bench_gives_percentiles_and_a_profile(tmp_path):
     assert "--shape" in onnxd("bench", model, "--shape", "8,63", code=1).stderr
 
 
+def test_bench_names_the_rewrites_of_each_step(tmp_path):
+    graph = "g (float[N,8] x) => (float[N,8] y) { p = MatMul(x, w) y = Relu(p) }"
+    model = saved(tmp_path, text_model(graph, initializers={"w": np.ones((8, 8), np.float32)}))
+    command = ["bench", model, "--runs=2", "--profile"]
+    (step,) = json.loads(onnxd(*command, "--json").stdout)["steps"]
+    assert (step["operator"], step["rewrites"]) == ("MatMul", ["fuse-activation"])
+    assert "fuse-activation" in onnxd(*command).stdout
+
+
 def test_the_hint_after_a_rollback_works_as_typed(server):
     for factor in (2, 3):
         server.add("two words", scale(factor))

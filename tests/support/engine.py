@@ -128,6 +128,7 @@ class Step:
     output: str
     seconds: float
     flops: float
+    rewrites: list[str]
 
 
 @dataclass
@@ -307,8 +308,15 @@ class Model:
         self.bind(inputs, outputs)
         self.execute()
         return [
-            Step(_text(op_type), _text(place), _text(output), float(seconds), float(flops))
-            for op_type, place, output, seconds, flops in _records(
+            Step(
+                _text(op_type),
+                _text(place),
+                _text(output),
+                float(seconds),
+                float(flops),
+                _text(rules).split(),
+            )
+            for op_type, place, output, seconds, flops, rules in _records(
                 self._library.SessionProfile(self._session)
             )
         ]

@@ -159,7 +159,8 @@ Reply* SessionProfile(Session* session) {
   auto* reply = new Reply;
   if (!Run(*session, 0, &profile).ok()) return reply;
   for (const StepProfile& step : profile) {
-    AddRecord(*reply, step.op_type, step.place, step.output, step.seconds, step.flops);
+    AddRecord(*reply, step.op_type, step.place, step.output, step.seconds, step.flops,
+              absl::StrJoin(step.rewrites, " "));
   }
   return reply;
 }

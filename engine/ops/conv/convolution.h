@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "engine/kernels/conv/filter.h"
+#include "engine/ops/common/epilogue.h"
 #include "engine/ops/image/layout.h"
 #include "engine/ops/image/window.h"
 
@@ -12,7 +13,7 @@ namespace onnxd {
 
 // Conv and ConvTranspose: activation(convolution(x, weights) + bias + residual). The weights keep
 // ONNX's layout in either layout of the images.
-class Convolution final : public ImageOperator {
+class Convolution final : public ImageOperator, public EpilogueOperator {
  public:
   enum Input : uint8_t { kImage, kWeights, kBias, kResidual };
 
@@ -56,6 +57,10 @@ class Convolution final : public ImageOperator {
   OperatorPtr InChannelsLast(const NodeInfo& node) const override;
   bool IsImageInput(int input) const override { return input == kImage || input == kResidual; }
   bool NeedsChannelsLast(const NodeInfo& /*node*/) const override { return true; }
+
+  bool HasActivation() const override { return !options_.activation.is_none(); }
+  bool FuseActivation(const simd::Activation& activation, Node& node) const override;
+  bool FuseResidual(const Graph& graph, ValueId residual, Node& node) const override;
 
  private:
   absl::StatusOr<simd::WindowAxes> Slide(Dims image, Dims weights) const;

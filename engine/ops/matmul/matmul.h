@@ -4,6 +4,7 @@
 
 #include "engine/graph/operator.h"
 #include "engine/kernels/gemm/gemm.h"
+#include "engine/ops/common/epilogue.h"
 
 namespace onnxd {
 
@@ -11,7 +12,7 @@ namespace onnxd {
 //   activation(alpha * A * B + beta * bias + residual)
 // A and B are stacks of matrices that broadcast, or vectors, as in NumPy's matmul. The bias and the
 // residual are optional, and broadcast with the product. A residual and an activation need float32.
-class MatMulOperator final : public Operator {
+class MatMulOperator final : public Operator, public EpilogueOperator {
  public:
   enum Input : uint8_t { kA, kB, kBias, kResidual };
 
@@ -35,6 +36,10 @@ class MatMulOperator final : public Operator {
   absl::StatusOr<Binding> BindConstants(const NodeInfo& node) const override;
   std::optional<int> BatchAxis(const BatchContext& ctx, int output) const override;
   double Flops(const NodeInfo& node) const override;
+
+  bool HasActivation() const override { return !options_.activation.is_none(); }
+  bool FuseActivation(const simd::Activation& activation, Node& node) const override;
+  bool FuseResidual(const Graph& graph, ValueId residual, Node& node) const override;
 
  private:
   Options options_;

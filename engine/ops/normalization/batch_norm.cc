@@ -89,4 +89,13 @@ OperatorPtr BatchNormalization::InChannelsLast(const NodeInfo&) const {
   return std::make_shared<BatchNormalization>(options);
 }
 
+// In the file's layout, the node may yet be folded into a matmul or a convolution before it.
+bool BatchNormalization::FuseActivation(const simd::Activation& activation, Node& node) const {
+  if (options_.layout != Layout::kChannelsLast) return false;
+  Options options = options_;
+  options.activation = activation;
+  node.op = std::make_shared<BatchNormalization>(options);
+  return true;
+}
+
 }  // namespace onnxd

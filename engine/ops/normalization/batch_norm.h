@@ -3,12 +3,13 @@
 #include <cstdint>
 
 #include "engine/kernels/elementwise/activation.h"
+#include "engine/ops/common/epilogue.h"
 #include "engine/ops/image/layout.h"
 
 namespace onnxd {
 
 // With the stored statistics, as in inference.
-class BatchNormalization final : public ImageOperator {
+class BatchNormalization final : public ImageOperator, public EpilogueOperator {
  public:
   struct Options {
     float epsilon = 0;
@@ -32,6 +33,9 @@ class BatchNormalization final : public ImageOperator {
     return BatchAxisOfImages(ctx);
   }
   OperatorPtr InChannelsLast(const NodeInfo& node) const override;
+
+  bool HasActivation() const override { return !options_.activation.is_none(); }
+  bool FuseActivation(const simd::Activation& activation, Node& node) const override;
 
  private:
   int64_t Channels(const ValueInfo& x) const;

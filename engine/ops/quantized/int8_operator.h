@@ -9,6 +9,7 @@
 
 #include "engine/graph/operator.h"
 #include "engine/kernels/int8/gemm.h"
+#include "engine/ops/common/epilogue.h"
 
 namespace onnxd {
 
@@ -78,12 +79,18 @@ class MatMulForm {
 };
 
 // How rewrites see either kind of operator.
-class Int8Operator {
+class Int8Operator : public EpilogueOperator {
  public:
-  virtual ~Int8Operator() = default;
-
   virtual const MatMulForm& form() const = 0;
   virtual OperatorPtr WithForm(const MatMulForm& form) const = 0;
+
+  bool HasActivation() const final { return !form().activation.is_none(); }
+  bool FuseActivation(const simd::Activation& activation, Node& node) const final;
+  bool FuseResidual(const Graph& graph, ValueId residual, Node& node) const final;
+
+ private:
+  // A node that computes the same as `node` and then `activation`, with an input for every role.
+  Node NodeWithAllRoles(const Node& node, const simd::Activation& activation) const;
 };
 
 }  // namespace onnxd

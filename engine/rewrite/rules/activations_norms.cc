@@ -1,4 +1,4 @@
-// Activations and normalizations, as exporters spell them.
+// Fuses the activations and normalizations that exporters decompose into elementary operators.
 #include <algorithm>
 #include <cmath>
 #include <numbers>
@@ -26,8 +26,8 @@ Pattern ProductOf(const Pattern& a, const Pattern& b, double factor) {
                 Op("Mul", a, Times(b, factor))});
 }
 
-Rewrite FuseActivation(std::string_view name, const Capture& x, const Pattern& pattern,
-                       std::string_view op_type, const Activation& activation) {
+Rewrite ReplaceWithActivation(std::string_view name, const Capture& x, const Pattern& pattern,
+                              std::string_view op_type, const Activation& activation) {
   return {
       .name = name,
       .pattern = pattern,
@@ -41,7 +41,7 @@ Rewrite FuseActivation(std::string_view name, const Capture& x, const Pattern& p
 Rewrite FuseGelu() {
   const Capture x("x", DType::kFloat32);
   const Pattern gate = Op("Add", Op("Erf", Times(x, 1 / std::numbers::sqrt2)), Number(1));
-  return FuseActivation("fuse-gelu", x, ProductOf(x, gate, 0.5), "Gelu", Activation::Gelu());
+  return ReplaceWithActivation("fuse-gelu", x, ProductOf(x, gate, 0.5), "Gelu", Activation::Gelu());
 }
 
 Rewrite FuseGeluTanh() {
@@ -55,8 +55,8 @@ Rewrite FuseGeluTanh() {
       AnyOf({Times(Op("Add", x, cubic), slope),
              ProductOf(x, Op("Add", Number(1), ProductOf(x, x, kCubicTerm)), slope)});
   const Pattern gate = Op("Add", Op("Tanh", argument), Number(1));
-  return FuseActivation("fuse-gelu-tanh", x, ProductOf(x, gate, 0.5), "FastGelu",
-                        Activation::GeluTanh());
+  return ReplaceWithActivation("fuse-gelu-tanh", x, ProductOf(x, gate, 0.5), "FastGelu",
+                               Activation::GeluTanh());
 }
 
 // With a factor inside the sigmoid, this is CLIP's QuickGelu.
@@ -78,19 +78,19 @@ Rewrite FuseSilu() {
   };
 }
 
-Rewrite FuseHardSwish(const Graph& graph) {
+Rewrite FuseHardSwish() {
   const Capture x("x", DType::kFloat32);
-  const auto is = [&graph](const Activation& wanted) {
-    return [&graph, wanted](const GraphEditor& editor, ValueId value) {
-      const std::optional<Activation> found = ActivationOf(*editor.Producer(value), graph);
+  const auto is = [](const Activation& wanted) {
+    return [wanted](const GraphEditor& editor, ValueId value) {
+      const std::optional<Activation> found = ActivationOf(*editor.Producer(value), editor.graph());
       return found && std::abs(found->alpha - wanted.alpha) < 1e-6f && found->beta == wanted.beta;
     };
   };
   const Pattern sigmoid = Op("HardSigmoid", x).If(is(Activation::HardSigmoid(1.0f / 6, 0.5f)));
   const Pattern relu6 = Op("Clip", Op("Add", x, Number(3))).If(is(Activation::Clip(0, 6)));
-  return FuseActivation("fuse-hard-swish", x,
-                        AnyOf({Op("Mul", x, sigmoid), ProductOf(x, relu6, 1.0 / 6)}), "HardSwish",
-                        Activation::HardSwish());
+  return ReplaceWithActivation("fuse-hard-swish", x,
+                               AnyOf({Op("Mul", x, sigmoid), ProductOf(x, relu6, 1.0 / 6)}),
+                               "HardSwish", Activation::HardSwish());
 }
 
 // The first of a ReduceMean's axes, counted from the back, if they are the last ones and are kept.
@@ -151,12 +151,13 @@ Rewrite FuseCentering() {
               return kNoValue;
             }
             return AddLayerNorm({norm->options().axis, norm->options().epsilon, true},
-                                {match[x], InputOf(match.root(), 1)}, patch);
+                                {match[x], InputOf(match.root(), 1), InputOf(match.root(), 2)},
+                                patch);
           },
   };
 }
 
-// A normalization takes the constant scale, and then the constant bias, that follow it.
+// Fuses a constant scale, and then a constant bias, into the normalization before them.
 Rewrite FuseScaleAndBias() {
   const Capture normalized("normalized", DType::kFloat32);
   const Capture term("term");
@@ -168,10 +169,10 @@ Rewrite FuseScaleAndBias() {
           [normalized, term](const Match& match, GraphPatch& patch) {
             const Node& node = *match.node(normalized);
             const auto* op = node.As<LayerNorm>();
-            const size_t place = IsOp(match.root(), "Mul") ? 1 : 2;
+            const size_t input = IsOp(match.root(), "Mul") ? 1 : 2;
             const Dims shape = match.info(normalized).shape;
             const Dims term_shape = match.info(term).shape;
-            if (op == nullptr || InputOf(node, place) != kNoValue || InputOf(node, 2) != kNoValue)
+            if (op == nullptr || InputOf(node, input) != kNoValue || InputOf(node, 2) != kNoValue)
               return kNoValue;
             const absl::StatusOr<int> axis = ResolveAxis(op->options().axis, std::ssize(shape));
             if (!axis.ok()) return kNoValue;
@@ -181,13 +182,14 @@ Rewrite FuseScaleAndBias() {
               return kNoValue;
             }
             ValueIds inputs = {node.inputs[0], InputOf(node, 1), kNoValue};
-            inputs[place] = match[term];
+            inputs[input] = match[term];
             return AddLayerNorm(op->options(), std::move(inputs), patch);
           },
   };
 }
 
-// The sums in the next two rules cost nothing once they are in the product before them.
+// The next two rules split off an Add, which costs nothing once it is fused into the matmul before
+// it.
 
 Rewrite SplitBiasGelu() {
   const Capture x("x", DType::kFloat32);
@@ -234,7 +236,7 @@ Rewrite SplitSkipLayerNorm() {
 
 void RecognizeFunctions(Graph& graph, const OperatorRegistry& operators) {
   ApplyRewrites(graph, operators,
-                {FuseGelu(), FuseGeluTanh(), FuseSilu(), FuseHardSwish(graph), FuseRmsNorm(),
+                {FuseGelu(), FuseGeluTanh(), FuseSilu(), FuseHardSwish(), FuseRmsNorm(),
                  FuseCentering(), FuseScaleAndBias(), SplitBiasGelu(), SplitSkipLayerNorm()});
 }
 

@@ -14,7 +14,7 @@
 namespace onnxd {
 namespace {
 
-// Those of the nodes that need the layout. A transposition of another rank has another purpose.
+// The ranks of the nodes that need channels-last. A Transpose of another rank is left alone.
 using Ranks = absl::flat_hash_set<int>;
 
 void SetAttribute(Node& node, std::string_view name, const Attribute& value) {
@@ -69,6 +69,7 @@ class Mover {
     return PermutationOf(editor_, producer) == to_first_ ? producer->inputs[0] : kNoValue;
   }
 
+  // Whether the elements lie in the same order in both layouts, so that transposing is free.
   bool HasOneLayout(const ValueInfo& info) const {
     const auto is_one = [](int64_t size) { return size == 1; };
     return std::ranges::count_if(info.shape, std::not_fn(is_one)) <= 1 ||
@@ -76,7 +77,7 @@ class Mover {
             (info.dim(1) == 1 || std::all_of(info.shape.begin() + 2, info.shape.end(), is_one)));
   }
 
-  // Whether moving the node spares at least as many transpositions as it adds.
+  // Whether moving the node removes at least as many Transpose nodes as it adds.
   bool Gains(IsImage is_image) const {
     bool any = false;
     int balance = 0;
@@ -135,7 +136,7 @@ class Mover {
     return patch_.Transposed(outputs[0], to_first_);
   }
 
-  // Makes the operator anew, in its own version, after a change of its attributes.
+  // Creates the operator again, in the node's version, after its attributes have changed.
   bool Remake() {
     node_.op = nullptr;
     const OperatorSpec* spec = operators_.Find(node_.domain, node_.op_type, node_.version);
@@ -239,7 +240,7 @@ class Mover {
   Node node_;
 };
 
-// The rank of the node's images; 0 if the node is of no concern.
+// The rank of the node's images; 0 if this pass leaves the node alone.
 int ImageRank(Graph& graph, const GraphEditor& editor, const Node& node, const Ranks& ranks) {
   if (node.inputs.empty() || !node.subgraphs.empty()) return 0;
   const auto is_transposed = [&](ValueId input) {
@@ -264,8 +265,8 @@ void MoveChannelsLast(Graph& graph, const OperatorRegistry& operators) {
     return rank == 0 ? kNoValue : Mover(match, patch, graph, operators, rank).Move();
   };
   ApplyRewrites(graph, operators, {{.name = "channels-last", .pattern = Op(""), .replace = move}});
-  // Each reader of a value has transposed it, or reordered its shape, for itself. Other nodes stay
-  // apart, since their attributes do not tell their layouts.
+  // Each reader of a value has added its own Transpose, or its own reordering of a shape, so merge
+  // those. Other nodes cannot be compared, since their attributes do not show their layouts.
   constexpr std::array<std::string_view, 4> kAdded = {"Transpose", "Unsqueeze", "Shape", "Gather"};
   MergeCommonValues(graph, kAdded);
 }

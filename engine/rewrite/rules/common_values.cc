@@ -10,7 +10,7 @@
 namespace onnxd {
 namespace {
 
-// Bytes that are equal only for equal things. Whatever varies in length is preceded by its length.
+// A serialized form that is equal only for equal contents. Each list is preceded by its length.
 class Key {
  public:
   template <typename T>
@@ -73,7 +73,7 @@ std::optional<std::string> SizesKey(const ValueInfo& info) {
 }
 
 std::optional<std::string> NodeKey(const Node& node, const Graph& graph) {
-  // Other domains keep whole models in their attributes.
+  // Operators of other domains, such as tree ensembles, have attributes too large to compare.
   if (!node.domain.empty() || !node.subgraphs.empty() || node.op->folding() == Folding::kNever) {
     return std::nullopt;
   }
@@ -93,10 +93,10 @@ std::optional<std::string> NodeKey(const Node& node, const Graph& graph) {
   return key.Take();
 }
 
-// Remembers the first number that came with each key.
-class Firsts {
+// Maps each key to the first value or node that had it.
+class FirstByKey {
  public:
-  explicit Firsts(size_t expected = 0) { firsts_.reserve(expected); }
+  explicit FirstByKey(size_t expected = 0) { firsts_.reserve(expected); }
 
   int32_t Of(const std::optional<std::string>& key, int32_t number) {
     if (!key) return number;
@@ -107,7 +107,7 @@ class Firsts {
   }
 
  private:
-  // In a few blocks: a string for each node of a large graph would leave the heap in crumbs.
+  // Allocated in a few blocks: a string for each node of a large graph would fragment the heap.
   std::pmr::monotonic_buffer_resource keys_;
   absl::flat_hash_map<std::string_view, int32_t> firsts_;
 };
@@ -115,10 +115,10 @@ class Firsts {
 }  // namespace
 
 void MergeCommonValues(Graph& graph, std::span<const std::string_view> only_types) {
-  Firsts constants;
-  Firsts shapes;
-  Firsts sizes;
-  Firsts nodes(graph.nodes.size());
+  FirstByKey constants;
+  FirstByKey shapes;
+  FirstByKey sizes;
+  FirstByKey nodes(graph.nodes.size());
   std::vector<ValueId> merged(graph.values.size());
   for (ValueId id = 0; id < std::ssize(merged); ++id) {
     merged[id] = constants.Of(ConstantKey(graph.values[id]), id);

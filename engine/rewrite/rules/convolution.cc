@@ -4,25 +4,22 @@
 
 #include "engine/ops/conv/convolution.h"
 #include "engine/ops/conv/separable.h"
-#include "engine/ops/elementwise/elementwise.h"
 #include "engine/ops/normalization/batch_norm.h"
 #include "engine/rewrite/queries.h"
 #include "engine/rewrite/rewrite.h"
+#include "engine/rewrite/rules/epilogue.h"
 
 namespace onnxd {
 namespace {
 
 using enum Convolution::Input;
 
-// A node of class T that computes a float32 value for one reader, and has no activation yet.
+// The channels-last node of class T that computes `value`, if more can be fused into it.
 template <typename T>
-const Node* OpenProducer(const GraphEditor& graph, ValueId value) {
-  const Node* node = graph.Producer(value);
-  const T* op = node != nullptr ? node->As<T>() : nullptr;
-  const bool open = op != nullptr && op->options().activation.is_none() &&
-                    op->options().layout == Layout::kChannelsLast && graph.UseCount(value) == 1 &&
-                    graph.info(value).dtype == DType::kFloat32;
-  return open ? node : nullptr;
+const Node* ChannelsLastProducer(const GraphEditor& graph, ValueId value) {
+  const Node* node = FusableProducer(graph, value, IsAnyOf<T>);
+  return node != nullptr && node->As<T>()->options().layout == Layout::kChannelsLast ? node
+                                                                                     : nullptr;
 }
 
 // What `node` does to its channels-last input `x`, if that is affine with constant terms.
@@ -69,7 +66,7 @@ absl::StatusOr<Tensor> ScaledWeights(const Convolution& conv, const Tensor& weig
 }
 
 // `values` * scale, plus the shift if asked for. Absent values are zeros.
-ValueId Mapped(const Tensor* values, const Affine& affine, bool shifted, GraphPatch& patch) {
+ValueId AddScaled(const Tensor* values, const Affine& affine, bool shifted, GraphPatch& patch) {
   std::vector<float> result = shifted ? affine.shift : std::vector<float>(affine.shift.size());
   for (int64_t c = 0; values != nullptr && c < values->size(); ++c) {
     result[c] += static_cast<float>(values->DoubleAt(c)) * affine.scale[c];
@@ -88,10 +85,12 @@ ValueId FoldIntoConv(const GraphEditor& graph, const Node& root, Node conv, Grap
   const std::optional<Affine> affine = AffineOf(graph, root, x, graph.info(x).dim(-1));
   if (!affine || !AllFinite(affine->scale)) return kNoValue;
   conv.inputs.resize(kBias + 1);
-  conv.inputs[kBias] = Mapped(bias, *affine, true, patch);
+  conv.inputs[kBias] = AddScaled(bias, *affine, true, patch);
   if (std::ranges::any_of(affine->scale, [](float factor) { return factor != 1; })) {
     conv.inputs[kWeights] =
         patch.Constant(ScaledWeights(*conv.As<Convolution>(), *weights, affine->scale));
+    // A scaled weight may overflow where the scaled result would not.
+    if (!IsFiniteConstant(graph.info(conv.inputs[kWeights]))) return kNoValue;
   }
   return patch.AddNode(std::move(conv))[0];
 }
@@ -105,8 +104,8 @@ ValueId FoldIntoBatchNorm(const GraphEditor& graph, const Node& root, Node norm,
   if (scale == nullptr || shift == nullptr || !IsKnown(graph.info(x).dim(-1))) return kNoValue;
   const std::optional<Affine> affine = AffineOf(graph, root, x, scale->size());
   if (!affine || !AllFinite(affine->scale)) return kNoValue;
-  norm.inputs[1] = Mapped(scale, *affine, false, patch);
-  norm.inputs[2] = Mapped(shift, *affine, true, patch);
+  norm.inputs[1] = AddScaled(scale, *affine, false, patch);
+  norm.inputs[2] = AddScaled(shift, *affine, true, patch);
   return patch.AddNode(std::move(norm))[0];
 }
 
@@ -120,65 +119,17 @@ Rewrite FoldAffine() {
             const Node& root = match.root();
             const bool swapped = !root.As<BatchNormalization>() && graph.constant(root.inputs[0]);
             const ValueId x = root.inputs[swapped ? 1 : 0];
-            if (const Node* conv = OpenProducer<Convolution>(graph, x)) {
+            if (const Node* conv = ChannelsLastProducer<Convolution>(graph, x)) {
               return FoldIntoConv(graph, root, *conv, patch);
             }
-            const Node* norm = OpenProducer<BatchNormalization>(graph, x);
+            const Node* norm = ChannelsLastProducer<BatchNormalization>(graph, x);
             return norm ? FoldIntoBatchNorm(graph, root, *norm, patch) : kNoValue;
           },
   };
 }
 
-bool TakesResidual(const GraphEditor& graph, const Node& conv, ValueId residual) {
-  const Convolution& op = *conv.As<Convolution>();
-  const ValueInfo& weights = graph.info(conv.inputs[kWeights]);
-  return InputOf(conv, kResidual) == kNoValue && !op.options().transposed && weights.is_static() &&
-         !op.IsDepthwise(weights.shape) &&
-         SurelySame(graph.info(conv.outputs[0]), graph.info(residual));
-}
-
-Rewrite FuseResidual() {
-  return {
-      .name = "fuse-conv-residual",
-      .pattern = AnyOf({Op("Add"), Op("Sum")}),
-      .replace =
-          [](const Match& match, GraphPatch& patch) {
-            const ValueIds& terms = match.root().inputs;
-            for (size_t i = 0; i < 2 && terms.size() == 2; ++i) {
-              const Node* conv = OpenProducer<Convolution>(match.graph(), terms[i]);
-              if (conv == nullptr || !TakesResidual(match.graph(), *conv, terms[1 - i])) continue;
-              Node fused = *conv;
-              fused.inputs.resize(kResidual + 1, kNoValue);
-              fused.inputs[kResidual] = terms[1 - i];
-              return patch.AddNode(std::move(fused))[0];
-            }
-            return kNoValue;
-          },
-  };
-}
-
-template <typename T>
-Rewrite FuseActivation(std::string_view name, const Graph& graph) {
-  return {
-      .name = name,
-      .pattern = Op(""),
-      .replace =
-          [&graph](const Match& match, GraphPatch& patch) {
-            const Node* producer = OpenProducer<T>(match.graph(), InputOf(match.root(), 0));
-            if (producer == nullptr) return kNoValue;
-            const std::optional<simd::Activation> activation = ActivationOf(match.root(), graph);
-            if (!activation) return kNoValue;
-            typename T::Options options = producer->As<T>()->options();
-            options.activation = *activation;
-            Node fused = *producer;
-            fused.op = std::make_shared<T>(std::move(options));
-            return patch.AddNode(std::move(fused))[0];
-          },
-  };
-}
-
-// The amounts of a Pad that adds zeros to the spatial axes of a channels-last image, and does no
-// more: all the beginnings, then all the ends.
+// The amounts of a Pad that only adds zeros to the spatial axes of a channels-last image, in the
+// order of Conv's `pads` attribute.
 std::optional<Shape> SpatialZeros(const GraphEditor& graph, const Node& pad) {
   const auto* mode = FindAttribute<std::string>(pad.attributes, "mode");
   const auto* value = FindAttribute<float>(pad.attributes, "value");
@@ -212,6 +163,11 @@ Rewrite FoldPad() {
             Window& window = options.window;
             if (options.layout != Layout::kChannelsLast ||
                 (window.auto_pad != AutoPad::kNotSet && window.auto_pad != AutoPad::kValid)) {
+              return kNoValue;
+            }
+            // The depthwise kernel skips its padding, but a zero times an infinite weight is NaN.
+            if (options.groups > 1 &&
+                !IsFiniteConstant(match.graph().info(conv.inputs[kWeights]))) {
               return kNoValue;
             }
             window.auto_pad = AutoPad::kNotSet;
@@ -287,9 +243,8 @@ Rewrite FuseSeparable() {
 void FuseConvolutions(Graph& graph, const OperatorRegistry& operators) {
   if (std::ranges::none_of(graph.nodes, &Node::As<Convolution>)) return;
   ApplyRewrites(graph, operators,
-                {FoldPad(), FoldAffine(), FuseResidual(),
-                 FuseActivation<Convolution>("fuse-conv-activation", graph),
-                 FuseActivation<BatchNormalization>("fuse-batch-norm-activation", graph)});
+                {FoldPad(), FoldAffine(), FuseResidual(IsAnyOf<Convolution>),
+                 FuseActivation(IsAnyOf<Convolution, BatchNormalization>)});
   ApplyRewrites(graph, operators, {FuseSeparable()});
 }
 

@@ -13,13 +13,13 @@
 namespace onnxd {
 namespace {
 
-// The nodes above a Gather whose results are needed only at the place that it selects.
+// The nodes above a Gather whose results are needed only at the index that it selects.
 class Region {
  public:
   // `axis` counts from the back, as broadcasting does.
   Region(const GraphEditor& graph, ValueId gathered, int axis) : graph_(graph), axis_(axis) {
     CountRead(gathered);
-    for (size_t next = 0; next < nodes_.size() && nodes_.size() < kMostNodes;) {
+    for (size_t next = 0; next < nodes_.size() && nodes_.size() < kMaxNodes;) {
       const Node& node = *nodes_[next++];
       for (size_t i = 0; i < node.inputs.size(); ++i) {
         if (Varies(node, i)) CountRead(node.inputs[i]);
@@ -27,7 +27,7 @@ class Region {
     }
   }
 
-  bool has_product() const { return std::ranges::any_of(nodes_, &Node::As<MatMulOperator>); }
+  bool has_matmul() const { return std::ranges::any_of(nodes_, &Node::As<MatMulOperator>); }
 
   // Adds the nodes again, working on the element `index` of the axis alone. Returns the last.
   ValueId Narrow(int64_t index, GraphPatch& patch) const {
@@ -52,9 +52,9 @@ class Region {
 
  private:
   // Keeps the pass linear in the graph.
-  static constexpr size_t kMostNodes = 64;
+  static constexpr size_t kMaxNodes = 64;
 
-  // Whether the input has a part of its own for each place on the axis.
+  // Whether the input has the axis, rather than being broadcast along it.
   bool Varies(const Node& node, size_t input) const {
     if (node.As<MatMulOperator>() && input == MatMulOperator::kB) return false;
     const ValueInfo& info = graph_.info(node.inputs[input]);
@@ -64,19 +64,19 @@ class Region {
   // A node joins once all the readers of its result have, so the nodes are in reverse order.
   void CountRead(ValueId value) {
     const Node* node = graph_.Producer(value);
-    if (++reads_[value] == graph_.UseCount(value) && node != nullptr && KeepsPlacesApart(*node)) {
+    if (++reads_[value] == graph_.UseCount(value) && node != nullptr && WorksIndexByIndex(*node)) {
       nodes_.push_back(node);
     }
   }
 
-  bool KeepsPlacesApart(const Node& node) const {
+  bool WorksIndexByIndex(const Node& node) const {
     if (node.outputs.size() != 1 || !HasRankedInputs(graph_, node)) return false;
     if (const auto* norm = node.As<LayerNorm>()) {
       const int64_t first = norm->options().axis;
       return axis_ < (first < 0 ? first : first - graph_.info(node.inputs[0]).rank());
     }
-    if (const auto* product = node.As<MatMulOperator>()) {
-      return axis_ < -1 && !product->options().transpose_a &&
+    if (const auto* matmul = node.As<MatMulOperator>()) {
+      return axis_ < -1 && !matmul->options().transpose_a &&
              graph_.info(node.inputs[0]).rank() > 1 && graph_.info(node.inputs[1]).rank() == 2;
     }
     return node.As<Elementwise>() != nullptr;
@@ -88,12 +88,12 @@ class Region {
   absl::flat_hash_map<ValueId, int64_t> reads_;
 };
 
-// Only the first and the last place are the same whether or not an operand is broadcast.
-Rewrite SelectBeforeComputing() {
+// Only indices 0 and -1 are valid for an operand whose dynamic dimension turns out to be 1.
+Rewrite HoistGather() {
   const Capture x("x");
   const Capture index("index");
   return {
-      .name = "select-before-computing",
+      .name = "hoist-gather",
       .pattern = Op("Gather", x, AnyOf({Number(0), Number(-1)}).As(index)),
       .replace =
           [x, index](const Match& match, GraphPatch& patch) {
@@ -103,7 +103,7 @@ Rewrite SelectBeforeComputing() {
                 ResolveAxis(given != nullptr ? *given : 0, info.rank());
             if (!axis.ok() || info.dim(*axis) == 1) return kNoValue;
             const Region region(match.graph(), match[x], *axis - info.rank());
-            if (!region.has_product()) return kNoValue;
+            if (!region.has_matmul()) return kNoValue;
             Node gather = match.root();
             gather.inputs[0] = region.Narrow(match.constant(index)->IntAt(0), patch);
             return patch.AddNode(std::move(gather))[0];
@@ -114,7 +114,7 @@ Rewrite SelectBeforeComputing() {
 }  // namespace
 
 void HoistGathers(Graph& graph, const OperatorRegistry& operators) {
-  ApplyRewrites(graph, operators, {SelectBeforeComputing()});
+  ApplyRewrites(graph, operators, {HoistGather()});
 }
 
 }  // namespace onnxd

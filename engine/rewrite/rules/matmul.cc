@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <cmath>
 
-#include "engine/ops/elementwise/elementwise.h"
 #include "engine/ops/matmul/matmul.h"
 #include "engine/ops/normalization/batch_norm.h"
 #include "engine/rewrite/queries.h"
 #include "engine/rewrite/rewrite.h"
+#include "engine/rewrite/rules/epilogue.h"
 #include "engine/rewrite/rules/passes.h"
 
 namespace onnxd {
@@ -13,9 +13,9 @@ namespace {
 
 using enum MatMulOperator::Input;
 
-// A product's node, opened up to be changed.
-struct Product {
-  explicit Product(const Node& original)
+// An editable copy of a matmul node and its options.
+struct MatMulNode {
+  explicit MatMulNode(const Node& original)
       : node(original), options(original.As<MatMulOperator>()->options()) {
     node.inputs.resize(kResidual + 1, kNoValue);
   }
@@ -31,22 +31,20 @@ struct Product {
   MatMulOperator::Options options;
 };
 
-// A float32 product that has no activation yet, and that only the rest of the pattern reads.
-Pattern Linear(const Capture& product) {
-  return Op("").As(product).If([](const GraphEditor& graph, ValueId value) {
-    const auto* op = graph.Producer(value)->As<MatMulOperator>();
-    return op != nullptr && op->options().activation.is_none() && graph.UseCount(value) == 1 &&
-           graph.info(value).dtype == DType::kFloat32 && graph.info(value).has_rank;
+// A matmul into which more can be fused.
+Pattern Linear(const Capture& matmul) {
+  return matmul.If([](const GraphEditor& graph, ValueId value) {
+    return FusableProducer(graph, value, IsAnyOf<MatMulOperator>) != nullptr;
   });
 }
 
-// Packing reads B in either order at the same cost.
+// Packing a transposed B costs the same as packing a plain one.
 Rewrite FoldTranspose() {
   const Capture b("b");
   const Capture transposed("transposed");
   const Pattern operand = Op("Transpose", b).As(transposed);
   return {
-      .name = "fold-transpose-into-product",
+      .name = "fold-transpose-into-matmul",
       .pattern = AnyOf({Op("MatMul", AnyValue(), operand), Op("Gemm", AnyValue(), operand)}),
       .replace =
           [b, transposed](const Match& match, GraphPatch& patch) {
@@ -55,23 +53,23 @@ Rewrite FoldTranspose() {
                 PermutationOf(match.graph(), match.node(transposed)) != SwappingLastTwo(rank)) {
               return kNoValue;
             }
-            Product product(match.root());
-            product.node.inputs[kB] = match[b];
-            product.options.transpose_b = !product.options.transpose_b;
-            return product.AddTo(patch);
+            MatMulNode matmul(match.root());
+            matmul.node.inputs[kB] = match[b];
+            matmul.options.transpose_b = !matmul.options.transpose_b;
+            return matmul.AddTo(patch);
           },
   };
 }
 
-// GPT-2 flattens the input of each Gemm, and restores the axes afterwards. Without that, what
-// follows can be fused.
+// GPT-2 flattens the input of each Gemm, and restores the axes afterwards. Dropping both Reshape
+// nodes lets the nodes that follow be fused.
 Rewrite DropFlattening() {
   const Capture x("x");
   const Capture flat("flat");
   const Capture result("result");
   const Pattern gemm = Op("Gemm", Op("Reshape", x).As(flat).Shared());
   return {
-      .name = "drop-flattening-around-product",
+      .name = "drop-flattening-around-matmul",
       .pattern = Op("Reshape", gemm.As(result)),
       .replace =
           [=](const Match& match, GraphPatch& patch) {
@@ -83,61 +81,41 @@ Rewrite DropFlattening() {
               return kNoValue;
             }
             shape.back() = match.info(result).dim(1);
-            Product product(*match.node(result));
-            const ValueInfo& bias = graph.info(product.node.inputs[kBias]);
-            const bool bias_is_row = !product.has(kBias) || (bias.is_static() && bias.rank() <= 1);
-            if (product.options.transpose_a || product.has(kResidual) || !bias_is_row ||
+            MatMulNode matmul(*match.node(result));
+            const ValueInfo& bias = graph.info(matmul.node.inputs[kBias]);
+            const bool bias_is_row = !matmul.has(kBias) || (bias.is_static() && bias.rank() <= 1);
+            if (matmul.options.transpose_a || matmul.has(kResidual) || !bias_is_row ||
                 !SurelySame(shape, graph.info(match.root().outputs[0]).shape)) {
               return kNoValue;
             }
-            product.node.inputs[kA] = match[x];
-            product.options.is_gemm = false;
-            return product.AddTo(patch);
+            matmul.node.inputs[kA] = match[x];
+            matmul.options.is_gemm = false;
+            return matmul.AddTo(patch);
           },
   };
 }
 
-Rewrite FuseSum() {
-  const Capture result("result");
-  const Capture term("term");
-  return {
-      .name = "fuse-product-sum",
-      .pattern = Op("Add", Linear(result), term),
-      .replace =
-          [result, term](const Match& match, GraphPatch& patch) {
-            Product product(*match.node(result));
-            if (product.has(kBias) && product.has(kResidual)) return kNoValue;
-            if (product.has(kBias) || (!match.constant(term) && !product.has(kResidual))) {
-              product.node.inputs[kResidual] = match[term];
-            } else {
-              product.node.inputs[kBias] = match[term];
-              product.options.beta = 1;
-              product.options.is_gemm = false;
-            }
-            return product.AddTo(patch);
-          },
-  };
-}
-
-// Multiplies each column of the product by an element of `scale`, a constant vector or scalar.
-bool ScaleColumns(const GraphEditor& graph, Product& product, const Tensor& scale,
+// Multiplies each column of the matmul by an element of `scale`, a constant vector or scalar.
+bool ScaleColumns(const GraphEditor& graph, MatMulNode& matmul, const Tensor& scale,
                   GraphPatch& patch) {
-  ValueId& weights = product.node.inputs[kB];
-  ValueId& bias = product.node.inputs[kBias];
-  if (!AllFinite(scale.values<float>()) || product.has(kResidual) ||
-      (product.has(kBias) && !graph.constant(bias)))
+  ValueId& weights = matmul.node.inputs[kB];
+  ValueId& bias = matmul.node.inputs[kBias];
+  if (!AllFinite(scale.values<float>()) || matmul.has(kResidual) ||
+      (matmul.has(kBias) && !graph.constant(bias)))
     return false;
   if (scale.size() == 1) {
-    product.options.alpha *= *scale.data<float>();
-    if (!std::isnormal(product.options.alpha)) return false;
+    matmul.options.alpha *= *scale.data<float>();
+    if (!std::isnormal(matmul.options.alpha)) return false;
   } else {
-    // Weights that others read too would be doubled.
+    // Scaling shared weights would keep a second copy of them in memory.
     if (!graph.constant(weights) || graph.info(weights).rank() != 2 || graph.UseCount(weights) != 1)
       return false;
-    const Shape shape = product.options.transpose_b ? Shape{scale.size(), 1} : Shape{scale.size()};
+    const Shape shape = matmul.options.transpose_b ? Shape{scale.size(), 1} : Shape{scale.size()};
     weights = patch.AddOnnx("Mul", {weights, patch.Constant(scale.View(shape))});
+    // A scaled weight may overflow where the scaled result would not.
+    if (!IsFiniteConstant(graph.info(weights))) return false;
   }
-  if (product.has(kBias)) bias = patch.AddOnnx("Mul", {bias, patch.Constant(scale)});
+  if (matmul.has(kBias)) bias = patch.AddOnnx("Mul", {bias, patch.Constant(scale)});
   return true;
 }
 
@@ -145,7 +123,7 @@ Rewrite FoldScale() {
   const Capture result("result");
   const Capture factor("factor");
   return {
-      .name = "fold-scale-into-product",
+      .name = "fold-scale-into-matmul",
       .pattern = AnyOf({Op("Mul", Linear(result), Constant(factor)),
                         Op("Div", Linear(result), Constant(factor))}),
       .replace =
@@ -160,10 +138,9 @@ Rewrite FoldScale() {
             } else {
               return kNoValue;
             }
-            Product product(*match.node(result));
-            return scale && ScaleColumns(match.graph(), product, scale, patch)
-                       ? product.AddTo(patch)
-                       : kNoValue;
+            MatMulNode matmul(*match.node(result));
+            return scale && ScaleColumns(match.graph(), matmul, scale, patch) ? matmul.AddTo(patch)
+                                                                              : kNoValue;
           },
   };
 }
@@ -171,7 +148,7 @@ Rewrite FoldScale() {
 Rewrite FoldBatchNorm() {
   const Capture result("result");
   return {
-      .name = "fold-batch-norm-into-product",
+      .name = "fold-batch-norm-into-matmul",
       .pattern = Op("BatchNormalization", Linear(result)),
       .replace =
           [result](const Match& match, GraphPatch& patch) {
@@ -180,33 +157,16 @@ Rewrite FoldBatchNorm() {
                 AffineOfBatchNorm(match.graph(), match.root(), match.info(result).dim(1));
             if (!affine) return kNoValue;
             const absl::StatusOr<Tensor> scale = Tensor::Vector<float>(affine->scale);
-            Product product(*match.node(result));
-            if (!scale.ok() || product.options.beta != 1 ||
-                !ScaleColumns(match.graph(), product, *scale, patch)) {
+            MatMulNode matmul(*match.node(result));
+            if (!scale.ok() || matmul.options.beta != 1 ||
+                !ScaleColumns(match.graph(), matmul, *scale, patch)) {
               return kNoValue;
             }
             const ValueId shift = patch.Constant(Tensor::Vector<float>(affine->shift));
-            ValueId& bias = product.node.inputs[kBias];
-            bias = product.has(kBias) ? patch.AddOnnx("Add", {bias, shift}) : shift;
-            product.options.activation =
-                match.root().As<BatchNormalization>()->options().activation;
-            return product.AddTo(patch);
-          },
-  };
-}
-
-Rewrite FuseActivation(const Graph& graph) {
-  const Capture result("result");
-  return {
-      .name = "fuse-product-activation",
-      .pattern = Op("", Linear(result)),
-      .replace =
-          [&graph, result](const Match& match, GraphPatch& patch) {
-            const std::optional<simd::Activation> activation = ActivationOf(match.root(), graph);
-            if (!activation) return kNoValue;
-            Product product(*match.node(result));
-            product.options.activation = *activation;
-            return product.AddTo(patch);
+            ValueId& bias = matmul.node.inputs[kBias];
+            bias = matmul.has(kBias) ? patch.AddOnnx("Add", {bias, shift}) : shift;
+            matmul.options.activation = match.root().As<BatchNormalization>()->options().activation;
+            return matmul.AddTo(patch);
           },
   };
 }
@@ -215,8 +175,8 @@ Rewrite FuseActivation(const Graph& graph) {
 
 void FuseMatMuls(Graph& graph, const OperatorRegistry& operators) {
   ApplyRewrites(graph, operators,
-                {FoldTranspose(), DropFlattening(), FuseSum(), FoldScale(), FoldBatchNorm(),
-                 FuseActivation(graph)});
+                {FoldTranspose(), DropFlattening(), FuseResidual(IsAnyOf<MatMulOperator>),
+                 FoldScale(), FoldBatchNorm(), FuseActivation(IsAnyOf<MatMulOperator>)});
 }
 
 }  // namespace onnxd

@@ -46,7 +46,7 @@ void FuseMatMuls(Graph& graph, const OperatorRegistry& operators);
 // Moves a Gather of the first or last token above the matmuls that work token by token.
 void HoistGathers(Graph& graph, const OperatorRegistry& operators);
 
-// Picks the convolutions that gain most from Winograd's algorithm, within a bound on the memory
+// Picks the convolutions that gain most from Winograd's algorithm, within a budget for the memory
 // that their larger weights take.
 void ChooseWinograd(Graph& graph);
 

@@ -12,6 +12,7 @@
 #include "engine/ops/quantized/linear_quantizer.h"
 #include "engine/rewrite/queries.h"
 #include "engine/rewrite/rewrite.h"
+#include "engine/rewrite/rules/epilogue.h"
 
 namespace onnxd {
 namespace {
@@ -21,25 +22,25 @@ using enum Role;
 // Larger weights are left to the runtime, which bounds what folding may add.
 constexpr int64_t kMaxDequantizedElements = int64_t{1} << 26;
 
-// A QuantizeLinear or DequantizeLinear node between float32 and bytes.
+// A QuantizeLinear or DequantizeLinear node between float32 and int8 or uint8.
 struct Quantizer {
   static std::optional<Quantizer> Of(const GraphEditor& graph, const Node* node, bool quantizes) {
     const auto* op = node == nullptr ? nullptr : node->As<LinearQuantizer>();
     if (op == nullptr || op->options().quantizes != quantizes) return std::nullopt;
     const ValueId real = quantizes ? node->inputs[0] : node->outputs[0];
-    const ValueId bytes = quantizes ? node->outputs[0] : node->inputs[0];
+    const ValueId quantized = quantizes ? node->outputs[0] : node->inputs[0];
     const ValueInfo& scale = graph.info(node->inputs[1]);
     const DType precision = op->options().precision;
     if (graph.info(real).dtype != DType::kFloat32 || scale.dtype != DType::kFloat32 ||
-        !kInt8Types.contains(graph.info(bytes).dtype) || !graph.info(bytes).has_rank ||
+        !kInt8Types.contains(graph.info(quantized).dtype) || !graph.info(quantized).has_rank ||
         op->options().block_size != 0 || !scale.is_static() ||
         (precision != DType::kUndefined && precision != DType::kFloat32)) {
       return std::nullopt;
     }
     const int64_t axis = op->options().axis;
-    return Quantizer{bytes, node->inputs[1], InputOf(*node, 2),
+    return Quantizer{quantized, node->inputs[1], InputOf(*node, 2),
                      scale.size() == 1 ? kPerTensor
-                     : axis < 0        ? axis + graph.info(bytes).rank()
+                     : axis < 0        ? axis + graph.info(quantized).rank()
                                        : axis};
   }
 
@@ -49,12 +50,13 @@ struct Quantizer {
     return found && found->axis == kPerTensor ? found : std::nullopt;
   }
 
-  // The one that gives `value`.
-  static std::optional<Quantizer> Behind(const GraphEditor& graph, ValueId value) {
+  // The per-tensor DequantizeLinear that computes `value`.
+  static std::optional<Quantizer> ProducerOf(const GraphEditor& graph, ValueId value) {
     return PerTensor(graph, graph.Producer(value), false);
   }
 
-  // Whether it keeps the order of values, and loses nothing between bytes and floats.
+  // Whether the scale is a positive constant of ordinary size. Dequantizing then keeps the order of
+  // values, and quantizing again gives the same integers.
   bool IsRegular(const GraphEditor& graph) const {
     const double step = graph.Scalar(scale).value_or(0);
     return step > 1e-30 && step < 1e30;
@@ -64,21 +66,21 @@ struct Quantizer {
     const auto zero_of = [&](const Quantizer& q) {
       return q.zero == kNoValue ? std::optional(0.0) : graph.Scalar(q.zero);
     };
-    return IsRegular(graph) && graph.info(bytes).dtype == graph.info(other.bytes).dtype &&
+    return IsRegular(graph) && graph.info(quantized).dtype == graph.info(other.quantized).dtype &&
            graph.Scalar(scale) == graph.Scalar(other.scale) && zero_of(*this) &&
            zero_of(*this) == zero_of(other);
   }
 
   static constexpr int64_t kPerTensor = -1;
 
-  ValueId bytes;
+  ValueId quantized;
   ValueId scale;
   ValueId zero;
   int64_t axis = kPerTensor;
 };
 
 // The content of a constant, or of a DequantizeLinear of constants; null otherwise.
-Tensor ConstantBehind(const GraphEditor& graph, ValueId value) {
+Tensor DequantizedConstant(const GraphEditor& graph, ValueId value) {
   if (const Tensor* constant = graph.constant(value)) return *constant;
   const Node* node = graph.Producer(value);
   if (node == nullptr || !node->As<LinearQuantizer>()) return {};
@@ -91,48 +93,42 @@ Tensor ConstantBehind(const GraphEditor& graph, ValueId value) {
   return Evaluate(*node->op, inputs).value_or(Tensor());
 }
 
-// An 8-bit product that is being made, or is taking in what follows it.
-class Product {
+// An editable int8 matmul or convolution node, with its inputs indexed by role.
+class Int8Node {
  public:
-  explicit Product(OperatorPtr op) : op_(std::move(op)) { inputs_.fill(kNoValue); }
+  explicit Int8Node(OperatorPtr op) : op_(std::move(op)) { inputs_.fill(kNoValue); }
 
-  // The one that gives `value`, if nothing else reads that.
-  static std::optional<Product> Behind(const GraphEditor& graph, ValueId value) {
+  // The node that computes `value`, if that has a single reader.
+  static std::optional<Int8Node> ProducerOf(const GraphEditor& graph, ValueId value) {
     const Node* node = graph.Producer(value);
     const auto* op = node == nullptr ? nullptr : node->As<Int8Operator>();
     if (op == nullptr || graph.UseCount(value) != 1 || graph.info(value).rank() == 0) {
       return std::nullopt;
     }
-    Product product(node->op);
+    Int8Node int8(node->op);
     for (int i = 0; i < kRoleCount; ++i) {
-      product.inputs_[i] = InputOf(*node, op->form()[static_cast<Role>(i)]);
+      int8.inputs_[i] = InputOf(*node, op->form()[static_cast<Role>(i)]);
     }
-    product.form.alpha = op->form().alpha;
-    product.form.activation = op->form().activation;
-    return product;
-  }
-
-  // The same for one whose float32 result has passed no activation.
-  static std::optional<Product> LinearBehind(const GraphEditor& graph, ValueId value) {
-    std::optional<Product> product = Behind(graph, value);
-    const bool linear =
-        product && graph.info(value).dtype == DType::kFloat32 && product->form.activation.is_none();
-    return linear ? product : std::nullopt;
+    int8.form.alpha = op->form().alpha;
+    int8.form.activation = op->form().activation;
+    return int8;
   }
 
   ValueId& operator[](Role role) { return inputs_[static_cast<int>(role)]; }
   bool has(Role role) const { return inputs_[static_cast<int>(role)] != kNoValue; }
 
   void SetOperand(Role role, const Quantizer& quantizer) {
-    std::ranges::copy(std::array{quantizer.bytes, quantizer.scale, quantizer.zero}, &(*this)[role]);
+    std::ranges::copy(std::array{quantizer.quantized, quantizer.scale, quantizer.zero},
+                      &(*this)[role]);
   }
 
-  // The zero point also tells the output's type, so one is made up if need be.
+  // The zero point also gives the output's type, so a zero is added if the node has none.
   void SetOutput(Role scale, const Quantizer& quantizer, const GraphEditor& graph,
                  GraphPatch& patch) {
-    const ValueId zero = quantizer.zero != kNoValue
-                             ? quantizer.zero
-                             : patch.Constant(Tensor::Zeros(graph.info(quantizer.bytes).dtype, {}));
+    const ValueId zero =
+        quantizer.zero != kNoValue
+            ? quantizer.zero
+            : patch.Constant(Tensor::Zeros(graph.info(quantizer.quantized).dtype, {}));
     std::ranges::copy(std::array{quantizer.scale, zero}, &(*this)[scale]);
   }
 
@@ -140,7 +136,7 @@ class Product {
   // column or one for all.
   ValueId PerColumn(const GraphEditor& graph, ValueId value, const ValueInfo& result,
                     GraphPatch& patch) {
-    const Tensor values = ConstantBehind(graph, value);
+    const Tensor values = DequantizedConstant(graph, value);
     if (!values || values.dtype() != DType::kFloat32 || values.rank() > result.rank())
       return kNoValue;
     const int axis = ColumnAxis(graph, result.rank());
@@ -173,7 +169,7 @@ class Product {
   std::array<ValueId, kRoleCount> inputs_;
 };
 
-// QLinearAdd and the like become their parts, which the other rules and passes know.
+// Expands QLinearAdd and the like into their QDQ form, which the other rules and passes match.
 ValueId Expand(const Match& match, GraphPatch& patch) {
   const Node& root = match.root();
   const auto* op = root.As<BetweenQuantizers>();
@@ -204,24 +200,24 @@ ValueId Expand(const Match& match, GraphPatch& patch) {
 }
 
 // Conv, MatMul or Gemm of a dequantized value and dequantized weights.
-ValueId StartProduct(const Match& match, GraphPatch& patch) {
+ValueId FuseQdq(const Match& match, GraphPatch& patch) {
   const GraphEditor& graph = match.graph();
   const Node& root = match.root();
   const auto* convolution = root.As<Convolution>();
   const auto* matmul = root.As<MatMulOperator>();
   if ((convolution == nullptr && matmul == nullptr) || InputOf(root, 3) != kNoValue)
     return kNoValue;
-  const auto a = Quantizer::Behind(graph, root.inputs[0]);
+  const auto a = Quantizer::ProducerOf(graph, root.inputs[0]);
   const auto b = Quantizer::Of(graph, graph.Producer(root.inputs[1]), false);
-  if (!a || !b || graph.constant(b->bytes) == nullptr) return kNoValue;
+  if (!a || !b || graph.constant(b->quantized) == nullptr) return kNoValue;
 
-  const ValueInfo& weights = graph.info(b->bytes);
+  const ValueInfo& weights = graph.info(b->quantized);
   const ValueInfo& result = graph.info(root.outputs[0]);
   const int column_axis = convolution != nullptr || matmul->options().transpose_b ? 0 : 1;
   if (weights.rank() < 2 || (b->axis != Quantizer::kPerTensor && b->axis != column_axis)) {
     return kNoValue;
   }
-  // The float32 operator's sums do not wrap around, so neither may these.
+  // With K above 33,000 the int32 sums could overflow, which the float32 operator's do not.
   if (weights.size() == 0 || weights.size() / weights.dim(column_axis) > 33'000) return kNoValue;
 
   OperatorPtr op;
@@ -237,15 +233,15 @@ ValueId StartProduct(const Match& match, GraphPatch& patch) {
     form.alpha = options.alpha;
     form.activation = options.activation;
   }
-  Product product(std::move(op));
-  product.form = form;
-  product.SetOperand(kA, *a);
-  product.SetOperand(kB, *b);
+  Int8Node int8(std::move(op));
+  int8.form = form;
+  int8.SetOperand(kA, *a);
+  int8.SetOperand(kB, *b);
   if (const ValueId bias = InputOf(root, 2); bias != kNoValue) {
-    product[kBias] = convolution != nullptr ? bias : product.PerColumn(graph, bias, result, patch);
-    if (!product.has(kBias)) return kNoValue;
+    int8[kBias] = convolution != nullptr ? bias : int8.PerColumn(graph, bias, result, patch);
+    if (!int8.has(kBias)) return kNoValue;
   }
-  return product.AddTo(patch);
+  return int8.AddTo(patch);
 }
 
 // Dynamic quantization writes Cast(sums) * (a_scale * b_scale).
@@ -256,85 +252,69 @@ Rewrite ScaleSums() {
           .pattern = Op("Mul", Op("Cast", sums), scale),
           .replace = [=](const Match& match, GraphPatch& patch) {
             const GraphEditor& graph = match.graph();
-            std::optional<Product> product = Product::Behind(graph, match[sums]);
-            if (!product) return kNoValue;
+            std::optional<Int8Node> int8 = Int8Node::ProducerOf(graph, match[sums]);
+            if (!int8) return kNoValue;
             const auto fuse = [&](ValueId a_scale, ValueId b_scale) {
               if (graph.info(a_scale).size() != 1) return false;
-              (*product)[kAScale] = a_scale;
-              (*product)[kBScale] = product->PerColumn(graph, b_scale, match.info(sums), patch);
-              return product->has(kBScale);
+              (*int8)[kAScale] = a_scale;
+              (*int8)[kBScale] = int8->PerColumn(graph, b_scale, match.info(sums), patch);
+              return int8->has(kBScale);
             };
             const Node* both = graph.Producer(match[scale], "Mul");
             const ValueId one = patch.Constant(Tensor::Scalar(1.0f));
             const bool fused = (both != nullptr && (fuse(both->inputs[0], both->inputs[1]) ||
                                                     fuse(both->inputs[1], both->inputs[0]))) ||
                                fuse(match[scale], one) || fuse(one, match[scale]);
-            return fused ? product->AddTo(patch) : kNoValue;
+            return fused ? int8->AddTo(patch) : kNoValue;
           }};
 }
 
-// A bias or a residual.
-Rewrite AddToProduct() {
-  const Capture result("result", DType::kFloat32);
-  const Capture other("other");
-  return {.name = "int8-add",
-          .pattern = Op("Add", result, other),
+// A constant with one value for each column. FuseResidual takes any other addend.
+Rewrite FuseBias() {
+  const Capture result("result");
+  const Capture bias("bias");
+  return {.name = "int8-bias",
+          .pattern = Op("Add", result, bias),
           .replace = [=](const Match& match, GraphPatch& patch) {
-            std::optional<Product> product = Product::LinearBehind(match.graph(), match[result]);
-            if (!product || product->has(kAddend)) return kNoValue;
-            if (!product->has(kBias)) {
-              (*product)[kBias] =
-                  product->PerColumn(match.graph(), match[other], match.info(result), patch);
-              if (product->has(kBias)) return product->AddTo(patch);
-            }
-            if (!SurelySame(match.info(result), match.info(other))) return kNoValue;
-            (*product)[kAddend] = match[other];
-            return product->AddTo(patch);
-          }};
-}
-
-Rewrite ActivateProduct(const Graph& graph) {
-  const Capture result("result", DType::kFloat32);
-  return {.name = "int8-activation",
-          .pattern = Op("", result),
-          .replace = [=, &graph](const Match& match, GraphPatch& patch) {
-            std::optional<Product> product = Product::LinearBehind(match.graph(), match[result]);
-            const auto activation = product ? ActivationOf(match.root(), graph) : std::nullopt;
-            if (!activation) return kNoValue;
-            product->form.activation = *activation;
-            return product->AddTo(patch);
+            const GraphEditor& graph = match.graph();
+            if (!FusableProducer(graph, match[result], IsAnyOf<Int8Operator>)) return kNoValue;
+            std::optional<Int8Node> int8 = Int8Node::ProducerOf(graph, match[result]);
+            if (!int8 || int8->has(kAddend) || int8->has(kBias)) return kNoValue;
+            (*int8)[kBias] = int8->PerColumn(graph, match[bias], match.info(result), patch);
+            return int8->has(kBias) ? int8->AddTo(patch) : kNoValue;
           }};
 }
 
 // Rules whose root is a QuantizeLinear with one scale.
 class QuantizeRules {
  public:
-  QuantizeRules(const Graph& graph, const Match& match, GraphPatch& patch, const Quantizer& output)
-      : graph_(graph), editor_(match.graph()), patch_(patch), output_(output) {}
+  QuantizeRules(const Match& match, GraphPatch& patch, const Quantizer& output)
+      : editor_(match.graph()), patch_(patch), output_(output) {}
 
   ValueId Apply(ValueId real) {
     if (!output_.IsRegular(editor_)) return kNoValue;
-    if (const ValueId same = SameBytesBehind(real); same != kNoValue) return same;
+    if (const ValueId same = UnchangedSource(real); same != kNoValue) return same;
     const Node* producer = editor_.Producer(real);
     if (producer == nullptr || editor_.UseCount(real) != 1) return kNoValue;
     if (producer->As<Int8Operator>()) return Requantize(real);
-    if (MovesValues(*producer)) return MoveBytes(*producer);
+    if (MovesValues(*producer)) return MoveQuantized(*producer);
     simd::Activation clamp;
-    if (const auto activation = ActivationOf(*producer, graph_)) {
+    if (const auto activation = ActivationOf(*producer, editor_.graph())) {
       if (!activation->is_clamp() || editor_.UseCount(producer->inputs[0]) != 1) return kNoValue;
       clamp = *activation;
       producer = editor_.Producer(producer->inputs[0]);
     }
     if (producer == nullptr || !IsOp(*producer, "Add")) return kNoValue;
-    const ValueId fused = AddBytes(producer->inputs[0], producer->inputs[1], clamp);
-    return fused != kNoValue ? fused : AddBytes(producer->inputs[1], producer->inputs[0], clamp);
+    const ValueId fused = FuseQuantizedAdd(producer->inputs[0], producer->inputs[1], clamp);
+    return fused != kNoValue ? fused
+                             : FuseQuantizedAdd(producer->inputs[1], producer->inputs[0], clamp);
   }
 
  private:
-  // The bytes that `real` is dequantized from, if the output would be those again.
-  ValueId SameBytesBehind(ValueId real) const {
-    const auto source = Quantizer::Behind(editor_, real);
-    return source && source->SameAs(editor_, output_) ? source->bytes : kNoValue;
+  // The quantized value that `real` is dequantized from, if the output would equal it.
+  ValueId UnchangedSource(ValueId real) const {
+    const auto source = Quantizer::ProducerOf(editor_, real);
+    return source && source->SameAs(editor_, output_) ? source->quantized : kNoValue;
   }
 
   // Each element of the output is one of input 0, whatever their type.
@@ -345,38 +325,36 @@ class QuantizeRules {
            std::ranges::any_of(kTypes, [&](const char* type) { return IsOp(node, type); });
   }
 
-  ValueId MoveBytes(Node node) {
-    node.inputs[0] = SameBytesBehind(node.inputs[0]);
+  ValueId MoveQuantized(Node node) {
+    node.inputs[0] = UnchangedSource(node.inputs[0]);
     return node.inputs[0] == kNoValue ? kNoValue : patch_.AddNode(std::move(node))[0];
   }
 
   ValueId Requantize(ValueId real) {
-    std::optional<Product> product = Product::Behind(editor_, real);
-    if (!product || product->has(kAddend) || product->form.activation.needs_sweep())
-      return kNoValue;
-    product->SetOutput(kYScale, output_, editor_, patch_);
-    return product->AddTo(patch_);
+    std::optional<Int8Node> int8 = Int8Node::ProducerOf(editor_, real);
+    if (!int8 || int8->has(kAddend) || int8->form.activation.needs_sweep()) return kNoValue;
+    int8->SetOutput(kYScale, output_, editor_, patch_);
+    return int8->AddTo(patch_);
   }
 
-  ValueId AddBytes(ValueId result, ValueId other, const simd::Activation& clamp) {
-    const auto rounded = Quantizer::Behind(editor_, result);
-    const auto addend = Quantizer::Behind(editor_, other);
+  ValueId FuseQuantizedAdd(ValueId result, ValueId other, const simd::Activation& clamp) {
+    const auto rounded = Quantizer::ProducerOf(editor_, result);
+    const auto addend = Quantizer::ProducerOf(editor_, other);
     if (!rounded || !addend || editor_.UseCount(result) != 1 ||
         !SurelySame(editor_.info(result), editor_.info(other))) {
       return kNoValue;
     }
-    std::optional<Product> product = Product::Behind(editor_, rounded->bytes);
-    if (!product || product->has(kAddend) || !product->form.activation.is_none() ||
-        !rounded->SameAs(editor_, {rounded->bytes, (*product)[kYScale], (*product)[kYZero]})) {
+    std::optional<Int8Node> int8 = Int8Node::ProducerOf(editor_, rounded->quantized);
+    if (!int8 || int8->has(kAddend) || !int8->form.activation.is_none() ||
+        !rounded->SameAs(editor_, {rounded->quantized, (*int8)[kYScale], (*int8)[kYZero]})) {
       return kNoValue;
     }
-    product->SetOperand(kAddend, *addend);
-    product->SetOutput(kSumScale, output_, editor_, patch_);
-    product->form.activation = clamp;
-    return product->AddTo(patch_);
+    int8->SetOperand(kAddend, *addend);
+    int8->SetOutput(kSumScale, output_, editor_, patch_);
+    int8->form.activation = clamp;
+    return int8->AddTo(patch_);
   }
 
-  const Graph& graph_;
   const GraphEditor& editor_;
   GraphPatch& patch_;
   Quantizer output_;
@@ -384,7 +362,7 @@ class QuantizeRules {
 
 ValueId FoldDequantize(const Match& match, GraphPatch& patch) {
   if (!match.root().As<LinearQuantizer>()) return kNoValue;
-  const Tensor values = ConstantBehind(match.graph(), match.root().outputs[0]);
+  const Tensor values = DequantizedConstant(match.graph(), match.root().outputs[0]);
   return values ? patch.Constant(values) : kNoValue;
 }
 
@@ -395,18 +373,19 @@ void FuseQuantized(Graph& graph, const OperatorRegistry& operators) {
     return node.As<LinearQuantizer>() || node.As<Int8Operator>() || node.As<BetweenQuantizers>();
   };
   if (std::ranges::none_of(graph.nodes, is_quantized)) return;
-  const auto quantize = [&graph](const Match& match, GraphPatch& patch) {
+  const auto quantize = [](const Match& match, GraphPatch& patch) {
     const auto output = Quantizer::PerTensor(match.graph(), &match.root(), true);
     if (!output) return kNoValue;
-    return QuantizeRules(graph, match, patch, *output).Apply(match.root().inputs[0]);
+    return QuantizeRules(match, patch, *output).Apply(match.root().inputs[0]);
   };
   ApplyRewrites(graph, operators,
                 {{.name = "expand-qlinear", .pattern = Op(""), .replace = Expand},
-                 {.name = "int8-product", .pattern = Op(""), .replace = StartProduct},
+                 {.name = "int8-from-qdq", .pattern = Op(""), .replace = FuseQdq},
                  {.name = "int8-quantize", .pattern = Op(""), .replace = quantize},
                  ScaleSums(),
-                 AddToProduct(),
-                 ActivateProduct(graph)});
+                 FuseBias(),
+                 FuseResidual(IsAnyOf<Int8Operator>),
+                 FuseActivation(IsAnyOf<Int8Operator>)});
   ApplyRewrites(graph, operators,
                 {{.name = "fold-dequantize", .pattern = Op(""), .replace = FoldDequantize}});
 }

@@ -17,7 +17,7 @@ Rewrite DropTimesOne() {
   };
 }
 
-// The patch is refused unless the two types are the same.
+// The patch fails, and the Cast stays, unless its input and output have the same type.
 Rewrite DropCastToSameType() {
   const Capture x("x");
   return {
@@ -62,7 +62,8 @@ Rewrite JoinTransposes() {
   };
 }
 
-// PyTorch's dynamo exporter transposes a stack of matrices as one of three axes.
+// PyTorch's dynamo exporter flattens a batch of matrices to rank 3, transposes it, and restores the
+// batch axes.
 Rewrite TransposeWithoutFlattening() {
   const Capture x("x");
   const Capture flat("flat");

@@ -11,7 +11,7 @@ namespace {
 
 using enum Convolution::Input;
 
-// Moving one convolution to a tile size.
+// A candidate change: one convolution moves to a larger tile size.
 struct WinogradStep {
   Node* node;
   int tile;
@@ -36,7 +36,7 @@ simd::ConvCost CostOf(const Graph& graph, const Node& node, int tile) {
     const int64_t known = graph.values[node.outputs[0]].dim(axis);
     return known > 0 ? known : guess;
   };
-  // A free batch is most often 1, and a free image of middling size.
+  // For dynamic dimensions, assume batch 1 and a 20x20 image.
   return simd::CostOf3x3(node.As<Convolution>()->SizesOf(graph.values[node.inputs[kWeights]].shape),
                          size(0, 1), size(1, 20), size(2, 20), tile,
                          StrideOf(*node.As<Convolution>()));
@@ -62,18 +62,23 @@ void ChooseWinograd(Graph& graph) {
   }
   if (steps.empty()) return;
 
-  // A loaded model may take half as much again as its weights, and a small one some more.
-  int64_t allowance = int64_t{24} << 20;
+  // The larger weights may add 24 MiB plus half the size of the model's constants.
+  int64_t budget = int64_t{24} << 20;
   for (const ValueInfo& value : graph.values) {
-    if (value.constant) allowance += value.constant.byte_size() / 2;
+    if (value.constant) budget += value.constant.byte_size() / 2;
   }
   std::ranges::stable_sort(steps, std::greater(), &WinogradStep::cycles_saved_per_byte);
   for (const WinogradStep& step : steps) {
     Convolution::Options options = step.node->As<Convolution>()->options();
     const int64_t added = CostOf(graph, *step.node, step.tile).packed_bytes -
                           CostOf(graph, *step.node, options.winograd_tile).packed_bytes;
-    if (step.tile < options.winograd_tile || added > allowance) continue;
-    allowance -= added;
+    if (step.tile < options.winograd_tile || added > budget) continue;
+    if (options.winograd_tile == 0) {
+      // The transform would spread an infinite weight over the other taps.
+      if (!IsFiniteConstant(graph.values[step.node->inputs[kWeights]])) continue;
+      step.node->rewrites.emplace_back("choose-winograd");
+    }
+    budget -= added;
     options.winograd_tile = step.tile;
     step.node->op = std::make_shared<Convolution>(std::move(options));
     step.node->op_type = "WinogradConv";

@@ -7,6 +7,7 @@
 #include <random>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
@@ -162,10 +163,11 @@ void PrintSteps(const Measurement& measured) {
             step.flops > 0 ? absl::StrFormat("%7.1f", Gigaflops(step)) : "",
             step.op_type,
             step.output,
-            step.place};
+            step.place,
+            absl::StrJoin(step.rewrites, ", ")};
   };
   std::vector<std::vector<std::string>> rows = {
-      {"       MS", " SHARE", "GFLOP/S", "OPERATOR", "OUTPUT", "NODE"}};
+      {"       MS", " SHARE", "GFLOP/S", "OPERATOR", "OUTPUT", "NODE", "REWRITES"}};
   std::map<std::string, StepProfile> sums;
   for (const StepProfile& step : measured.steps) {
     rows.push_back(row(step));
@@ -216,6 +218,9 @@ void PrintJson(const Measurement& measured, const Report& report, int threads) {
   for (const StepProfile& step : measured.steps) {
     json.BeginObject().Key("operator").String(step.op_type).Key("place").String(step.place);
     json.Key("output").String(step.output).Key("ms").Double(1e3 * step.seconds);
+    json.Key("rewrites").BeginArray();
+    for (const std::string& rule : step.rewrites) json.String(rule);
+    json.EndArray();
     json.Key("share")
         .Double(step.seconds / total)
         .Key("gflops")

@@ -253,3 +253,11 @@ def test_operands_that_could_not_be_checked_at_load_are_checked_in_the_run():
     )
     with pytest.raises(engine.RunError, match="BiasGelu.*int8"):
         engine.load(model).run(X)
+
+
+def test_a_profile_names_the_rules_behind_each_step():
+    body = "a = Mul(x, one) p = MatMul(a, w) b = Sum(p, x) s = Sigmoid(b) c = Mul(b, s) y = Neg(c)"
+    assert [sorted(step.rewrites) for step in profile(body)] == [
+        ["drop-times-one", "fuse-activation", "fuse-residual", "fuse-silu"],
+        [],
+    ]
