@@ -58,9 +58,14 @@ test-clients: build test-deps  ## Call the server with KServe, perf_analyzer, gr
 	@scripts/install-deps.sh clients deploy
 	$(PYTHON) -m pytest -m slow tests/clients/test_clients.py $(ARGS)
 
-.PHONY: fuzz test-sanitized fuzzers
-fuzz: fuzzers build-all  ## Run each of the three fuzzers for 20 minutes, under ASan and UBSan
+.PHONY: fuzz differential test-sanitized fuzzers
+fuzz: fuzzers build-all  ## Try 100,000 random graphs, then each of the three fuzzers for 20 minutes
+	$(if $(ARGS),,$(PYTHON) -m tests.differential)
 	$(PYTHON) -m tests.fuzz $(ARGS)
+
+differential: configure test-deps  ## Compare 100,000 random graphs with and without rewrites
+	$(BUILD) --target onnxd_test_engine
+	$(PYTHON) -m tests.differential $(ARGS)
 
 test-sanitized: fuzzers build/thread/build.ninja build  ## Run the short tests under sanitizers
 	$(CMAKE) --build build/thread --parallel $(JOBS) --target onnxd thread_pool_test
