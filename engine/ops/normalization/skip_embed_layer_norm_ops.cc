@@ -62,8 +62,8 @@ class SkipLayerNorm final : public Operator {
   }
 
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
-    const std::optional<int> rows = ctx.BroadcastBatchAxis();
-    return rows && *rows < ctx.input(0).rank() - 1 ? rows : std::nullopt;
+    const std::optional<int> axis = ctx.BroadcastBatchAxis();
+    return axis && *axis < ctx.input(0).rank() - 1 ? axis : std::nullopt;
   }
 
  private:
@@ -153,7 +153,7 @@ class EmbedLayerNorm final : public Operator {
   };
 
  private:
-  // With no ids, a token takes the row of its place in the sequence.
+  // A token's embedding in `table`. With no ids, its position in the sequence is the id.
   static absl::StatusOr<const float*> LookUp(const RunContext& run, int table, int ids,
                                              int64_t token) {
     const Tensor& rows = run.input_tensor(table);

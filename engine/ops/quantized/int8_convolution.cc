@@ -64,11 +64,11 @@ absl::StatusOr<Int8Convolution::Filters> Int8Convolution::Pack(const Tensor& wei
   ASSIGN_OR_RETURN(const Buffer moved, Buffer::Allocate(weights.size()));
   Serial serial;
   MoveChannelsLast(weights, moved.data(), serial);
-  const int64_t depth = sizes.taps * sizes.inputs;
+  const int64_t k = sizes.taps * sizes.inputs;
   for (int64_t group = 0; group < sizes.groups; ++group) {
-    const uint8_t* data = moved.data<uint8_t>() + group * sizes.outputs * depth;
+    const uint8_t* data = moved.data<uint8_t>() + group * sizes.outputs * k;
     ASSIGN_OR_RETURN(filters.emplace_back(),
-                     simd::PackedInt8::Pack({data, is_signed, depth, sizes.outputs, 1, depth}, a));
+                     simd::PackedInt8::Pack({data, is_signed, k, sizes.outputs, 1, k}, a));
   }
   return filters;
 }
@@ -150,10 +150,11 @@ absl::StatusOr<Binding> Int8Convolution::BindConstants(const NodeInfo& node) con
       !kInt8Types.contains(weights->dtype()) || weights->dim(0) % geometry_.options().groups != 0) {
     return Binding{};
   }
-  // A picture starts from 0 too, but fills its range.
-  const bool reads_picture = weights->dim(1) <= 4;
+  // Raw pixels also have a zero point near the bottom, but unlike a ReLU's outputs they use the
+  // whole range. An input with up to 4 channels is taken to be pixels.
+  const bool reads_pixels = weights->dim(1) <= 4;
   ASSIGN_OR_RETURN(Filters filters,
-                   Pack(*weights, reads_picture ? simd::Int8Spread::kAny : form_.SpreadOfA(node)));
+                   Pack(*weights, reads_pixels ? simd::Int8Spread::kAny : form_.SpreadOfA(node)));
   auto bound = std::make_shared<Int8Convolution>(*this);
   bound->filters_ = std::make_shared<Filters>(std::move(filters));
   return Binding{bound, {form_[kB]}};

@@ -6,7 +6,7 @@
 
 namespace onnxd {
 
-// Every matrix product of 8-bit operands. Shapes are as in MatMul. A float32 A is first quantized
+// Every matmul of int8 or uint8 operands. Shapes are as in MatMul. A float32 A is first quantized
 // as DynamicQuantizeLinear would.
 class Int8MatMul final : public Operator, public Int8Operator {
  public:

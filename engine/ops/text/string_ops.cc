@@ -45,32 +45,32 @@ size_t NextCharacter(std::string_view text, size_t at) {
   return at;
 }
 
-// Output 0 gets the shape of input 0 and a last axis for the pieces of each string, padded.
-// `split` appends those of one.
+// Output 0 gets the shape of input 0, plus a last axis that holds each string's pieces and then
+// padding. `split` appends the pieces of one string.
 absl::Status SplitStrings(RunContext& run, const Tensor& padding,
                           absl::FunctionRef<absl::Status(int64_t index, Pieces& pieces)> split) {
   const Tensor& input = run.input_tensor(0);
-  // There may be a piece for each byte, in a vector that doubles.
+  // Reserve for the worst case: one piece per byte, in a vector whose capacity doubles.
   int64_t bytes = 0;
   for (const std::string& text : input.values<std::string>()) bytes += std::ssize(text) + 3;
-  ASSIGN_OR_RETURN(const Reservation room, Reservation::Make(bytes * 2 * sizeof(std::string_view)));
+  ASSIGN_OR_RETURN(const Reservation pieces_memory, Reservation::Make(bytes * 2 * sizeof(std::string_view)));
   Pieces pieces;
   std::vector<int64_t> starts = {0};
-  int64_t most = 0;
+  int64_t max_pieces = 0;
   for (int64_t i = 0; i < input.size(); ++i) {
     RETURN_IF_ERROR(split(i, pieces));
-    most = std::max(most, std::ssize(pieces) - starts.back());
+    max_pieces = std::max(max_pieces, std::ssize(pieces) - starts.back());
     starts.push_back(std::ssize(pieces));
   }
   if (!run.has_output(0)) return absl::OkStatus();
   Shape shape = input.shape();
-  shape.push_back(most);
+  shape.push_back(max_pieces);
   ASSIGN_OR_RETURN(Tensor* const output, run.AllocateOutput(0, DType::kString, shape));
   RETURN_IF_ERROR(CheckCopiesFit(padding, output->size()));
   for (int64_t i = 0; i < input.size(); ++i) {
-    std::string* line = output->mutable_data<std::string>() + i * most;
+    std::string* line = output->mutable_data<std::string>() + i * max_pieces;
     std::string* rest = std::copy(pieces.begin() + starts[i], pieces.begin() + starts[i + 1], line);
-    if (padding) std::fill(rest, line + most, *padding.data<std::string>());
+    if (padding) std::fill(rest, line + max_pieces, *padding.data<std::string>());
   }
   return absl::OkStatus();
 }
@@ -115,7 +115,7 @@ class StringConcat final : public Operator {
 class StringSplit final : public Operator {
  public:
   explicit StringSplit(NodeReader& node)
-      : delimiter_(node.String("delimiter", "")), most_splits_(node.Int("maxsplit", -1)) {}
+      : delimiter_(node.String("delimiter", "")), max_splits_(node.Int("maxsplit", -1)) {}
 
   DType OutputType(const NodeInfo& /*node*/, int output) const override {
     return output == 0 ? DType::kString : DType::kInt64;
@@ -139,7 +139,7 @@ class StringSplit final : public Operator {
   }
 
  private:
-  // In linear time, which string_view::find does not promise.
+  // memmem takes linear time, which string_view::find does not promise.
   size_t FindDelimiter(std::string_view text) const {
     const void* found = memmem(text.data(), text.size(), delimiter_.data(), delimiter_.size());
     return found == nullptr ? std::string_view::npos
@@ -150,7 +150,7 @@ class StringSplit final : public Operator {
     const bool at_spaces = delimiter_.empty();
     if (at_spaces) text = absl::StripAsciiWhitespace(text);
     if (at_spaces && text.empty()) return;
-    for (int64_t splits = 0; splits != most_splits_; ++splits) {
+    for (int64_t splits = 0; splits != max_splits_; ++splits) {
       const size_t at = at_spaces ? text.find_first_of(" \t\n\v\f\r") : FindDelimiter(text);
       if (at == std::string_view::npos) break;
       pieces.push_back(text.substr(0, at));
@@ -161,7 +161,7 @@ class StringSplit final : public Operator {
   }
 
   std::string delimiter_;
-  int64_t most_splits_;
+  int64_t max_splits_;
 };
 
 enum class LetterCase : uint8_t { kKept, kLower, kUpper };
@@ -287,11 +287,11 @@ class Tokenizer final : public Operator {
  public:
   explicit Tokenizer(NodeReader& node)
       : marked_(node.Bool("mark")),
-        least_characters_(node.Int("mincharnum")),
+        min_characters_(node.Int("mincharnum")),
         padding_(node.String("pad_value")) {
-    if (least_characters_ < 1) {
+    if (min_characters_ < 1) {
       node.Refuse(
-          Invalid("attribute \"mincharnum\" must be 1 or more, but is %d", least_characters_));
+          Invalid("attribute \"mincharnum\" must be 1 or more, but is %d", min_characters_));
     }
     const std::vector<std::string> separators = node.Strings("separators");
     const std::string token = node.String("tokenexp", "");
@@ -331,7 +331,7 @@ class Tokenizer final : public Operator {
 
  private:
   bool IsLongEnough(std::string_view piece) const {
-    return std::ranges::count_if(piece, StartsCharacter) >= least_characters_;
+    return std::ranges::count_if(piece, StartsCharacter) >= min_characters_;
   }
 
   static std::optional<std::string_view> Find(const RE2& regex, std::string_view text,
@@ -343,7 +343,7 @@ class Tokenizer final : public Operator {
     return match;
   }
 
-  // Each search may read the rest of the text, so the run is asked after each.
+  // Each search may read the rest of the text, so check for cancellation after each.
   absl::Status FindTokens(std::string_view text, RunContext& run, Pieces& pieces) const {
     for (size_t from = 0; const auto match = Find(*token_, text, from);) {
       RETURN_IF_ERROR(run.CheckInterrupt());
@@ -355,7 +355,7 @@ class Tokenizer final : public Operator {
     return absl::OkStatus();
   }
 
-  // Each separator splits what those before it left.
+  // Each separator splits the pieces that the earlier separators produced.
   absl::Status Separate(std::string_view whole, RunContext& run, Pieces& pieces) const {
     Pieces parts = {whole};
     for (const Regex& separator : separators_) {
@@ -376,7 +376,7 @@ class Tokenizer final : public Operator {
   }
 
   bool marked_;
-  int64_t least_characters_;
+  int64_t min_characters_;
   std::string padding_;
   Regex token_;
   std::vector<Regex> separators_;
