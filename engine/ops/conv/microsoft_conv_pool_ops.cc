@@ -59,6 +59,7 @@ void RefuseCausalConvExtensions(NodeReader& node) {
     const int64_t given = node.Int(name, value);
     if (given != value) node.Refuse(Unsupported("%s must be %d, but is %d", name, value, given));
   };
+  if (node.has_output(2)) node.Refuse(Unsupported("only CUDA gives the output state_update"));
   require("ndim", 1);
   require("state_channels_last", -1);
   for (const char* name : {"state_window", "state_length", "state_update_capacity",
@@ -85,7 +86,7 @@ OperatorOr MakeCausalConvWithState(NodeReader& node) {
   const int64_t channels = weight.dim(0);
   const int64_t history = std::min(MultiplySizes(weight.dim(2) - 1, dilation), kMaxElements);
 
-  FunctionBody body("(X, weight, bias, past_state) => (Y, present_state)");
+  FunctionBody body("(X, weight, bias, past_state) => (Y, present_state, state_update)");
   // A channels-last tensor is [batch, length, channels...], with any number of channel axes.
   const auto to_channels_first = [&](std::string_view to, std::string_view from) {
     if (!channels_last) return body.Add("%s = Identity(%s)", to, from);
@@ -141,7 +142,7 @@ void RegisterMicrosoftConvPoolOps(OperatorRegistry& ops) {
   };
   add("NhwcFusedConv", MakeNhwcFusedConv);
   add("ConvTransposeWithDynamicPads", MakeConvTransposeWithDynamicPads);
-  add("CausalConvWithState", MakeCausalConvWithState, 2,
+  add("CausalConvWithState", MakeCausalConvWithState, 3,
       "One spatial axis, without state_window or the attributes that only CUDA has.");
   ops.Add({.name = "NhwcMaxPool",
            .domain = kMicrosoftDomain,

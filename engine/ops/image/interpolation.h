@@ -23,9 +23,9 @@ class Stencil {
 
   // Each axis multiplies the pixels that one point reads, by as much as four.
   static absl::Status CheckAxes(int axes) {
-    constexpr int kMostAxes = 6;
-    if (axes <= kMostAxes) return absl::OkStatus();
-    return Unsupported("the input may have %d spatial axes, but has %d", kMostAxes, axes);
+    constexpr int kMaxAxes = 6;
+    if (axes <= kMaxAxes) return absl::OkStatus();
+    return Unsupported("the input may have %d spatial axes, but has %d", kMaxAxes, axes);
   }
 
   // Taps outside [0, size) read zeros.
@@ -46,7 +46,7 @@ class Stencil {
     return sum;
   }
 
-  // Any index can be converted safely, and one that is not a number lies outside every image.
+  // Clamps a coordinate so that it converts to int64 safely. NaN lands outside every image.
   static float Bounded(float at) {
     constexpr float kFar = 1e15f;
     return at > -kFar ? std::min(at, kFar) : -kFar;

@@ -13,12 +13,12 @@ struct Box {
 
   float area() const { return (right - left) * (bottom - top); }
 
-  // Whether the intersection is more than `share` of the union.
-  bool Overlaps(const Box& other, float share) const {
+  // Whether the intersection over union (IoU) exceeds `threshold`.
+  bool Overlaps(const Box& other, float threshold) const {
     const float width = std::min(right, other.right) - std::max(left, other.left);
     const float height = std::min(bottom, other.bottom) - std::max(top, other.top);
     if (width <= 0 || height <= 0) return false;
-    return width * height / (area() + other.area() - width * height) > share;
+    return width * height / (area() + other.area() - width * height) > threshold;
   }
 };
 
@@ -39,11 +39,11 @@ class NonMaxSuppression final : public Operator {
           "boxes and scores must be [batch,boxes,4] and [batch,classes,boxes], but are %s and %s",
           ShapeString(boxes.shape), ShapeString(scores.shape));
     }
-    RETURN_IF_ERROR(CheckOneElement(ctx, kMostKept, "max_output_boxes_per_class"));
-    RETURN_IF_ERROR(CheckOneElement(ctx, kOverlap, "iou_threshold"));
-    RETURN_IF_ERROR(CheckOneElement(ctx, kLeastScore, "score_threshold"));
-    if (const Tensor* share = ctx.constant(kOverlap))
-      RETURN_IF_ERROR(CheckShare(share->DoubleAt(0)));
+    RETURN_IF_ERROR(CheckOneElement(ctx, kMaxBoxes, "max_output_boxes_per_class"));
+    RETURN_IF_ERROR(CheckOneElement(ctx, kIouThreshold, "iou_threshold"));
+    RETURN_IF_ERROR(CheckOneElement(ctx, kScoreThreshold, "score_threshold"));
+    if (const Tensor* threshold = ctx.constant(kIouThreshold))
+      RETURN_IF_ERROR(CheckIouThreshold(threshold->DoubleAt(0)));
     ctx.set_output_shape(0, Shape{ctx.input(1).size() == 0 ? 0 : kUnknown, 3});
     return absl::OkStatus();
   }
@@ -58,13 +58,13 @@ class NonMaxSuppression final : public Operator {
   }
 
  private:
-  static constexpr int kMostKept = 2;
-  static constexpr int kOverlap = 3;
-  static constexpr int kLeastScore = 4;
+  static constexpr int kMaxBoxes = 2;
+  static constexpr int kIouThreshold = 3;
+  static constexpr int kScoreThreshold = 4;
 
-  static absl::Status CheckShare(double share) {
-    if (share >= 0 && share <= 1) return absl::OkStatus();
-    return Invalid("iou_threshold must be from 0 to 1, but is %g", share);
+  static absl::Status CheckIouThreshold(double threshold) {
+    if (threshold >= 0 && threshold <= 1) return absl::OkStatus();
+    return Invalid("iou_threshold must be from 0 to 1, but is %g", threshold);
   }
 
   Box ReadBox(const float* v) const {
@@ -76,32 +76,33 @@ class NonMaxSuppression final : public Operator {
     const Tensor& scores = run.input_tensor(1);
     const int64_t classes = scores.dim(1);
     const int64_t boxes = scores.dim(2);
-    const int64_t most = run.has_input(kMostKept) ? *run.input<int64_t>(kMostKept) : 0;
-    const float share = run.has_input(kOverlap) ? *run.input<float>(kOverlap) : 0;
-    const float* least = run.input<float>(kLeastScore);
-    RETURN_IF_ERROR(CheckShare(share));
+    const int64_t max_boxes = run.has_input(kMaxBoxes) ? *run.input<int64_t>(kMaxBoxes) : 0;
+    const float threshold = run.has_input(kIouThreshold) ? *run.input<float>(kIouThreshold) : 0;
+    const float* min_score = run.input<float>(kScoreThreshold);
+    RETURN_IF_ERROR(CheckIouThreshold(threshold));
     const auto* score = scores.data<float>();
     const auto worse = [=](int64_t a, int64_t b) {
       return score[a] != score[b] ? score[a] < score[b] : a > b;
     };
-    // Offsets into the scores: those that wait in the present class, and those chosen so far.
-    auto* waiting = run.scratch<int64_t>();
-    int64_t* chosen = waiting + boxes;
+    // Offsets into the scores: the current class's candidates, and the boxes chosen so far.
+    auto* candidates = run.scratch<int64_t>();
+    int64_t* chosen = candidates + boxes;
     auto* kept = reinterpret_cast<Box*>(chosen + scores.size());
     int64_t total = 0;
     WorkMeter meter(run.parallel());
     for (int64_t line = 0; line < scores.dim(0) * classes; ++line) {
-      int64_t* end = waiting;
+      int64_t* end = candidates;
       for (int64_t i = line * boxes; i < (line + 1) * boxes; ++i) {
-        if (least != nullptr ? score[i] > *least : !std::isnan(score[i])) *end++ = i;
+        if (min_score != nullptr ? score[i] > *min_score : !std::isnan(score[i])) *end++ = i;
       }
-      // A heap, since few of the candidates are usually looked at.
-      std::make_heap(waiting, end, worse);
-      for (int64_t count = 0; waiting != end && count < most;) {
+      // A heap is cheaper than a sort, since usually only the best few candidates are examined.
+      std::make_heap(candidates, end, worse);
+      for (int64_t count = 0; candidates != end && count < max_boxes;) {
         if (meter.ShouldStop(count + 1)) return run.CheckInterrupt();
-        std::pop_heap(waiting, end--, worse);
+        std::pop_heap(candidates, end--, worse);
         const Box box = ReadBox(run.input<float>(0) + (line / classes * boxes + *end % boxes) * 4);
-        if (std::any_of(kept, kept + count, [&](const Box& b) { return box.Overlaps(b, share); }))
+        if (std::any_of(kept, kept + count,
+                        [&](const Box& b) { return box.Overlaps(b, threshold); }))
           continue;
         kept[count++] = box;
         chosen[total++] = *end;

@@ -10,9 +10,9 @@
 namespace onnxd {
 namespace {
 
-constexpr int64_t kMostSamplingRatio = 1024;
+constexpr int64_t kMaxSamplingRatio = 1024;
 // Beyond this, float cannot tell neighbouring pixels apart.
-constexpr float kLargestCoordinate = 1 << 24;
+constexpr float kMaxCoordinate = 1 << 24;
 
 struct Region {
   int64_t image;
@@ -78,9 +78,9 @@ class RoiPooling : public Operator {
       return Invalid("region %d is in image %g, outside [0, %d)", i, image, images);
     }
     for (const float corner : std::span(roi, 4)) {
-      if (std::abs(corner * scale_) <= kLargestCoordinate) continue;
+      if (std::abs(corner * scale_) <= kMaxCoordinate) continue;
       return Invalid("region %d has the coordinate %g, but scaled ones must be within ±%g", i,
-                     corner, kLargestCoordinate);
+                     corner, kMaxCoordinate);
     }
     return Region{static_cast<int64_t>(image), roi[0] * scale_, roi[1] * scale_, roi[2] * scale_,
                   roi[3] * scale_};
@@ -137,9 +137,9 @@ class RoiAlign final : public RoiPooling {
   struct Sample {
     int64_t low;
     int64_t high;
-    float share_of_high;
+    float high_weight;
   };
-  // Those that miss the image count as zeros, and are not listed.
+  // Samples outside the image count as zeros, and are not listed in `inside`.
   struct Samples {
     absl::InlinedVector<Sample, 8> inside;
     int64_t count;
@@ -179,8 +179,8 @@ class RoiAlign final : public RoiPooling {
         const float* upper = image + y.low * shape[3];
         const float* lower = image + y.high * shape[3];
         for (const Sample& x : xs.inside) {
-          const float dy = y.share_of_high;
-          const float dx = x.share_of_high;
+          const float dy = y.high_weight;
+          const float dx = x.high_weight;
           const float a = (1 - dy) * (1 - dx) * upper[x.low], b = (1 - dy) * dx * upper[x.high];
           const float d = dy * (1 - dx) * lower[x.low], e = dy * dx * lower[x.high];
           sum += a + b + d + e;
@@ -212,8 +212,8 @@ OperatorOr MakeRoiAlign(NodeReader& node) {
       .sampling_ratio = node.Int("sampling_ratio")};
   const int64_t height = node.Int("output_height");
   const int64_t width = node.Int("output_width");
-  if (options.sampling_ratio > kMostSamplingRatio) {
-    node.Refuse(Unsupported("sampling_ratio may be at most %d, but is %d", kMostSamplingRatio,
+  if (options.sampling_ratio > kMaxSamplingRatio) {
+    node.Refuse(Unsupported("sampling_ratio may be at most %d, but is %d", kMaxSamplingRatio,
                             options.sampling_ratio));
   }
   if (height < 1 || width < 1) {

@@ -87,7 +87,7 @@ class MatMulNBits final : public BlockQuantizedMatMul {
     };
     RETURN_IF_ERROR(check(kBias, "bias", kFloat32, 1));
     // Until B's size is known it may be empty, and the quantization parameters with it.
-    if (ctx.input(kWeights).size() <= 0) return InferOutput(ctx);
+    if (!ctx.input(kWeights).is_static() || IsOmitted(ctx.input(kWeights))) return InferOutput(ctx);
     RETURN_IF_ERROR(check(kWeights, "B", kUint8, channel_bytes()));
     RETURN_IF_ERROR(check(kScales, "scales", kFloat32, blocks()));
     RETURN_IF_ERROR(ctx.has_input(kZeros) && ctx.input(kZeros).dtype == kFloat32
@@ -122,7 +122,17 @@ class MatMulNBits final : public BlockQuantizedMatMul {
   int64_t channel_bytes() const { return blocks() * block_size_ * bits_ / 8; }
   int64_t zero_bytes() const { return CeilDiv(blocks() * bits_, 8); }
 
-  // An empty B stands for weights that are all zero, as in a LoRA adapter that is switched off.
+  // B with some of its three dimensions set to 0 stands for weights that are all zero, as in a LoRA
+  // adapter that is switched off.
+  bool IsOmitted(const ValueInfo& b) const {
+    const auto zero_or_same = [](int64_t size, int64_t usual) {
+      return size == 0 || size == usual;
+    };
+    return b.size() == 0 &&
+           std::ranges::equal(b.shape, Shape{matmul_.n, blocks(), block_size_ * bits_ / 8},
+                              zero_or_same);
+  }
+
   static absl::Status WriteBias(RunContext& run) {
     const float* bias = run.input<float>(kBias);
     Tensor& y = run.output_tensor(0);

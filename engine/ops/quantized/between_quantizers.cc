@@ -113,16 +113,16 @@ Kernel BetweenQuantizers::Prepare(const PrepareContext& /*ctx*/) const {
 }
 
 std::optional<int> BetweenQuantizers::BatchAxis(const BatchContext& ctx, int output) const {
-  const auto one_for_all = [&](const Operand& operand) {
+  const auto same_for_all_samples = [&](const Operand& operand) {
     return !ctx.has_input(operand.scale) ||
            (ctx.batch_axis(operand.scale) == BatchContext::kNoBatchAxis &&
             ctx.batch_axis(operand.zero) == BatchContext::kNoBatchAxis &&
             (ctx.input(operand.scale).size() == 1 || ctx.constant(operand.value) != nullptr));
   };
-  if (!one_for_all(parts_.result)) return std::nullopt;
+  if (!same_for_all_samples(parts_.result)) return std::nullopt;
   std::vector<int> batch_axes;
   for (const Operand& operand : parts_.operands) {
-    if (!one_for_all(operand)) return std::nullopt;
+    if (!same_for_all_samples(operand)) return std::nullopt;
     batch_axes.push_back(ctx.batch_axis(operand.value));
   }
   const InnerNode inner(parts_, ctx);

@@ -23,9 +23,10 @@ class GatedDeltaNetBody {
                                     ForwardAttributes(node, "float", {"scale"}))) {
     node.Ignore("chunk_size");  // A hint for GPU kernels.
     body_.Float("lower_bound", node.Float("gate_lower_bound", -5));
-    if (node.Int("state_update_capacity", 0) != 0 || node.has_input(kSequenceStarts)) {
+    if (node.Int("state_update_capacity", 0) != 0 || node.has_input(kSequenceStarts) ||
+        node.has_output(2)) {
       node.Refuse(
-          Unsupported("cu_seqlens and state_update_capacity are not supported: they belong "
+          Unsupported("cu_seqlens and state updates are not supported: they belong "
                       "to exports for ONNX Runtime's continuous batching"));
     }
   }
@@ -48,7 +49,9 @@ class GatedDeltaNetBody {
     body_.Ints("output_shape", token_axes_ == 2 ? Shape{0, 0, value_heads_, value_size_}
                                                 : Shape{-1, value_heads_, value_size_});
     body_.Add(
-        "Y = Reshape(y, output_shape) final_state = Transpose <perm = [0, 1, 3, 2]> (present)");
+        R"(by_head = Reshape(y, output_shape)
+                 Y = CastLike(by_head, query)
+                 final_state = Transpose <perm = [0, 1, 3, 2]> (present))");
     return std::move(body_).Finish();
   }
 
@@ -104,12 +107,12 @@ class GatedDeltaNetBody {
       body_.Add("%s_batch = Shape <end = 1> (state) %s = Concat <axis = 0> (%s_batch, %s_sizes)",
                 to, shape, to, to);
     }
-    body_.Add("%s = Reshape(%s, %s)", to, from, shape);
+    body_.Add("%s_float = Cast <to = 1> (%s) %s = Reshape(%s_float, %s)", to, from, to, to, shape);
   }
 
   void AddQueryKeyAndValue() {
-    const int64_t key_width = key_heads_ * key_size_;
-    const int64_t value_width = value_heads_ * value_size_;
+    const int64_t key_width = MultiplySizes(key_heads_, key_size_);
+    const int64_t value_width = MultiplySizes(value_heads_, value_size_);
     if (packed()) {
       body_.Ints("widths", {key_width, key_width, value_width});
       body_.Add("given_q, given_k, given_v = Split <axis = -1> (query, widths)");
@@ -141,7 +144,7 @@ class GatedDeltaNetBody {
   void AddDecay() {
     const int64_t per_head = node_.input(kDecay).rank() == token_axes_ + 2 ? key_size_ : 1;
     AddByToken("raw_decay", "decay", {value_heads_, per_head});
-    body_.Ints("decay_shape", {0, 0, value_heads_ * per_head});
+    body_.Ints("decay_shape", {0, 0, MultiplySizes(value_heads_, per_head)});
     if (gate_ == Gate::kNone) return body_.Add("log_decay = Reshape(raw_decay, decay_shape)");
     body_.Ints("head_shape", {value_heads_, -1});
     body_.Add(R"(head_bias = Reshape(dt_bias, head_shape)
@@ -163,7 +166,8 @@ class GatedDeltaNetBody {
   bool normalizes_;
   std::string attributes_;
   FunctionBody body_{
-      "(query, key, value, cu_seqlens, decay, beta, state, a_log, dt_bias) => (Y, final_state)"};
+      "(query, key, value, cu_seqlens, decay, beta, state, a_log, dt_bias, capture_count, "
+      "state_update_active) => (Y, final_state, state_update)"};
   int token_axes_ = 0;
   int64_t key_heads_ = kUnknown;
   int64_t key_size_ = kUnknown;
@@ -217,19 +221,24 @@ OperatorOr MakeScaledSilu(NodeReader& node) {
 
 void RegisterGatedLayerOps(OperatorRegistry& ops) {
   const auto add = [&ops](std::string_view name, int min_inputs, int max_inputs,
-                          OperatorOr (*make)(NodeReader&), int max_outputs = 1,
-                          std::string_view note = "") {
+                          OperatorOr (*make)(NodeReader&)) {
     ops.Add({.name = name,
              .domain = kMicrosoftDomain,
              .versions = {1},
              .types = {DType::kFloat32},
              .min_inputs = min_inputs,
              .max_inputs = max_inputs,
-             .max_outputs = max_outputs,
-             .make = make,
-             .note = note});
+             .make = make});
   };
-  add("GatedDeltaNet", 1, 9, MakeGatedDeltaNet, 2, "Without cu_seqlens or state updates.");
+  // Its body does its own casts, since the state stays float32 in a float16 model.
+  ops.Add({.name = "GatedDeltaNet",
+           .domain = kMicrosoftDomain,
+           .versions = {1},
+           .types = {DType::kFloat32, DType::kFloat16, DType::kBFloat16},
+           .max_inputs = 11,
+           .max_outputs = 3,
+           .make = MakeGatedDeltaNet,
+           .note = "Without cu_seqlens or state updates."});
   add("GatedRMSNorm", 3, 3, MakeGatedRmsNorm);
   add("GatedAdd", 3, 4, MakeGatedAdd);
   add("ScaledSiLU", 1, 2, MakeScaledSilu);

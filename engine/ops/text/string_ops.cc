@@ -53,7 +53,8 @@ absl::Status SplitStrings(RunContext& run, const Tensor& padding,
   // Reserve for the worst case: one piece per byte, in a vector whose capacity doubles.
   int64_t bytes = 0;
   for (const std::string& text : input.values<std::string>()) bytes += std::ssize(text) + 3;
-  ASSIGN_OR_RETURN(const Reservation pieces_memory, Reservation::Make(bytes * 2 * sizeof(std::string_view)));
+  ASSIGN_OR_RETURN(const Reservation pieces_memory,
+                   Reservation::Make(bytes * 2 * sizeof(std::string_view)));
   Pieces pieces;
   std::vector<int64_t> starts = {0};
   int64_t max_pieces = 0;

@@ -8,9 +8,9 @@
 namespace onnxd {
 namespace {
 
-// The n-grams to count, as a tree whose edges are tokens. A string's token is its number among the
-// distinct strings.
-class GramTree {
+// The n-grams to count, as a trie whose edges are tokens. A string's token is its index among the
+// pool's distinct strings.
+class NgramTrie {
  public:
   static constexpr int64_t kRoot = 0;
   static constexpr int64_t kNone = -1;
@@ -44,17 +44,18 @@ class TfIdfVectorizer final : public Operator {
   explicit TfIdfVectorizer(NodeReader& node)
       : mode_(node.Choice<Mode>(
             "mode", {{"TF", Mode::kCount}, {"IDF", Mode::kWeight}, {"TFIDF", Mode::kBoth}})),
-        shortest_(node.Int("min_gram_length")),
-        longest_(node.Int("max_gram_length")),
-        most_skips_(node.Int("max_skip_count")),
+        min_length_(node.Int("min_gram_length")),
+        max_length_(node.Int("max_gram_length")),
+        max_skips_(node.Int("max_skip_count")),
         weights_(node.Floats("weights")),
         gram_columns_(node.Ints("ngram_indexes")) {
-    if (shortest_ < 1 || longest_ < shortest_) {
-      node.Refuse(Invalid("min_gram_length and max_gram_length must rise from 1, but are %d and %d",
-                          shortest_, longest_));
+    if (min_length_ < 1 || max_length_ < min_length_) {
+      node.Refuse(Invalid(
+          "min_gram_length and max_gram_length must satisfy 1 <= min <= max, but are %d and %d",
+          min_length_, max_length_));
     }
-    if (most_skips_ < 0)
-      node.Refuse(Invalid("max_skip_count must not be negative, but is %d", most_skips_));
+    if (max_skips_ < 0)
+      node.Refuse(Invalid("max_skip_count must not be negative, but is %d", max_skips_));
     std::vector<int64_t> pool = node.Ints("pool_int64s");
     const std::vector<std::string> strings = node.Strings("pool_strings");
     if (pool.empty() == strings.empty()) {
@@ -129,7 +130,7 @@ class TfIdfVectorizer final : public Operator {
           return Invalid("ngram_indexes must hold a column for each n-gram, but holds only %d",
                          grams);
         }
-        if (!tree_.Add(pool.subspan(at, length), grams)) {
+        if (!trie_.Add(pool.subspan(at, length), grams)) {
           return Invalid("the pool must hold each n-gram once, but repeats one at item %d", at);
         }
       }
@@ -148,25 +149,25 @@ class TfIdfVectorizer final : public Operator {
   int64_t TokenAt(const Tensor& input, int64_t i) const {
     if (tokens_.empty()) return input.IntAt(i);
     const auto known = tokens_.find(input.data<std::string>()[i]);
-    return known == tokens_.end() ? GramTree::kNone : known->second;
+    return known == tokens_.end() ? NgramTrie::kNone : known->second;
   }
 
   // False if the run was interrupted.
   bool Count(Dims tokens, WorkMeter& meter, float* counts) const {
     std::fill_n(counts, columns_, 0.0f);
     const int64_t size = std::ssize(tokens);
-    for (int64_t skips = 0; skips <= most_skips_ && skips < size; ++skips) {
+    for (int64_t skips = 0; skips <= max_skips_ && skips < size; ++skips) {
       // Skips change nothing for single tokens, which count once.
-      const int64_t shortest = std::max<int64_t>(shortest_, skips == 0 ? 1 : 2);
+      const int64_t shortest = std::max<int64_t>(min_length_, skips == 0 ? 1 : 2);
       for (int64_t first = 0; first < size; ++first) {
-        int64_t node = GramTree::kRoot;
-        for (int64_t at = first, length = 1; at < size && length <= longest_;
+        int64_t node = NgramTrie::kRoot;
+        for (int64_t at = first, length = 1; at < size && length <= max_length_;
              at += skips + 1, ++length) {
           if (meter.ShouldStop(1)) return false;
-          node = tree_.Follow(node, tokens[at]);
-          if (node == GramTree::kNone) break;
-          const int64_t gram = tree_.gram(node);
-          if (length < shortest || gram == GramTree::kNone) continue;
+          node = trie_.Follow(node, tokens[at]);
+          if (node == NgramTrie::kNone) break;
+          const int64_t gram = trie_.gram(node);
+          if (length < shortest || gram == NgramTrie::kNone) continue;
           float& count = counts[gram_columns_[gram]];
           count = weights_[gram] + (mode_ == Mode::kWeight ? 0 : count);
         }
@@ -176,13 +177,13 @@ class TfIdfVectorizer final : public Operator {
   }
 
   Mode mode_;
-  int64_t shortest_;
-  int64_t longest_;
-  int64_t most_skips_;
+  int64_t min_length_;
+  int64_t max_length_;
+  int64_t max_skips_;
   std::vector<float> weights_;
   std::vector<int64_t> gram_columns_;
   absl::flat_hash_map<std::string, int64_t> tokens_;
-  GramTree tree_;
+  NgramTrie trie_;
   int64_t columns_ = 0;
 };
 

@@ -8,6 +8,7 @@ from tests.support.nodes import fails, forms, gives
 
 LONG = "x" * 2**20
 MANY = 2**10
+MICROSOFT = {"domain": "com.microsoft"}
 
 
 def ones(*shape, dtype=np.float32):
@@ -29,6 +30,12 @@ ENDLESS = {
     "GridSample": lambda: (
         [ones(1, 2**7, *[4] * 6), np.zeros((1, 2**17, *[1] * 5, 6), np.float32)],
         {"mode": "cubic"},
+    ),
+    "CDist": lambda: ([ones(2**12, 2**10, dtype=np.float64)] * 2, MICROSOFT),
+    "Inverse": lambda: ([np.eye(2**12, dtype=np.float32)], MICROSOFT),
+    "NGramRepeatBlock": lambda: (
+        [np.zeros((1, 2**21), np.int64), ones(1, 1)],
+        {"ngram_size": 2**20, **MICROSOFT},
     ),
     "TfIdfVectorizer": lambda: (
         [ones(2**17, dtype=np.int64)],

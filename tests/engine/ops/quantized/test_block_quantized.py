@@ -127,6 +127,13 @@ def test_empty_weights_leave_only_the_bias(bias):
     nodes.agrees("MatMulNBits", *operands, K=32, N=3, block_size=16, **MICROSOFT)
 
 
+def test_weights_that_are_merely_missing_are_refused():
+    operands = [normal(2, 32), codes(0), normal(3, 2)]
+    nodes.fails(
+        "B must be 48 values", "MatMulNBits", *operands, K=32, N=3, block_size=16, **MICROSOFT
+    )
+
+
 @pytest.mark.parametrize("quant_type", [0, 1])
 @pytest.mark.parametrize("rows", [(1,), (2, 5)])
 def test_bitsandbytes_weights(quant_type, rows):
