@@ -50,9 +50,8 @@ class TfIdfVectorizer final : public Operator {
         weights_(node.Floats("weights")),
         gram_columns_(node.Ints("ngram_indexes")) {
     if (min_length_ < 1 || max_length_ < min_length_) {
-      node.Refuse(Invalid(
-          "min_gram_length and max_gram_length must satisfy 1 <= min <= max, but are %d and %d",
-          min_length_, max_length_));
+      node.Refuse(Invalid("min_gram_length and max_gram_length must rise from 1, but are %d and %d",
+                          min_length_, max_length_));
     }
     if (max_skips_ < 0)
       node.Refuse(Invalid("max_skip_count must not be negative, but is %d", max_skips_));
