@@ -19,15 +19,20 @@ OperatorOr MakeConv(NodeReader& node) {
 OperatorOr MakeFusedConv(NodeReader& node) {
   using enum simd::ActivationKind;
   Convolution::Options options = Convolution::Options::Read(node);
-  const auto kind =
-      node.Choice<simd::ActivationKind>("activation", {{"", kNone},
-                                                       {"Relu", kRelu},
-                                                       {"Tanh", kTanh},
-                                                       {"Sigmoid", kSigmoid},
-                                                       {"LeakyRelu", kLeakyRelu},
-                                                       {"Clip", kClip},
-                                                       {"HardSigmoid", kHardSigmoid}});
+  const auto kind = node.Choice<simd::ActivationKind>("activation", {{"", kNone},
+                                                                     {"Relu", kRelu},
+                                                                     {"Tanh", kTanh},
+                                                                     {"Sigmoid", kSigmoid},
+                                                                     {"LeakyRelu", kLeakyRelu},
+                                                                     {"Clip", kClip},
+                                                                     {"HardSigmoid", kHardSigmoid},
+                                                                     {"HardSwish", kHardSwish}});
   std::vector<float> parameters = node.Floats("activation_params");
+  if (kind == kHardSwish) {
+    // Its slope and offset are fixed, and ONNX Runtime ignores any that are given.
+    options.activation = simd::Activation::HardSwish();
+    return std::make_shared<Convolution>(std::move(options));
+  }
   const size_t needed = kind == kLeakyRelu ? 1 : kind == kClip || kind == kHardSigmoid ? 2 : 0;
   if (parameters.size() != needed) {
     return Invalid("activation_params needs %d values, but has %d", needed, parameters.size());

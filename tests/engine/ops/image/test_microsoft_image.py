@@ -52,6 +52,20 @@ def test_pools_in_channels_last(dtype):
     nodes.agrees("QLinearGlobalAveragePool", *operands, channels_last=1, **MICROSOFT)
 
 
+@pytest.mark.parametrize(
+    ("activation", "parameters"),
+    [
+        *[(name, []) for name in ["Relu", "Tanh", "Sigmoid", "HardSwish"]],
+        ("LeakyRelu", [0.3]),
+        ("Clip", [-1.0, 2.0]),
+        ("HardSigmoid", [0.3, 0.6]),
+    ],
+)
+def test_every_activation_of_fused_conv(activation, parameters):
+    given = {"activation_params": parameters} if parameters else {}
+    nodes.agrees("FusedConv", X, normal(4, 3, 3, 3), activation=activation, **given, **MICROSOFT)
+
+
 @pytest.mark.parametrize("with_residual", [False, True])
 def test_fused_conv_in_channels_last(with_residual):
     w, bias, residual = normal(4, 3, 3, 3), normal(4), normal(2, 4, 6, 7)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support import engine, nodes
+from tests.support import engine, nodes, oracle
 from tests.support.one_node import normal
 
 MICROSOFT = {"domain": "com.microsoft"}
@@ -53,3 +53,32 @@ def test_requests_can_be_batched():
         initializers={"w": normal(6, 1, 3), "scale": normal(2)},
     )
     assert engine.load(model).report.rows_independent
+
+
+@pytest.mark.parametrize("tokens", [(2, 5), (10,)])
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("per_key", [(), (4,)])
+@pytest.mark.parametrize("gate", ["none", "softplus", "sigmoid"])
+def test_gated_delta_net(tokens, packed, per_key, gate):
+    qkv = [normal(*tokens, 2, 4), normal(*tokens, 2, 4, seed=1), normal(*tokens, 6, 3)]
+    if packed:
+        qkv = [np.concatenate([x.reshape(*tokens, -1) for x in qkv], -1), None, None]
+    gates = [-abs(normal(*tokens, 6, *per_key)), normal(*tokens, 6, seed=1)]
+    parameters = [] if gate == "none" else [normal(6), normal(6, *per_key, seed=1)]
+    operands = [*qkv, None, *gates, normal(2, 6, 3, 4), *parameters]
+    options = {"gate_activation": gate, "beta_activation": "sigmoid", "qk_l2_norm": 1}
+    nodes.agrees("GatedDeltaNet", *operands, outputs=2, **options, **MICROSOFT)
+
+
+def test_gated_delta_net_with_no_gates_or_state():
+    qkv = [normal(2, 5, 2, 4), normal(2, 5, 2, 4, seed=1), normal(2, 5, 2, 3)]
+    nodes.agrees("GatedDeltaNet", *qkv, update_rule="linear", scale=0.3, outputs=2, **MICROSOFT)
+
+
+def test_the_state_of_gated_delta_net_stays_float32_in_a_float16_model():
+    qkv = [normal(2, 5, 2, 4, dtype=np.float16, seed=seed) for seed in range(3)]
+    operands = [*qkv, None, -abs(normal(2, 5, 2)), normal(2, 5, 2) / 4, normal(2, 2, 4, 4)]
+    model, inputs = next(
+        nodes.forms("GatedDeltaNet", *operands, qk_l2_norm=1, outputs=2, **MICROSOFT)
+    )
+    oracle.assert_agrees(model, inputs, rtol=2e-3, atol=1e-3)
