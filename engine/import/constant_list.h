@@ -16,14 +16,15 @@ struct StoredConstant {
   std::string name;
   std::string place;
   std::string path;
-  // Where the values stand: "raw_data", "float_data", "external_data", "sparse", "value_ints"...
+  // Where the values are stored: "raw_data", "float_data", "external_data", "sparse",
+  // "value_ints"...
   std::string field;
   // Null if it cannot be read, and then `findings` has an error.
   Tensor tensor;
   std::vector<Finding> findings;
 };
 
-// Decodes every constant of the model, wherever it stands and whatever else is wrong with the
+// Decodes every constant of the model, wherever it is stored and whatever else is wrong with the
 // model, one at a time. Returns the findings that keep the file from being read at all.
 std::vector<Finding> ForEachConstant(const std::string& path, const ModelLimits& limits,
                                      absl::FunctionRef<void(const StoredConstant&)> visit);

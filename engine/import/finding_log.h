@@ -11,7 +11,7 @@
 
 namespace onnxd {
 
-// Where in the file something stands, for people and for programs. See Finding.
+// A location in the file, for people and for programs. See Finding.
 struct Place {
   std::string text;
   std::string path;
@@ -25,7 +25,7 @@ class FindingLog {
  public:
   void Error(std::string_view code, const Place& place, std::string_view message,
              std::string_view advice = "");
-  // `reading` says how the fault is taken, which is also what a repaired file holds.
+  // `reading` says how the deviation is interpreted, which is also what a repaired file holds.
   void Warn(std::string_view code, const Place& place, std::string_view message,
             std::string_view reading);
   // An error from a status. UNIMPLEMENTED and the statuses of limits have codes of their own.
@@ -38,7 +38,7 @@ class FindingLog {
   void Add(Finding finding);
 
   std::vector<Finding> findings_;
-  // A function's body is read once for each call, but its faults are told once.
+  // A function's body is read once for each call, but its findings are reported once.
   absl::flat_hash_set<std::string> seen_;
   bool refused_ = false;
 };

@@ -21,7 +21,7 @@ void ImportConstants(ImportState& state, Scope& scope, onnx::GraphProto& proto, 
 void ImportOutputs(ImportState& state, Scope& scope, onnx::GraphProto& proto, const Place& place);
 
 // `inputs` say what the subgraph's own inputs will be. The outer values that it reads are appended
-// to `captured`. Null if it has faults, which are in the log.
+// to `captured`. Null if it has errors, which are in the log.
 std::shared_ptr<Subgraph> ImportSubgraph(ImportState& state, Scope& outer, onnx::GraphProto& proto,
                                          std::span<const ValueInfo> inputs, bool unreachable,
                                          const Place& place, std::vector<ValueId>& captured);

@@ -21,7 +21,7 @@ namespace onnxd {
 namespace {
 
 // The newest file format that the importer knows.
-constexpr int64_t kMaxIrVersion = 13;
+constexpr int64_t kMaxIrVersion = 14;
 
 constexpr int64_t kOpsetOfRepairs = 13;
 

@@ -1,4 +1,4 @@
-// Visits every part of a model's proto, whether or not the model is sound.
+// Visits every part of a model's proto, whether or not the model is valid.
 #pragma once
 
 #include <onnx/onnx_pb.h>

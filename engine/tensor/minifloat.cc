@@ -33,6 +33,10 @@ Format FormatOf(DType type) {
       return {2, 15, 0x80, 0x7b, 0x7c, 0x7e};
     case DType::kFloat8E5M2FNUZ:
       return {2, 16, 0x80, 0x7f, 0x80, 0x80};
+    case DType::kFloat6E2M3:
+      return {3, 1, 0x20, 0x1f, 0x1f, 0x20};
+    case DType::kFloat6E3M2:
+      return {2, 3, 0x20, 0x1f, 0x1f, 0x20};
     default:
       return {1, 1, 0x08, 0x07, 0x07, 0x08};
   }
@@ -75,7 +79,7 @@ uint8_t ToPowerOfTwo(double value, bool saturate, PowerRounding rounding) {
 
 const float* MinifloatValues(DType type) {
   constexpr int kFirst = static_cast<int>(DType::kFloat8E4M3FN);
-  constexpr int kLast = static_cast<int>(DType::kFloat8E8M0);
+  constexpr int kLast = static_cast<int>(DType::kFloat6E3M2);
   static const auto tables = [] {
     std::array<std::array<float, 256>, kLast - kFirst + 1> all{};
     for (int number = kFirst; number <= kLast; ++number) {

@@ -1,4 +1,4 @@
-// The 8- and 4-bit float types, as bit patterns in one byte.
+// The 8-, 6- and 4-bit float types, as bit patterns in one byte.
 #pragma once
 
 #include <cstdint>
@@ -7,9 +7,9 @@
 
 namespace onnxd {
 
-inline constexpr DTypeSet kMinifloatTypes = {DType::kFloat8E4M3FN, DType::kFloat8E4M3FNUZ,
-                                             DType::kFloat8E5M2,   DType::kFloat8E5M2FNUZ,
-                                             DType::kFloat4E2M1,   DType::kFloat8E8M0};
+inline constexpr DTypeSet kMinifloatTypes = {
+    DType::kFloat8E4M3FN, DType::kFloat8E4M3FNUZ, DType::kFloat8E5M2, DType::kFloat8E5M2FNUZ,
+    DType::kFloat4E2M1,   DType::kFloat8E8M0,     DType::kFloat6E2M3, DType::kFloat6E3M2};
 
 // The values of all 256 bit patterns of one of kMinifloatTypes. Every one is exact in a float.
 const float* MinifloatValues(DType type);
@@ -21,7 +21,7 @@ enum class PowerRounding : uint8_t { kUp, kDown, kNearest };
 
 // Rounds to nearest, ties to even, or for float8e8m0 as `rounding` says. What is out of range
 // becomes the largest finite value if `saturate`, and otherwise infinity or, in a type that has
-// none, NaN. float4e2m1 has neither: it always saturates, and NaN becomes a zero.
+// none, NaN. The 6- and 4-bit types have neither: they always saturate, and NaN becomes a zero.
 uint8_t ToMinifloat(DType type, double value, bool saturate = true,
                     PowerRounding rounding = PowerRounding::kUp);
 

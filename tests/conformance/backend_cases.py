@@ -12,6 +12,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from tests.conformance.generate_cases import CACHE, generated_folder
+from tests.support import oracle
 
 SUITES = [
     generated_folder() / "node",
@@ -67,6 +68,13 @@ class Case:
             for folder in sorted(self.folder.glob("test_data_set_*"))
         ]
 
+    def expectations(self) -> list[tuple[dict[str, Any], list[Any]]]:
+        """The data sets, but with ONNX Runtime's outputs where the stored ones are disputed."""
+        if self.name not in DISPUTED:
+            return self.data_sets()
+        model = onnx.load(self.path)
+        return [(inputs, oracle.expected(model, inputs)) for inputs, _ in self.data_sets()]
+
     def assert_matches(self, actual: Any, expected: Any) -> None:
         """Compares kinds, types and shapes exactly, and values within ONNX's own tolerance."""
         if expected is None:
@@ -84,7 +92,7 @@ class Case:
         tolerance = {"rtol": 1e-3, "atol": 1e-7}
         if (settings := self.folder / "data.json").exists():
             tolerance = {key: json.loads(settings.read_text())[key] for key in tolerance}
-        if self.name in ROUNDED:
+        if self.name in ROUNDED | DISPUTED:
             tolerance["atol"] = 1e-6
         if expected.dtype.name == "bfloat16":
             tolerance["rtol"] = max(tolerance["rtol"], 2**-6)
@@ -116,4 +124,5 @@ EXCEPTIONS = tomllib.loads((Path(__file__).parent / "exceptions.toml").read_text
 REFUSED = {name: group["mentions"] for group in EXCEPTIONS["refused"] for name in group["cases"]}
 RANDOM = set(EXCEPTIONS["random"]["cases"])
 ROUNDED = set(EXCEPTIONS["rounded"]["cases"])
-NOT_PASSING = REFUSED.keys() | RANDOM | ROUNDED
+DISPUTED = set(EXCEPTIONS["disputed"]["cases"])
+NOT_PASSING = REFUSED.keys() | RANDOM | ROUNDED | DISPUTED

@@ -81,8 +81,11 @@ def _conformance() -> str:
         fitting = [sum(case.fits_protocol for case in group) for group in (cases, passing)]
         lines.append(f"| {suite} | {len(cases)} | {len(passing)} | {fitting[0]} | {fitting[1]} |")
     reasons = [
-        f"- {len(group['cases'])} cases: {group['reason']}"
-        for group in [*EXCEPTIONS["refused"], EXCEPTIONS["random"], EXCEPTIONS["rounded"]]
+        f"- {len(group['cases'])} case{'s' * (len(group['cases']) != 1)}: {group['reason']}"
+        for group in [
+            *EXCEPTIONS["refused"],
+            *(EXCEPTIONS[k] for k in ("random", "rounded", "disputed")),
+        ]
     ]
     return (
         f"## Conformance\n\n`make test` runs the backend cases of ONNX {onnx.__version__}.\n\n"

@@ -19,7 +19,7 @@ def server(tmp_path_factory):
 def test_case_passes(server, case):
     server.add("case", case.path.read_bytes())
     try:
-        for inputs, expected in case.data_sets():
+        for inputs, expected in case.expectations():
             outputs = server.infer("case", inputs)
             actual = [outputs[value.name] for value in case.graph.output]
             case.assert_matches(actual, expected)

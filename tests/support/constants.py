@@ -36,12 +36,12 @@ def model_returning(tensor: TensorProto, place: str = "initializer") -> onnx.Mod
         graph.node.append(helper.make_node("Constant", [], [tensor.name], value=tensor))
     else:
         graph.initializer.append(tensor)
-    model = engine.text_model("g () => () { yes = Constant <value = bool {1}> () }", opset=25)
+    model = engine.text_model("g () => () { yes = Constant <value = bool {1}> () }", opset=28)
     if place == "subgraph":
         branch = helper.make_node("If", ["yes"], ["y"], then_branch=graph, else_branch=graph)
         model.graph.node.append(branch)
         model.graph.output.append(helper.make_tensor_value_info("y", tensor.data_type, None))
     else:
         model.graph.CopyFrom(graph)
-    model.ir_version = 13
+    model.ir_version = 14
     return model

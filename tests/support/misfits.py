@@ -83,6 +83,11 @@ MISFITS = {
         "s = Constant <value = int32[1] {6}> () y = Reshape (x, s)",
         X.ravel(),
     ),
+    "float16 scales": _misfit(
+        "input-float-width",
+        "f = Constant <value = float[2] {1, 2}> () s = Cast <to = 10> (f) y = Resize (x, , s)",
+        X.repeat(2, axis=1),
+    ),
     "later operator": _misfit(
         "operator-of-other-opset", "y = HardSwish (x)", X * (X / 6 + 0.5).clip(0, 1), 13
     ),

@@ -1,4 +1,4 @@
-// Weights that stand in files beside the model.
+// Weights that are stored in files beside the model.
 #pragma once
 
 #include <cstdint>
@@ -30,7 +30,7 @@ class ExternalData {
   ExternalData(std::filesystem::path model_path, FileSnapshot& files)
       : model_path_(std::move(model_path)), files_(files) {}
 
-  // Where the tensor's `bytes` bytes stand, valid until the next call. Nothing, with an error in
+  // Where the tensor's `bytes` bytes are, valid until the next call. Nothing, with an error in
   // the log, if they are not all there. A bad file is reported for the first tensor in it only.
   std::optional<Slice> Locate(const onnx::TensorProto& tensor, std::string_view type, int64_t bytes,
                               const Place& place, FindingLog& log);

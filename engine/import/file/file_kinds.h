@@ -1,4 +1,4 @@
-// Names the files that people hand over in place of a model or its weights.
+// Recognizes the files that users upload by mistake in place of a model or its weights.
 #pragma once
 
 #include <cstddef>
@@ -13,11 +13,11 @@ struct FileKind {
   std::string_view name;
   std::string_view advice;
   // True for what a failed download or an unopened archive leaves in the place of any file. Its
-  // mark is long enough not to turn up in weights by chance.
+  // signature is long enough not to turn up in weights by chance.
   bool is_wrapper = false;
 };
 
-// How much of a file's start tells its kind.
+// How many leading bytes identify a file's kind.
 inline constexpr size_t kFileHeadBytes = 4096;
 
 std::optional<FileKind> RecognizeFile(std::string_view head);

@@ -75,7 +75,7 @@ void Diagnose(std::string_view bytes, bool parsed, FindingLog& log) {
                          Quoted(bytes.substr(0, 16))));
 }
 
-// False for anything but a sound model. What else it is, the whole file tells.
+// False for anything but a valid model. The caller then reads the whole file to name the cause.
 bool ParseSkimmed(const InputFile& file, onnx::ModelProto& model, UnreadWeights& unread) {
   const std::optional<SkimmedModel> skimmed = SkimModel(file);
   FindingLog unreported;

@@ -25,7 +25,7 @@ void AppendVarint(uint64_t value, std::string& out) {
              google::protobuf::io::CodedOutputStream::WriteVarint64ToArray(value, bytes.data()));
 }
 
-// A varint may be longer than it needs to be, so its room can be set aside before it is known.
+// A varint may be longer than it needs to be, so its bytes can be reserved before it is known.
 constexpr size_t kLengthBytes = 5;
 
 void WritePaddedLength(uint64_t length, char* to) {

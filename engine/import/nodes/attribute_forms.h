@@ -15,7 +15,7 @@ using AttributeForm = onnx::AttributeProto::AttributeType;
 
 // Rewrites the attribute in the `expected` form, with a warning, if it is in another that means the
 // same: one int for a list, an int for a float, a missing type field. With UNDEFINED expected, only
-// the type field is mended. False, with an error in the log, if it has no one meaning.
+// the type field is repaired. False, with an error in the log, if it has no one meaning.
 bool NormalizeAttribute(onnx::AttributeProto& attribute, AttributeForm expected,
                         TensorDecoder& decoder, const Place& place, FindingLog& log);
 

@@ -14,6 +14,7 @@
 #include "engine/import/nodes/schemas.h"
 #include "engine/import/places.h"
 #include "engine/ops/common/function_operator.h"
+#include "engine/ops/common/input_shapes.h"
 
 namespace onnxd {
 namespace {
@@ -226,7 +227,8 @@ class NodeImport {
     const bool is_typed = sound_ && spec && operands.info().has_input(spec->typed_input);
     const DType type = is_typed ? operands.inputs[spec->typed_input]->dtype : DType::kUndefined;
     const std::optional<DType> compute_type = is_typed ? ComputeType(*spec, type) : type;
-    if (spec == nullptr || !compute_type) return ImportAsFunction(type);
+    if (spec == nullptr || !compute_type || HasScaleOfOtherType(type))
+      return ImportAsFunction(type);
 
     ValueIds results;
     for (const std::string& name : proto_.output()) {
@@ -259,8 +261,29 @@ class NodeImport {
     return outputs;
   }
 
+  // RMSNormalization's result has the type of its scale. The kernel takes one type for both, which
+  // upcasting gives only to a 16-bit input.
+  bool HasScaleOfOtherType(DType type) const {
+    if (!sound_ || !Is(kOnnxDomain, "RMSNormalization")) return false;
+    const DType scale = graph().values[node_.inputs[1]].dtype;
+    return IsHalf(type) ? scale == DType::kFloat64 : scale != type;
+  }
+
+  // The function bodies of the gated activations would broadcast, which their definitions forbid.
+  absl::Status CheckGateShape() const {
+    if (!Is(kOnnxDomain, "SwiGLU") && !Is(kOnnxDomain, "GeGLU")) return absl::OkStatus();
+    const ValueInfo& gate = graph().values[node_.inputs[0]];
+    const ValueInfo& linear = graph().values[node_.inputs[1]];
+    if (!gate.has_rank || !linear.has_rank || scope_.draft().unreachable) return absl::OkStatus();
+    return CheckShape("input B", linear.shape, gate.shape);
+  }
+
   ValueIds ImportAsFunction(DType unserved_type) {
     if (!sound_) return {};
+    if (const absl::Status fits = CheckGateShape(); !fits.ok()) {
+      log_.Fail("node-inputs-invalid", place_, fits);
+      return {};
+    }
     if (schema() != nullptr) {
       for (size_t i = 0; i < given_.size(); ++i) WarnOfOtherOpset(i);
       if (auto results =

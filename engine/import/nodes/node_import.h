@@ -5,7 +5,7 @@
 
 namespace onnxd {
 
-// Checks one node, reports all its faults, and defines its outputs in the scope, faulty or not. The
+// Checks one node, reports all its errors, and defines its outputs in the scope, valid or not. The
 // proto is repaired in place; nodes that a repair puts before it are appended to `added`.
 void ImportNode(ImportState& state, Scope& scope, onnx::NodeProto& proto, const Place& place,
                 NodeList& added);

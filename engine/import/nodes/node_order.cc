@@ -7,7 +7,7 @@
 namespace onnxd {
 namespace {
 
-// The names that a node takes from the graph that it stands in, or from those around it.
+// The names that a node takes from the graph that contains it, or from those around it.
 void CollectReads(const onnx::NodeProto& node, std::vector<std::string_view>& reads) {
   reads.insert(reads.end(), node.input().begin(), node.input().end());
   for (const onnx::AttributeProto& attribute : node.attribute()) {

@@ -7,6 +7,7 @@
 #include "engine/base/text.h"
 #include "engine/import/nodes/attribute_forms.h"
 #include "engine/import/nodes/float64_repairs.h"
+#include "engine/import/nodes/node_signature.h"
 #include "engine/import/nodes/schemas.h"
 #include "engine/import/places.h"
 
@@ -38,7 +39,10 @@ class NodeRepair {
     while (node_.input_size() > schema_.max_input() && MoveLastInputToAttribute()) {
       node_.mutable_input()->RemoveLast();
     }
-    for (int i = 0; i < std::min(node_.input_size(), schema_.max_input()); ++i) UpcastIndices(i);
+    for (int i = 0; i < std::min(node_.input_size(), schema_.max_input()); ++i) {
+      UpcastIndices(i);
+      CastToFloat32(i);
+    }
   }
 
  private:
@@ -211,6 +215,31 @@ class NodeRepair {
                                  ") must be int64, but ", Quoted(node_.input(index)), " is int32"),
                     "It is cast to int64");
     node_.set_input(index, AddCast(state_, node_.input(index), DType::kInt64, added_).output(0));
+  }
+
+  // Float16 converters also convert the operands that every opset defines as float32. NumPy's
+  // default type makes scales float64.
+  void CastToFloat32(int index) {
+    const ValueInfo* input = Input(index);
+    if (input == nullptr || !input->is_tensor()) return;
+    const std::string_view name = InputParameter(schema_, index).name;
+    if (!IsHalf(input->dtype) && !(input->dtype == DType::kFloat64 && name == "scales")) return;
+    const auto needs_float32 = [&](const onnx::OpSchema& schema) {
+      const auto& formals = schema.inputs();
+      const auto formal =
+          std::ranges::find(formals, name, &onnx::OpSchema::FormalParameter::GetName);
+      return formal != formals.end() &&
+             AllowedTypes(schema, formal - formals.begin(), *input) == DTypeSet{DType::kFloat32};
+    };
+    if (!needs_float32(schema_) || !needs_float32(*NewestSchema(schema_)) ||
+        !scope_.opsets().contains("") || scope_.opsets().at("") < 6) {
+      return;
+    }
+    state_.log.Warn("input-float-width", place_,
+                    absl::StrCat("input ", index, " (", name, ") must be float32, but ",
+                                 Quoted(node_.input(index)), " is ", input->dtype),
+                    "It is cast");
+    node_.set_input(index, AddCast(state_, node_.input(index), DType::kFloat32, added_).output(0));
   }
 
   ImportState& state_;

@@ -24,7 +24,7 @@ struct Signature {
 std::optional<Signature> ResolveOperator(const Scope& scope, const onnx::NodeProto& node,
                                          const Place& place, FindingLog& log);
 
-// Both log every fault, and are false if there was one. Absent inputs are null.
+// Both log every error, and are false if there was one. Absent inputs are null.
 bool CheckArity(const Signature& signature, const onnx::NodeProto& node,
                 std::span<const ValueInfo* const> inputs, const Place& place, FindingLog& log);
 bool CheckInputTypes(const Signature& signature, const onnx::NodeProto& node,

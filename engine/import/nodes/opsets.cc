@@ -11,7 +11,7 @@ namespace onnxd {
 namespace {
 
 constexpr std::array<std::pair<std::string_view, int64_t>, 4> kNewestOpsets = {
-    {{kOnnxDomain, 27}, {kMlDomain, 5}, {kMicrosoftDomain, 1}, {"ai.onnx.preview", 1}}};
+    {{kOnnxDomain, 29}, {kMlDomain, 5}, {kMicrosoftDomain, 1}, {"ai.onnx.preview", 1}}};
 
 }  // namespace
 

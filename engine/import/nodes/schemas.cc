@@ -3,11 +3,11 @@
 #include <onnx/defs/schema.h>
 
 #include <array>
-#include <mutex>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
+#include "absl/synchronization/mutex.h"
 #include "engine/import/nodes/opsets.h"
 
 namespace onnxd {
@@ -32,10 +32,13 @@ Parameter ToParameter(const Formal& formal) {
 }
 
 TypesByKind TypesOf(const Formal& formal) {
-  static auto* const mutex = new std::mutex;
-  static auto* const known = new absl::flat_hash_map<const Formal*, TypesByKind>;
-  const std::lock_guard lock(*mutex);
-  const auto [entry, is_new] = known->try_emplace(&formal);
+  struct Cache {
+    absl::Mutex mutex;
+    absl::flat_hash_map<const Formal*, TypesByKind> types ABSL_GUARDED_BY(mutex);
+  };
+  static auto* const cache = new Cache;
+  const absl::MutexLock lock(cache->mutex);
+  const auto [entry, is_new] = cache->types.try_emplace(&formal);
   if (!is_new) return entry->second;
   for (const onnx::DataType type : formal.GetTypes()) {
     // "optional(seq(tensor(float)))". libonnx does not export its own parser of these.

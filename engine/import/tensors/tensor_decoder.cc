@@ -76,7 +76,9 @@ void Unpack(Tensor& tensor) {
   const int sign = IsSignedInteger(tensor.dtype()) ? 1 << (bits - 1) : 0;
   auto* bytes = tensor.mutable_data<uint8_t>();
   for (int64_t i = tensor.size() - 1; i >= 0; --i) {
-    const int value = bytes[i * bits / 8] >> (i * bits % 8) & ((1 << bits) - 1);
+    // A 6-bit element may end in the byte after the one in which it starts.
+    const int pair = bytes[i * bits / 8] | bytes[((i + 1) * bits - 1) / 8] << 8;
+    const int value = pair >> (i * bits % 8) & ((1 << bits) - 1);
     bytes[i] = static_cast<uint8_t>((value ^ sign) - sign);
   }
 }
@@ -110,7 +112,7 @@ bool Store(long double value, bool is_bit_pattern, DType type, std::byte* to) {
   return true;
 }
 
-// Reads one proto whose type and shape are sound.
+// Reads one proto whose type and shape are valid.
 class Payload {
  public:
   Payload(const TensorProto& proto, DType type, Shape shape, const Place& place, FindingLog& log)
@@ -219,8 +221,10 @@ class Payload {
                                 : !is_complex && !IsPacked(type_);
     if (!standard && !has_values) return WrongField(field);
 
-    const int64_t needed =
-        IsPacked(type_) ? StoredBytes(type_, count()) : count() * (is_complex ? 2 : 1);
+    // An entry holds a byte of packed 4- or 2-bit elements, but only one 6-bit element.
+    const bool six_bits = StoredBits(type_) == 6;
+    const bool packed = IsPacked(type_) && !six_bits;
+    const int64_t needed = packed ? StoredBytes(type_, count()) : count() * (is_complex ? 2 : 1);
     Tensor tensor = AllocateIfHeld(needed, std::ssize(entries), "value", field);
     if (!tensor) return {};
     if (standard && ElementSize(type_) >= static_cast<int64_t>(sizeof(Entry))) {
@@ -229,14 +233,15 @@ class Payload {
     }
     const bool bit_patterns = standard && (IsFloat(type_) || IsPacked(type_));
     for (int64_t i = 0; i < needed; ++i) {
-      if (!Store(entries[i], bit_patterns, type_, tensor.mutable_data() + i * ElementSize(type_))) {
+      if ((six_bits && static_cast<int64_t>(entries[i]) >> 6 != 0) ||
+          !Store(entries[i], bit_patterns, type_, tensor.mutable_data() + i * ElementSize(type_))) {
         log_.Error("tensor-value-out-of-range", place_,
                    absl::StrCat("entry ", i, " of ", NameOf(field), " is ", entries[i], ", which ",
                                 type_, " cannot hold"));
         return {};
       }
     }
-    Unpack(tensor);
+    if (packed) Unpack(tensor);
     return tensor;
   }
 
@@ -411,8 +416,10 @@ void EncodeTensor(const Tensor& tensor, TensorProto& proto) {
     std::string& raw = *encoded.mutable_raw_data();
     raw.resize(StoredBytes(tensor.dtype(), tensor.size()));
     for (int64_t i = 0; i < tensor.size(); ++i) {
-      const int value = tensor.data<uint8_t>()[i] & ((1 << bits) - 1);
-      raw[i * bits / 8] = static_cast<char>(raw[i * bits / 8] | value << (i * bits % 8));
+      int value = (tensor.data<uint8_t>()[i] & ((1 << bits) - 1)) << (i * bits % 8);
+      for (int64_t at = i * bits / 8; value != 0; ++at, value >>= 8) {
+        raw[at] = static_cast<char>(raw[at] | value);
+      }
     }
   } else {
     encoded.set_raw_data(std::string_view(tensor.data<char>(), tensor.byte_size()));

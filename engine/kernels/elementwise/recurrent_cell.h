@@ -1,4 +1,4 @@
-// What recurrent layers do to one row between their matrix products.
+// What recurrent layers do to one sample between their GEMMs.
 #pragma once
 
 #include <array>
@@ -27,7 +27,7 @@ struct GateFunction {
   Activation activation;
 };
 
-// `gates` holds a row's sums of products and biases, in ONNX's order, and is overwritten. The
+// `gates` holds a sample's GEMM results plus biases, in ONNX's order, and is overwritten. The
 // states `h` and `c` are updated in place.
 struct RecurrentCell {
   void StepRnn(float* gates, float* h) const;

@@ -184,7 +184,7 @@ void CopyBlock(const T* from, T* to, Axis rows, Axis columns) {
   }
 }
 
-// The size of equal parts of `size`, none much above `most`, so that no part is a sliver.
+// The size of equal parts of `size`, none much above `most`, so that no part is tiny.
 int64_t PartSize(int64_t size, int64_t most) {
   const int64_t part = CeilDiv(size, CeilDiv(size, std::max<int64_t>(most, 1)));
   return std::min(size, most >= kTransposedSide ? RoundUp(part, 16) : part);
@@ -257,7 +257,7 @@ void StridedCopy::Run(const void* from, void* to, Parallel& parallel) const {
 
 void StridedCopy::RunBlocks(const std::byte* from, std::byte* to, int64_t begin,
                             int64_t end) const {
-  // Blocks are counted like an odometer whose last two wheels move within the plane.
+  // A block has a multi-index, whose last two entries are its position within the plane.
   absl::InlinedVector<Axis, 8> wheels(outer_.begin(), outer_.end());
   for (const auto& [axis, step] : {std::pair(rows_, block_rows_), {columns_, block_columns_}}) {
     wheels.push_back({CeilDiv(axis.size, step), axis.from * step, axis.to * step});

@@ -127,14 +127,38 @@ void RescaleOnTarget(const float* in, int64_t size, const Rescaling<float>& resc
   });
 }
 
+// Sums exp(x - peak) for a log-softmax. Terms of 1 are counted apart: added to the others, they
+// would round away the small log-probability of a confident prediction.
+struct ExponentialSum {
+  HWY_INLINE void Add(V shifted) {
+    const auto is_peak = hn::Eq(shifted, hn::Zero(D()));
+    peaks = hn::Add(peaks, hn::IfThenElseZero(is_peak, hn::Set(D(), 1.0f)));
+    others = hn::Add(others, hn::IfThenZeroElse(is_peak, FastExp(D(), shifted)));
+  }
+
+  V peaks;
+  V others;
+};
+
+float LogOfSum(float peaks, float others) { return std::log1p(peaks - 1 + others); }
+
+void LogSoftmaxRow(const float* in, int64_t size, float peak, float* out) {
+  const D d;
+  ExponentialSum sum = {hn::Zero(d), hn::Zero(d)};
+  ForVectors(size, [&](int64_t i, auto count) HWY_ATTR {
+    sum.Add(Padded(hn::Sub(LoadSome(d, in + i, count), hn::Set(d, peak)), count, Start<kMax>()));
+  });
+  const float log_sum = LogOfSum(hn::ReduceSum(d, sum.peaks), hn::ReduceSum(d, sum.others));
+  RescaleOnTarget(in, size, {.mean = peak, .shift = -log_sum}, out);
+}
+
 void SoftmaxRowsOnTarget(const float* in, int64_t rows, int64_t size, bool logarithm, float* out) {
   for (int64_t row = 0; row < rows; ++row, in += size, out += size) {
     const float peak = RowPeak(in, size);
-    const float sum = SumOfExponentials(in, size, peak, logarithm ? nullptr : out);
     if (logarithm) {
-      RescaleOnTarget(in, size, {.mean = peak, .shift = -std::log(sum)}, out);
+      LogSoftmaxRow(in, size, peak, out);
     } else {
-      ScaleRow(out, size, 1 / sum);
+      ScaleRow(out, size, 1 / SumOfExponentials(in, size, peak, out));
     }
   }
 }
@@ -146,19 +170,25 @@ void SoftmaxColumnsOnTarget(const float* in, int64_t size, int64_t stride, int64
     const int64_t end = first + size * stride;
     V peak = Start<kMax>();
     for (int64_t i = first; i < end; i += stride) peak = hn::Max(peak, LoadSome(d, in + i, count));
-    V sum = hn::Zero(d);
+    ExponentialSum sum = {hn::Zero(d), hn::Zero(d)};
     for (int64_t i = first; i < end; i += stride) {
-      const V shifted = hn::Sub(LoadSome(d, in + i, count), peak);
-      const V term = FastExp(d, shifted);
-      StoreSome(logarithm ? shifted : term, d, out + i, count);
-      sum = hn::Add(sum, term);
+      V value = hn::Sub(LoadSome(d, in + i, count), peak);
+      if (logarithm) {
+        sum.Add(value);
+      } else {
+        value = FastExp(d, value);
+        sum.others = hn::Add(sum.others, value);
+      }
+      StoreSome(value, d, out + i, count);
     }
     HWY_ALIGN float logarithms[kLanes] = {};
     if (logarithm) {
-      hn::Store(sum, d, logarithms);
-      for (float& lane : logarithms) lane = std::log(lane);
+      HWY_ALIGN float peaks[kLanes];
+      hn::Store(sum.peaks, d, peaks);
+      hn::Store(sum.others, d, logarithms);
+      std::ranges::transform(peaks, logarithms, logarithms, LogOfSum);
     }
-    const V factor = logarithm ? hn::Set(d, 1.0f) : hn::Div(hn::Set(d, 1.0f), sum);
+    const V factor = logarithm ? hn::Set(d, 1.0f) : hn::Div(hn::Set(d, 1.0f), sum.others);
     const V offset = hn::Load(d, logarithms);
     for (int64_t i = first; i < end; i += stride) {
       StoreSome(hn::MulSub(LoadSome(d, out + i, count), factor, offset), d, out + i, count);

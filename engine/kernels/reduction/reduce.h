@@ -1,5 +1,5 @@
-// Float32 kernels that gather a run of elements: reductions, softmax and normalization. An output
-// is the very memory of the input, or does not overlap it.
+// Float32 kernels that reduce a run of elements: reductions, softmax and normalization. An output
+// is the same array as the input, or does not overlap it.
 #pragma once
 
 #include <cstdint>

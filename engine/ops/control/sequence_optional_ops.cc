@@ -231,9 +231,9 @@ void RegisterSequenceOptionalOps(OperatorRegistry& ops) {
   ops.Add({.name = "SequenceLength", .versions = {11}, .make = MakeLength});
   ops.Add({.name = "SplitToSequence", .versions = {11, 24}, .make = MakeSplit});
   ops.Add({.name = "ConcatFromSequence", .versions = {11}, .make = MakeConcat});
-  ops.Add({.name = "Optional", .versions = {15}, .make = MakeOptional});
-  ops.Add({.name = "OptionalHasElement", .versions = {15, 18}, .make = MakeHasElement});
-  ops.Add({.name = "OptionalGetElement", .versions = {15, 18}, .make = MakeGetElement});
+  ops.Add({.name = "Optional", .versions = {15, 28}, .make = MakeOptional});
+  ops.Add({.name = "OptionalHasElement", .versions = {15, 18, 28}, .make = MakeHasElement});
+  ops.Add({.name = "OptionalGetElement", .versions = {15, 18, 28}, .make = MakeGetElement});
 }
 
 }  // namespace onnxd

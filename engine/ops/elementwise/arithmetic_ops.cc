@@ -78,6 +78,9 @@ struct Modulo : Division {
   template <typename T>
   static T Apply(T a, T b) {
     const T rest = Remainder::Apply(a, b);
+    if constexpr (std::is_floating_point_v<T>) {
+      if (rest == 0) return std::copysign(rest, b);
+    }
     return rest != 0 && (rest > 0) != (b > 0) ? rest + b : rest;
   }
 };
@@ -109,18 +112,22 @@ struct BitXor {
   static auto Apply(auto a, auto b) { return a ^ b; }
 };
 
-// The operands were unsigned, even if they arrive widened to a signed type.
+// A right shift extends the sign. A negative amount counts as one beyond the type's width. Narrow
+// operands arrive upcast, and the cast back drops the bits that a left shift moved out.
 template <bool kLeft>
 struct Shift {
   template <typename T>
   static T Apply(T a, T b) {
-    const auto bits = static_cast<uint64_t>(a);
     const auto places = static_cast<uint64_t>(b);
+    if constexpr (std::is_signed_v<T> && !kLeft) {
+      return static_cast<T>(int64_t{a} >> std::min<uint64_t>(places, 63));
+    }
+    const auto bits = static_cast<uint64_t>(a);
     return places >= 64 ? 0 : static_cast<T>(kLeft ? bits << places : bits >> places);
   }
 };
 
-// What an operator needs of a formula, with the templates gone.
+// What an operator needs of a formula, with its types erased.
 struct Formula {
   BlockFunction (*for_type)(DType);
   Element (*size_rule)(std::span<const Element>);
@@ -351,7 +358,7 @@ void RegisterArithmeticOps(OperatorRegistry& ops) {
   add("Sub", {1, 6, 7, 13, 14}, kNumbers, MakeArithmetic<Sub>);
   add("Mul", {1, 6, 7, 13, 14}, kNumbers, MakeArithmetic<Mul>);
   add("Div", {1, 6, 7, 13, 14}, kNumbers, MakeArithmetic<Div>, kZeroDivisor);
-  add("Mod", {10, 13}, kNumbers, MakeMod, kZeroDivisor);
+  add("Mod", {10, 13, 28}, kNumbers, MakeMod, kZeroDivisor);
   add("Min", {1, 6, 8, 12, 13}, kNumbers, MakeArithmetic<Min>);
   add("Max", {1, 6, 8, 12, 13}, kNumbers, MakeArithmetic<Max>);
   add("Sum", {1, 6, 8, 13}, kNumbers, MakeArithmetic<Add>);
@@ -364,7 +371,7 @@ void RegisterArithmeticOps(OperatorRegistry& ops) {
   add("BitwiseAnd", {18}, kIntegers, MakeArithmetic<BitAnd, IntegerTypes>);
   add("BitwiseOr", {18}, kIntegers, MakeArithmetic<BitOr, IntegerTypes>);
   add("BitwiseXor", {18}, kIntegers, MakeArithmetic<BitXor, IntegerTypes>);
-  add("BitShift", {11}, kIntegers, MakeBitShift);
+  add("BitShift", {11, 28}, kIntegers, MakeBitShift);
 }
 
 }  // namespace onnxd

@@ -191,7 +191,7 @@ OperatorOr MakeBitCast(NodeReader& node) {
 
 void RegisterCastOps(OperatorRegistry& ops) {
   ops.Add({.name = "Cast",
-           .versions = {1, 6, 9, 13, 19, 21, 23, 24, 25},
+           .versions = {1, 6, 9, 13, 19, 21, 23, 24, 25, 28},
            .make = MakeCast,
            .note = "As an integer, NaN is 0. As a string, a float keeps 8 digits."});
   ops.Add({.name = "CastLike", .versions = {15, 19, 21, 23, 24, 25}, .make = MakeCastLike});

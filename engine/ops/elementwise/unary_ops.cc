@@ -18,7 +18,7 @@ using simd::UnaryFunction;
 using enum simd::UnaryKind;
 
 struct Formula {
-  // The definition. It serves every type that the fields below do not.
+  // The definition. It is used for every type that the fields below do not cover.
   std::function<double(double)> real;
   std::variant<std::monostate, Activation, UnaryFunction> float32;
   // For functions that are exact on all 64 bits.
@@ -267,6 +267,8 @@ void RegisterMathematics(OperatorRegistry& ops) {
   add("Reciprocal", {1, 6, 13}, [](double x) { return 1 / x; }, kReciprocal);
   add("Exp", {1, 6, 13}, ::exp, kExp);
   add("Log", {1, 6, 13}, ::log, kLog);
+  add("Expm1", {29}, ::expm1);
+  add("Log1p", {29}, ::log1p);
   add("Sin", {7, 22}, ::sin, kSin);
   add("Cos", {7, 22}, ::cos, kCos);
   add("Tan", {7, 22}, ::tan);
@@ -319,7 +321,7 @@ void RegisterActivations(OperatorRegistry& ops) {
       {.name = "HardSigmoid", .versions = {1, 6, 22}, .types = kFloats, .make = MakeHardSigmoid});
   ops.Add({.name = "Elu", .versions = {1, 6, 22}, .types = kFloats, .make = MakeElu});
   ops.Add({.name = "Selu", .versions = {1, 6, 22}, .types = kFloats, .make = MakeSelu});
-  ops.Add({.name = "Celu", .versions = {12}, .types = kFloats, .make = MakeCelu});
+  ops.Add({.name = "Celu", .versions = {12, 28}, .types = kFloats, .make = MakeCelu});
   ops.Add({.name = "Swish", .versions = {24}, .types = kFloats, .make = MakeSwish});
   ops.Add({.name = "Gelu", .versions = {20}, .types = kFloats, .make = MakeGelu});
   ops.Add({.name = "Shrink", .versions = {9}, .types = NumberTypes::kSet, .make = MakeShrink});

@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "engine/graph/operator_registry.h"
-#include "engine/ops/common/strided_offset.h"
 #include "engine/ops/image/pooling.h"
 
 namespace onnxd {
@@ -23,8 +22,8 @@ OperatorOr MakePooling(NodeReader& node, Pooling::Kind kind, bool global) {
   return std::make_shared<Pooling>(std::move(options));
 }
 
-// Indices count in a tensor of the shape that the window implies. With `output_shape`, that tensor
-// is the leading corner of the output.
+// Indices count in the flattened output. Its shape is `output_shape`, or else follows from the
+// window.
 class MaxUnpool final : public Operator {
  public:
   explicit MaxUnpool(Window window) : window_(std::move(window)) {}
@@ -42,29 +41,29 @@ class MaxUnpool final : public Operator {
         return Invalid("output_shape needs %d values, but is %s", x.rank(),
                        ctx.input(2).ToString());
       }
-      const Shape implied = std::exchange(shape, Shape(x.rank(), kUnknown));
-      if (ctx.constant(2) != nullptr) shape = ctx.constant(2)->ToInts();
-      for (int i = 0; ctx.constant(2) != nullptr && i < x.rank(); ++i) {
-        if (shape[i] >= std::max<int64_t>(implied[i], 0)) continue;
-        return Invalid("output_shape must be at least %s, but has %d on axis %d",
-                       ShapeString(implied), shape[i], i);
+      shape = Shape(x.rank(), kUnknown);
+      if (const Tensor* given = ctx.constant(2)) {
+        shape = given->ToInts();
+        if (!IsKnown(shape)) return Invalid("output_shape must not hold negative numbers");
+        if (ElementCount(shape) == 0 && x.size() > 0) {
+          return Invalid("output_shape %s has no element for the indices", ShapeString(shape));
+        }
       }
     }
     ctx.set_output_shape(0, shape);
     return absl::OkStatus();
   }
 
-  Kernel Prepare(const PrepareContext& ctx) const override {
-    return [implied = *ImpliedShape(ctx.input(0).shape),
-            strides = Strides(ctx.output(0).shape)](RunContext& run) {
+  Kernel Prepare(const PrepareContext& /*ctx*/) const override {
+    return [](RunContext& run) {
       Tensor& y = run.output_tensor(0);
       const int64_t width = ElementSize(y.dtype());
-      const int64_t size = ElementCount(implied);
+      const int64_t size = y.size();
       std::fill_n(y.mutable_data(), y.byte_size(), std::byte{0});
       const std::byte* from = run.input<std::byte>(0);
       for (const int64_t index : run.input_tensor(1).values<int64_t>()) {
         if (index < 0 || index >= size) return Invalid("index %d is outside [0, %d)", index, size);
-        std::copy_n(from, width, y.mutable_data() + StridedOffset(implied, strides, index) * width);
+        std::copy_n(from, width, y.mutable_data() + index * width);
         from += width;
       }
       return absl::OkStatus();

@@ -19,6 +19,9 @@ using simd::PixelWindow;
 using Numbers = TypeList<float, double, int8_t, uint8_t, int16_t, uint16_t, int32_t, uint32_t,
                          int64_t, uint64_t, bool>;
 
+// These are interpolated by the float32 kernel. The other types need more digits than it has.
+using FloatKernelTypes = TypeList<float, int8_t, uint8_t, int16_t, uint16_t>;
+
 // Where output `o` lies in the input. Frameworks compute this in float, and ties depend on that.
 float SourceOf(Coordinates coordinates, const ResampledAxis& axis, int64_t o) {
   const auto x = static_cast<float>(o);
@@ -33,8 +36,7 @@ float SourceOf(Coordinates coordinates, const ResampledAxis& axis, int64_t o) {
     case Coordinates::kPytorchHalfPixel:
       return axis.output > 1 ? centred : 0;
     case Coordinates::kAlignCorners:
-      // ONNX's own cases shrink by the unrounded length. Enlarging follows the frameworks.
-      return axis.output > 1 ? x * last / (axis.scale < 1 ? axis.length - 1 : last_output) : 0;
+      return axis.output > 1 ? x * last / last_output : 0;
     case Coordinates::kAsymmetric:
       return x / axis.scale;
     case Coordinates::kTfHalfPixel:
@@ -72,7 +74,7 @@ int64_t MostTaps(const ResampleMethod& method, const ResampledAxis& axis) {
   return static_cast<int64_t>(std::min<double>(2 * Radius(method, axis) + 2, axis.input));
 }
 
-// The offset counts pixels. A point outside the region of interest reaches none.
+// The offset counts pixels. The window of a point outside the region of interest is empty.
 PixelWindow WindowOf(const ResampleMethod& method, const ResampledAxis& axis, int64_t o,
                      float* weights) {
   if (axis.is_identity()) return {o, 1};
@@ -120,7 +122,10 @@ struct Plan {
       in_size *= axis.input;
       out_size *= axis.output;
     }
-    if (method.mode == Mode::kNearest || dtype == DType::kFloat32) return;
+    if (method.mode == Mode::kNearest || dtype == DType::kFloat32 ||
+        !FloatKernelTypes::kSet.contains(dtype)) {
+      return;
+    }
     float_in = layout.Take<float>(in_size);
     float_out = layout.Take<float>(out_size);
   }
@@ -136,33 +141,33 @@ struct Plan {
 };
 
 // Where an output line starts in the input; nothing if it lies outside the region of interest.
-std::optional<int64_t> SourceOfLine(const simd::PoolResize& blend, int64_t line) {
+std::optional<int64_t> SourceOfLine(const simd::PoolResize& tables, int64_t line) {
   int64_t offset = 0;
-  for (size_t i = blend.axes.size() - 1; i-- > 0;) {
-    const std::span<const PixelWindow> windows = blend.axes[i].windows;
-    const PixelWindow& reach = windows[line % std::ssize(windows)];
-    if (reach.count == 0) return std::nullopt;
-    offset += reach.offset;
+  for (size_t i = tables.axes.size() - 1; i-- > 0;) {
+    const std::span<const PixelWindow> windows = tables.axes[i].windows;
+    const PixelWindow& window = windows[line % std::ssize(windows)];
+    if (window.count == 0) return std::nullopt;
+    offset += window.offset;
     line /= std::ssize(windows);
   }
-  return offset + line * blend.image_stride;
+  return offset + line * tables.image_stride;
 }
 
-void CopyNearest(const simd::PoolResize& blend, const Tensor& x, Tensor& y, Parallel& parallel) {
-  const std::span<const PixelWindow> windows = blend.axes.back().windows;
+void CopyNearest(const simd::PoolResize& tables, const Tensor& x, Tensor& y, Parallel& parallel) {
+  const std::span<const PixelWindow> windows = tables.axes.back().windows;
   const int64_t width = ElementSize(x.dtype());
-  const int64_t pixel_bytes = blend.channels * width;
-  const int64_t line_size = std::ssize(windows) * blend.channels;
+  const int64_t pixel_bytes = tables.channels * width;
+  const int64_t line_size = std::ssize(windows) * tables.channels;
   parallel.ForRanges(
       y.size() / line_size, (1 << 14) / line_size, [&](int64_t begin, int64_t end, int) {
         for (int64_t line = begin; line < end; ++line) {
-          const std::byte* from = x.data() + SourceOfLine(blend, line).value_or(0) * width;
+          const std::byte* from = x.data() + SourceOfLine(tables, line).value_or(0) * width;
           std::byte* to = y.mutable_data() + line * line_size * width;
-          for (const PixelWindow& reach : windows) {
+          for (const PixelWindow& window : windows) {
             if (pixel_bytes == sizeof(float)) {
-              std::memcpy(to, from + reach.offset * width, sizeof(float));
+              std::memcpy(to, from + window.offset * width, sizeof(float));
             } else {
-              CopyElements(x.dtype(), from + reach.offset * width, blend.channels, to);
+              CopyElements(x.dtype(), from + window.offset * width, tables.channels, to);
             }
             to += pixel_bytes;
           }
@@ -181,18 +186,58 @@ T Saturated(double value) {
   return static_cast<T>(value);
 }
 
-void Interpolate(const simd::PoolResize& blend, const Plan& plan, const Tensor& x, Tensor& y,
+// The weighted sum over the windows of the axes from `axis` on, for one channel.
+template <typename T>
+double WindowSum(const simd::PoolResize& tables, std::span<const PixelWindow* const> windows,
+                 size_t axis, const T* from) {
+  if (axis == windows.size()) return static_cast<double>(*from);
+  const PixelWindow& window = *windows[axis];
+  double sum = 0;
+  double total_weight = 0;
+  for (int64_t i = 0; i < window.count; ++i) {
+    const double weight = window.weights != nullptr ? window.weights[i] : 1;
+    sum += weight *
+           WindowSum(tables, windows, axis + 1, from + window.offset + i * tables.axes[axis].step);
+    total_weight += weight;
+  }
+  // Normalized again in float64, so that a constant image stays constant to the last digits.
+  return total_weight == 0 ? sum : sum / total_weight;
+}
+
+template <typename T>
+void InterpolateInFloat64(const simd::PoolResize& tables, const Tensor& x, Tensor& y,
+                          Parallel& parallel) {
+  constexpr int64_t kGrain = 256;
+  parallel.ForRanges(y.size(), kGrain, [&](int64_t begin, int64_t end, int) {
+    absl::InlinedVector<const PixelWindow*, 4> windows(tables.axes.size());
+    for (int64_t at = begin; at < end; ++at) {
+      if (at % kGrain == 0 && parallel.Interrupted()) return;
+      int64_t rest = at / tables.channels;
+      for (size_t i = windows.size(); i-- > 0; rest /= std::ssize(tables.axes[i].windows)) {
+        windows[i] = &tables.axes[i].windows[rest % std::ssize(tables.axes[i].windows)];
+      }
+      const T* image = x.data<T>() + rest * tables.image_stride + at % tables.channels;
+      y.mutable_data<T>()[at] = Saturated<T>(WindowSum(tables, windows, 0, image));
+    }
+  });
+}
+
+void Interpolate(const simd::PoolResize& tables, const Plan& plan, const Tensor& x, Tensor& y,
                  Parallel& parallel) {
   if (x.dtype() == DType::kFloat32)
-    return PoolResizePixels(blend, x.data(), y.mutable_data(), parallel);
-  TypeList<int8_t, uint8_t, int32_t>::Visit(x.dtype(), [&]<typename T>() {
+    return PoolResizePixels(tables, x.data(), y.mutable_data(), parallel);
+  if (!FloatKernelTypes::kSet.contains(x.dtype())) {
+    return TypeList<double, int32_t, uint32_t, int64_t, uint64_t>::Visit(
+        x.dtype(), [&]<typename T>() { InterpolateInFloat64<T>(tables, x, y, parallel); });
+  }
+  FloatKernelTypes::Visit(x.dtype(), [&]<typename T>() {
     std::copy_n(x.data<T>(), x.size(), plan.float_in);
-    PoolResizePixels(blend, plan.float_in, plan.float_out, parallel);
+    PoolResizePixels(tables, plan.float_in, plan.float_out, parallel);
     std::transform(plan.float_out, plan.float_out + y.size(), y.mutable_data<T>(), Saturated<T>);
   });
 }
 
-void Extrapolate(const simd::PoolResize& blend, float value, Tensor& y) {
+void Extrapolate(const simd::PoolResize& tables, float value, Tensor& y) {
   const int64_t width = ElementSize(y.dtype());
   std::byte filling[sizeof(double)];
   Numbers::Visit(y.dtype(), [&]<typename T>() {
@@ -201,12 +246,12 @@ void Extrapolate(const simd::PoolResize& blend, float value, Tensor& y) {
   });
   std::byte* to = y.mutable_data();
   for (int64_t line = 0; to < y.mutable_data() + y.byte_size(); ++line) {
-    const bool outside = !SourceOfLine(blend, line).has_value();
-    for (const PixelWindow& reach : blend.axes.back().windows) {
-      for (int64_t c = 0; (outside || reach.count == 0) && c < blend.channels; ++c) {
+    const bool outside = !SourceOfLine(tables, line).has_value();
+    for (const PixelWindow& window : tables.axes.back().windows) {
+      for (int64_t c = 0; (outside || window.count == 0) && c < tables.channels; ++c) {
         std::memcpy(to + c * width, filling, width);
       }
-      to += blend.channels * width;
+      to += tables.channels * width;
     }
   }
 }
@@ -221,25 +266,25 @@ void Resample(const ResampleMethod& method, const ResampledAxes& axes, RunContex
   const Tensor& x = run.input_tensor(0);
   Tensor& y = run.output_tensor(0);
   const Plan plan(method, axes, x.dtype(), run.scratch());
-  absl::InlinedVector<simd::PoolResizeAxis, 4> tables(plan.axes.size());
+  absl::InlinedVector<simd::PoolResizeAxis, 4> axis_tables(plan.axes.size());
   int64_t pitch = plan.channels;
-  for (size_t i = tables.size(); i-- > 0; pitch *= plan.axes[i].input) {
+  for (size_t i = axis_tables.size(); i-- > 0; pitch *= plan.axes[i].input) {
     const ResampledAxis& axis = plan.axes[i];
     const int64_t taps = MostTaps(method, axis);
     for (int64_t o = 0; o < axis.output; ++o) {
       plan.windows[i][o] = WindowOf(method, axis, o, plan.weights[i] + o * taps);
       plan.windows[i][o].offset *= pitch;
     }
-    tables[i] = {{plan.windows[i], static_cast<size_t>(axis.output)}, pitch};
+    axis_tables[i] = {{plan.windows[i], static_cast<size_t>(axis.output)}, pitch};
   }
-  const simd::PoolResize blend = {
-      .images = plan.images, .image_stride = pitch, .axes = tables, .channels = plan.channels};
+  const simd::PoolResize tables = {
+      .images = plan.images, .image_stride = pitch, .axes = axis_tables, .channels = plan.channels};
   if (method.mode == Mode::kNearest) {
-    CopyNearest(blend, x, y, run.parallel());
+    CopyNearest(tables, x, y, run.parallel());
   } else {
-    Interpolate(blend, plan, x, y, run.parallel());
+    Interpolate(tables, plan, x, y, run.parallel());
   }
-  if (method.coordinates == Coordinates::kCrop) Extrapolate(blend, method.extrapolation, y);
+  if (method.coordinates == Coordinates::kCrop) Extrapolate(tables, method.extrapolation, y);
 }
 
 }  // namespace onnxd

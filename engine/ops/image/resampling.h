@@ -38,20 +38,16 @@ struct ResampledAxis {
   float scale = 1;
   // The output's length before it was rounded to a whole number.
   float length = 1;
-  // The region of interest, as shares of the input.
+  // The region of interest, as fractions of the input.
   float start = 0;
   float end = 1;
 };
 
 using ResampledAxes = absl::InlinedVector<ResampledAxis, 5>;
 
-// The types that can be interpolated. Nearest-neighbour resizing takes any.
-inline constexpr DTypeSet kInterpolatedTypes = {DType::kFloat32, DType::kInt8, DType::kUint8,
-                                                DType::kInt32};
-
 int64_t ResampleScratchBytes(const ResampleMethod& method, const ResampledAxes& axes, DType dtype);
 
-// From input 0 to output 0, which is not empty.
+// From input 0 to output 0, which is not empty. Only kNearest takes bool and strings.
 void Resample(const ResampleMethod& method, const ResampledAxes& axes, RunContext& run);
 
 }  // namespace onnxd

@@ -61,9 +61,9 @@ class Resize final : public ImageOperator {
 
   absl::Status Infer(InferContext& ctx) const override {
     const DType dtype = ctx.input(0).dtype;
-    if (options_.method.mode != Mode::kNearest && !kInterpolatedTypes.contains(dtype)) {
-      return Unsupported("%v can be resized only in mode nearest; interpolation takes %s", dtype,
-                         kInterpolatedTypes.ToString());
+    if (options_.method.mode != Mode::kNearest && !IsFloat(dtype) && !IsInteger(dtype)) {
+      return Unsupported("%v can be resized only in mode nearest; interpolation takes numbers",
+                         dtype);
     }
     if (crops() && dtype == DType::kString) {
       return Unsupported("tf_crop_and_resize has no extrapolation value for strings");
@@ -91,7 +91,7 @@ class Resize final : public ImageOperator {
   }
 
   std::optional<int> BatchAxis(const BatchContext& ctx, int) const override {
-    // Sizes that come from the image's own shape do not depend on the rows' content.
+    // Sizes that come from the image's own shape do not depend on the samples' content.
     for (int i = 1; i < ctx.num_inputs(); ++i) {
       if (ctx.batch_axis(i) != BatchContext::kNoBatchAxis) return std::nullopt;
     }
@@ -286,9 +286,7 @@ void RegisterResizeOps(OperatorRegistry& ops) {
   constexpr DTypeSet kTypes = {kFloat32, kFloat64, kInt8,  kUint8,  kInt16, kUint16,
                                kInt32,   kUint32,  kInt64, kUint64, kBool,  kString};
   constexpr std::string_view kNote =
-      "Modes other than nearest take floats up to float32, 8-bit integers and int32. With "
-      "align_corners, shrinking by scales uses the unrounded output length, as ONNX's test cases "
-      "do.";
+      "bool and strings take only mode nearest. Coordinates and weights are float32.";
   ops.Add({.name = "Upsample",
            .versions = {1, 7, 9, 10},
            .types = kTypes,

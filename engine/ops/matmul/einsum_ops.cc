@@ -264,7 +264,7 @@ OperatorOr MakeEinsum(NodeReader& node) {
 }  // namespace
 
 void RegisterEinsumOps(OperatorRegistry& ops) {
-  ops.Add({.name = "Einsum", .versions = {12}, .types = NumberTypes::kSet, .make = MakeEinsum});
+  ops.Add({.name = "Einsum", .versions = {12, 28}, .types = NumberTypes::kSet, .make = MakeEinsum});
 }
 
 }  // namespace onnxd

@@ -31,8 +31,9 @@ struct Geometry {
 };
 
 absl::StatusOr<Geometry> Measure(const Options& options, Dims a, Dims b) {
-  if (options.is_gemm && (a.size() != 2 || b.size() != 2))
+  if (options.is_gemm && !options.a_has_any_rank && (a.size() != 2 || b.size() != 2))
     return Invalid("A and B must be matrices");
+  if (options.is_gemm && b.size() != 2) return Invalid("B must be a matrix");
   if (a.empty() || b.empty()) return Invalid("A and B must each have at least one axis");
   Geometry sizes = {.rows = 1, .depth = a.back(), .columns = 1};
   int64_t b_depth = b.back();

@@ -25,6 +25,8 @@ class MatMulOperator final : public Operator, public EpilogueOperator {
     simd::Activation activation;
     // Gemm takes only matrices, and a bias that does not enlarge the product.
     bool is_gemm = false;
+    // From opset 29, only B of a Gemm must be a matrix.
+    bool a_has_any_rank = false;
   };
 
   explicit MatMulOperator(const Options& options) : options_(options) {}

@@ -18,6 +18,7 @@ OperatorOr MakeGemm(NodeReader& node) {
                      .alpha = node.Float("alpha", 1)};
   options.beta = node.Float("beta", 1);
   options.is_gemm = true;
+  options.a_has_any_rank = node.version() >= 29;
   return std::make_shared<MatMulOperator>(options);
 }
 
@@ -27,7 +28,7 @@ void RegisterMatmulOps(OperatorRegistry& ops) {
   ops.Add(
       {.name = "MatMul", .versions = {1, 9, 13}, .types = NumberTypes::kSet, .make = MakeMatMul});
   ops.Add({.name = "Gemm",
-           .versions = {1, 6, 7, 9, 11, 13},
+           .versions = {1, 6, 7, 9, 11, 13, 29},
            .types = NumberTypes::kSet,
            .make = MakeGemm});
 }

@@ -84,13 +84,13 @@ class Concat final : public Operator {
   }
 
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
-    const int rows = ctx.batch_axis(0);
+    const int batch_axis = ctx.batch_axis(0);
     for (int i = 1; i < ctx.num_inputs(); ++i) {
-      if (ctx.batch_axis(i) != rows) return std::nullopt;
+      if (ctx.batch_axis(i) != batch_axis) return std::nullopt;
     }
-    if (rows == *ResolveAxis(axis_, ctx.output(0).rank()) && ctx.num_inputs() > 1)
+    if (batch_axis == *ResolveAxis(axis_, ctx.output(0).rank()) && ctx.num_inputs() > 1)
       return std::nullopt;
-    return rows;
+    return batch_axis;
   }
 
  private:
@@ -168,7 +168,7 @@ class Split final : public Operator {
   }
 
  private:
-  // All are unknown until all can be checked.
+  // Every size stays unknown until all of them can be checked.
   absl::StatusOr<Shape> PartSizes(const NodeInfo& node, int64_t total) const {
     const int count = node.num_outputs();
     RETURN_IF_ERROR(sizes_.Check(node, count));

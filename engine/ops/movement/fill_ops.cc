@@ -178,8 +178,8 @@ class OneHot final : public Operator {
   }
 
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
-    const std::optional<int> rows = ctx.SoleBatchAxis(0);
-    return rows >= *ResolveAxis(axis_, ctx.output(0).rank()) ? *rows + 1 : rows;
+    const std::optional<int> batch_axis = ctx.SoleBatchAxis(0);
+    return batch_axis >= *ResolveAxis(axis_, ctx.output(0).rank()) ? *batch_axis + 1 : batch_axis;
   }
 
  private:
@@ -195,7 +195,7 @@ class OneHot final : public Operator {
     for (int64_t i = 0; i < given.size(); ++i) {
       const int64_t index =
           indices[i] < 0 && counts_from_back_ ? indices[i] + split.size : indices[i];
-      // An index out of range leaves its line off.
+      // An index out of range gives a line of off values.
       if (index < 0 || index >= split.size) continue;
       const int64_t at = (i / split.inner * split.size + index) * split.inner + i % split.inner;
       CopyElements(values.dtype(), values.data() + width, 1, output.mutable_data() + at * width);
@@ -215,7 +215,7 @@ void RegisterFillOps(OperatorRegistry& ops) {
            .make = FromNode<ConstantOfShape>});
   ops.Add({.name = "Range", .versions = {11, 27}, .make = FromNode<Range>});
   ops.Add({.name = "EyeLike", .versions = {9, 22}, .make = FromNode<EyeLike>});
-  ops.Add({.name = "OneHot", .versions = {9, 11}, .make = FromNode<OneHot>});
+  ops.Add({.name = "OneHot", .versions = {9, 11, 28}, .make = FromNode<OneHot>});
 }
 
 }  // namespace onnxd

@@ -57,9 +57,9 @@ class Gather final : public Operator {
 
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     const int axis = *ResolveAxis(axis_, ctx.input(0).rank());
-    if (const std::optional<int> rows = ctx.SoleBatchAxis(1)) return axis + *rows;
-    const std::optional<int> rows = BatchAxisOtherThan(ctx, axis);
-    return rows > axis ? *rows + ctx.input(1).rank() - 1 : rows;
+    if (const std::optional<int> batch_axis = ctx.SoleBatchAxis(1)) return axis + *batch_axis;
+    const std::optional<int> batch_axis = BatchAxisOtherThan(ctx, axis);
+    return batch_axis > axis ? *batch_axis + ctx.input(1).rank() - 1 : batch_axis;
   }
 
  private:
@@ -92,12 +92,12 @@ class GatherElements final : public Operator {
   }
 
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
-    const int rows = ctx.batch_axis(1);
-    if (rows == kNoBatchAxis) return std::nullopt;
-    if (rows == *ResolveAxis(axis_, ctx.input(0).rank())) return ctx.SoleBatchAxis(1);
-    const bool paired =
-        ctx.batch_axis(0) == rows && SurelyEqual(ctx.input(0).dim(rows), ctx.input(1).dim(rows));
-    return paired ? std::optional(rows) : std::nullopt;
+    const int batch_axis = ctx.batch_axis(1);
+    if (batch_axis == kNoBatchAxis) return std::nullopt;
+    if (batch_axis == *ResolveAxis(axis_, ctx.input(0).rank())) return ctx.SoleBatchAxis(1);
+    const bool paired = ctx.batch_axis(0) == batch_axis &&
+                        SurelyEqual(ctx.input(0).dim(batch_axis), ctx.input(1).dim(batch_axis));
+    return paired ? std::optional(batch_axis) : std::nullopt;
   }
 
  private:
@@ -147,13 +147,15 @@ class GatherND final : public Operator {
 
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     const int positions = ctx.input(1).rank() - 1;
-    const int rows = ctx.batch_axis(1);
-    if (rows == kNoBatchAxis) {
+    const int batch_axis = ctx.batch_axis(1);
+    if (batch_axis == kNoBatchAxis) {
       const int64_t in_slice = ctx.batch_axis(0) - batch_axes_ - ctx.input(1).dim(-1);
       return in_slice >= 0 ? std::optional<int>(positions + in_slice) : std::nullopt;
     }
-    const int data_rows = rows < batch_axes_ ? rows : kNoBatchAxis;
-    return rows < positions && ctx.batch_axis(0) == data_rows ? std::optional(rows) : std::nullopt;
+    const int data_batch_axis = batch_axis < batch_axes_ ? batch_axis : kNoBatchAxis;
+    return batch_axis < positions && ctx.batch_axis(0) == data_batch_axis
+               ? std::optional(batch_axis)
+               : std::nullopt;
   }
 
  private:
@@ -215,8 +217,8 @@ class Compress final : public Operator {
 void RegisterGatherOps(OperatorRegistry& ops) {
   ops.Add({.name = "Gather", .versions = {1, 11, 13}, .make = FromNode<Gather>});
   ops.Add({.name = "GatherElements", .versions = {11, 13}, .make = FromNode<GatherElements>});
-  ops.Add({.name = "GatherND", .versions = {11, 12, 13}, .make = FromNode<GatherND>});
-  ops.Add({.name = "Compress", .versions = {9, 11}, .make = FromNode<Compress>});
+  ops.Add({.name = "GatherND", .versions = {11, 12, 13, 29}, .make = FromNode<GatherND>});
+  ops.Add({.name = "Compress", .versions = {9, 11, 28}, .make = FromNode<Compress>});
 }
 
 }  // namespace onnxd

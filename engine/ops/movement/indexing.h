@@ -35,7 +35,7 @@ class ElementOffsets {
 absl::StatusOr<std::optional<Shape>> SlicesShape(const ValueInfo& data, const ValueInfo& indices,
                                                  int64_t batch_axes);
 // Writes the number of each slice among all those of the data, and returns their length. `slices`
-// must have room for OffsetsBytes(indices).
+// must hold OffsetsBytes(indices) bytes.
 absl::StatusOr<int64_t> SliceNumbers(Dims data, const Tensor& indices, int batch_axes,
                                      int64_t* slices);
 

@@ -157,12 +157,12 @@ class Pad final : public Operator {
   }
 
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
-    const std::optional<int> rows = ctx.SoleBatchAxis(0);
+    const std::optional<int> batch_axis = ctx.SoleBatchAxis(0);
     const std::optional<SizeElements> amounts = Amounts(ctx).value_or(std::nullopt);
-    if (!rows || !amounts) return std::nullopt;
-    const bool untouched =
-        Equals((*amounts)[*rows], 0) && Equals((*amounts)[*rows + ctx.input(0).rank()], 0);
-    return untouched ? rows : std::nullopt;
+    if (!batch_axis || !amounts) return std::nullopt;
+    const bool untouched = Equals((*amounts)[*batch_axis], 0) &&
+                           Equals((*amounts)[*batch_axis + ctx.input(0).rank()], 0);
+    return untouched ? batch_axis : std::nullopt;
   }
 
  private:
@@ -244,8 +244,9 @@ class CenterCropPad final : public Operator {
   }
 
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
-    const std::optional<int> rows = ctx.SoleBatchAxis(0);
-    return rows && std::ranges::count(*Axes(ctx), *rows) == 0 ? rows : std::nullopt;
+    const std::optional<int> batch_axis = ctx.SoleBatchAxis(0);
+    return batch_axis && std::ranges::count(*Axes(ctx), *batch_axis) == 0 ? batch_axis
+                                                                          : std::nullopt;
   }
 
  private:

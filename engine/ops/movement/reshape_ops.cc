@@ -45,7 +45,7 @@ class Quotient {
   bool has_symbols_below_ = false;
 };
 
-// Its answer never needs the elements, so Infer gives it and no kernel runs.
+// The result depends only on the shape, so Infer computes it and no kernel runs.
 class ShapeReader : public Operator {
  public:
   DType OutputType(const NodeInfo& /*node*/, int /*output*/) const final { return DType::kInt64; }
@@ -116,17 +116,18 @@ class Reshaping : public Operator {
 
   Kernel Prepare(const PrepareContext& /*ctx*/) const final { return Kernel::View(); }
 
-  // The rows land on the first free axis that has as many elements before it as they had, provided
-  // that a row fills a whole number of its positions.
+  // The batch lands on the first dynamic axis that has as many elements before it as the input's
+  // batch axis had, provided that a sample fills a whole number of its positions.
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const final {
-    const std::optional<int> rows = ctx.SoleBatchAxis(0);
-    if (!rows) return std::nullopt;
+    const std::optional<int> batch_axis = ctx.SoleBatchAxis(0);
+    if (!batch_axis) return std::nullopt;
     const Dims from = ctx.input(0).shape;
     const Dims to = ctx.output(0).shape;
     for (int axis = 0; axis < std::ssize(to); ++axis) {
-      if (IsKnown(to[axis]) || Quotient(from.first(*rows), to.first(axis)).size() != 1) continue;
-      const bool whole = to[axis] == ctx.batch_symbol() || to[axis] == from[*rows] ||
-                         Quotient(from.subspan(*rows + 1), to.subspan(axis + 1)).is_whole();
+      if (IsKnown(to[axis]) || Quotient(from.first(*batch_axis), to.first(axis)).size() != 1)
+        continue;
+      const bool whole = to[axis] == ctx.batch_symbol() || to[axis] == from[*batch_axis] ||
+                         Quotient(from.subspan(*batch_axis + 1), to.subspan(axis + 1)).is_whole();
       return whole ? std::optional(axis) : std::nullopt;
     }
     return std::nullopt;
@@ -183,8 +184,8 @@ class Reshape final : public Reshaping {
     return shape;
   }
 
-  // With an empty batch, any size would fit. The one that other batches get is that which is left
-  // when the zeros cancel.
+  // With an empty batch, any size would fit. Take the one that other batches get: the quotient
+  // that remains once the zeros cancel.
   int64_t FreeSize(Dims from, Dims others) const {
     if (ElementCount(others) != 0 || allow_zero_) return Quotient(from, others).size();
     if (!IsKnown(from) || !IsKnown(others) || ElementCount(from) != 0) return kUnknown;

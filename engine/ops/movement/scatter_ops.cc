@@ -1,7 +1,9 @@
 // Scatter, ScatterElements, ScatterND and TensorScatter. Updates are applied in order, so the last
 // of several to one place wins.
 #include <algorithm>
+#include <numeric>
 
+#include "absl/numeric/int128.h"
 #include "engine/kernels/elementwise/convert.h"
 #include "engine/ops/common/input_shapes.h"
 #include "engine/ops/common/numbers.h"
@@ -13,7 +15,7 @@ namespace {
 
 constexpr int kNoBatchAxis = BatchContext::kNoBatchAxis;
 
-enum class Reduction : uint8_t { kNone, kAdd, kMul, kMax, kMin };
+enum class Reduction : uint8_t { kNone, kAdd, kMul, kMax, kMin, kMean };
 
 // Run i of the updates goes to run `places[i]` of the output.
 struct Runs {
@@ -35,6 +37,42 @@ T Reduce(Reduction reduction, T old, T update) {
   }
 }
 
+// Integers are rounded down. Sums are of a type that no count of terms can overflow.
+template <typename T>
+struct MeanOf {
+  using Float = std::conditional_t<std::is_same_v<T, float>, double, long double>;
+  using Sum = std::conditional_t<std::is_integral_v<T>, absl::int128, Float>;
+
+  static T Divide(Sum sum, int64_t count) {
+    if constexpr (std::is_integral_v<T>) {
+      if (sum < 0) sum -= count - 1;
+    }
+    return static_cast<T>(sum / count);
+  }
+};
+
+// Each element that has updates becomes the mean of them and of its own value.
+template <typename T>
+absl::Status AverageRuns(Runs runs, const T* updates, T* output) {
+  ASSIGN_OR_RETURN(Tensor memory, Tensor::Allocate(DType::kInt64, Shape{std::ssize(runs.places)}));
+  const std::span order = memory.mutable_values<int64_t>();
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](int64_t run) { return std::pair(runs.places[run], run); });
+  for (auto first = order.begin(); first != order.end();) {
+    const int64_t place = runs.places[*first];
+    const auto end =
+        std::find_if(first, order.end(), [&](int64_t run) { return runs.places[run] != place; });
+    T* to = output + place * runs.length;
+    for (int64_t i = 0; i < runs.length; ++i) {
+      typename MeanOf<T>::Sum sum = to[i];
+      for (auto run = first; run != end; ++run) sum += updates[*run * runs.length + i];
+      to[i] = MeanOf<T>::Divide(sum, end - first + 1);
+    }
+    first = end;
+  }
+  return absl::OkStatus();
+}
+
 absl::Status ReduceRuns(Reduction reduction, Runs runs, const Tensor& updates, Tensor& output) {
   using Types = TypeList<float, double, int64_t, uint64_t>;
   if (!Types::kSet.contains(output.dtype())) {
@@ -45,14 +83,15 @@ absl::Status ReduceRuns(Reduction reduction, Runs runs, const Tensor& updates, T
     simd::Convert(wide, wide_output.data(), output.size(), output.dtype(), output.mutable_data());
     return absl::OkStatus();
   }
-  Types::Visit(output.dtype(), [&]<typename T>() {
+  return Types::Visit(output.dtype(), [&]<typename T>() {
     const T* from = updates.data<T>();
+    if (reduction == Reduction::kMean) return AverageRuns(runs, from, output.mutable_data<T>());
     for (const int64_t place : runs.places) {
       T* to = output.mutable_data<T>() + place * runs.length;
       for (int64_t i = 0; i < runs.length; ++i) to[i] = Reduce(reduction, to[i], *from++);
     }
+    return absl::OkStatus();
   });
-  return absl::OkStatus();
 }
 
 // Output 0 becomes input 0, whose memory it may have, with the updates applied.
@@ -85,11 +124,15 @@ class Scattering : public Operator {
                                                         {"add", Reduction::kAdd},
                                                         {"mul", Reduction::kMul},
                                                         {"max", Reduction::kMax},
-                                                        {"min", Reduction::kMin}})) {}
+                                                        {"min", Reduction::kMin},
+                                                        {"mean", Reduction::kMean}})) {}
 
   absl::Status Infer(InferContext& ctx) const final {
     if (reduction_ != Reduction::kNone && !kRealTypes.contains(ctx.input(0).dtype)) {
       return Unsupported("a reduction needs real numbers, but the data is %v", ctx.input(0).dtype);
+    }
+    if (reduction_ == Reduction::kMean && ctx.input(0).dtype == DType::kBool) {
+      return Invalid("reduction \"mean\" needs numbers, but the data is bool");
     }
     ctx.set_output_shape(0, ctx.input(0).shape);
     return CheckShapes(ctx);
@@ -120,11 +163,12 @@ class ScatterElements final : public Scattering {
   explicit ScatterElements(NodeReader& node) : Scattering(node), axis_(node.Int("axis", 0)) {}
 
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
-    const int rows = ctx.batch_axis(0);
-    const bool apart = rows != kNoBatchAxis && rows != *ResolveAxis(axis_, ctx.input(0).rank()) &&
-                       ctx.batch_axis(1) == rows && ctx.batch_axis(2) == rows &&
-                       SurelyEqual(ctx.input(0).dim(rows), ctx.input(1).dim(rows));
-    return apart ? std::optional(rows) : std::nullopt;
+    const int batch_axis = ctx.batch_axis(0);
+    const bool independent =
+        batch_axis != kNoBatchAxis && batch_axis != *ResolveAxis(axis_, ctx.input(0).rank()) &&
+        ctx.batch_axis(1) == batch_axis && ctx.batch_axis(2) == batch_axis &&
+        SurelyEqual(ctx.input(0).dim(batch_axis), ctx.input(1).dim(batch_axis));
+    return independent ? std::optional(batch_axis) : std::nullopt;
   }
 
  private:
@@ -189,9 +233,9 @@ class TensorScatter final : public Operator {
     const AxisSplit update = SplitAt(ctx.input(1).shape, axis);
     Kernel kernel = [this, update, capacity = ctx.input(0).dim(axis)](RunContext& run) {
       auto* places = run.scratch<int64_t>();
-      const int64_t lines_per_row = update.outer / run.input_tensor(0).dim(0);
+      const int64_t lines_per_sample = update.outer / run.input_tensor(0).dim(0);
       for (int64_t line = 0; line < update.outer; ++line) {
-        int64_t start = run.has_input(2) ? run.input<int64_t>(2)[line / lines_per_row] : 0;
+        int64_t start = run.has_input(2) ? run.input<int64_t>(2)[line / lines_per_sample] : 0;
         if (circular_) {
           start = start % capacity + capacity;
         } else if (start < 0 || start > capacity - update.size) {
@@ -211,9 +255,9 @@ class TensorScatter final : public Operator {
   }
 
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
-    const bool apart = ctx.batch_axis(0) == 0 && ctx.batch_axis(1) == 0 &&
-                       (!ctx.has_input(2) || ctx.batch_axis(2) == 0);
-    return apart ? std::optional(0) : std::nullopt;
+    const bool independent = ctx.batch_axis(0) == 0 && ctx.batch_axis(1) == 0 &&
+                             (!ctx.has_input(2) || ctx.batch_axis(2) == 0);
+    return independent ? std::optional(0) : std::nullopt;
   }
 
  private:
@@ -227,11 +271,11 @@ void RegisterScatterOps(OperatorRegistry& ops) {
   constexpr std::string_view kNote = "Strings and complex numbers take no reduction.";
   ops.Add({.name = "Scatter", .versions = {9, 11}, .make = FromNode<ScatterElements>});
   ops.Add({.name = "ScatterElements",
-           .versions = {11, 13, 16, 18},
+           .versions = {11, 13, 16, 18, 29},
            .make = FromNode<ScatterElements>,
            .note = kNote});
   ops.Add({.name = "ScatterND",
-           .versions = {11, 13, 16, 18},
+           .versions = {11, 13, 16, 18, 29},
            .make = FromNode<ScatterND>,
            .note = kNote});
   ops.Add({.name = "TensorScatter", .versions = {24}, .make = FromNode<TensorScatter>});

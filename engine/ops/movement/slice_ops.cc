@@ -75,9 +75,9 @@ class Slice final : public Operator {
   }
 
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
-    const std::optional<int> rows = ctx.SoleBatchAxis(0);
+    const std::optional<int> batch_axis = ctx.SoleBatchAxis(0);
     const absl::StatusOr<Cuts> cuts = CutAxes(ctx);
-    return rows && cuts.ok() && (*cuts)[*rows].is_whole ? rows : std::nullopt;
+    return batch_axis && cuts.ok() && (*cuts)[*batch_axis].is_whole ? batch_axis : std::nullopt;
   }
 
  private:

@@ -70,7 +70,7 @@ class Expand final : public Operator {
     ASSIGN_OR_RETURN(const std::optional<Shape> target, target_.Sizes(ctx));
     if (!target) return absl::OkStatus();
     ASSIGN_OR_RETURN(Shape shape, Broadcast(ctx.input(0).shape, *target));
-    // The input alone may settle the shape. It stays open until the target has been checked too.
+    // The input alone may settle the shape. It stays unknown until the target has been checked too.
     if (IsKnown(shape) && ctx.input(0).is_static() && std::ranges::count(*target, kUnknown) > 0) {
       shape[shape.size() - target->size() +
             (std::ranges::find(*target, kUnknown) - target->begin())] = kUnknown;
@@ -92,13 +92,13 @@ class Expand final : public Operator {
     const ValueInfo& input = ctx.input(0);
     const int rank = ctx.output(0).rank();
     const int target_start = rank - static_cast<int>(target->size());
-    if (const int rows = ctx.batch_axis(0); rows != BatchContext::kNoBatchAxis) {
-      const int axis = rows + rank - input.rank();
+    if (const int batch_axis = ctx.batch_axis(0); batch_axis != BatchContext::kNoBatchAxis) {
+      const int axis = batch_axis + rank - input.rank();
       const int64_t wanted = axis < target_start ? 1 : (*target)[axis - target_start];
-      if (wanted == 1 || SurelyEqual(wanted, input.dim(rows))) return axis;
+      if (wanted == 1 || SurelyEqual(wanted, input.dim(batch_axis))) return axis;
       return std::nullopt;
     }
-    // The same elements for every row.
+    // The same elements for every sample.
     const auto batch = std::ranges::find(*target, ctx.batch_symbol());
     const int axis = target_start + static_cast<int>(batch - target->begin());
     const int own_axis = axis - rank + input.rank();
@@ -143,8 +143,8 @@ class Tile final : public Operator {
     const absl::StatusOr<Shape> repeats = Repeats(ctx);
     if (!repeats.ok() || one_axis_ || ctx.batch_axis(1) != BatchContext::kNoBatchAxis)
       return std::nullopt;
-    if (const int rows = ctx.batch_axis(0); rows != BatchContext::kNoBatchAxis) {
-      return (*repeats)[rows] == 1 ? std::optional(rows) : std::nullopt;
+    if (const int batch_axis = ctx.batch_axis(0); batch_axis != BatchContext::kNoBatchAxis) {
+      return (*repeats)[batch_axis] == 1 ? std::optional(batch_axis) : std::nullopt;
     }
     const auto batch = std::ranges::find(*repeats, ctx.batch_symbol());
     if (batch == repeats->end()) return std::nullopt;
@@ -184,7 +184,7 @@ class BlockShuffle final : public Operator {
   BlockShuffle(NodeReader& node, bool to_space)
       : block_(node.Int("blocksize")),
         to_space_(to_space),
-        channel_first_(to_space && node.Choice<bool>("mode", {{"DCR", false}, {"CRD", true}})) {
+        channel_first_(node.Choice<bool>("mode", {{"DCR", false}, {"CRD", true}})) {
     if (block_ < 1 || block_ > kLargestBlock) {
       node.Refuse(Invalid("attribute \"blocksize\" must be from 1 to %d, but is %d", kLargestBlock,
                           block_));
@@ -221,7 +221,10 @@ class BlockShuffle final : public Operator {
     const auto transposing = [&](const Shape& shape, const Shape& permutation) {
       return CopyKernel(StridedCopy::Transposing(ctx.input(0).dtype, shape, permutation));
     };
-    if (!to_space_) return transposing({n, c, h, block_, w, block_}, {0, 3, 5, 1, 2, 4});
+    if (!to_space_) {
+      return transposing({n, c, h, block_, w, block_},
+                         channel_first_ ? Shape{0, 1, 3, 5, 2, 4} : Shape{0, 3, 5, 1, 2, 4});
+    }
     if (channel_first_) return transposing({n, c, block_, block_, h, w}, {0, 1, 4, 2, 5, 3});
     return transposing({n, block_, block_, c, h, w}, {0, 3, 4, 1, 5, 2});
   }
@@ -306,9 +309,9 @@ void RegisterTransposeTileOps(OperatorRegistry& ops) {
   ops.Add({.name = "Transpose", .versions = {1, 13, 21, 23, 24, 25}, .make = FromNode<Transpose>});
   ops.Add({.name = "Expand", .versions = {8, 13}, .make = FromNode<Expand>});
   ops.Add({.name = "Tile", .versions = {1, 6, 13}, .make = FromNode<Tile>});
-  ops.Add({.name = "DepthToSpace", .versions = {1, 11, 13}, .make = MakeBlockShuffle<true>});
-  ops.Add({.name = "SpaceToDepth", .versions = {1, 13}, .make = MakeBlockShuffle<false>});
-  ops.Add({.name = "ReverseSequence", .versions = {10}, .make = FromNode<ReverseSequence>});
+  ops.Add({.name = "DepthToSpace", .versions = {1, 11, 13, 28}, .make = MakeBlockShuffle<true>});
+  ops.Add({.name = "SpaceToDepth", .versions = {1, 13, 28}, .make = MakeBlockShuffle<false>});
+  ops.Add({.name = "ReverseSequence", .versions = {10, 28}, .make = FromNode<ReverseSequence>});
 }
 
 }  // namespace onnxd

@@ -172,15 +172,15 @@ class GroupNorm final : public Operator {
 };
 
 // Divides by a norm over some axes, after taking away the mean if `centered`: LpNormalization and
-// MeanVarianceNormalization.
+// MeanVarianceNormalization, which adds `epsilon` to the standard deviation. No axes means all.
 class DivideByNorm final : public Operator {
  public:
-  DivideByNorm(std::vector<int64_t> axes, Reducer norm, bool centered)
-      : axes_(std::move(axes)), norm_(norm), centered_(centered) {}
+  DivideByNorm(std::vector<int64_t> axes, Reducer norm, bool centered, double epsilon = 0)
+      : axes_(std::move(axes)), norm_(norm), centered_(centered), epsilon_(epsilon) {}
 
   absl::Status Infer(InferContext& ctx) const override {
     ctx.set_output_shape(0, ctx.input(0).shape);
-    return AxisSetOf(axes_, ctx.input(0).rank()).status();
+    return Reduced(ctx.input(0).rank()).status();
   }
 
   Kernel Prepare(const PrepareContext& ctx) const override {
@@ -190,13 +190,17 @@ class DivideByNorm final : public Operator {
 
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     const std::optional<int> rows = ctx.SoleBatchAxis(0);
-    return rows && !(*AxisSetOf(axes_, ctx.input(0).rank()))[*rows] ? rows : std::nullopt;
+    return rows && !(*Reduced(ctx.input(0).rank()))[*rows] ? rows : std::nullopt;
   }
 
  private:
+  absl::StatusOr<AxisSet> Reduced(int rank) const {
+    return axes_.empty() ? AxisSet(rank, true) : AxisSetOf(axes_, rank);
+  }
+
   template <typename T>
   Kernel PrepareFor(const ValueInfo& x) const {
-    const AxisSet reduced = *AxisSetOf(axes_, x.rank());
+    const AxisSet reduced = *Reduced(x.rank());
     Shape kept = x.shape;
     for (int axis = 0; axis < x.rank(); ++axis) kept[axis] = reduced[axis] ? 1 : kept[axis];
     const Reduction mean(Reducer::kMean, x.dtype, x.shape, reduced);
@@ -217,9 +221,8 @@ class DivideByNorm final : public Operator {
       }
       norm.Run(in, statistics, run.scratch() + statistics_bytes, run.parallel());
       for (T& divisor : std::span(statistics, count)) {
-        // The specification fixes this epsilon, which is added to the standard deviation.
-        if (centered_) divisor = divisor / root_of_size + static_cast<T>(1e-9);
-        if (divisor == 0) divisor = 1;
+        if (centered_) divisor = divisor / root_of_size + static_cast<T>(epsilon_);
+        if (!centered_ && divisor == 0) divisor = 1;
       }
       loop.Run({in, statistics}, out, run.parallel(), [](const simd::ElementBlock& block) {
         if constexpr (std::is_same_v<T, float>) return simd::Binary(simd::BinaryKind::kDiv, block);
@@ -233,6 +236,7 @@ class DivideByNorm final : public Operator {
   std::vector<int64_t> axes_;
   Reducer norm_;
   bool centered_;
+  double epsilon_;
 };
 
 template <bool kCentered>
@@ -267,9 +271,8 @@ OperatorOr MakeLpNorm(NodeReader& node) {
 }
 
 OperatorOr MakeMeanVarianceNorm(NodeReader& node) {
-  std::vector<int64_t> axes = node.Ints("axes");
-  if (axes.empty()) return Invalid("axes must name at least one axis");
-  return std::make_shared<DivideByNorm>(std::move(axes), Reducer::kL2, true);
+  return std::make_shared<DivideByNorm>(node.Ints("axes"), Reducer::kL2, true,
+                                        node.Float("epsilon", 1e-9f));
 }
 
 }  // namespace
@@ -285,7 +288,7 @@ void RegisterNormalizationOps(OperatorRegistry& ops) {
   add("InstanceNormalization", {1, 6, 22}, MakeInstanceNorm);
   add("GroupNormalization", {18, 21}, MakeGroupNorm);
   add("LpNormalization", {1, 22}, MakeLpNorm);
-  add("MeanVarianceNormalization", {9, 13}, MakeMeanVarianceNorm);
+  add("MeanVarianceNormalization", {9, 13, 29}, MakeMeanVarianceNorm);
 
   // ONNX Runtime's optimizer writes these into the default domain, whatever the opset.
   ops.Add({.name = "LayerNormalization",

@@ -19,9 +19,13 @@ void SoftmaxLine(Kind kind, const T* in, int64_t size, int64_t stride, T* out) {
   int64_t largest = 0;
   for (int64_t i = 0; i < end; i += stride) largest = in[i] > in[largest] ? i : largest;
   const T peak = in[largest];
-  T sum = 0;
-  for (int64_t i = 0; i < end && kind != Kind::kHard; i += stride) sum += std::exp(in[i] - peak);
-  const T log_sum = std::log(sum);
+  // The peak's own term, 1, stays out of the sum, where it would round the small ones away.
+  T others = 0;
+  for (int64_t i = 0; i < end && kind != Kind::kHard; i += stride) {
+    others += std::exp(in[i] - peak) - (i == largest ? 1 : 0);
+  }
+  const T sum = 1 + others;
+  const T log_sum = std::log1p(others);
   for (int64_t i = 0; i < end; i += stride) {
     out[i] = kind == Kind::kHard    ? static_cast<T>(i == largest)
              : kind == Kind::kPlain ? std::exp(in[i] - peak) / sum

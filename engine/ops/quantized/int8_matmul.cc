@@ -61,7 +61,8 @@ absl::Status Int8MatMul::Infer(InferContext& ctx) const {
   ValueInfo y;
   const MatMulOperator same_shape({.transpose_a = transpose_a_,
                                    .transpose_b = transpose_b_,
-                                   .is_gemm = transpose_a_ || transpose_b_});
+                                   .is_gemm = transpose_a_ || transpose_b_,
+                                   .a_has_any_rank = !transpose_a_});
   RETURN_IF_ERROR(InferOutputs(same_shape, std::array{&a, &b}, std::array{&y}));
   const Stack a_stack(a.shape, transpose_a_, true);
   const Stack b_stack(b.shape, transpose_b_, false);

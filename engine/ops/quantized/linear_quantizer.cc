@@ -17,7 +17,7 @@ constexpr DTypeSet kQuantizedTypes = {
     DType::kUint8,        DType::kInt8,           DType::kUint16,     DType::kInt16,
     DType::kUint4,        DType::kInt4,           DType::kUint2,      DType::kInt2,
     DType::kFloat8E4M3FN, DType::kFloat8E4M3FNUZ, DType::kFloat8E5M2, DType::kFloat8E5M2FNUZ,
-    DType::kFloat4E2M1};
+    DType::kFloat4E2M1,   DType::kFloat6E2M3,     DType::kFloat6E3M2};
 
 absl::Status CheckType(std::string_view what, DType type, DTypeSet allowed) {
   if (allowed.contains(type)) return absl::OkStatus();
@@ -77,14 +77,15 @@ class Conversion {
       : options_(options),
         x_(run.input_tensor(kValues)),
         y_(run.output_tensor(0)),
-        quantized_type_(options.quantizes ? y_.dtype() : x_.dtype()) {
+        quantized_type_(options.quantizes ? y_.dtype() : x_.dtype()),
+        has_zero_point_(run.has_input(kZero)) {
     const Tensor& scales = run.input_tensor(kScale);
     precision_ = options.precision == DType::kUndefined ? scales.dtype() : options.precision;
     if (!options.quantizes || !kRealTypes.contains(precision_)) precision_ = DType::kFloat32;
     scales_ = run.scratch<float>();
     zeros_ = scales_ + scales.size();
     simd::Convert(scales.dtype(), scales.data(), scales.size(), DType::kFloat32, scales_);
-    if (run.has_input(kZero)) {
+    if (has_zero_point_) {
       simd::Convert(quantized_type_, run.input<std::byte>(kZero), scales.size(), DType::kFloat32,
                     zeros_);
     } else {
@@ -97,14 +98,14 @@ class Conversion {
     const DType real_type = options_.quantizes ? x_.dtype() : y_.dtype();
     if (run.step == 0 && kInt8Types.contains(quantized_type_) && real_type == DType::kFloat32 &&
         precision_ == DType::kFloat32) {
-      const simd::Int8Quantization bytes = {scales_[run.scale],
-                                            static_cast<int32_t>(zeros_[run.scale]),
-                                            quantized_type_ == DType::kInt8};
+      const simd::Int8Quantization quantization = {scales_[run.scale],
+                                                   static_cast<int32_t>(zeros_[run.scale]),
+                                                   quantized_type_ == DType::kInt8};
       if (options_.quantizes) {
-        simd::Quantize(x_.data<float>() + run.first, run.count, bytes,
+        simd::Quantize(x_.data<float>() + run.first, run.count, quantization,
                        y_.mutable_data<uint8_t>() + run.first);
       } else {
-        simd::Dequantize(x_.data<uint8_t>() + run.first, run.count, bytes,
+        simd::Dequantize(x_.data<uint8_t>() + run.first, run.count, quantization,
                          y_.mutable_data<float>() + run.first);
       }
       return;
@@ -151,8 +152,8 @@ class Conversion {
 
   void AddZeros(std::span<float> values, const float* zeros, int64_t step) const {
     if (!IsInteger(quantized_type_)) {
-      // The sign of a zero survives, unless the zero point is added, as it is to 4-bit floats.
-      const bool always = quantized_type_ == DType::kFloat4E2M1;
+      // As in ONNX's reference, -0 keeps its sign unless a 6- or 4-bit float has a zero point.
+      const bool always = has_zero_point_ && StoredBits(quantized_type_) < 8;
       for (size_t i = 0; i < values.size(); ++i) {
         if (always || zeros[i * step] != 0) values[i] += zeros[i * step];
       }
@@ -170,6 +171,7 @@ class Conversion {
   const Tensor& x_;
   Tensor& y_;
   DType quantized_type_;
+  bool has_zero_point_;
   DType precision_;
   float* scales_;
   float* zeros_;
@@ -251,10 +253,10 @@ Folding LinearQuantizer::folding() const {
 }
 
 std::optional<int> LinearQuantizer::BatchAxis(const BatchContext& ctx, int /*output*/) const {
-  const std::optional<int> rows = ctx.SoleBatchAxis(kValues);
-  if (!rows || IsPerTensor(ctx)) return rows;
+  const std::optional<int> batch_axis = ctx.SoleBatchAxis(kValues);
+  if (!batch_axis || IsPerTensor(ctx)) return batch_axis;
   const absl::StatusOr<int> axis = ResolveAxis(options_.axis, ctx.input(kValues).rank());
-  return options_.block_size == 0 && axis.ok() && *axis != *rows ? rows : std::nullopt;
+  return options_.block_size == 0 && axis.ok() && *axis != *batch_axis ? batch_axis : std::nullopt;
 }
 
 OperatorPtr LinearQuantizer::InChannelsLast(const NodeInfo& node) const {
@@ -264,13 +266,13 @@ OperatorPtr LinearQuantizer::InChannelsLast(const NodeInfo& node) const {
 simd::Int8Quantization QuantizeDynamically(std::span<const float> values, uint8_t* out,
                                            Parallel& parallel) {
   absl::InlinedVector<simd::ValueRange, 8> ranges(parallel.workers());
-  const auto widen = [](simd::ValueRange& range, simd::ValueRange part) {
+  const auto extend = [](simd::ValueRange& range, simd::ValueRange part) {
     range = {std::min(range.low, part.low), std::max(range.high, part.high)};
   };
   parallel.ForRanges(std::ssize(values), kGrain, [&](int64_t begin, int64_t end, int worker) {
-    widen(ranges[worker], simd::RangeWithZero(values.data() + begin, end - begin));
+    extend(ranges[worker], simd::RangeWithZero(values.data() + begin, end - begin));
   });
-  for (const simd::ValueRange part : ranges) widen(ranges[0], part);
+  for (const simd::ValueRange part : ranges) extend(ranges[0], part);
   const simd::Int8Quantization quantization = ranges[0].ToQuantization();
   parallel.ForRanges(std::ssize(values), kGrain, [&](int64_t begin, int64_t end, int) {
     simd::Quantize(values.data() + begin, end - begin, quantization, out + begin);

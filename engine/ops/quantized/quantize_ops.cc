@@ -24,7 +24,7 @@ OperatorOr MakeQuantizer(NodeReader& node) {
   return std::make_shared<LinearQuantizer>(options);
 }
 
-// The range is that of the whole tensor, so rows of a batch do not stay apart.
+// The range is that of the whole tensor, so the samples of a batch are not independent.
 class DynamicQuantizeLinear final : public ImageOperator {
  public:
   DType OutputType(const NodeInfo& /*node*/, int output) const override {
@@ -63,7 +63,7 @@ void RegisterQuantizeOps(OperatorRegistry& ops) {
   for (OperatorSpec spec :
        {OperatorSpec{.name = "QuantizeLinear", .make = MakeQuantizer<true>},
         OperatorSpec{.name = "DequantizeLinear", .make = MakeQuantizer<false>}}) {
-    spec.versions = {10, 13, 19, 21, 23, 24, 25};
+    spec.versions = {10, 13, 19, 21, 23, 24, 25, 28};
     spec.min_inputs = 2;
     spec.max_inputs = 3;
     ops.Add(spec);

@@ -4,12 +4,13 @@
 
 #include "engine/graph/operator_registry.h"
 #include "engine/ops/common/numbers.h"
+#include "engine/ops/common/operands.h"
 #include "engine/ops/reduction/reduction.h"
 
 namespace onnxd {
 namespace {
 
-// The row axis of a reduction's output, given which axes of its input are reduced.
+// The batch axis of a reduction's output, given which axes of its input are reduced.
 std::optional<int> BatchAxisAfterReducing(const BatchContext& ctx, const AxisSet& reduced,
                                           bool keep_dims) {
   const std::optional<int> axis = ctx.SoleBatchAxis(0);
@@ -207,6 +208,48 @@ class Cumulative final : public Operator {
   bool reverse_;
 };
 
+class LogCumSumExp final : public Operator {
+ public:
+  explicit LogCumSumExp(NodeReader& node) : axis_(node.Int("axis", 0)) {}
+
+  absl::Status Infer(InferContext& ctx) const override {
+    ctx.set_output_shape(0, ctx.input(0).shape);
+    return ResolveAxis(axis_, ctx.input(0).rank()).status();
+  }
+
+  Kernel Prepare(const PrepareContext& ctx) const override {
+    const ValueInfo& x = ctx.input(0);
+    const AxisSplit split = SplitAt(x.shape, *ResolveAxis(axis_, x.rank()));
+    return FloatTypes::Visit(x.dtype, [split]<typename T>() -> Kernel {
+      return [split](RunContext& run) {
+        const T* in = run.input<T>(0);
+        T* out = run.output<T>(0);
+        ForEachLine(split, run.parallel(), [&](int64_t /*line*/, int64_t at) {
+          double total = kBottom<double>;
+          for (int64_t i = 0; i < split.size; ++i, at += split.inner) {
+            total = LogAddExp(total, in[at]);
+            out[at] = static_cast<T>(total);
+          }
+        });
+        return absl::OkStatus();
+      };
+    });
+  }
+
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    return BatchAxisOtherThan(ctx, axis_);
+  }
+
+ private:
+  // log(exp(a) + exp(b)), without overflow.
+  static double LogAddExp(double a, double b) {
+    const double larger = Larger(a, b);
+    return std::isfinite(larger) ? larger + std::log1p(std::exp(-std::abs(a - b))) : larger;
+  }
+
+  int64_t axis_;
+};
+
 }  // namespace
 
 void RegisterReduceOps(OperatorRegistry& ops) {
@@ -228,14 +271,18 @@ void RegisterReduceOps(OperatorRegistry& ops) {
   add(kReduce, "ReduceSumSquare", {1, 11, 13, 18}, kSumOfSquares);
   add(kReduce, "ReduceL1", {1, 11, 13, 18}, kL1);
   add(kReduce, "ReduceL2", {1, 11, 13, 18}, kL2);
-  add(kReduce, "ReduceLogSum", {1, 11, 13, 18}, kLogSum);
-  add(kReduce, "ReduceLogSumExp", {1, 11, 13, 18}, kLogSumExp);
+  add(kReduce, "ReduceLogSum", {1, 11, 13, 18, 28}, kLogSum);
+  add(kReduce, "ReduceLogSumExp", {1, 11, 13, 18, 28}, kLogSumExp);
   add(kReduce, "ReduceMin", {1, 11, 12, 13, 18, 20}, kMin, ReducibleTypes::kSet);
   add(kReduce, "ReduceMax", {1, 11, 12, 13, 18, 20}, kMax, ReducibleTypes::kSet);
   add(std::in_place_type<ArgExtreme>, "ArgMin", {1, 11, 12, 13}, false);
   add(std::in_place_type<ArgExtreme>, "ArgMax", {1, 11, 12, 13}, true);
   add(std::in_place_type<Cumulative>, "CumSum", {11, 14}, false);
   add(std::in_place_type<Cumulative>, "CumProd", {26}, true);
+  ops.Add({.name = "LogCumSumExp",
+           .versions = {29},
+           .types = FloatTypes::kSet,
+           .make = FromNode<LogCumSumExp>});
 }
 
 }  // namespace onnxd

@@ -90,7 +90,7 @@ struct FloatLine {
   int64_t flip;
 };
 
-// Writes the `count` best of a line, in order. There must be room for all its elements.
+// Writes the `count` best of a line, in order. The buffer must hold all its elements.
 template <typename Line>
 void FindBest(const Line line, int64_t count, Candidate* best) {
   constexpr int64_t kMostToInsert = 64;
@@ -106,7 +106,7 @@ void FindBest(const Line line, int64_t count, Candidate* best) {
     return;
   }
 
-  // Candidates gather until there are twice too many. The worst that is kept then bars the rest.
+  // Collect twice the candidates needed, keep the best half, and use its worst as a threshold.
   int64_t held = 0;
   std::optional<Candidate> bar;
   for (int64_t i = 0; i < line.size; i = bar ? line.Skip(i + 1, *bar) : i + 1) {
@@ -124,7 +124,7 @@ class TopK final : public Operator {
   explicit TopK(NodeReader& node)
       : axis_(node.Int("axis", -1)), largest_(node.Bool("largest", true)) {
     if (node.version() < 10) count_ = node.Int("k");
-    // Sorted results serve either way.
+    // Sorted results are valid for either value of the attribute.
     node.Ignore("sorted");
   }
 
@@ -212,7 +212,7 @@ class TopK final : public Operator {
 // The slices of a tensor along one axis, as values to hash and to compare.
 class Slices {
  public:
-  // `keys` has room for one for each element.
+  // `keys` holds one entry for each element.
   Slices(const Tensor& tensor, AxisSplit split, int64_t* keys)
       : texts_(tensor.dtype() == DType::kString ? tensor.data<std::string>() : nullptr),
         keys_(keys),
@@ -343,7 +343,7 @@ class Unique final : public Operator {
 void RegisterTopkUniqueOps(OperatorRegistry& ops) {
   ops.Add({.name = "TopK", .versions = {1, 10, 11, 24}, .make = FromNode<TopK>});
   ops.Add({.name = "Unique",
-           .versions = {11},
+           .versions = {11, 28},
            .types = kRealTypes | DTypeSet{DType::kString},
            .make = FromNode<Unique>});
 }

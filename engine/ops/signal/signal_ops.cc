@@ -312,7 +312,7 @@ class MelWeightMatrix final : public Table {
     }
     const auto mel = [](double hertz) { return 2595 * std::log10(1 + hertz / 700); };
     const int64_t bands = run.output_tensor(0).dim(1);
-    // Band i is a triangle that stands on corners i and i + 2.
+    // Band i is a triangle from corner i to corner i + 2, with its peak at corner i + 1.
     auto* corners = run.scratch<double>();
     const double step = (mel(number(4)) - mel(number(3))) / static_cast<double>(bands + 2);
     for (int64_t i = 0; i < bands + 2; ++i) {
@@ -344,6 +344,10 @@ void RegisterSignalOps(OperatorRegistry& ops) {
   };
   add_window("HannWindow", {0.5, 0.5, 0});
   add_window("HammingWindow", {25.0 / 46, 21.0 / 46, 0});
+  ops.Add({.name = "HammingWindow", .versions = {29}, .make = [](NodeReader& node) -> OperatorOr {
+             return std::make_shared<Window>(
+                 node, Window::Terms{node.Float("alpha"), node.Float("beta"), 0});
+           }});
   add_window("BlackmanWindow", {0.42, 0.5, 0.08});
   ops.Add({.name = "MelWeightMatrix", .versions = {17}, .make = FromNode<MelWeightMatrix>});
 }

@@ -70,6 +70,8 @@ def test_values_in_another_field_are_read_when_they_convert_exactly(data_type, f
         (TensorProto.UINT8, {"int32_data": [-1]}, "tensor-value-out-of-range"),
         (TensorProto.UINT32, {"uint64_data": [2**32]}, "tensor-value-out-of-range"),
         (TensorProto.FLOAT16, {"int32_data": [70000]}, "tensor-value-out-of-range"),
+        (TensorProto.FLOAT6E2M3, {"int32_data": [64]}, "tensor-value-out-of-range"),
+        (TensorProto.FLOAT6E3M2, {"int32_data": [-1]}, "tensor-value-out-of-range"),
         (TensorProto.FLOAT, {"double_data": [0.1]}, "tensor-value-out-of-range"),
         (TensorProto.INT32, {"float_data": [1.5]}, "tensor-value-out-of-range"),
         (TensorProto.FLOAT, {"int32_data": [1]}, "tensor-wrong-field"),

@@ -112,3 +112,18 @@ def test_pytorch_expand_targets_keep_their_symbols():
     assert engine.check(model).outputs[0].type.endswith(",3]")
     x, row = normal(4, 3), normal(1, 3)
     assert_same(engine.load(model).run({"x": x, "row": row})[0], x + row)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "int32", "int64", "uint8", "uint32", "uint64"])
+@pytest.mark.parametrize("direction", ["LEFT", "RIGHT"])
+def test_shifts_of_any_amount(dtype, direction):
+    limits = np.iinfo(dtype)
+    x = np.array([[limits.min], [limits.max], [5]], dtype)
+    amounts = np.array([0, 1, limits.bits - 1, limits.bits, 64, limits.max, limits.min], dtype)
+    check_node("BitShift", x, amounts, opset=28, against="reference", direction=direction)
+
+
+@pytest.mark.parametrize("op_type", ["SwiGLU", "GeGLU"])
+def test_gated_activations_do_not_broadcast(op_type):
+    with pytest.raises(engine.Refused, match=r"input B must have shape \[2,3\], but has \[3\]"):
+        run_node(op_type, normal(2, 3), opset=29, constants={"b": normal(3)})

@@ -28,7 +28,7 @@ FLOAT8 = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
 
 def cast(x, dtype, **attributes):
     to = number_of(np.dtype(dtype))
-    return engine.load(engine.node_model("Cast", {"x": x}, 25, to=to, **attributes)).run({"x": x})[
+    return engine.load(engine.node_model("Cast", {"x": x}, 28, to=to, **attributes)).run({"x": x})[
         0
     ]
 
@@ -53,7 +53,9 @@ def test_floats_beyond_an_integer_type_are_defined():
     assert cast(x, "bool").all()
 
 
-@pytest.mark.parametrize("name", [*FLOAT8, "float4_e2m1fn", "bfloat16"])
+@pytest.mark.parametrize(
+    "name", [*FLOAT8, "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn", "bfloat16"]
+)
 def test_every_float16_rounds_as_in_ml_dtypes(name):
     x = np.arange(65536, dtype=np.uint16).view(np.float16).astype(np.float32)
     x = x[~np.isnan(x)]

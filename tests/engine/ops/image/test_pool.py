@@ -72,3 +72,12 @@ def test_an_empty_image_is_pooled_at_once_however_long_its_other_axis():
     window = {"kernel_shape": [2**40, 1], "pads": [0, 1, 0, 0], "count_include_pad": 1}
     model = engine.load(engine.node_model("AveragePool", inputs, **window))
     assert model.run(inputs)[0].tolist() == [[[[0]]]]
+
+
+@pytest.mark.parametrize("size", [3, 5])
+def test_max_unpool_undoes_a_pool_of_an_odd_size(size):
+    # Pooling a 3 with padding, or a 5 without, gives 2x2; the window alone implies 4x4.
+    inputs = {"x": np.float32([[[[5, 6], [7, 8]]]]), "i": np.int64([[[[0, 2], [size + 1, 8]]]])}
+    inputs["shape"] = np.int64([1, 1, size, size])
+    model = engine.node_model("MaxUnpool", inputs, 22, kernel_shape=[2, 2], strides=[2, 2])
+    oracle.assert_agrees(model, inputs, "reference")

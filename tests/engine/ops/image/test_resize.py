@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from tests.support import engine, oracle
+from tests.support.one_node import normal
 
 X = {"x": np.random.default_rng(0).normal(size=(2, 3, 7, 6)).astype(np.float32)}
 EMPTY = np.float32([])
@@ -94,3 +95,42 @@ def test_enlarging_with_aligned_corners_ends_on_the_last_pixel():
     constants = {"roi": None, "scales": np.float32([1, 1, 1.5, 1.3])}
     attributes = {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
     oracle.assert_agrees(engine.node_model("Resize", X, 13, constants, **attributes), X)
+
+
+@pytest.mark.parametrize("coordinates", [*COORDINATES, "align_corners", "tf_crop_and_resize"])
+@pytest.mark.parametrize(("mode", "antialias"), [("nearest", 0), ("linear", 0), ("cubic", 1)])
+@pytest.mark.parametrize("scales", [(0.61, 0.57), (0.21, 1.31), (1.05, 0.95)])
+@pytest.mark.parametrize("channels", [1, 16])  # 16 run channels-last.
+def test_scales_that_give_no_whole_length(coordinates, mode, antialias, scales, channels):
+    inputs = {"x": normal(1, channels, 7, 9)}
+    constants = {"roi": np.float32([0, 0, 0.1, 0.2, 1, 1, 0.93, 0.87])}
+    constants["scales"] = np.float32([1, 1, *scales])
+    attributes = {"mode": mode, "coordinate_transformation_mode": coordinates}
+    model = engine.node_model("Resize", inputs, 19, constants, antialias=antialias, **attributes)
+    oracle.assert_agrees(model, inputs, oracle="reference")
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float64", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
+)
+def test_every_number_type_is_interpolated(dtype):
+    # An offset that float32 could not hold beside the pixels' differences.
+    offset = 1000 if "16" in dtype else 2**30
+    inputs = {"x": (offset + np.array([[[0, 1], [8, 9]], [[16, 17], [24, 25]]])).astype(dtype)}
+    constants = {"roi": None, "scales": None, "sizes": np.int64([3, 3, 2])}
+    attributes = {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
+    model = engine.node_model("Resize", inputs, 19, constants, **attributes)
+    wanted = offset + np.add.outer(np.add.outer([0, 8, 16], [0, 4, 8]), [0, 1])
+    np.testing.assert_array_equal(
+        engine.load(model).run(inputs)[0], wanted.astype(dtype), strict=True
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+@pytest.mark.parametrize(("op_type", "opset"), [("Upsample", 9), ("Resize", 10), ("Resize", 19)])
+def test_scales_of_another_float_type_run_with_a_warning(dtype, op_type, opset):
+    constants = {"roi": None} if opset > 10 else {}
+    constants["scales"] = np.array([1, 1, 2, 1]).astype(dtype)
+    model = engine.load(engine.node_model(op_type, X, opset, constants))
+    assert model.report.findings[0].code == "input-float-width"
+    np.testing.assert_array_equal(model.run(X)[0], X["x"].repeat(2, axis=2))

@@ -80,3 +80,12 @@ def test_only_operators_that_keep_rows_apart_are_batched(node, independent):
     constants = {"w": normal(3, 3), "row": normal(3)}
     model = engine.text_model(f"g (float[N,3] x) => (float[?,?] y) {{ {node} }}", 17, constants)
     assert engine.load(model).report.rows_independent == independent
+
+
+def test_gemm_takes_an_a_of_any_rank_from_opset_29():
+    a, b, c = normal(2, 4, 3), normal(5, 4), normal(3, 1)
+    check_node("Gemm", a, b, c, opset=29, against="reference", transA=1, transB=1, beta=0.5)
+    with pytest.raises((engine.Refused, engine.RunError), match="B must be a matrix"):
+        run_node("Gemm", a, normal(2, 3, 4), opset=29)
+    with pytest.raises((engine.Refused, engine.RunError), match="A and B must be matrices"):
+        run_node("Gemm", a, normal(3, 4), opset=28)

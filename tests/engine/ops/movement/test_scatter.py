@@ -51,3 +51,12 @@ def test_faults_are_named():
     fails(r"must have shape \[1,4\]", "ScatterND", x, [[0]], x)
     fails("real numbers", "ScatterElements", ["a"], [0], ["b"], reduction="add")
     fails(r"index 3 .*\[0, 2\]", "TensorScatter", x[None].T, x[None, :1].T, [0, 0, 3, 0], opset=24)
+
+
+def test_a_mean_includes_the_old_value_and_never_overflows():
+    options = {"opset": 29, "reduction": "mean"}
+    gives([-2, 5, 2], "ScatterElements", [-1, 5, 1], [0, 2, -3], [-1, 4, -2], **options)
+    for top in np.int64(2**63 - 1), np.uint64(2**64 - 1), np.int8(127), np.finfo(np.float64).max:
+        x = np.full((2, 2), top)
+        gives(x, "ScatterND", x, np.int32([[1], [1]]), x, **options)
+    fails("data is bool", "ScatterElements", [True], [0], [True], **options)

@@ -66,3 +66,25 @@ def test_embeddings_are_summed_and_normalized():
     check_node(name, ids, segments, *tables, mask, positions, outputs=2, **MICROSOFT)
     with pytest.raises(engine.RunError, match=r"word 5 is outside \[0, 4\]"):
         run_node(name, ids + 1, segments, *tables, **MICROSOFT)
+
+
+@pytest.mark.parametrize("types", ["f4 f2", "f2 f4", "f4 f8", "f8 f4", "f2 f8"])
+def test_rms_normalization_has_the_type_of_its_scale(types):
+    x_type, scale_type = types.split()
+    x, scale = normal(3, 8, dtype=x_type), normal(8, dtype=scale_type)
+    wide = x.astype(np.float64)
+    wanted = wide / np.sqrt((wide**2).mean(-1, keepdims=True) + 1e-5) * scale
+    actual = run_node("RMSNormalization", x, scale, opset=23)
+    assert actual.dtype == scale.dtype
+    np.testing.assert_allclose(actual, wanted, rtol=2e-3 if "f2" in types else 1e-5)
+
+
+def test_mean_variance_normalization_over_no_axes_takes_all():
+    x = normal(3, 4)
+    model = engine.text_model(
+        "g (float[3,4] x) => (float[3,4] y)"
+        "{ y = MeanVarianceNormalization <axes: ints = [], epsilon = 0.5> (x) }",
+        29,
+    )
+    wanted = (x - x.mean()) / (x.std() + 0.5)
+    np.testing.assert_allclose(engine.load(model).run({"x": x})[0], wanted, rtol=1e-5)

@@ -29,3 +29,11 @@ def test_losses_weigh_and_ignore_labels(name):
     )
     with pytest.raises(engine.RunError, match=r"label -1 is outside \[0, 2\]"):
         run_node(name, normal(2, 3, 2), labels)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_log_softmax_keeps_the_log_probability_of_a_confident_prediction(axis, dtype):
+    x = 50 * np.eye(37, dtype=dtype)
+    wanted = x - 50 - np.log1p(36 * np.exp(-50.0))
+    np.testing.assert_allclose(run_node("LogSoftmax", x, axis=axis), wanted, rtol=1e-5)

@@ -5,6 +5,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from tests.support import engine, oracle
+from tests.support.one_node import run_node
 
 BYTES = [np.uint8, np.int8]
 MICROSOFT = "com.microsoft"
@@ -270,3 +271,15 @@ def test_the_type_of_a_scale_is_checked_while_ranks_are_unknown():
         engine.load(model(np.float16(0.125)))
     (y,) = engine.load(model(np.float32(0.125))).run({"x": np.uint8([0, 255])})
     assert y.tolist() == [4, 8]
+
+
+@pytest.mark.parametrize("dtype", ["float6_e2m3fn", "float6_e3m2fn"])
+def test_float6_is_quantized_and_dequantized(dtype):
+    x = np.linspace(-70, 70, 282, dtype=np.float32).reshape(-1, 2)
+    scale, zero = np.float32([2, 8]), np.zeros(2, dtype)
+    wanted = (x / scale).astype(dtype)
+    for saturate in 0, 1:
+        quantized = run_node("QuantizeLinear", x, scale, zero, opset=28, saturate=saturate)
+        np.testing.assert_array_equal(quantized, wanted, strict=True)
+    dequantized = run_node("DequantizeLinear", wanted, scale, zero, opset=28)
+    np.testing.assert_array_equal(dequantized, wanted.astype(np.float32) * scale, strict=True)
