@@ -28,7 +28,14 @@ onnxd_tests(engine/kernels onnxd_kernels)
 onnxd_tests(engine/runtime onnxd_engine)
 if(ONNXD_BUILD_SERVER)
   onnxd_tests(server/api onnxd_api)
+  onnxd_tests(server/scheduler onnxd_scheduler)
   onnxd_tests(server/servables/graph onnxd_servables)
+
+  # The tests of storage faults preload this into the server.
+  add_library(onnxd_failing_files MODULE support/failing_files.cc)
+  set_target_properties(onnxd_failing_files PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  target_link_libraries(onnxd_failing_files PRIVATE ${CMAKE_DL_LIBS})
 
   add_executable(load_generator EXCLUDE_FROM_ALL benchmarks/serving/load_generator.cc)
   target_link_libraries(load_generator PRIVATE gRPC::grpc++)

@@ -12,7 +12,6 @@
 #include "server/api/admin.h"
 #include "server/api/background.h"
 #include "server/api/descriptions.h"
-#include "server/api/served_model.h"
 #include "server/api/version.h"
 #include "server/metrics/exposition.h"
 #include "server/scheduler/scheduler.h"
@@ -37,18 +36,16 @@ absl::StatusOr<int64_t> ParseVersion(std::string_view name, std::string_view tex
 class ServingApi final : public Api {
  public:
   explicit ServingApi(ApiOptions options)
-      : options_(std::move(options)), scheduler_(options_.scheduler) {}
+      : options_(std::move(options)),
+        scheduler_(options_.scheduler, options_.registry.load.threads
+                                           ? options_.registry.load.threads->capacity()
+                                           : options_.scheduler.threads) {}
 
   // Loads that wait for a trial run must end before the registry can.
-  ~ServingApi() override { scheduler_.Abort(); }
+  ~ServingApi() override { Abort(); }
 
   absl::Status Open() {
-    RegistryHooks hooks;
-    hooks.run = std::bind_front(&Scheduler::RunTrial, &scheduler_);
-    hooks.attach = [this](const ModelVersion& version) {
-      return std::make_shared<ServedModel>(version, options_.scheduler);
-    };
-    ASSIGN_OR_RETURN(registry_, Registry::Open(options_.registry, std::move(hooks)));
+    ASSIGN_OR_RETURN(registry_, Registry::Open(options_.registry, scheduler_));
     admin_.emplace(*registry_);
     return absl::OkStatus();
   }
@@ -59,7 +56,10 @@ class ServingApi final : public Api {
     return status;
   }
   void BeginDrain() override { draining_ = true; }
-  void Abort() override { scheduler_.Abort(); }
+  void Abort() override {
+    if (registry_ != nullptr) registry_->StopLoading();
+    scheduler_.Abort();
+  }
 
   absl::Status Authorize(const Caller& caller, Privilege needed) const override {
     absl::Status status = onnxd::Authorize(options_.access, caller, needed);
@@ -77,13 +77,12 @@ class ServingApi final : public Api {
   std::string MetricsText() const override {
     ServerSnapshot server{.release = std::string(ServerVersion()),
                           .ready = Ready(),
-                          .load_failing = started_ && !registry_->AllReady(),
+                          .load_failing = started_ && registry_->AnyLoadFailing(),
                           .threads = options_.scheduler.threads,
                           .runs_in_progress = scheduler_.RunsInProgress(),
                           .busy_seconds = scheduler_.BusySeconds()};
     for (const ModelVersionPtr& model : registry_->Loaded()) {
-      server.models.push_back(
-          {model->name, model->version, ServedModel::Of(*model).queue->stats().Totals()});
+      server.models.push_back({model->name, model->version, model->stats->Totals()});
     }
     {
       const absl::MutexLock lock(counts_mutex_);
@@ -192,7 +191,7 @@ class ServingApi final : public Api {
   // Whether the store has what a lookup missed, as it does just after an upload to another replica.
   bool MayAppear(std::string_view name, const absl::Status& lookup) const {
     return (absl::IsNotFound(lookup) || absl::IsUnavailable(lookup)) && started_ &&
-           registry_->HasNews(name);
+           registry_->ChangedOnDisk(name);
   }
 
   absl::Status Refresh(const std::string& name, std::function<void()> then) {
@@ -208,31 +207,7 @@ class ServingApi final : public Api {
       done(found.status());
       return;
     }
-    const ModelVersionPtr model = *std::move(found);
-    absl::StatusOr<Job> job = MakeJob(*model, request);
-    auto answer = [model, admitted = Clock::now(), requested = std::move(request.outputs),
-                   done = std::move(done)](JobResult result) {
-      auto outputs = result.outputs.ok()
-                         ? ShapeOutputs(*model, requested, *std::move(result.outputs))
-                         : result.outputs.status();
-      ModelStats& stats = ServedModel::Of(*model).queue->stats();
-      if (outputs.ok()) {
-        stats.RecordSuccess(result.rows, Clock::now() - admitted, result.queue_time,
-                            result.compute);
-        done(InferResponse{model, *std::move(outputs)});
-        return;
-      }
-      stats.RecordFailure(outputs.status(), Clock::now() - admitted);
-      spdlog::log(absl::IsInternal(outputs.status()) ? spdlog::level::err : spdlog::level::debug,
-                  "model {} failed a request: {}", Quoted(model->name), outputs.status().message());
-      done(outputs.status());
-    };
-    if (!job.ok()) {
-      answer({.outputs = job.status()});
-      return;
-    }
-    job->done = std::move(answer);
-    scheduler_.Submit(ServedModel::Of(*model).queue, *std::move(job));
+    SubmitRequest(*found, std::move(request), std::move(done));
   }
 
   const ApiOptions options_;

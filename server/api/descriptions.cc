@@ -2,7 +2,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "inference.pb.h"
-#include "server/api/served_model.h"
 #include "server/api/version.h"
 #include "server/api/wire_tensor.h"
 #include "server/config/config_file.h"
@@ -85,7 +84,7 @@ void DescribeServer(inference::ServerMetadataResponse& out) {
 }
 
 void DescribeTensors(const ModelVersion& version, inference::ModelMetadataResponse& out) {
-  const ServingConfig& config = version.config;
+  const ServingConfig& config = version.config();
   out.set_name(version.name);
   out.set_platform(kPlatform);
   for (const TensorConfig& input : config.inputs) DescribeTensor(config, input, *out.add_inputs());
@@ -95,7 +94,7 @@ void DescribeTensors(const ModelVersion& version, inference::ModelMetadataRespon
 }
 
 void DescribeConfig(const ModelVersion& version, inference::ModelConfig& out) {
-  const ServingConfig& config = version.config;
+  const ServingConfig& config = version.config();
   out.set_name(version.name);
   out.set_platform(kPlatform);
   out.set_backend(kBackend);
@@ -121,14 +120,13 @@ void DescribeConfig(const ModelVersion& version, inference::ModelConfig& out) {
   group.set_name(version.name);
   group.set_kind(inference::ModelInstanceGroup::KIND_CPU);
   group.set_count(1);
-  for (const auto& [output, labels] : ServedModel::Of(version).class_labels) {
-    const std::string key = absl::StrCat(kClassLabelsParameter, ".", WireName(output));
-    (*out.mutable_parameters())[key].set_string_value(labels.json);
+  for (const auto& [key, value] : config.parameters) {
+    (*out.mutable_parameters())[WireName(key)].set_string_value(WireName(value));
   }
 }
 
 void DescribeStatistics(const ModelVersion& version, inference::ModelStatistics& out) {
-  const ModelTotals totals = ServedModel::Of(version).queue->stats().Totals();
+  const ModelTotals totals = version.stats->Totals();
   out.set_name(version.name);
   out.set_version(absl::StrCat(version.version));
   out.set_last_inference(totals.last_request.time_since_epoch() / std::chrono::milliseconds(1));
@@ -148,7 +146,7 @@ void DescribeStatistics(const ModelVersion& version, inference::ModelStatistics&
   }
   inference::MemoryUsage& memory = *out.add_memory_usage();
   memory.set_type("CPU");
-  memory.set_byte_size(version.report.summary.parameter_bytes);
+  memory.set_byte_size(version.servable->resident_bytes());
 }
 
 }  // namespace onnxd

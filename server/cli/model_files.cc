@@ -6,6 +6,7 @@
 #include "engine/base/text.h"
 #include "server/lifecycle/version_loader.h"
 #include "server/lifecycle/version_policy.h"
+#include "server/servables/graph/samples.h"
 #include "server/store/manifest.h"
 
 namespace onnxd {

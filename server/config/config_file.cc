@@ -173,7 +173,8 @@ void ReportIgnored(const inference::ModelConfig& config, FileFindings& findings)
   for (const auto& [key, value] : config.parameters()) parameters.insert(Quoted(key));
   for (const std::string& key : parameters) {
     ignore(true, absl::StrCat("parameter ", key),
-           absl::StrContains(key, "thread") ? "All models share the threads of --threads" : "");
+           absl::StrContains(key, "thread") ? "All models share the threads of --threads"
+                                            : "It is only shown to clients");
   }
 }
 
@@ -195,8 +196,11 @@ TensorConfig ToTensorConfig(const Message& message, FileFindings& findings) {
   return tensor;
 }
 
-VersionPolicy ToVersionPolicy(const inference::ModelVersionPolicy& policy) {
-  if (policy.has_all()) return {.kind = VersionPolicy::Kind::kAll};
+VersionPolicy ToVersionPolicy(const inference::ModelConfig& config) {
+  if (!config.has_version_policy()) return {};
+  const inference::ModelVersionPolicy& policy = config.version_policy();
+  // Triton also serves every version for an empty `version_policy {}`.
+  if (!policy.has_latest() && !policy.has_specific()) return {.kind = VersionPolicy::Kind::kAll};
   if (policy.has_specific()) {
     const auto& versions = policy.specific().versions();
     return {.kind = VersionPolicy::Kind::kSpecific, .versions = {versions.begin(), versions.end()}};
@@ -222,7 +226,7 @@ DynamicBatching ToDynamicBatching(const inference::ModelDynamicBatching& batchin
 ServingConfig ToServingConfig(const inference::ModelConfig& message, FileFindings& findings) {
   ServingConfig config{.from_file = true,
                        .max_batch_size = message.max_batch_size(),
-                       .version_policy = ToVersionPolicy(message.version_policy())};
+                       .version_policy = ToVersionPolicy(message)};
   if (config.max_batch_size < 0) {
     findings.Error("config-malformed", absl::StrFormat("max_batch_size is %d; expected 0 or more",
                                                        config.max_batch_size));
@@ -243,6 +247,9 @@ ServingConfig ToServingConfig(const inference::ModelConfig& message, FileFinding
   for (const inference::ModelOutput& output : message.output()) {
     config.outputs.emplace_back(ToTensorConfig(output, findings)).label_filename =
         file_name("label_filename", output.label_filename());
+  }
+  for (const auto& [key, value] : message.parameters()) {
+    config.parameters[key] = value.string_value();
   }
   if (message.has_dynamic_batching()) {
     config.dynamic_batching = ToDynamicBatching(message.dynamic_batching());

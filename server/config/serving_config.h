@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,12 +15,12 @@ namespace onnxd {
 struct TensorConfig {
   std::string name;
   DType dtype = DType::kUndefined;
-  // The shape on the wire, without the batch axis if max_batch_size is above 0. -1 is a free size.
+  // The shape on the wire, without the batch axis if max_batch_size is above 0. -1 is dynamic.
   // It is {-1} if `any_rank`: neither the graph nor the config gives a shape.
   Shape dims;
   bool any_rank = false;
   // The graph's shape, again without the batch axis, where that differs from `dims`. Both have as
-  // many free sizes, which correspond in order.
+  // many dynamic dimensions, which correspond in order.
   std::optional<Shape> reshape;
 
   // Inputs only. `format` is a number of Triton's ModelInput.Format; it changes nothing.
@@ -50,7 +51,8 @@ struct DynamicBatching {
 };
 
 struct ServingConfig {
-  // False if there is no config.pbtxt. Tensors then keep the graph's shapes.
+  // False if there is no config.pbtxt, and no default stands in for one. Tensors then keep the
+  // graph's shapes.
   bool from_file = false;
   int max_batch_size = 0;
   // What clients are shown. In a loaded version both lists are complete and agree with the graph.
@@ -61,6 +63,17 @@ struct ServingConfig {
   VersionPolicy version_policy;
   std::optional<DynamicBatching> dynamic_batching;
   std::string default_model_filename;
+  // Shown to clients, who keep their own notes here. None changes how the model runs.
+  std::map<std::string, std::string> parameters;
+};
+
+// What stands in for the settings that a config leaves out. See triton_defaults.h.
+struct ConfigDefaults {
+  bool triton_defaults = false;
+  // Triton's default-max-batch-size, or -1 if it is not set. Setting it also turns the defaults on.
+  int64_t default_max_batch_size = -1;
+
+  bool enabled() const { return triton_defaults || default_max_batch_size >= 0; }
 };
 
 }  // namespace onnxd

@@ -18,7 +18,7 @@ std::string ListText(Dims sizes) {
   return sizes.empty() ? "[ ]" : absl::StrCat("[ ", absl::StrJoin(sizes, ", "), " ]");
 }
 
-// Whether a tensor of one shape can be seen as the other, whatever its free sizes are.
+// Whether a tensor of one shape can be seen as the other, whatever its dynamic dimensions are.
 bool SameElements(Dims a, Dims b) {
   const auto runs = [](Dims shape) {
     Shape products = {1};
@@ -139,9 +139,9 @@ class ListFitter {
         absl::StrCat("dims is ", ListText(tensor.dims),
                      tensor.reshape ? absl::StrCat(" with reshape ", ListText(inner)) : "",
                      batched_ ? " after the batch axis" : "");
-    const auto below_free = [](int64_t size) { return size < -1; };
-    if (std::ranges::any_of(tensor.dims, below_free) || std::ranges::any_of(inner, below_free) ||
-        !SameElements(tensor.dims, inner)) {
+    const auto below_dynamic = [](int64_t size) { return size < -1; };
+    if (std::ranges::any_of(tensor.dims, below_dynamic) ||
+        std::ranges::any_of(inner, below_dynamic) || !SameElements(tensor.dims, inner)) {
       return said;
     }
     if (!spec.has_rank) return {};
@@ -185,7 +185,7 @@ void FitConfigToGraph(const ModelSummary& graph, ServingConfig& config, FileFind
   if (fixed != nullptr) {
     findings.Error(
         "config-mismatch",
-        absl::StrFormat("max_batch_size is %d, but %s is %s, whose first size is not free",
+        absl::StrFormat("max_batch_size is %d, but %s is %s, whose first dimension is fixed",
                         config.max_batch_size, Quoted(fixed->name), fixed->TypeString()),
         "Write: max_batch_size: 0");
     // The lines that are suggested next then agree with this advice.

@@ -4,6 +4,7 @@
 #include <ranges>
 #include <set>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "engine/base/status.h"
@@ -15,107 +16,108 @@ namespace {
 
 using State = VersionSet::State;
 
-std::string WhyNotLoaded(const State& state, int64_t version) {
-  if (state.loading != 0 && (version == 0 || version == state.loading)) return "it is loading";
-  for (const auto& [number, failure] : std::views::reverse(state.failures)) {
-    if (version == 0 || number == version) {
-      return absl::StrCat("it did not load: ", ErrorSummary(failure.findings));
-    }
-  }
-  if (state.active == 0) return "it is unloaded";
-  return absl::StrCat("version ", state.active, " is active, and its policy leaves this one out");
-}
+// What Find gave this thread since any model last changed, so that a request takes no lock. The
+// pointers are weak, so an idle thread keeps no unloaded model alive.
+struct FindCache {
+  const Catalog* catalog = nullptr;
+  uint64_t generation = 0;
+  absl::flat_hash_map<std::string, absl::flat_hash_map<int64_t, std::weak_ptr<const ModelVersion>>>
+      found;
+};
 
-IndexEntry Describe(const std::string& name, int64_t version, const State& state) {
-  IndexEntry entry{.name = name, .version = version, .reason = "unloaded"};
-  if (const auto loaded = state.loaded.find(version); loaded != state.loaded.end()) {
-    entry.state = ModelState::kReady;
-    entry.reason.clear();
-    entry.active = version == state.active;
-    entry.findings = loaded->second.version->report.findings;
-  } else if (version != 0 && version == state.loading) {
-    entry.state = ModelState::kLoading;
-    entry.reason.clear();
-    return entry;
+struct NotLoaded {
+  std::string why;
+  // Whether it may load with no help, so that clients should try again.
+  bool transient = false;
+};
+
+NotLoaded WhyNotLoaded(const State& state, int64_t loading, int64_t version) {
+  if (loading != 0 && (version == 0 || version == loading)) return {"it is loading", true};
+  const auto concerns = [&](const auto& failure) {
+    return version == 0 || failure.first == version;
+  };
+  auto failures = state.failures | std::views::reverse | std::views::filter(concerns);
+  if (!failures.empty()) {
+    return {absl::StrCat("it did not load: ", ErrorSummary(failures.front().second.findings)),
+            std::ranges::any_of(failures,
+                                [](const auto& each) { return each.second.retry.transient(); })};
   }
-  auto failure = state.failures.find(version);
-  if (failure == state.failures.end()) failure = state.failures.find(0);
-  if (failure != state.failures.end()) {
-    entry.findings = failure->second.findings;
-    entry.reason = ErrorSummary(entry.findings);
-  }
-  return entry;
+  if (state.active == 0) return {"it is unloaded"};
+  return {absl::StrCat("version ", state.active, " is active, and its policy leaves this one out")};
 }
 
 }  // namespace
 
-Override Catalog::Entry::override() const {
-  const std::lock_guard lock(override_mutex_);
+Override CatalogEntry::override() const {
+  const absl::MutexLock lock(override_mutex_);
   return override_;
 }
 
-void Catalog::Entry::set_override(Override value) {
-  const std::lock_guard lock(override_mutex_);
+void CatalogEntry::set_override(Override value) {
+  const absl::MutexLock lock(override_mutex_);
   std::swap(override_, value);
 }
 
-Catalog::Catalog(const RegistryOptions& options, const Store& store, const VersionLoader& loader,
-                 const RegistryHooks& hooks)
-    : options_(options), store_(store), loader_(loader), hooks_(hooks) {}
+Catalog::Catalog(const RegistryOptions& options, const Repositories& repositories,
+                 const VersionLoader& loader, const std::atomic<bool>& stopping)
+    : options_(options), repositories_(repositories), loader_(loader), stopping_(stopping) {}
 
-std::shared_ptr<Catalog::Entry> Catalog::Lookup(std::string_view name) const {
-  const std::shared_lock lock(mutex_);
+std::shared_ptr<CatalogEntry> Catalog::Lookup(std::string_view name) const {
+  const absl::ReaderMutexLock lock(mutex_);
   const auto found = entries_.find(name);
   return found == entries_.end() ? nullptr : found->second;
 }
 
-std::vector<std::shared_ptr<Catalog::Entry>> Catalog::Entries() const {
-  const std::shared_lock lock(mutex_);
+std::vector<std::shared_ptr<CatalogEntry>> Catalog::Entries() const {
+  const absl::ReaderMutexLock lock(mutex_);
   const auto entries = std::views::values(entries_);
   return {entries.begin(), entries.end()};
 }
 
-Catalog::Turn Catalog::TakeTurn(std::string_view name, bool wait) {
+LockedEntry Catalog::Lock(std::string_view name, bool wait) {
   while (true) {
-    Turn turn{.entry = Lookup(name)};
-    if (turn.entry == nullptr) {
+    LockedEntry model{.entry = Lookup(name)};
+    if (model.entry == nullptr) {
       const bool wanted = options_.control_mode != ControlMode::kExplicit;
-      auto fresh = std::make_shared<Entry>(std::string(name), loader_, hooks_, wanted);
-      const std::lock_guard lock(mutex_);
-      turn.entry = entries_.emplace(name, std::move(fresh)).first->second;
+      auto fresh = std::make_shared<CatalogEntry>(std::string(name), loader_, stopping_, wanted);
+      const absl::MutexLock lock(mutex_);
+      model.entry = entries_.emplace(name, std::move(fresh)).first->second;
     }
-    turn.lock = std::unique_lock(turn->turn_, std::defer_lock);
+    model.lock = std::unique_lock(model->change_mutex_, std::defer_lock);
     if (wait) {
-      turn.lock.lock();
-    } else if (!turn.lock.try_lock()) {
+      model.lock.lock();
+    } else if (!model.lock.try_lock()) {
       return {};
     }
-    if (!turn->forgotten_) return turn;
+    if (!model->forgotten_) return model;
   }
 }
 
-absl::Status Catalog::Update(Turn& turn, VersionSet::Extras extras) {
-  const absl::StatusOr<StoredModel> stored = Read(turn->name, turn->override());
+absl::Status Catalog::Update(LockedEntry& model, VersionSet::UpdateOptions options) {
+  const absl::StatusOr<StoredModel> stored = Read(model->name, model->override());
   if (absl::IsNotFound(stored.status())) {
-    turn->served.Clear({});
-    if (!std::exchange(turn->forgotten_, true)) {
-      const std::lock_guard lock(mutex_);
-      entries_.erase(turn->name);
+    model->served.Clear({});
+    if (!std::exchange(model->forgotten_, true)) {
+      const absl::MutexLock lock(mutex_);
+      entries_.erase(model->name);
     }
-  } else if (!turn->wanted) {
-    turn->served.Clear(stored.value_or(StoredModel{}));
+  } else if (!model->wanted) {
+    model->served.Clear(stored.value_or(StoredModel{}));
   } else if (!stored.ok()) {
-    turn->served.NoteUnreadable(stored.status());
+    model->served.NoteUnreadable(stored.status());
   } else {
-    turn->served.Update(*stored, std::move(extras));
+    model->served.Update(*stored, std::move(options));
   }
   return stored.status();
 }
 
 absl::StatusOr<StoredModel> Catalog::Read(std::string_view name, const Override& override) const {
   const auto extra = options_.extra_models.find(std::string(name));
-  absl::StatusOr<StoredModel> stored = override.files ? StoredModel{} : store_.Read(name);
+  absl::StatusOr<StoredModel> stored = override.files ? StoredModel{} : repositories_.Read(name);
   if (override.files != nullptr) {
+    // Its files are staged in the repository, and go out of reach with it.
+    ASSIGN_OR_RETURN(const FileInfo staged, Stat(override.files->path()));
+    if (!staged.is_folder()) return absl::UnavailableError("its staged files are out of reach");
     ASSIGN_OR_RETURN(stored->source, ReadModelFolder(name, override.files->path()));
   } else if (absl::IsNotFound(stored.status()) && extra != options_.extra_models.end()) {
     ASSIGN_OR_RETURN(stored.emplace().source, ReadModelAt(name, extra->second));
@@ -125,44 +127,77 @@ absl::StatusOr<StoredModel> Catalog::Read(std::string_view name, const Override&
 }
 
 std::vector<std::string> Catalog::Names() const {
-  const auto on_disk = store_.layout().Names().value_or(std::vector<std::string>());
+  const std::vector<std::string> on_disk = repositories_.Names();
   std::set<std::string> names(on_disk.begin(), on_disk.end());
   for (const auto& [name, path] : options_.extra_models) names.insert(name);
   for (const auto& entry : Entries()) names.insert(entry->name);
   return {names.begin(), names.end()};
 }
 
+std::vector<std::string> Catalog::NamesToRetry() const {
+  std::vector<std::string> names;
+  for (const auto& entry : Entries()) {
+    const std::shared_ptr<const State> state = entry->served.state();
+    const auto is_due = [](const auto& failure) { return failure.second.retry.IsDue(); };
+    if (std::ranges::any_of(state->failures, is_due)) names.push_back(entry->name);
+  }
+  return names;
+}
+
 absl::StatusOr<ModelVersionPtr> Catalog::Find(std::string_view name, int64_t version) const {
+  thread_local FindCache cache;
+  // Read before the lookup, so that a change during it makes the result stale.
+  const uint64_t generation = VersionSet::Generation();
+  if (cache.catalog != this || cache.generation != generation) cache = {this, generation};
+  if (const auto versions = cache.found.find(name); versions != cache.found.end()) {
+    if (const auto cached = versions->second.find(version); cached != versions->second.end()) {
+      if (ModelVersionPtr model = cached->second.lock()) return model;
+    }
+  }
+  absl::StatusOr<ModelVersionPtr> model = FindUncached(name, version);
+  if (model.ok()) cache.found[name][version] = *model;
+  return model;
+}
+
+absl::StatusOr<ModelVersionPtr> Catalog::FindUncached(std::string_view name,
+                                                      int64_t version) const {
   const auto unknown = [&](std::string_view why) {
     return absl::NotFoundError(absl::StrCat("Request for unknown model: ", Quoted(name), " ", why));
   };
-  const std::shared_ptr<Entry> entry = Lookup(name);
-  if (entry == nullptr) {
-    constexpr size_t kShown = 10;
-    std::vector<std::string> names;
-    for (const auto& other : Entries()) {
-      if (other->served.state()->active == 0) continue;
-      names.push_back(names.size() < kShown ? Quoted(other->name) : "...");
-      if (names.size() > kShown) break;
-    }
-    return unknown(
-        names.empty() ? "is not found; no model is loaded"
-                      : absl::StrCat("is not found; this server has ", absl::StrJoin(names, ", ")));
-  }
+  const std::shared_ptr<CatalogEntry> entry = Lookup(name);
+  if (entry == nullptr) return unknown("is not found; " + SomeLoadedNames());
+  // Read first, since a load publishes its state and only then stops counting as one.
+  const int64_t loading = entry->served.loading();
   const std::shared_ptr<const State> state = entry->served.state();
   const auto loaded = state->loaded.find(version == 0 ? state->active : version);
   if (loaded != state->loaded.end()) return loaded->second.version;
-  if (version == 0) {
-    return unknown(absl::StrCat("has no available versions: ", WhyNotLoaded(*state, 0)));
-  }
-  if (!state->stored.contains(version)) {
+
+  // While the model's folder cannot be read, nobody knows which versions it has.
+  const auto unreadable = state->failures.find(0);
+  const bool in_doubt = unreadable != state->failures.end() && unreadable->second.retry.transient();
+  const bool stored = state->stored.contains(version);
+  if (version != 0 && !stored && !in_doubt) {
     return unknown(absl::StrCat(
         "version ", version, " is not found",
         state->active == 0 ? "" : absl::StrCat("; version ", state->active, " is active")));
   }
-  return absl::UnavailableError(absl::StrFormat("model %s version %d is not ready: %s",
-                                                Quoted(name), version,
-                                                WhyNotLoaded(*state, version)));
+  const auto [why, transient] = WhyNotLoaded(*state, loading, stored ? version : 0);
+  if (version == 0 && !transient) return unknown(absl::StrCat("has no available versions: ", why));
+  return absl::UnavailableError(absl::StrCat("model ", Quoted(name),
+                                             version == 0 ? "" : absl::StrCat(" version ", version),
+                                             " is not ready: ", why));
+}
+
+std::string Catalog::SomeLoadedNames() const {
+  constexpr size_t kShown = 10;
+  std::vector<std::string> names;
+  const absl::ReaderMutexLock lock(mutex_);
+  for (const auto& [name, entry] : entries_) {
+    if (entry->served.state()->active == 0) continue;
+    names.push_back(names.size() < kShown ? Quoted(name) : "...");
+    if (names.size() > kShown) break;
+  }
+  return names.empty() ? "no model is loaded" : "this server has " + absl::StrJoin(names, ", ");
 }
 
 std::vector<ModelVersionPtr> Catalog::Loaded(std::string_view name) const {
@@ -176,49 +211,44 @@ std::vector<ModelVersionPtr> Catalog::Loaded(std::string_view name) const {
 }
 
 bool Catalog::AllReady() const {
-  return std::ranges::all_of(
-      Entries(), [](const auto& entry) { return entry->served.state()->failures.empty(); });
+  return std::ranges::all_of(Entries(), [](const auto& entry) {
+    const std::shared_ptr<const State> state = entry->served.state();
+    // Replicas share their store, so an outage of it would take all of them out of service.
+    return std::ranges::all_of(state->failures, [&](const auto& failure) {
+      return state->active != 0 && failure.second.retry.transient();
+    });
+  });
 }
 
-bool Catalog::HasNews(std::string_view name) const {
-  const std::shared_ptr<Entry> entry = Lookup(name);
+bool Catalog::AnyLoadFailing() const {
+  return std::ranges::any_of(
+      Entries(), [](const auto& entry) { return !entry->served.state()->failures.empty(); });
+}
+
+bool Catalog::IsLoading(std::string_view name) const {
+  const std::shared_ptr<CatalogEntry> entry = Lookup(name);
+  return entry != nullptr && entry->served.loading() != 0;
+}
+
+bool Catalog::ChangedOnDisk(std::string_view name) const {
+  const std::shared_ptr<CatalogEntry> entry = Lookup(name);
   if (entry != nullptr && !entry->wanted) return false;
+  if (entry != nullptr && entry->served.loading() != 0) return true;
   const absl::StatusOr<StoredModel> stored = Read(name, entry ? entry->override() : Override{});
   if (!stored.ok()) return false;
   if (entry == nullptr) return true;
   const std::shared_ptr<const State> state = entry->served.state();
-  return state->loading != 0 || state->pin != stored->pin ||
+  return entry->served.loading() != 0 || state->pin != stored->pin ||
          !std::ranges::equal(state->stored, std::views::keys(stored->source.versions));
-}
-
-void Catalog::AddToIndex(const std::string& name, std::vector<IndexEntry>& index) const {
-  const std::shared_ptr<Entry> entry = Lookup(name);
-  const auto state = entry ? entry->served.state() : std::make_shared<const State>();
-  const StoredModel stored =
-      Read(name, entry ? entry->override() : Override{}).value_or(StoredModel{});
-  std::set<int64_t> versions;
-  for (const auto& [version, source] : stored.source.versions) versions.insert(version);
-  for (const auto& [version, loaded] : state->loaded) versions.insert(version);
-  if (versions.empty() && (!stored.source.name.empty() || !state->failures.empty())) {
-    versions.insert(0);
-  }
-  for (const int64_t version : versions) {
-    IndexEntry& described = index.emplace_back(Describe(name, version, *state));
-    const auto source = stored.source.versions.find(version);
-    if (source == stored.source.versions.end()) continue;
-    const Stamp stamp = StampOf(source->second);
-    described.pinned = version == stored.pin;
-    described.bytes = stamp.bytes;
-    described.modified = stamp.modified;
-    described.sha256 =
-        ReadManifest(source->second.folder).value_or(Manifest{})[std::string(kModelFile)];
-  }
 }
 
 std::vector<IndexEntry> Catalog::Index(std::string_view name) const {
   std::vector<IndexEntry> index;
   for (const std::string& each : name.empty() ? Names() : std::vector{std::string(name)}) {
-    AddToIndex(each, index);
+    const std::shared_ptr<CatalogEntry> entry = Lookup(each);
+    const StoredModel stored =
+        Read(each, entry ? entry->override() : Override{}).value_or(StoredModel{});
+    AddToIndex(each, stored, entry ? &entry->served : nullptr, index);
   }
   return index;
 }

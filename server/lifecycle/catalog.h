@@ -1,18 +1,21 @@
+// Every model that the registry knows, and what is loaded of each.
 #pragma once
 
 #include <atomic>
-#include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <shared_mutex>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "absl/base/thread_annotations.h"
+#include "absl/synchronization/mutex.h"
+#include "server/lifecycle/model_index.h"
+#include "server/lifecycle/registry_options.h"
 #include "server/lifecycle/version_set.h"
-#include "server/store/store.h"
+#include "server/store/repositories.h"
 
 namespace onnxd {
 
@@ -22,71 +25,84 @@ struct Override {
   std::shared_ptr<StagingFolder> files;
 };
 
-// Every model that the registry knows, and what the store holds for each. Thread-safe.
+class CatalogEntry {
+ public:
+  CatalogEntry(std::string name, const VersionLoader& loader, const std::atomic<bool>& stopping,
+               bool wanted)
+      : name(std::move(name)), served(this->name, loader, stopping), wanted(wanted) {}
+
+  Override override() const;
+  void set_override(Override value);
+
+  const std::string name;
+  VersionSet served;
+  // Whether it should be loaded.
+  std::atomic<bool> wanted;
+
+ private:
+  friend class Catalog;
+
+  // The per-model lock. A LockedEntry holds it across calls, where the analysis cannot follow.
+  absl::Mutex change_mutex_;
+  // Set, under that lock, once the entry has left the catalog.
+  bool forgotten_ = false;
+  mutable absl::Mutex override_mutex_;
+  Override override_ ABSL_GUARDED_BY(override_mutex_);
+};
+
+// An entry with its per-model lock, which every change to the model needs. Lookups do not.
+struct LockedEntry {
+  std::shared_ptr<CatalogEntry> entry;
+  std::unique_lock<absl::Mutex> lock;
+
+  CatalogEntry* operator->() const { return entry.get(); }
+};
+
+// Thread-safe. The const methods never wait for a load.
 class Catalog {
  public:
-  class Entry {
-   public:
-    Entry(std::string name, const VersionLoader& loader, const RegistryHooks& hooks, bool wanted)
-        : name(std::move(name)), served(this->name, loader, hooks), wanted(wanted) {}
-
-    Override override() const;
-    void set_override(Override value);
-
-    const std::string name;
-    VersionSet served;
-    // Whether it should be loaded.
-    std::atomic<bool> wanted;
-
-   private:
-    friend class Catalog;
-
-    std::mutex turn_;
-    bool forgotten_ = false;  // Guarded by turn_.
-    mutable std::mutex override_mutex_;
-    Override override_;
-  };
-
-  // The right to change one model.
-  struct Turn {
-    std::shared_ptr<Entry> entry;
-    std::unique_lock<std::mutex> lock;
-
-    Entry* operator->() const { return entry.get(); }
-  };
-
   // The arguments must outlive the catalog.
-  Catalog(const RegistryOptions& options, const Store& store, const VersionLoader& loader,
-          const RegistryHooks& hooks);
+  Catalog(const RegistryOptions& options, const Repositories& repositories,
+          const VersionLoader& loader, const std::atomic<bool>& stopping);
 
-  // Makes the entry if there is none. With `wait` off, the turn is empty if somebody else has it.
-  Turn TakeTurn(std::string_view name, bool wait = true);
+  // Makes the entry if there is none. With `wait` off, the result is empty if the lock is taken.
+  LockedEntry Lock(std::string_view name, bool wait = true);
+
   // Brings the model in step with the disk, and forgets it if it is not there. Gives what kept it
   // from being read, and not what kept it from loading.
-  absl::Status Update(Turn& turn, VersionSet::Extras extras = {});
+  absl::Status Update(LockedEntry& model, VersionSet::UpdateOptions options = {});
 
   absl::StatusOr<StoredModel> Read(std::string_view name, const Override& override = {}) const;
+
   // Those on disk, and those known.
   std::vector<std::string> Names() const;
+  // Those with a failed load that is due to be tried again.
+  std::vector<std::string> NamesToRetry() const;
 
   // As Registry's.
   absl::StatusOr<ModelVersionPtr> Find(std::string_view name, int64_t version) const;
   std::vector<ModelVersionPtr> Loaded(std::string_view name) const;
   bool AllReady() const;
-  bool HasNews(std::string_view name) const;
+  bool AnyLoadFailing() const;
+  bool IsLoading(std::string_view name) const;
+  bool ChangedOnDisk(std::string_view name) const;
   std::vector<IndexEntry> Index(std::string_view name) const;
 
  private:
-  std::shared_ptr<Entry> Lookup(std::string_view name) const;
-  std::vector<std::shared_ptr<Entry>> Entries() const;
-  void AddToIndex(const std::string& name, std::vector<IndexEntry>& index) const;
+  std::shared_ptr<CatalogEntry> Lookup(std::string_view name) const;
+  std::vector<std::shared_ptr<CatalogEntry>> Entries() const;
+  absl::StatusOr<ModelVersionPtr> FindUncached(std::string_view name, int64_t version) const;
+  // For a message about an unknown name: a few of the models that are loaded.
+  std::string SomeLoadedNames() const;
 
   const RegistryOptions& options_;
-  const Store& store_;
+  const Repositories& repositories_;
   const VersionLoader& loader_;
-  const RegistryHooks& hooks_;
-  mutable std::shared_mutex mutex_;
-  std::map<std::string, std::shared_ptr<Entry>, std::less<>> entries_;  // Guarded by mutex_.
+  const std::atomic<bool>& stopping_;
+
+  mutable absl::Mutex mutex_;
+  std::map<std::string, std::shared_ptr<CatalogEntry>, std::less<>> entries_
+      ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace onnxd

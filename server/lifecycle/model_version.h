@@ -4,8 +4,8 @@
 #include <memory>
 #include <string>
 
-#include "engine/model.h"
-#include "server/config/serving_config.h"
+#include "engine/graph/report.h"
+#include "server/servables/servable.h"
 
 namespace onnxd {
 
@@ -14,12 +14,13 @@ namespace onnxd {
 struct ModelVersion {
   std::string name;
   int64_t version = 0;
-  std::shared_ptr<const Model> model;
-  ServingConfig config;
   // The model's report, with the findings about its config and labels added.
   Report report;
-  // Whatever RegistryHooks::attach returned: a place for the queue and the statistics.
-  std::shared_ptr<void> attachment;
+  std::shared_ptr<Servable> servable;
+  // Shared with the earlier and later loads of this version.
+  std::shared_ptr<ModelStats> stats;
+
+  const ServingConfig& config() const { return servable->signature(); }
 };
 
 using ModelVersionPtr = std::shared_ptr<const ModelVersion>;

@@ -7,18 +7,22 @@
 
 namespace onnxd {
 
-std::vector<CheckedVersion> CheckVersions(const StoredModel& stored, const VersionLoader& loader) {
+std::vector<CheckedVersion> CheckVersions(const StoredModel& stored, const VersionLoader& loader,
+                                          const RunControl& control) {
   VersionRequest request{.model = stored.source,
                          .version = LeadingVersion(stored.source, stored.pin),
                          .config_json = stored.config_json,
-                         .serve = false};
+                         .serve = false,
+                         .control = control};
   std::vector<CheckedVersion> checked;
   const auto check = [&](int64_t version) {
     request.version = version;
     checked.push_back({stored.source.name, version, loader.Load(request).report});
     return true;
   };
-  SelectVersions(stored.source, PeekConfig(request).version_policy, stored.pin, check);
+  // If the config cannot be read, the load of the leading version reports that.
+  SelectVersions(stored.source, loader.ReadPolicy(request).value_or(VersionPolicy{}), stored.pin,
+                 check);
   if (checked.empty()) check(0);
   return checked;
 }

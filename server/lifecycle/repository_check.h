@@ -19,7 +19,8 @@ struct CheckedVersion {
 };
 
 // The versions that the model's policy asks for, the active one first.
-std::vector<CheckedVersion> CheckVersions(const StoredModel& stored, const VersionLoader& loader);
+std::vector<CheckedVersion> CheckVersions(const StoredModel& stored, const VersionLoader& loader,
+                                          const RunControl& control = {});
 
 struct CheckedRepository {
   // Those that concern no one model.

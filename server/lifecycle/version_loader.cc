@@ -1,14 +1,11 @@
 #include "server/lifecycle/version_loader.h"
 
-#include <utf8_validity.h>
-
 #include <algorithm>
 #include <vector>
 
-#include "absl/strings/str_split.h"
+#include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/config/config_file.h"
-#include "server/config/validate.h"
 #include "server/store/findings.h"
 #include "server/store/manifest.h"
 
@@ -16,170 +13,164 @@ namespace onnxd {
 namespace {
 
 constexpr int64_t kMaxConfigBytes = 4 << 20;
-// For all of a version's outputs together, which may all name one file.
-constexpr int64_t kMaxLabelBytes = 128 << 20;
 
-FileFindings ConfigFindings(const VersionRequest& request, std::vector<Finding>& list) {
-  return {request.config_json ? "config" : kConfigFile, list};
-}
+// Both are empty if the version has no config.
+struct ConfigLocation {
+  Path folder;
+  // Relative to the folder.
+  std::string file;
+};
 
-// The default config if there is none, and nothing if it cannot be read.
-std::optional<ServingConfig> ReadConfig(const VersionRequest& request, std::vector<Finding>& list) {
-  FileFindings findings = ConfigFindings(request, list);
-  // A model outside a repository is named by whoever starts the server.
-  const std::string_view name = request.model.in_store ? request.model.name : std::string_view();
-  if (request.config_json) {
-    if (std::ssize(*request.config_json) > kMaxConfigBytes) {
-      findings.Error("config-malformed",
-                     absl::StrCat("it is larger than ", HumanBytes(kMaxConfigBytes)));
-      return std::nullopt;
+absl::StatusOr<ConfigLocation> FindConfig(const ModelFolder& model, int64_t version,
+                                          std::string_view config_name, UsedFiles& files) {
+  std::vector<Path> folders;
+  const auto source = model.versions.find(version);
+  if (source != model.versions.end() && source->second.loose_file.empty()) {
+    folders.push_back(source->second.folder);
+  }
+  if (!model.folder.empty()) folders.push_back(model.folder);
+  std::vector<std::string> names;
+  if (!config_name.empty()) names.push_back(absl::StrCat("configs/", config_name, ".pbtxt"));
+  names.emplace_back(kConfigFile);
+  for (const Path& folder : folders) {
+    for (const std::string& name : names) {
+      ASSIGN_OR_RETURN(const FileInfo info, files.Add(folder / name));
+      if (info.is_file()) return ConfigLocation{folder, name};
     }
-    return ParseConfig(*request.config_json, ConfigSyntax::kJson, name, findings);
   }
-  const Path folder = ConfigFolder(request.model, request.version);
-  if (folder.empty()) return ServingConfig{};
-  const absl::StatusOr<std::string> text = ReadFile(folder / kConfigFile, kMaxConfigBytes);
-  if (text.ok()) return ParseConfig(*text, ConfigSyntax::kText, name, findings);
-  findings.Error("config-malformed", text.status().message());
-  return std::nullopt;
+  return ConfigLocation{};
 }
 
-// Takes what the labels cost off `bytes_left`, and reads no further once that is below zero.
-void ReadLabels(const VersionRequest& request, TensorConfig& output, int64_t& bytes_left,
-                std::vector<Finding>& list) {
-  FileFindings findings(output.label_filename, list);
-  const auto afford = [&](int64_t bytes) {
-    bytes_left -= bytes;
-    if (bytes_left >= 0) return true;
-    findings.Error("labels-unreadable",
-                   absl::StrCat("the model's labels take more than ", HumanBytes(kMaxLabelBytes)));
-    return false;
-  };
+struct VersionConfig {
+  // The default if there is none, and nothing if it cannot be read.
+  std::optional<ServingConfig> config;
+  // What findings call it, and where its labels are.
+  std::string name;
+  Path folder;
+};
+
+VersionConfig ReadConfig(const VersionRequest& request, std::string_view config_name,
+                         std::vector<Finding>& list, UsedFiles& files) {
+  const ModelFolder& model = request.model;
+  const absl::StatusOr<ConfigLocation> found =
+      FindConfig(model, request.version, config_name, files);
+  const ConfigLocation location = found.value_or(ConfigLocation{});
+  VersionConfig read{.name = location.file, .folder = location.folder};
+  if (read.name.empty()) read.name = kConfigFile;
+  if (request.config_json) read.name = "config";
   // A config that came with the load call has its labels where a config.pbtxt would.
-  Path folder = ConfigFolder(request.model, request.version);
-  if (folder.empty()) folder = request.model.folder;
-  if (folder.empty()) folder = request.model.versions.at(request.version).folder;
-  const Path file = folder / output.label_filename;
-  std::error_code error;
-  const uintmax_t size = std::filesystem::file_size(file, error);
-  if (!error && !afford(static_cast<int64_t>(size))) return;
-  const absl::StatusOr<std::string> text = ReadTextFile(file);
-  if (!text.ok()) {
-    findings.Error(
-        "labels-unreadable",
-        absl::StrCat("the labels of output ", Quoted(output.name), ": ", text.status().message()),
-        absl::IsNotFound(text.status()) ? "The file belongs beside config.pbtxt" : "");
-    return;
+  if (read.folder.empty()) read.folder = model.folder;
+  if (read.folder.empty() && model.versions.contains(request.version)) {
+    read.folder = model.versions.at(request.version).folder;
   }
-  const std::string_view lines = absl::StripTrailingAsciiWhitespace(*text);
-  // Each label costs a string, however short its line.
-  const int64_t count = std::ranges::count(lines, '\n') + 1;
-  if (!afford(count * int64_t{sizeof(std::string)})) return;
-  if (lines.empty()) {
-    findings.Warning("config-ignored", "the label file is empty", "Classes get no labels");
-    return;
+
+  FileFindings findings(read.name, list);
+  // A model outside a repository is named by whoever starts the server.
+  const std::string_view name = model.in_store ? model.name : std::string_view();
+  if (!found.ok()) {
+    findings.Fail("config-malformed", found.status());
+  } else if (request.config_json && std::ssize(*request.config_json) > kMaxConfigBytes) {
+    findings.Error("config-malformed",
+                   absl::StrCat("it is larger than ", HumanBytes(kMaxConfigBytes)));
+  } else if (request.config_json) {
+    read.config = ParseConfig(*request.config_json, ConfigSyntax::kJson, name, findings);
+  } else if (location.file.empty()) {
+    read.config.emplace();
+  } else if (auto text = ReadFile(location.folder / location.file, kMaxConfigBytes); text.ok()) {
+    read.config = ParseConfig(*text, ConfigSyntax::kText, name, findings);
+  } else {
+    findings.Fail("config-malformed", text.status());
   }
-  output.labels.reserve(count);
-  for (const std::string_view line : absl::StrSplit(lines, '\n')) {
-    const std::string_view label = output.labels.emplace_back(absl::StripAsciiWhitespace(line));
-    if (utf8_range::IsStructurallyValid(label)) continue;
-    findings.Error(
-        "labels-unreadable",
-        absl::StrFormat("line %d, %s, is not UTF-8", output.labels.size(), Quoted(label)),
-        "Save the file as UTF-8");
-    return;
-  }
+  return read;
 }
 
-// Where the model is, or nothing if findings say why there is none to read.
-std::optional<Path> ModelFile(const VersionRequest& request, const ServingConfig& config,
-                              std::vector<Finding>& list) {
-  const auto source = request.model.versions.find(request.version);
-  absl::StatusOr<Path> file =
-      source == request.model.versions.end()
-          ? absl::NotFoundError(
-                "the model has no version folder, such as 1/, that its policy takes")
-          : FindModelFile(source->second, config.default_model_filename);
-  if (!file.ok()) {
-    // A model for another backend has no ONNX file, and that was said already.
-    const bool explained = std::ranges::count(list, "unsupported-config", &Finding::code) > 0;
-    if (!explained)
-      FileFindings(kModelFile, list).Error("model-file-missing", file.status().message());
-    return std::nullopt;
+// They are errors if the model has no other version.
+void ReportMisnumbered(const ModelFolder& model, std::vector<Finding>& list) {
+  constexpr std::string_view kMessage = "this folder is not a version";
+  constexpr std::string_view kAdvice = "Rename it: versions start at 1, with no zero in front";
+  constexpr size_t kShown = 10;
+  for (size_t i = 0; i < std::min(model.misnumbered.size(), kShown); ++i) {
+    FileFindings findings(model.misnumbered[i], list);
+    if (model.versions.empty()) {
+      findings.Error("model-file-missing", kMessage, kAdvice);
+    } else {
+      findings.Warning("version-not-served", kMessage, kAdvice);
+    }
   }
-  if (IsFile(source->second.folder / "mapping_config.json")) {
-    FileFindings("mapping_config.json", list)
-        .Warning("config-ignored", "OpenVINO Model Server's tensor names are not read",
-                 "Clients must use the names in the graph");
-  }
-  return *std::move(file);
-}
-
-void Append(std::vector<Finding>& list, const std::vector<Finding>& more) {
-  list.insert(list.end(), more.begin(), more.end());
 }
 
 }  // namespace
 
-VersionLoader::VersionLoader(LoadOptions options, TrialRunner run)
-    : options_(std::move(options)), run_(std::move(run)) {
-  if (run_) return;
-  run_ = [](const Model& model, std::span<const NamedValue> inputs, const RunOptions& options) {
-    return model.Run(inputs, options);
-  };
-}
+VersionLoader::VersionLoader(ServableOptions options, std::string config_name)
+    : options_(std::move(options)), config_name_(std::move(config_name)) {}
 
-ModelVersion VersionLoader::Load(const VersionRequest& request) const {
-  ModelVersion loaded{.name = request.model.name, .version = request.version};
+LoadedVersion VersionLoader::Load(const VersionRequest& request) const {
+  LoadedVersion loaded;
+  loaded.name = request.model.name;
+  loaded.version = request.version;
+  loaded.stats = request.stats != nullptr ? request.stats : std::make_shared<ModelStats>();
+  LoadInto(request, loaded);
+
   std::vector<Finding>& findings = loaded.report.findings;
-  const auto source = request.model.versions.find(request.version);
-  if (request.verify && source != request.model.versions.end()) {
-    findings = FindDamage(source->second.folder);
-    if (!findings.empty()) return loaded;
+  if (const absl::Status stopped = request.control.Check(); !stopped.ok()) {
+    // Whatever was found after the stop may be its effect.
+    loaded.servable = nullptr;
+    findings.clear();
+    FileFindings(kModelFile, findings).Error("load-cancelled", "the load was stopped");
+  } else if (loaded.servable != nullptr && loaded.files.Changed()) {
+    // It may be a mix of two models, or not what was verified.
+    loaded.servable = nullptr;
+    FileFindings(kModelFile, findings)
+        .Error("store-unreadable", "the version's files changed while they were being read");
   }
-  const std::optional<ServingConfig> config = ReadConfig(request, findings);
-  if (config) loaded.config = *config;
-  const std::optional<Path> file = ModelFile(request, loaded.config, findings);
-  if (!file) return loaded;
-
-  const Path& folder = source->second.folder;
-  const bool samples = request.run_samples && !NumberedFiles(folder, kSamplePrefix, "").empty();
-  LoadResult result = (request.serve || samples) && !HasErrors(findings)
-                          ? onnxd::Load(*file, options_)
-                          : LoadResult{.report = Check(*file, options_)};
-  const std::vector<Finding> about_config = std::exchange(findings, {});
-  loaded.report = std::move(result.report);
-  const bool graph_is_known = !HasErrors(findings);
-  Append(findings, about_config);
-  if (config && graph_is_known) {
-    FileFindings config_findings = ConfigFindings(request, findings);
-    FitConfigToGraph(loaded.report.summary, loaded.config, config_findings);
-  }
-  int64_t label_bytes_left = kMaxLabelBytes;
-  for (TensorConfig& output : loaded.config.outputs) {
-    if (output.label_filename.empty() || label_bytes_left < 0) continue;
-    ReadLabels(request, output, label_bytes_left, findings);
-  }
-  if (result.model == nullptr) return loaded;
-  if (samples) Append(findings, CheckSamples(*result.model, folder, run_));
-  if (HasErrors(findings) || !request.serve) return loaded;
-  if (!samples) WarmUp(*result.model, run_);
-  loaded.model = std::move(result.model);
   return loaded;
 }
 
-Path ConfigFolder(const ModelFolder& model, int64_t version) {
-  const auto source = model.versions.find(version);
-  if (source != model.versions.end() && source->second.loose_file.empty() &&
-      IsFile(source->second.folder / kConfigFile)) {
-    return source->second.folder;
+void VersionLoader::LoadInto(const VersionRequest& request, LoadedVersion& loaded) const {
+  std::vector<Finding>& findings = loaded.report.findings;
+  VersionConfig read = ReadConfig(request, config_name_, findings, loaded.files);
+  if (!request.report_everything && HasErrors(findings)) return;
+  const auto source = request.model.versions.find(request.version);
+  if (request.verify && source != request.model.versions.end()) {
+    std::vector<Finding> damage = FindDamage(source->second.folder, request.control, &loaded.files);
+    if (!damage.empty()) {
+      findings = std::move(damage);
+      return;
+    }
   }
-  return !model.folder.empty() && IsFile(model.folder / kConfigFile) ? model.folder : Path();
+  ReportMisnumbered(request.model, findings);
+  if (request.model.versions.empty() && !request.model.misnumbered.empty()) return;
+  loaded.servable = LoadServable({.model = request.model,
+                                  .version = request.version,
+                                  .config = std::move(read.config),
+                                  .config_name = read.name,
+                                  .config_folder = read.folder,
+                                  .run_samples = request.run_samples,
+                                  .serve = request.serve,
+                                  .stats = loaded.stats,
+                                  .control = request.control},
+                                 options_, loaded.report, loaded.files);
+}
+
+absl::StatusOr<VersionPolicy> VersionLoader::ReadPolicy(const VersionRequest& request) const {
+  std::vector<Finding> findings;
+  UsedFiles files;
+  const VersionConfig read = ReadConfig(request, config_name_, findings, files);
+  if (read.config) return read.config->version_policy;
+  const auto unreadable = std::ranges::find(findings, "store-unreadable", &Finding::code);
+  if (unreadable != findings.end()) return absl::UnavailableError(unreadable->message);
+  return VersionPolicy{};
+}
+
+Path ConfigFolder(const ModelFolder& model, int64_t version) {
+  UsedFiles files;
+  return FindConfig(model, version, "", files).value_or(ConfigLocation{}).folder;
 }
 
 ServingConfig PeekConfig(const VersionRequest& request) {
-  std::vector<Finding> ignored;
-  return ReadConfig(request, ignored).value_or(ServingConfig{});
+  std::vector<Finding> findings;
+  UsedFiles files;
+  return ReadConfig(request, "", findings, files).config.value_or(ServingConfig{});
 }
 
 }  // namespace onnxd

@@ -3,13 +3,15 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 
-#include "engine/model.h"
+#include "absl/status/statusor.h"
 #include "server/lifecycle/model_version.h"
-#include "server/servables/graph/samples.h"
+#include "server/servables/load_servable.h"
 #include "server/store/layout.h"
+#include "server/store/used_files.h"
 
 namespace onnxd {
 
@@ -22,21 +24,37 @@ struct VersionRequest {
   // Off for files that were hashed a moment ago, as they arrived.
   bool verify = true;
   bool run_samples = false;
-  // Off, only the report is wanted, and no model comes back.
+  // Off, only the report is wanted, and no servable comes back.
   bool serve = true;
+  // Off, an error in the config ends the load, and the model's own faults go unreported.
+  bool report_everything = true;
+  // Those of an earlier load of this version, if there was one.
+  std::shared_ptr<ModelStats> stats;
+  // Stops the load.
+  RunControl control;
+};
+
+// The outcome of one load. Every failure is a finding, and leaves the servable null.
+struct LoadedVersion : ModelVersion {
+  UsedFiles files;
 };
 
 class VersionLoader {
  public:
-  // With no `run`, trial runs happen on the calling thread.
-  explicit VersionLoader(LoadOptions options, TrialRunner run = {});
+  // With a `config_name`, configs/<config_name>.pbtxt is preferred to config.pbtxt.
+  explicit VersionLoader(ServableOptions options, std::string config_name = {});
 
-  // Every failure is a finding, and leaves ModelVersion::model null.
-  ModelVersion Load(const VersionRequest& request) const;
+  LoadedVersion Load(const VersionRequest& request) const;
+
+  // The policy in the version's config, or the default if that is malformed. Fails only for an I/O
+  // error.
+  absl::StatusOr<VersionPolicy> ReadPolicy(const VersionRequest& request) const;
 
  private:
-  LoadOptions options_;
-  TrialRunner run_;
+  void LoadInto(const VersionRequest& request, LoadedVersion& loaded) const;
+
+  ServableOptions options_;
+  std::string config_name_;
 };
 
 // The folder with the config.pbtxt and labels that a version uses: its own, or else its model's.

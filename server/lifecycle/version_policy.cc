@@ -15,7 +15,7 @@ void SelectVersions(const ModelFolder& model, const VersionPolicy& policy, int64
     if (policy.kind == kSpecific && std::ranges::count(policy.versions, version) == 0) continue;
     if (policy.kind == kLatest) {
       if (served >= policy.latest_count) return;
-      // What was rolled back from does not come back because the pinned version is damaged.
+      // If the pinned version is damaged, fall back to older ones: the newer were rolled back.
       if (pinned && version > pin && served == 0) continue;
     }
     if (take(version)) ++served;

@@ -1,9 +1,8 @@
 #include "server/lifecycle/version_set.h"
 
-#include <malloc.h>
 #include <spdlog/spdlog.h>
 
-#include <chrono>
+#include <algorithm>
 
 #include "engine/base/text.h"
 #include "server/lifecycle/version_policy.h"
@@ -12,8 +11,7 @@
 namespace onnxd {
 namespace {
 
-// A fault that all versions share, as in their config, should not have each of them read.
-constexpr size_t kMaxFallbacks = 3;
+std::atomic<uint64_t> generation = 0;
 
 VersionSet::State EmptyState(const StoredModel& stored) {
   VersionSet::State state;
@@ -22,119 +20,153 @@ VersionSet::State EmptyState(const StoredModel& stored) {
   return state;
 }
 
-// Whoever drops the last reference also gives the freed heap back to the system.
-ModelVersionPtr Share(ModelVersion version) {
-  return {new ModelVersion(std::move(version)), [](const ModelVersion* unused) {
-            delete unused;
-            malloc_trim(0);
-          }};
-}
-
 }  // namespace
 
 // Builds the next state from the previous one.
 class VersionSet::Updater {
  public:
-  Updater(VersionSet& model, const StoredModel& stored, Extras extras)
+  Updater(VersionSet& model, const StoredModel& stored, UpdateOptions options)
       : model_(model),
         stored_(stored),
-        extras_(std::move(extras)),
+        options_(std::move(options)),
         before_(model.state()),
         next_(EmptyState(stored)) {}
 
-  State Run() && {
+  absl::StatusOr<State> Run() && {
     const int64_t leading = LeadingVersion(stored_.source, stored_.pin);
-    const VersionPolicy policy = PeekConfig(Request(leading)).version_policy;
-    const bool falls_back = policy.kind == VersionPolicy::Kind::kLatest;
-    SelectVersions(stored_.source, policy, stored_.pin, [&](int64_t version) {
-      const bool served = Take(version, falls_back && next_.failures.size() >= kMaxFallbacks);
-      if (served && next_.active == 0) next_.active = version;
-      return served;
-    });
+    const absl::StatusOr<VersionPolicy> policy = model_.loader_.ReadPolicy(Request(leading));
+    // A model that serves nothing yet has nothing to lose, and an older version may be readable.
+    if (!policy.ok() && !before_->loaded.empty()) return policy.status();
+    SelectVersions(stored_.source, policy.value_or(VersionPolicy{}), stored_.pin,
+                   [&](int64_t version) {
+                     const bool served = Take(version);
+                     if (served && next_.active == 0) next_.active = version;
+                     return served;
+                   });
+    if (!policy.ok()) next_.failures[0] = Unreadable(model_.name_, policy.status());
     // The policy may come from the very config that is broken, so it unloads nothing.
     if (next_.failures.contains(leading)) {
       for (const auto& loaded : before_->loaded) {
-        if (loaded.first <= leading && next_.stored.contains(loaded.first))
+        if (loaded.first <= leading && next_.stored.contains(loaded.first)) {
           next_.loaded.insert(loaded);
+        }
       }
       if (next_.active == 0 && !next_.loaded.empty()) next_.active = next_.loaded.rbegin()->first;
     }
+    // Loading version 0 gives the findings that say why the policy takes none.
     if (next_.loaded.empty() && next_.failures.empty()) {
-      NoteFailure(0, model_.loader_.Load(Request(0)).report.findings, {});
+      NoteFailure(model_.loader_.Load(Request(0)), {});
     }
     return std::move(next_);
   }
 
- private:
-  VersionRequest Request(int64_t version) const {
-    return {.model = stored_.source, .version = version, .config_json = stored_.config_json};
+  static State::Failure Unreadable(std::string_view name, const absl::Status& why) {
+    State::Failure failure;
+    FileFindings(name, failure.findings)
+        .Error(absl::IsAlreadyExists(why) ? "store-duplicate-model" : "store-unreadable",
+               why.message());
+    failure.retry = LoadRetry().After(failure.findings, {});
+    return failure;
   }
 
-  bool Take(int64_t version, bool only_if_loaded) {
-    const auto loaded = before_->loaded.find(version);
-    if (loaded != before_->loaded.end()) next_.loaded.insert(*loaded);
-    if (only_if_loaded) return next_.loaded.contains(version);
+ private:
+  VersionRequest Request(int64_t version) const {
+    return {.model = stored_.source,
+            .version = version,
+            .config_json = stored_.config_json,
+            // A broken config that all versions share should not have each of them read.
+            .report_everything = next_.failures.empty(),
+            .stats = model_.StatsOf(version),
+            .control = {.cancelled = &model_.stopping_}};
+  }
 
-    Stamp stamp = StampOf(stored_.source, version);
-    if (stored_.config_json) stamp.hash ^= std::hash<std::string>()(*stored_.config_json) | 1;
-    if (loaded != before_->loaded.end() && loaded->second.stamp == stamp) return true;
+  bool IsCurrent(const Origin& origin, int64_t version) const {
+    return origin.source == stored_.source.versions.at(version) &&
+           origin.config_json == stored_.config_json && !origin.files.Changed();
+  }
+
+  std::shared_ptr<const Origin> OriginOf(LoadedVersion& loaded) const {
+    if (loaded.version == 0) return nullptr;
+    return std::make_shared<const Origin>(Origin{stored_.source.versions.at(loaded.version),
+                                                 stored_.config_json, std::move(loaded.files)});
+  }
+
+  // Loads the version if need be, and says whether it can be served.
+  bool Take(int64_t version) {
+    if (const auto loaded = before_->loaded.find(version); loaded != before_->loaded.end()) {
+      next_.loaded.insert(*loaded);
+      if (IsCurrent(*loaded->second.origin, version)) return true;
+    }
     const auto failure = before_->failures.find(version);
-    if (extras_.prepared && extras_.prepared->version == version) {
-      Add(*std::move(extras_.prepared), stamp);
-    } else if (!extras_.retry && failure != before_->failures.end() &&
-               failure->second.stamp == stamp) {
+    if (options_.prepared && options_.prepared->version == version) {
+      Add(*std::move(options_.prepared));
+    } else if (failure != before_->failures.end() && !options_.retry &&
+               !failure->second.retry.IsDue() && IsCurrent(*failure->second.origin, version)) {
       next_.failures.insert(*failure);
     } else {
-      Load(version, stamp);
+      Load(version);
     }
     return next_.loaded.contains(version);
   }
 
-  void Load(int64_t version, const Stamp& stamp) {
-    State loading = *before_;
-    loading.stored = next_.stored;
-    loading.loading = version;
-    model_.Set(std::move(loading));
-    ModelVersion loaded = model_.loader_.Load(Request(version));
-    if (loaded.model != nullptr) {
-      Add(std::move(loaded), stamp);
+  void Load(int64_t version) {
+    // Lookups learn of the new versions at the first load, so that they do not call them unknown.
+    if (model_.loading_.exchange(version) == 0) {
+      State meanwhile = *before_;
+      meanwhile.stored = next_.stored;
+      model_.Set(std::move(meanwhile));
+    }
+    const LoadRetry::Clock::time_point start = LoadRetry::Clock::now();
+    LoadedVersion loaded = model_.loader_.Load(Request(version));
+    if (loaded.servable != nullptr) {
+      Add(std::move(loaded));
     } else {
-      NoteFailure(version, std::move(loaded.report.findings), stamp);
+      NoteFailure(std::move(loaded), LoadRetry::Clock::now() - start);
     }
   }
 
-  void Add(ModelVersion loaded, const Stamp& stamp) {
+  void Add(LoadedVersion loaded) {
     constexpr size_t kLoggedWarnings = 10;
     const std::vector<Finding>& warnings = loaded.report.findings;
     for (size_t i = 0; i < std::min(warnings.size(), kLoggedWarnings); ++i) {
       spdlog::warn("model {} version {}: {}", Quoted(loaded.name), loaded.version,
                    warnings[i].ToString());
     }
-    if (model_.hooks_.attach) loaded.attachment = model_.hooks_.attach(loaded);
-    const int64_t version = loaded.version;
-    next_.loaded[version] = {Share(std::move(loaded)), stamp};
+    model_.stats_[loaded.version] = loaded.stats;
+    State::Loaded& entry = next_.loaded[loaded.version];
+    entry.origin = OriginOf(loaded);
+    entry.version = std::make_shared<const ModelVersion>(static_cast<ModelVersion&&>(loaded));
   }
 
-  void NoteFailure(int64_t version, std::vector<Finding> findings, const Stamp& stamp) {
-    if (version != 0 || !before_->failures.contains(0)) {
-      spdlog::error("model {}{} did not load: {}", Quoted(model_.name_),
-                    version == 0 ? "" : absl::StrCat(" version ", version), ErrorSummary(findings));
-    }
-    next_.failures[version] = {std::move(findings), stamp};
+  void NoteFailure(LoadedVersion loaded, LoadRetry::Clock::duration load_time) {
+    const int64_t version = loaded.version;
+    const auto earlier = before_->failures.find(version);
+    const bool repeated = earlier != before_->failures.end();
+    std::vector<Finding>& findings = loaded.report.findings;
+    const LoadRetry retry =
+        (repeated ? earlier->second.retry : LoadRetry()).After(findings, load_time);
+    const bool logged_before = version == 0 ? repeated : retry.failures() > 1;
+    spdlog::log(logged_before ? spdlog::level::debug : spdlog::level::err,
+                "model {}{} did not load{}: {}", Quoted(model_.name_),
+                version == 0 ? "" : absl::StrCat(" version ", version),
+                retry.transient() ? ", and will be tried again" : "", ErrorSummary(findings));
+    next_.failures[version] = {std::move(findings), OriginOf(loaded), retry};
   }
 
   VersionSet& model_;
   const StoredModel& stored_;
-  Extras extras_;
+  UpdateOptions options_;
   const std::shared_ptr<const State> before_;
   State next_;
 };
 
-VersionSet::VersionSet(std::string name, const VersionLoader& loader, const RegistryHooks& hooks)
-    : name_(std::move(name)), loader_(loader), hooks_(hooks) {}
+VersionSet::VersionSet(std::string name, const VersionLoader& loader,
+                       const std::atomic<bool>& stopping)
+    : name_(std::move(name)), loader_(loader), stopping_(stopping) {}
 
-void VersionSet::Update(const StoredModel& stored, Extras extras) {
-  Publish(Updater(*this, stored, std::move(extras)).Run());
+void VersionSet::Update(const StoredModel& stored, UpdateOptions options) {
+  absl::StatusOr<State> next = Updater(*this, stored, std::move(options)).Run();
+  next.ok() ? Publish(*std::move(next)) : NoteUnreadable(next.status());
 }
 
 void VersionSet::Clear(const StoredModel& stored) { Publish(EmptyState(stored)); }
@@ -142,28 +174,41 @@ void VersionSet::Clear(const StoredModel& stored) { Publish(EmptyState(stored));
 void VersionSet::NoteUnreadable(const absl::Status& why) {
   State next = *state();
   if (!next.failures.contains(0)) spdlog::error("model {}: {}", Quoted(name_), why.message());
-  std::vector<Finding>& findings = next.failures[0].findings;
-  findings.clear();
-  FileFindings(name_, findings).Error("store-unreadable", why.message());
+  next.failures[0] = Updater::Unreadable(name_, why);
   Set(std::move(next));
 }
 
+std::shared_ptr<ModelStats> VersionSet::StatsOf(int64_t version) {
+  const auto found = stats_.find(version);
+  return found != stats_.end() ? found->second : nullptr;
+}
+
 std::shared_ptr<const VersionSet::State> VersionSet::state() const {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   return state_;
 }
 
+uint64_t VersionSet::Generation() { return generation.load(std::memory_order_acquire); }
+
 void VersionSet::Set(State next) {
   std::shared_ptr<const State> other = std::make_shared<State>(std::move(next));
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   // The old state, which may hold the last reference to a model, is freed after the lock.
   state_.swap(other);
 }
 
 void VersionSet::Publish(State next) {
+  std::erase_if(stats_, [&](const auto& stats) { return !next.stored.contains(stats.first); });
   const std::shared_ptr<const State> before = state();
   Set(std::move(next));
   const std::shared_ptr<const State> after = state();
+  const auto same = [](const auto& a, const auto& b) {
+    return a.second.version == b.second.version;
+  };
+  if (before->active != after->active || !std::ranges::equal(before->loaded, after->loaded, same)) {
+    ++generation;
+  }
+  loading_ = 0;
   for (const auto& [number, loaded] : after->loaded) {
     const auto old = before->loaded.find(number);
     if (old == before->loaded.end() || old->second.version != loaded.version) {

@@ -1,41 +1,52 @@
+// The loaded versions of one model, and the swap from one set of them to the next.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
+#include "absl/base/thread_annotations.h"
 #include "absl/status/statusor.h"
-#include "server/lifecycle/registry.h"
+#include "absl/synchronization/mutex.h"
+#include "server/lifecycle/load_retry.h"
 #include "server/lifecycle/version_loader.h"
 #include "server/store/store.h"
 
 namespace onnxd {
 
-// The loaded versions of one model. Callers of Update take turns; the rest is thread-safe.
+// Its changes need the model's lock (see Catalog). The const methods are thread-safe, and never
+// wait for a load.
 class VersionSet {
  public:
-  // What Update is given beyond the disk's content.
-  struct Extras {
+  struct UpdateOptions {
     // Versions that failed are tried again even though their files have not changed.
     bool retry = false;
     // Already loaded, from files that are now this version's.
-    std::optional<ModelVersion> prepared;
+    std::optional<LoadedVersion> prepared;
   };
 
-  // What lookups see.
+  // What a load read. It would give the same again while this holds.
+  struct Origin {
+    VersionSource source;
+    std::optional<std::string> config_json;
+    UsedFiles files;
+  };
+
+  // What lookups see. Immutable.
   struct State {
     struct Loaded {
       ModelVersionPtr version;
-      Stamp stamp;
+      std::shared_ptr<const Origin> origin;
     };
     struct Failure {
       std::vector<Finding> findings;
-      Stamp stamp;
+      std::shared_ptr<const Origin> origin;
+      LoadRetry retry;
     };
 
     std::map<int64_t, Loaded> loaded;
@@ -44,32 +55,44 @@ class VersionSet {
     std::set<int64_t> stored;
     int64_t pin = 0;
     int64_t active = 0;
-    int64_t loading = 0;
   };
 
-  VersionSet(std::string name, const VersionLoader& loader, const RegistryHooks& hooks);
+  // `stopping` stops its loads. It and the loader must outlive the set.
+  VersionSet(std::string name, const VersionLoader& loader, const std::atomic<bool>& stopping);
 
   // Loads what is missing or has changed, and then swaps to it in one step. A version that fails to
   // load leaves the one before it serving.
-  void Update(const StoredModel& stored, Extras extras);
+  void Update(const StoredModel& stored, UpdateOptions options);
   // Serves nothing. `stored` still tells "not loaded" from "unknown".
   void Clear(const StoredModel& stored);
-  // Keeps serving, and notes that the disk cannot be read.
+  // Keeps serving, and records why the store gave no answer.
   void NoteUnreadable(const absl::Status& why);
 
+  // What an earlier load of the version has counted, or null. It needs the model's lock too.
+  std::shared_ptr<ModelStats> StatsOf(int64_t version);
+
   std::shared_ptr<const State> state() const;
+  // The version that is being loaded, or 0.
+  int64_t loading() const { return loading_; }
+
+  // Grows whenever any model in the process changes its loaded or active versions.
+  static uint64_t Generation();
 
  private:
   class Updater;
 
+  // Both replace the state. Publish also logs the difference, and ends the loading.
   void Publish(State next);
   void Set(State next);
 
   const std::string name_;
   const VersionLoader& loader_;
-  const RegistryHooks& hooks_;
-  mutable std::mutex mutex_;
-  std::shared_ptr<const State> state_ = std::make_shared<State>();  // Guarded by mutex_.
+  const std::atomic<bool>& stopping_;
+  // Of each stored version that has ever been loaded. The model's lock guards it.
+  std::map<int64_t, std::shared_ptr<ModelStats>> stats_;
+  std::atomic<int64_t> loading_ = 0;
+  mutable absl::Mutex mutex_;
+  std::shared_ptr<const State> state_ ABSL_GUARDED_BY(mutex_) = std::make_shared<State>();
 };
 
 }  // namespace onnxd

@@ -18,6 +18,12 @@ void DurationHistogram::Add(std::chrono::nanoseconds duration) {
   sum += duration;
 }
 
+DurationHistogram& DurationHistogram::operator+=(const DurationHistogram& other) {
+  for (size_t i = 0; i < counts.size(); ++i) counts[i] += other.counts[i];
+  sum += other.sum;
+  return *this;
+}
+
 Outcome OutcomeOf(const absl::Status& status) {
   switch (status.code()) {
     case absl::StatusCode::kOk:
@@ -42,43 +48,72 @@ Outcome OutcomeOf(const absl::Status& status) {
   }
 }
 
-void ModelStats::RecordSuccess(int64_t rows, std::chrono::nanoseconds total,
+ModelStats::Shard& ModelStats::ThisThreadsShard() {
+  static std::atomic<size_t> threads = 0;
+  thread_local const size_t index = threads++;
+  return shards_[index % shards_.size()];
+}
+
+void ModelStats::RecordSuccess(int64_t batch_size, std::chrono::nanoseconds total,
                                std::chrono::nanoseconds queue, const ComputeTimes& compute) {
-  const std::lock_guard lock(mutex_);
-  totals_.last_request = std::chrono::system_clock::now();
-  ++totals_.outcomes[static_cast<int>(Outcome::kOk)];
-  ++totals_.successes;
-  totals_.rows += rows;
-  totals_.request_time.Add(total);
-  totals_.queue_time.Add(queue);
-  totals_.compute_time.Add(compute.input + compute.infer + compute.output);
-  totals_.compute += compute;
+  Shard& shard = ThisThreadsShard();
+  const absl::MutexLock lock(shard.mutex);
+  ModelTotals& totals = shard.totals;
+  totals.last_request = std::chrono::system_clock::now();
+  ++totals.outcomes[static_cast<int>(Outcome::kOk)];
+  ++totals.successes;
+  totals.rows += batch_size;
+  totals.request_time.Add(total);
+  totals.queue_time.Add(queue);
+  totals.compute_time.Add(compute.input + compute.infer + compute.output);
+  totals.compute += compute;
 }
 
 void ModelStats::RecordFailure(const absl::Status& status, std::chrono::nanoseconds total) {
-  const std::lock_guard lock(mutex_);
-  totals_.last_request = std::chrono::system_clock::now();
-  ++totals_.outcomes[static_cast<int>(OutcomeOf(status))];
-  ++totals_.failures;
-  totals_.failure_time += total;
+  Shard& shard = ThisThreadsShard();
+  const absl::MutexLock lock(shard.mutex);
+  ModelTotals& totals = shard.totals;
+  totals.last_request = std::chrono::system_clock::now();
+  ++totals.outcomes[static_cast<int>(OutcomeOf(status))];
+  ++totals.failures;
+  totals.failure_time += total;
 }
 
-void ModelStats::RecordRun(int64_t rows, const ComputeTimes& compute) {
+void ModelStats::RecordRun(int64_t batch_size, const ComputeTimes& compute) {
   // Clients choose the sizes, so large ones share entries.
   constexpr int64_t kLargestExact = 256;
-  if (rows > kLargestExact) rows = std::bit_ceil(static_cast<uint64_t>(rows));
-  const std::lock_guard lock(mutex_);
-  ++totals_.runs;
-  ModelTotals::Runs& runs = totals_.runs_by_rows[rows];
+  if (batch_size > kLargestExact) batch_size = std::bit_ceil(static_cast<uint64_t>(batch_size));
+  Shard& shard = ThisThreadsShard();
+  const absl::MutexLock lock(shard.mutex);
+  ++shard.totals.runs;
+  ModelTotals::Runs& runs = shard.totals.runs_by_rows[batch_size];
   ++runs.count;
   runs.times += compute;
 }
 
 ModelTotals ModelStats::Totals() const {
-  const std::lock_guard lock(mutex_);
-  ModelTotals totals = totals_;
-  totals.waiting = waiting_.load(std::memory_order_relaxed);
-  return totals;
+  ModelTotals sum;
+  for (const Shard& shard : shards_) {
+    const absl::MutexLock lock(shard.mutex);
+    const ModelTotals& part = shard.totals;
+    for (size_t i = 0; i < sum.outcomes.size(); ++i) sum.outcomes[i] += part.outcomes[i];
+    sum.failures += part.failures;
+    sum.failure_time += part.failure_time;
+    sum.last_request = std::max(sum.last_request, part.last_request);
+    sum.successes += part.successes;
+    sum.rows += part.rows;
+    sum.request_time += part.request_time;
+    sum.queue_time += part.queue_time;
+    sum.compute_time += part.compute_time;
+    sum.compute += part.compute;
+    sum.runs += part.runs;
+    for (const auto& [batch_size, runs] : part.runs_by_rows) {
+      sum.runs_by_rows[batch_size].count += runs.count;
+      sum.runs_by_rows[batch_size].times += runs.times;
+    }
+  }
+  sum.waiting = waiting_.load(std::memory_order_relaxed);
+  return sum;
 }
 
 }  // namespace onnxd

@@ -1,4 +1,4 @@
-// What one loaded version of a model has done. ModelStatistics and /metrics both read it.
+// What one version of a model has done. ModelStatistics and /metrics both read it.
 #pragma once
 
 #include <array>
@@ -6,9 +6,10 @@
 #include <chrono>
 #include <cstdint>
 #include <map>
-#include <mutex>
 
+#include "absl/base/thread_annotations.h"
 #include "absl/status/status.h"
+#include "absl/synchronization/mutex.h"
 
 namespace onnxd {
 
@@ -31,6 +32,7 @@ struct DurationHistogram {
   std::chrono::nanoseconds sum{0};
 
   void Add(std::chrono::nanoseconds duration);
+  DurationHistogram& operator+=(const DurationHistogram& other);
 };
 
 // How a call ended, as the label `outcome` has it.
@@ -63,6 +65,7 @@ struct ModelTotals {
 
   // Of the requests that succeeded. Each counts the whole of a run that it shared.
   int64_t successes = 0;
+  // The sum of their batch sizes.
   int64_t rows = 0;
   DurationHistogram request_time;
   DurationHistogram queue_time;
@@ -76,20 +79,28 @@ struct ModelTotals {
   int64_t waiting = 0;
 };
 
-// Thread-safe.
+// It outlives a reload or an unload of its version. Thread-safe.
 class ModelStats {
  public:
-  void RecordSuccess(int64_t rows, std::chrono::nanoseconds total, std::chrono::nanoseconds queue,
-                     const ComputeTimes& compute);
+  void RecordSuccess(int64_t batch_size, std::chrono::nanoseconds total,
+                     std::chrono::nanoseconds queue, const ComputeTimes& compute);
   void RecordFailure(const absl::Status& status, std::chrono::nanoseconds total);
-  void RecordRun(int64_t rows, const ComputeTimes& compute);
-  void SetWaiting(int64_t requests) { waiting_.store(requests, std::memory_order_relaxed); }
+  void RecordRun(int64_t batch_size, const ComputeTimes& compute);
+  // A change, since during a reload two queues count here.
+  void AddWaiting(int64_t requests) { waiting_.fetch_add(requests, std::memory_order_relaxed); }
 
   ModelTotals Totals() const;
 
  private:
-  mutable std::mutex mutex_;
-  ModelTotals totals_;
+  // Each thread writes to one shard, so that requests on many cores seldom share a lock.
+  struct alignas(64) Shard {
+    mutable absl::Mutex mutex;
+    ModelTotals totals ABSL_GUARDED_BY(mutex);
+  };
+
+  Shard& ThisThreadsShard();
+
+  std::array<Shard, 16> shards_;
   std::atomic<int64_t> waiting_ = 0;
 };
 

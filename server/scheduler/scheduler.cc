@@ -1,64 +1,34 @@
 #include "server/scheduler/scheduler.h"
 
 #include <algorithm>
-#include <atomic>
 #include <ctime>
-#include <future>
 
-#include "absl/strings/str_format.h"
-#include "server/servables/graph/batch.h"
+#include "absl/time/time.h"
+#include "server/scheduler/thread_grant.h"
 
 namespace onnxd {
 namespace {
 
-constexpr std::chrono::milliseconds kWatchTick{10};
-// The watcher stays up this long after the last job, so that steady traffic need not wake it.
+constexpr absl::Duration kWatchTick = absl::Milliseconds(10);
+// The watcher keeps ticking this long after the last step, so steady traffic need not wake it.
 constexpr int kIdleTicks = 50;
-// A run on the caller's thread that proves longer than this starts again on a worker.
-constexpr std::chrono::milliseconds kCallerAllowance{2};
-
-double Seconds(std::chrono::duration<double> duration) { return duration.count(); }
 
 // Unlike the wall clock, this does not count the time that other processes take.
-double ThreadSeconds() {
+double ThreadCpuSeconds() {
   timespec time{};
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
   return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
+absl::Status Stopping() { return absl::UnavailableError("the server is stopping"); }
+
 }  // namespace
 
-// The jobs that one thread runs together.
-struct Scheduler::Run {
-  explicit Run(Tickets taken) : tickets(std::move(taken)) {
-    for (const auto& ticket : tickets) {
-      jobs.push_back(&ticket->job);
-      rows += ticket->rows;
-      work += ticket->work;
-    }
-  }
-
-  bool Abandoned() const {
-    return std::ranges::none_of(jobs, [](const Job* job) { return job->control.Check().ok(); });
-  }
-
-  // Why a lone job's run was stopped, if it was; otherwise `failure`.
-  absl::Status Explain(const absl::Status& failure, std::chrono::microseconds limit) const {
-    if (!absl::IsCancelled(failure) && !absl::IsDeadlineExceeded(failure)) return failure;
-    if (absl::Status own = jobs.front()->control.Check(); !own.ok()) return own;
-    return absl::DeadlineExceededError(absl::StrFormat(
-        "the run was stopped at the limit of %g s (--max-run-seconds)", Seconds(limit)));
-  }
-
-  Tickets tickets;
-  std::vector<const Job*> jobs;
-  int64_t rows = 0;
-  double work = 0;
-  std::atomic<bool> stop = false;
-};
-
-Scheduler::Scheduler(const SchedulerOptions& options) : options_(options) {
-  for (int i = 0; i < options.threads; ++i) threads_.emplace_back(&Scheduler::Work, this);
+Scheduler::Scheduler(const SchedulerOptions& options, int capacity)
+    : options_(options),
+      capacity_(capacity),
+      step_starts_(options.threads, Clock::time_point::max()) {
+  for (int i = 0; i < options.threads; ++i) threads_.emplace_back(&Scheduler::Work, this, i);
   threads_.emplace_back(&Scheduler::Watch, this);
 }
 
@@ -67,185 +37,178 @@ Scheduler::~Scheduler() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void Scheduler::Submit(const std::shared_ptr<ModelQueue>& queue, Job job) {
-  std::unique_ptr<Ticket> ticket = queue->Admit(std::move(job));
-  Tickets tickets;
-  Lock lock(mutex_);
-  if (!aborted_.ok()) {
-    ticket->refusal = aborted_;
-    tickets.push_back(std::move(ticket));
-    Refuse(lock, tickets);
-  } else if (active_.empty() && std::ssize(running_) < options_.threads &&
-             queue->IsInstant(*ticket)) {
-    tickets.push_back(std::move(ticket));
-    Execute(lock, queue, std::move(tickets), /*on_caller=*/true);
-  } else {
-    queue->Push(std::move(ticket), tickets);
-    Activate(queue);
-    Refuse(lock, tickets);
-    lock.unlock();
-    work_ready_.notify_one();
+void Scheduler::Schedule(std::shared_ptr<Runnable> runnable, Clock::time_point when,
+                         double cost_seconds) {
+  const Clock::time_point now = Clock::now();
+  absl::ReleasableMutexLock lock(mutex_);
+  if (aborted_) {
+    lock.Release();
+    runnable->Expire(now, Stopping());
+    return;
   }
+  Runnable* const key = runnable.get();
+  Active& active = active_[key];
+  if (active.runnable == nullptr) active.runnable = std::move(runnable);
+  active.cost_seconds = cost_seconds;
+  if (active.arrival || (active.due && *active.due <= when)) return;
+  if (when <= now) {
+    MakeReady(active);
+  } else {
+    if (active.due) delayed_.erase({*active.due, key});
+    active.due = when;
+    delayed_.emplace(when, key);
+  }
+  if (std::exchange(idle_ticks_left_, kIdleTicks) == 0) watch_needed_.Signal();
+  lock.Release();
+  step_scheduled_.Signal();
 }
 
-absl::StatusOr<std::vector<NamedValue>> Scheduler::RunTrial(const Model& model,
-                                                            std::span<const NamedValue> inputs,
-                                                            const RunOptions& options) {
-  const auto result = std::make_shared<std::promise<JobResult>>();
-  std::future<JobResult> future = result->get_future();
-  Submit(std::make_shared<ModelQueue>(model, ServingConfig{}, SchedulerOptions{}),
-         {.inputs = {inputs.begin(), inputs.end()},
-          .outputs = options.outputs,
-          .control = options.control,
-          .done = [result](JobResult ended) { result->set_value(std::move(ended)); }});
-  return future.get().outputs;
+bool Scheduler::HasIdleWorker() const {
+  return !aborted_.load(std::memory_order_relaxed) &&
+         ready_count_.load(std::memory_order_relaxed) == 0 && RunsInProgress() < options_.threads;
 }
 
-void Scheduler::Abort() {
-  Lock lock(mutex_);
-  aborted_ = absl::UnavailableError("the server is stopping");
-  Tickets refused;
-  for (const auto& queue : active_) queue->Sweep(Clock::now(), aborted_, refused);
-  for (Run* run : running_) run->stop = true;
-  work_ready_.notify_all();
-  watch_needed_.notify_all();
-  Refuse(lock, refused);
-}
-
-int64_t Scheduler::RunsInProgress() const {
-  const Lock lock(mutex_);
-  return std::ssize(running_);
+void Scheduler::AddBusyTime(Clock::duration time) {
+  busy_ticks_.fetch_add(time.count(), std::memory_order_relaxed);
 }
 
 double Scheduler::BusySeconds() const {
-  const Lock lock(mutex_);
-  return busy_seconds_;
+  return std::chrono::duration<double>(Clock::duration(busy_ticks_.load())).count();
 }
 
-void Scheduler::Activate(const std::shared_ptr<ModelQueue>& queue) {
-  if (std::ranges::find(active_, queue) == active_.end()) {
-    queue->service() = std::max(queue->service(), service_clock_);
-    active_.push_back(queue);
+bool Scheduler::HasStepOlderThan(Clock::time_point time) const {
+  const absl::MutexLock lock(mutex_);
+  return std::ranges::any_of(step_starts_, [&](Clock::time_point start) { return start < time; });
+}
+
+void Scheduler::Abort() {
+  std::vector<std::shared_ptr<Runnable>> runnables;
+  {
+    const absl::MutexLock lock(mutex_);
+    aborted_ = true;
+    runnables = ActiveRunnables();
+    step_scheduled_.SignalAll();
+    watch_needed_.SignalAll();
   }
-  if (std::exchange(idle_ticks_left_, kIdleTicks) == 0) watch_needed_.notify_one();
+  for (const auto& runnable : runnables) runnable->Expire(Clock::now(), Stopping());
 }
 
-std::shared_ptr<ModelQueue> Scheduler::NextQueue(Clock::time_point now, Clock::time_point& wake) {
-  std::erase_if(active_, [](const auto& queue) { return queue->empty(); });
-  std::shared_ptr<ModelQueue> next;
-  if (std::ssize(running_) >= options_.threads) return next;
-  for (const auto& queue : active_) {
-    if (const Clock::time_point ready = queue->ReadyTime(); ready > now) {
-      wake = std::min(wake, ready);
-    } else if (next == nullptr || queue->service() < next->service()) {
-      next = queue;
-    }
-  }
-  return next;
+void Scheduler::MakeReady(Active& active) {
+  Runnable& runnable = *active.runnable;
+  if (active.due) delayed_.erase({*active.due, &runnable});
+  active.due.reset();
+  active.arrival = ++arrivals_;
+  runnable.thread_seconds_ = std::max(runnable.thread_seconds_, virtual_time_);
+  ready_.emplace(runnable.thread_seconds_, *active.arrival, &runnable);
+  ready_count_.store(static_cast<int>(ready_.size()), std::memory_order_relaxed);
 }
 
-void Scheduler::Work() {
-  Lock lock(mutex_);
-  while (aborted_.ok()) {
+std::vector<std::shared_ptr<Runnable>> Scheduler::ActiveRunnables() const {
+  std::vector<std::shared_ptr<Runnable>> runnables;
+  runnables.reserve(active_.size());
+  for (const auto& [key, active] : active_) runnables.push_back(active.runnable);
+  return runnables;
+}
+
+std::shared_ptr<Runnable> Scheduler::BeginStep(int worker, double& charged_seconds) {
+  const absl::MutexLock lock(mutex_);
+  while (!aborted_) {
     const Clock::time_point now = Clock::now();
-    Clock::time_point wake = now + std::chrono::hours(1);
-    const std::shared_ptr<ModelQueue> queue = NextQueue(now, wake);
-    if (queue == nullptr) {
-      work_ready_.wait_until(lock, wake);
+    while (!delayed_.empty() && delayed_.begin()->first <= now) {
+      MakeReady(active_.at(delayed_.begin()->second));
+    }
+    if (ready_.empty()) {
+      const absl::Duration wait = delayed_.empty()
+                                      ? absl::InfiniteDuration()
+                                      : absl::FromChrono(delayed_.begin()->first - now);
+      step_scheduled_.WaitWithTimeout(&mutex_, wait);
       continue;
     }
-    service_clock_ = std::max(service_clock_, queue->service());
-    Tickets refused;
-    Tickets tickets = queue->Take(now, options_.threads - std::ssize(running_), refused);
-    if (queue->empty()) std::erase(active_, queue);
-    if (!active_.empty()) work_ready_.notify_one();
-    if (!refused.empty()) {
-      // The dead are answered first, and meanwhile the living keep their places.
-      for (auto& ticket : tickets) queue->Return(std::move(ticket));
-      Activate(queue);
-      Refuse(lock, refused);
-    } else {
-      Execute(lock, queue, std::move(tickets), /*on_caller=*/false);
-      lock.lock();
-    }
+    Runnable& runnable = *std::get<Runnable*>(ready_.extract(ready_.begin()).value());
+    ready_count_.store(static_cast<int>(ready_.size()), std::memory_order_relaxed);
+    // This may have been the only worker that was waiting for the delayed steps.
+    if (!ready_.empty() || !delayed_.empty()) step_scheduled_.Signal();
+    Active& active = active_.at(&runnable);
+    active.arrival.reset();
+    ++active.steps_in_progress;
+    step_starts_[worker] = now;
+    virtual_time_ = std::max(virtual_time_, runnable.thread_seconds_);
+    // Charged in advance, so that the other workers' choices take this step into account.
+    charged_seconds = active.cost_seconds;
+    runnable.thread_seconds_ += charged_seconds;
+    return active.runnable;
   }
+  return nullptr;
 }
 
-void Scheduler::Execute(Lock& lock, const std::shared_ptr<ModelQueue>& queue, Tickets tickets,
-                        bool on_caller) {
-  Run run(std::move(tickets));
-  const int64_t count = std::ssize(run.jobs);
-  // Charged in advance, so that the other threads' choices take this run into account.
-  const double estimate = queue->costs().Estimate(count, run.work);
-  queue->service() += estimate;
-  running_.push_back(&run);
-  lock.unlock();
-
-  const Clock::time_point start = Clock::now();
-  const RunControl control{
-      DeadlineAfter(start, on_caller ? kCallerAllowance : options_.max_run_time), &run.stop};
-  const double thread_start = on_caller ? 0 : ThreadSeconds();
-  ComputeTimes times;
-  auto outputs = RunBatch(queue->model(), run.jobs, control, times);
-  const double elapsed = Seconds(Clock::now() - start);
-  const double used = on_caller ? elapsed : ThreadSeconds() - thread_start;
-
-  lock.lock();
-  std::erase(running_, &run);
-  busy_seconds_ += elapsed;
-  queue->service() += used - estimate;
-  const bool cut_short = on_caller && absl::IsDeadlineExceeded(outputs.status());
-  if (outputs.ok() || cut_short) queue->costs().Record(count, run.work, used);
-  // Which job is at fault shows when each runs alone.
-  const bool again = aborted_.ok() && !outputs.ok() && (count > 1 || cut_short);
-  if (again) {
-    for (auto& ticket : run.tickets) {
-      ticket->mergeable = false;
-      queue->Return(std::move(ticket));
-    }
-    Activate(queue);
-  } else if (!outputs.ok()) {
-    outputs = aborted_.ok() ? run.Explain(outputs.status(), options_.max_run_time) : aborted_;
+void Scheduler::EndStep(int worker, Runnable& runnable, double uncharged_seconds) {
+  const absl::MutexLock lock(mutex_);
+  step_starts_[worker] = Clock::time_point::max();
+  Active& active = active_.at(&runnable);
+  const double before = runnable.thread_seconds_;
+  runnable.thread_seconds_ += uncharged_seconds;
+  if (active.arrival) {
+    auto node = ready_.extract({before, *active.arrival, &runnable});
+    std::get<double>(node.value()) = runnable.thread_seconds_;
+    ready_.insert(std::move(node));
   }
-  if (on_caller && !active_.empty()) work_ready_.notify_one();
-  lock.unlock();
-  if (again) return;
-
-  if (outputs.ok()) queue->stats().RecordRun(run.rows, times);
-  for (int64_t i = 0; i < count; ++i) {
-    Ticket& ticket = *run.tickets[i];
-    using Outputs = decltype(JobResult::outputs);
-    ticket.job.done({outputs.ok() ? Outputs(std::move((*outputs)[i])) : Outputs(outputs.status()),
-                     ticket.rows, start - ticket.arrival, times});
-  }
+  // Threads that no other model wanted leave no debt.
+  if (active_.size() == 1) virtual_time_ = std::max(virtual_time_, runnable.thread_seconds_);
+  if (--active.steps_in_progress == 0 && !active.arrival && !active.due) active_.erase(&runnable);
 }
 
-void Scheduler::Refuse(Lock& lock, Tickets& refused) {
-  if (refused.empty()) return;
-  lock.unlock();
-  for (const auto& ticket : refused) ticket->job.done({.outputs = ticket->refusal});
-  refused.clear();
-  lock.lock();
+void Scheduler::Work(int worker) {
+  double charged_seconds = 0;
+  // The last reference to an unloaded model may be this one, so it is dropped outside the lock.
+  while (const std::shared_ptr<Runnable> runnable = BeginStep(worker, charged_seconds)) {
+    StepContext context(*this);
+    const double start = ThreadCpuSeconds();
+    runnable->Step(context);
+    const double used = ThreadCpuSeconds() - start + context.other_threads_seconds();
+    EndStep(worker, *runnable, used - charged_seconds);
+  }
 }
 
 void Scheduler::Watch() {
-  Lock lock(mutex_);
-  while (aborted_.ok()) {
-    if (idle_ticks_left_ == 0) {
-      watch_needed_.wait(lock);
-      continue;
+  while (true) {
+    std::vector<std::shared_ptr<Runnable>> runnables;
+    {
+      const absl::MutexLock lock(mutex_);
+      while (idle_ticks_left_ == 0 && !aborted_) watch_needed_.Wait(&mutex_);
+      if (aborted_) return;
+      watch_needed_.WaitWithTimeout(&mutex_, kWatchTick);
+      if (active_.empty()) --idle_ticks_left_;
+      runnables = ActiveRunnables();
     }
-    watch_needed_.wait_for(lock, kWatchTick);
-    for (Run* run : running_) {
-      if (run->Abandoned()) run->stop = true;
-    }
-    Tickets refused;
-    for (const auto& queue : active_) queue->Sweep(Clock::now(), aborted_, refused);
-    if (active_.empty() && running_.empty()) --idle_ticks_left_;
-    // What is now first in a queue may be ready sooner.
-    if (!refused.empty()) work_ready_.notify_one();
-    Refuse(lock, refused);
+    for (const auto& runnable : runnables) runnable->Expire(Clock::now(), absl::OkStatus());
   }
+}
+
+int StepContext::idle_workers() const {
+  return std::max(1, scheduler_.capacity_ - scheduler_.runs_.load());
+}
+
+double StepContext::RunWithThreads(double cost_seconds, int64_t waiting,
+                                   absl::FunctionRef<void(int)> run) {
+  const int pool = scheduler_.capacity_;
+  // The step's own Runnable is among the ready ones if it has requests left.
+  const int64_t others = std::max<int64_t>(scheduler_.ready_count_ - (waiting > 0 ? 1 : 0), 0);
+  const int threads = ThreadsToGrant({.threads = pool,
+                                      .runs = scheduler_.runs_++,
+                                      .granted = scheduler_.granted_threads_,
+                                      .waiting = waiting + others,
+                                      .cost_seconds = cost_seconds});
+  scheduler_.granted_threads_ += threads;
+  const Scheduler::Clock::time_point start = Scheduler::Clock::now();
+  const double cpu_start = ThreadCpuSeconds();
+  run(threads);
+  const double cpu_seconds = ThreadCpuSeconds() - cpu_start;
+  scheduler_.AddBusyTime(Scheduler::Clock::now() - start);
+  scheduler_.granted_threads_ -= threads;
+  // A grant is a ceiling: the run's other threads leave it when more runs arrive.
+  const int kept = std::clamp(pool / scheduler_.runs_--, 1, threads);
+  other_threads_seconds_ += cpu_seconds * (kept - 1);
+  return cpu_seconds;
 }
 
 }  // namespace onnxd

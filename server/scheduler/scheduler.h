@@ -1,73 +1,134 @@
+// The worker threads, and which model gets the next one.
 #pragma once
 
-#include <condition_variable>
+#include <atomic>
+#include <cstdint>
 #include <memory>
-#include <mutex>
-#include <span>
+#include <optional>
+#include <set>
 #include <thread>
+#include <tuple>
 #include <vector>
 
+#include "absl/base/thread_annotations.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
+#include "absl/synchronization/mutex.h"
+#include "server/scheduler/runnable.h"
 #include "server/scheduler/scheduler_options.h"
-#include "server/servables/graph/job.h"
-#include "server/servables/graph/model_queue.h"
 
 namespace onnxd {
 
-// Runs jobs on a fixed number of threads. The next thread to come free serves the queue that has
-// had the least thread time, so a flooded model cannot starve the others. Thread-safe.
+// Runs steps on a fixed number of workers. A free worker serves the Runnable that has had the least
+// thread time, so a flooded model cannot starve the others. Thread-safe.
 class Scheduler {
  public:
-  explicit Scheduler(const SchedulerOptions& options);
+  using Clock = Runnable::Clock;
+
+  // `capacity` is ThreadPool::capacity(): how many of the threads have a CPU to run on. Only those
+  // count as idle, or are granted to runs.
+  Scheduler(const SchedulerOptions& options, int capacity);
   // Aborts, and waits for the threads.
   ~Scheduler();
 
-  // Never waits. A job that takes microseconds runs on this thread, if a run may start now.
-  void Submit(const std::shared_ptr<ModelQueue>& queue, Job job);
+  const SchedulerOptions& options() const { return options_; }
 
-  // Runs a model that has no queue yet, in its turn, and waits for it.
-  absl::StatusOr<std::vector<NamedValue>> RunTrial(const Model& model,
-                                                   std::span<const NamedValue> inputs,
-                                                   const RunOptions& options);
+  // Asks for one Step, no sooner than `when`. A Runnable has at most one step scheduled, so of two
+  // calls the earlier time holds. `cost_seconds` is the expected duration, or 0 if unknown. After
+  // Abort this calls Expire instead, so the caller must not hold the lock that Expire takes.
+  void Schedule(std::shared_ptr<Runnable> runnable, Clock::time_point when, double cost_seconds);
 
-  // Ends all jobs, now and from now on, with UNAVAILABLE.
+  // Whether a worker is idle and no step waits for one. A run of microseconds may then go on the
+  // caller's thread without jumping the queue. Takes no lock.
+  bool HasIdleWorker() const;
+  // Counts such a run in BusySeconds.
+  void AddBusyTime(Clock::duration time);
+
+  // Whether a step that began before `time` is still in progress.
+  bool HasStepOlderThan(Clock::time_point time) const;
+
+  // Ends all work, now and from now on, with UNAVAILABLE.
   void Abort();
 
-  int64_t RunsInProgress() const;
+  int64_t RunsInProgress() const { return runs_.load(std::memory_order_relaxed); }
   double BusySeconds() const;
 
  private:
-  using Clock = RunControl::Clock;
-  using Lock = std::unique_lock<std::mutex>;
-  struct Run;
+  friend class StepContext;
 
-  // The threads' bodies. The watcher answers jobs that die while they wait, and stops runs that
-  // nobody waits for.
-  void Work();
+  // A Runnable that has a step scheduled or in progress.
+  struct Active {
+    std::shared_ptr<Runnable> runnable;
+    int steps_in_progress = 0;
+    double cost_seconds = 0;
+    // At most one is set: its key in `delayed_`, or its place in the order of arrival in `ready_`.
+    std::optional<Clock::time_point> due;
+    std::optional<uint64_t> arrival;
+  };
+
+  // The threads' bodies.
+  void Work(int worker);
   void Watch();
 
-  // These need the lock. Refuse releases it for a while, and Execute returns without it.
-  void Activate(const std::shared_ptr<ModelQueue>& queue);
-  std::shared_ptr<ModelQueue> NextQueue(Clock::time_point now, Clock::time_point& wake);
-  void Execute(Lock& lock, const std::shared_ptr<ModelQueue>& queue, Tickets tickets,
-               bool on_caller);
-  static void Refuse(Lock& lock, Tickets& refused);
+  // Waits for a step that is ready, and marks it as in progress. Null after Abort.
+  std::shared_ptr<Runnable> BeginStep(int worker, double& charged_seconds);
+  void EndStep(int worker, Runnable& runnable, double uncharged_seconds);
+
+  void MakeReady(Active& active) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::vector<std::shared_ptr<Runnable>> ActiveRunnables() const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const SchedulerOptions options_;
+  const int capacity_;
 
-  mutable std::mutex mutex_;
-  std::condition_variable work_ready_;
-  std::condition_variable watch_needed_;
-  // Those with waiting jobs, and some that had them lately.
-  std::vector<std::shared_ptr<ModelQueue>> active_;
-  std::vector<Run*> running_;
-  // The service of the queue that was chosen last. A queue that was idle starts from here.
-  double service_clock_ = 0;
-  double busy_seconds_ = 0;
-  int idle_ticks_left_ = 0;
-  // Not OK after Abort.
-  absl::Status aborted_;
+  // Held for a few set operations at a time, and never while a queue is read.
+  mutable absl::Mutex mutex_;
+  absl::CondVar step_scheduled_;
+  absl::CondVar watch_needed_;
+  absl::flat_hash_map<Runnable*, Active> active_ ABSL_GUARDED_BY(mutex_);
+  // By thread time, and then by arrival.
+  std::set<std::tuple<double, uint64_t, Runnable*>> ready_ ABSL_GUARDED_BY(mutex_);
+  std::set<std::pair<Clock::time_point, Runnable*>> delayed_ ABSL_GUARDED_BY(mutex_);
+  // When each worker's step began; the maximum if it has none.
+  std::vector<Clock::time_point> step_starts_ ABSL_GUARDED_BY(mutex_);
+  // The thread time of the Runnable that was chosen last. One that was idle starts from here, so
+  // that it cannot save up.
+  double virtual_time_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t arrivals_ ABSL_GUARDED_BY(mutex_) = 0;
+  int idle_ticks_left_ ABSL_GUARDED_BY(mutex_) = 0;
+
+  // Written under the mutex, and read without it.
+  std::atomic<bool> aborted_ = false;
+  std::atomic<int> ready_count_ = 0;
+
+  std::atomic<int> runs_ = 0;
+  std::atomic<int> granted_threads_ = 0;
+  // On a cache line of its own, since every inline run writes it and reads those above.
+  alignas(64) std::atomic<Clock::rep> busy_ticks_ = 0;
 
   std::vector<std::thread> threads_;
+};
+
+// A step's access to the threads.
+class StepContext {
+ public:
+  explicit StepContext(Scheduler& scheduler) : scheduler_(scheduler) {}
+
+  // The workers that have no run, this one included.
+  int idle_workers() const;
+
+  // Calls `run` with the value for RunOptions::threads, and gives the CPU seconds that it took on
+  // this thread. Send replies afterwards, so that a client's next request finds the threads free.
+  // `cost_seconds` is as for Schedule, and `waiting` counts the requests left in the step's queue.
+  double RunWithThreads(double cost_seconds, int64_t waiting,
+                        absl::FunctionRef<void(int threads)> run);
+
+  // The thread time that the step's runs took beyond this thread's own.
+  double other_threads_seconds() const { return other_threads_seconds_; }
+
+ private:
+  Scheduler& scheduler_;
+  double other_threads_seconds_ = 0;
 };
 
 }  // namespace onnxd

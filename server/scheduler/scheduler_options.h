@@ -13,8 +13,8 @@ struct SchedulerOptions {
   int64_t max_queue_size = 256;
   std::chrono::microseconds max_run_time = std::chrono::seconds(300);
 
-  // The most rows that are merged into one run; 1 turns merging off. A model's own max_batch_size
-  // takes its place.
+  // The largest batch that requests are merged into; 1 turns batching off. A model's own
+  // max_batch_size takes its place.
   int64_t max_batch_rows = 64;
   // How long a request may wait for others to join it, where the model's config does not say.
   std::chrono::microseconds batch_delay{0};

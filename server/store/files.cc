@@ -11,6 +11,7 @@
 #include <memory>
 #include <system_error>
 
+#include "absl/hash/hash.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
@@ -28,7 +29,6 @@ absl::StatusCode CodeFor(int error) {
     case ENOSPC:
     case EDQUOT:
     case EFBIG:
-    case EMFILE:
       return absl::StatusCode::kResourceExhausted;
     case ENOENT:
     case ENOTDIR:
@@ -38,8 +38,37 @@ absl::StatusCode CodeFor(int error) {
     case EPERM:
       return absl::StatusCode::kFailedPrecondition;
     default:
-      return absl::StatusCode::kInternal;
+      return absl::StatusCode::kUnavailable;
   }
+}
+
+// Reading needs no space, so a file system that says otherwise is failing.
+absl::Status AsReadError(const absl::Status& error) {
+  return absl::IsResourceExhausted(error) ? absl::UnavailableError(error.message()) : error;
+}
+
+int64_t Nanoseconds(const timespec& time) {
+  // A file can be given any time, and one after the year 2262 wraps around.
+  return static_cast<int64_t>(static_cast<uint64_t>(time.tv_sec) * 1'000'000'000 + time.tv_nsec);
+}
+
+absl::StatusOr<FileInfo> Describe(const Path& path, int (*stat_call)(const char*, struct stat*)) {
+  struct stat info{};
+  if (stat_call(path.c_str(), &info) != 0) {
+    if (errno == ENOENT || errno == ENOTDIR || errno == ENAMETOOLONG) return FileInfo{};
+    return AsReadError(FileError("examine", path));
+  }
+  return FileInfo{
+      .type = S_ISREG(info.st_mode)   ? FileType::kFile
+              : S_ISDIR(info.st_mode) ? FileType::kFolder
+              : S_ISLNK(info.st_mode) ? FileType::kLink
+                                      : FileType::kOther,
+      .bytes = info.st_size,
+      .device = info.st_dev,
+      .inode = info.st_ino,
+      .modified_ns = Nanoseconds(info.st_mtim),
+      .status_changed_ns = Nanoseconds(info.st_ctim),
+      .attributes = absl::HashOf(info.st_mode, info.st_uid, info.st_gid, info.st_nlink)};
 }
 
 }  // namespace
@@ -51,6 +80,10 @@ absl::Status FileError(std::string_view action, const Path& path) {
                        std::generic_category().message(error),
                        error == ENOSPC || error == EDQUOT ? " (the disk is full)" : "")};
 }
+
+absl::StatusOr<FileInfo> Stat(const Path& path) { return Describe(path, stat); }
+
+absl::StatusOr<FileInfo> StatLink(const Path& path) { return Describe(path, lstat); }
 
 absl::StatusOr<File> File::Open(const Path& path, int flags) {
   File file;
@@ -78,6 +111,11 @@ absl::Status File::Sync() {
   return fsync(fd_) == 0 || errno == EINVAL ? absl::OkStatus() : FileError("sync", path_);
 }
 
+absl::Status File::Close() {
+  // The descriptor is gone even if this fails.
+  return close(std::exchange(fd_, -1)) == 0 ? absl::OkStatus() : FileError("write", path_);
+}
+
 absl::Status File::Lock() {
   return TEMP_FAILURE_RETRY(flock(fd_, LOCK_EX)) == 0 ? absl::OkStatus() : FileError("lock", path_);
 }
@@ -86,16 +124,17 @@ bool File::TryLock() { return flock(fd_, LOCK_EX | LOCK_NB) == 0; }
 
 absl::Status ReadInPieces(const Path& path,
                           absl::FunctionRef<absl::Status(std::string_view)> consume) {
-  ASSIGN_OR_RETURN(const File file, File::Open(path, O_RDONLY));
+  const absl::StatusOr<File> file = File::Open(path, O_RDONLY);
+  if (!file.ok()) return AsReadError(file.status());
   struct stat info{};
-  if (fstat(file.fd(), &info) != 0) return FileError("read", path);
+  if (fstat(file->fd(), &info) != 0) return AsReadError(FileError("read", path));
   if (!S_ISREG(info.st_mode)) {
     return Invalid("%s is not a regular file", Quoted(path.filename().native()));
   }
   std::string piece(std::clamp<int64_t>(info.st_size, 512, kPieceBytes), '\0');
   while (true) {
-    const ssize_t size = TEMP_FAILURE_RETRY(read(file.fd(), piece.data(), piece.size()));
-    if (size < 0) return FileError("read", path);
+    const ssize_t size = TEMP_FAILURE_RETRY(read(file->fd(), piece.data(), piece.size()));
+    if (size < 0) return AsReadError(FileError("read", path));
     if (size == 0) return absl::OkStatus();
     RETURN_IF_ERROR(consume(std::string_view(piece.data(), size)));
   }
@@ -116,7 +155,8 @@ absl::StatusOr<std::string> ReadFile(const Path& path, int64_t max_bytes) {
 
 absl::Status WriteFile(const Path& path, std::string_view bytes) {
   ASSIGN_OR_RETURN(File file, File::Open(path, O_WRONLY | O_CREAT | O_TRUNC));
-  return file.Write(bytes);
+  RETURN_IF_ERROR(file.Write(bytes));
+  return file.Close();
 }
 
 absl::StatusOr<std::string> CleanText(std::string_view bytes) {
@@ -140,8 +180,9 @@ absl::Status SyncPath(const Path& path) {
 }
 
 absl::Status EnsureFolder(const Path& path) {
-  if (mkdir(path.c_str(), 0777) == 0) return SyncPath(path.parent_path());
-  return errno == EEXIST ? absl::OkStatus() : FileError("create", path);
+  if (mkdir(path.c_str(), 0777) != 0 && errno != EEXIST) return FileError("create", path);
+  // Even if it was there: the call that made it may have failed to sync.
+  return SyncPath(path.parent_path());
 }
 
 absl::Status ReplaceFile(const Path& path, std::string_view bytes, const Path& scratch) {
@@ -151,24 +192,13 @@ absl::Status ReplaceFile(const Path& path, std::string_view bytes, const Path& s
   return SyncPath(path.parent_path());
 }
 
-bool IsFile(const Path& path) {
-  std::error_code ignored;
-  return std::filesystem::is_regular_file(path, ignored);
-}
+bool IsFile(const Path& path) { return Stat(path).value_or(FileInfo{}).is_file(); }
 
-bool IsFolder(const Path& path) {
-  std::error_code ignored;
-  return std::filesystem::is_directory(path, ignored);
-}
-
-bool IsLink(const Path& path) {
-  std::error_code ignored;
-  return std::filesystem::is_symlink(path, ignored);
-}
+bool IsFolder(const Path& path) { return Stat(path).value_or(FileInfo{}).is_folder(); }
 
 absl::StatusOr<std::vector<std::string>> ListFolder(const Path& path) {
   const std::unique_ptr<DIR, int (*)(DIR*)> folder(opendir(path.c_str()), closedir);
-  if (folder == nullptr) return FileError("list", path);
+  if (folder == nullptr) return AsReadError(FileError("list", path));
   std::vector<std::string> names;
   while (true) {
     errno = 0;
@@ -177,7 +207,7 @@ absl::StatusOr<std::vector<std::string>> ListFolder(const Path& path) {
     const std::string_view name = entry->d_name;
     if (name != "." && name != "..") names.emplace_back(name);
   }
-  if (errno != 0) return FileError("list", path);
+  if (errno != 0) return AsReadError(FileError("list", path));
   std::ranges::sort(names);
   return names;
 }

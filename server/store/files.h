@@ -16,9 +16,36 @@ namespace onnxd {
 using Path = std::filesystem::path;
 
 // "cannot <action> <file>: <reason>" for errno. A full disk is RESOURCE_EXHAUSTED, a missing file
-// NOT_FOUND, and one that may not be touched FAILED_PRECONDITION. It gives the file's name without
-// its folders, since these messages reach clients.
+// NOT_FOUND, one that may not be touched FAILED_PRECONDITION, and any other error UNAVAILABLE. It
+// gives the file's name without its folders, since these messages reach clients.
 absl::Status FileError(std::string_view action, const Path& path);
+
+// Whether a read failed for a reason other than the file's absence or its content.
+inline bool IsIoError(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::IsFailedPrecondition(status);
+}
+
+enum class FileType : uint8_t { kMissing, kFile, kFolder, kLink, kOther };
+
+struct FileInfo {
+  FileType type = FileType::kMissing;
+  int64_t bytes = 0;
+  uint64_t device = 0;
+  uint64_t inode = 0;
+  // Since 1970.
+  int64_t modified_ns = 0;
+  int64_t status_changed_ns = 0;
+  // A hash of the permissions, the owner and the number of hard links.
+  size_t attributes = 0;
+
+  bool is_file() const { return type == FileType::kFile; }
+  bool is_folder() const { return type == FileType::kFolder; }
+  bool operator==(const FileInfo&) const = default;
+};
+
+// A missing file is a result, and an error means that nothing is known. Stat follows links.
+absl::StatusOr<FileInfo> Stat(const Path& path);
+absl::StatusOr<FileInfo> StatLink(const Path& path);
 
 class File {
  public:
@@ -36,6 +63,8 @@ class File {
 
   absl::Status Write(std::string_view bytes);
   absl::Status Sync();
+  // Whoever writes must call this: NFS and quotas report a failed write only here.
+  absl::Status Close();
 
   // An exclusive lock among threads, processes and hosts, which ends with this object or its
   // process. The file must be open for writing.
@@ -67,10 +96,9 @@ absl::Status EnsureFolder(const Path& path);
 // the same file system that nobody else is using.
 absl::Status ReplaceFile(const Path& path, std::string_view bytes, const Path& scratch);
 
-// These follow links, but for IsLink, and take an error for "no".
+// These follow links. They take an error for "no", so nothing may be unloaded on their word.
 bool IsFile(const Path& path);
 bool IsFolder(const Path& path);
-bool IsLink(const Path& path);
 
 // The names in a folder, sorted.
 absl::StatusOr<std::vector<std::string>> ListFolder(const Path& path);

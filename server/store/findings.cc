@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "engine/base/text.h"
+#include "server/store/files.h"
 
 namespace onnxd {
 
@@ -21,6 +22,12 @@ void FileFindings::Warning(std::string_view code, std::string_view message,
                            std::string_view advice) {
   Error(code, message, advice);
   list_->back().severity = Severity::kWarning;
+}
+
+void FileFindings::Fail(std::string_view code, const absl::Status& status,
+                        std::string_view advice) {
+  if (IsIoError(status)) return Error("store-unreadable", status.message());
+  Error(code, status.message(), advice);
 }
 
 bool HasErrors(std::span<const Finding> findings) {

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "engine/graph/finding.h"
 
 namespace onnxd {
@@ -17,6 +18,9 @@ class FileFindings {
 
   void Error(std::string_view code, std::string_view message, std::string_view advice = {});
   void Warning(std::string_view code, std::string_view message, std::string_view advice = {});
+  // An error with the status's message. For an I/O error the code is "store-unreadable" instead,
+  // since that says nothing about the file's content.
+  void Fail(std::string_view code, const absl::Status& status, std::string_view advice = {});
 
  private:
   std::string place_;

@@ -1,11 +1,9 @@
 #include "server/store/layout.h"
 
-#include <sys/stat.h>
-
 #include <algorithm>
 #include <set>
 
-#include "absl/hash/hash.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "engine/base/status.h"
@@ -13,40 +11,60 @@
 #include "server/store/findings.h"
 #include "server/store/manifest.h"
 #include "server/store/names.h"
+#include "server/store/root_listing.h"
+#include "server/store/used_files.h"
 
 namespace onnxd {
 namespace {
 
-std::vector<std::string> NamesIn(const Path& folder) {
-  return ListFolder(folder).value_or(std::vector<std::string>());
+constexpr std::string_view kOnnxSuffix = ".onnx";
+
+std::string_view Stem(std::string_view onnx_file) {
+  return onnx_file.substr(0, onnx_file.size() - kOnnxSuffix.size());
 }
 
-bool HasOnnxSuffix(std::string_view name) {
-  return !name.starts_with('.') && absl::EndsWithIgnoreCase(name, ".onnx");
+// Whether the entry is a folder or may be one: a link whose target is out of reach, or something
+// that cannot be examined.
+bool MayBeFolder(const Path& path) {
+  const absl::StatusOr<FileInfo> info = Stat(path);
+  if (!info.ok() || info->is_folder()) return true;
+  if (info->type != FileType::kMissing) return false;
+  const absl::StatusOr<FileInfo> link = StatLink(path);
+  return !link.ok() || link->type != FileType::kMissing;
 }
 
-std::vector<std::string> OnnxFilesIn(const Path& folder) {
-  std::vector<std::string> names = NamesIn(folder);
-  std::erase_if(names, [&](const std::string& name) {
-    return !HasOnnxSuffix(name) || !IsFile(folder / name);
-  });
-  return names;
-}
-
-// Hashes the files in `path`, and those in `depth` levels of folders below it.
-void AddToStamp(const Path& path, int depth, Stamp& stamp) {
-  struct stat info{};
-  if (stat(path.c_str(), &info) != 0) return;
-  if (!S_ISDIR(info.st_mode)) {
-    stamp.hash = absl::HashOf(stamp.hash, path.native(), info.st_size, info.st_mtim.tv_sec,
-                              info.st_mtim.tv_nsec, info.st_ino);
-    stamp.modified = std::max<int64_t>(stamp.modified, info.st_mtim.tv_sec);
-    stamp.bytes += info.st_size;
+// Adds the files in `path`, and those in `depth` levels of folders below it.
+void AddFiles(const Path& path, int depth, VersionSize& size) {
+  const FileInfo info = Stat(path).value_or(FileInfo{});
+  if (!info.is_folder()) {
+    size.modified = std::max(size.modified, info.modified_ns / 1'000'000'000);
+    size.bytes += info.bytes;
   } else if (depth >= 0) {
-    for (const std::string& name : NamesIn(path)) {
-      if (!name.starts_with('.')) AddToStamp(path / name, depth - 1, stamp);
+    for (const std::string& name : ListFolder(path).value_or(std::vector<std::string>())) {
+      if (!name.starts_with('.')) AddFiles(path / name, depth - 1, size);
     }
   }
+}
+
+// For a folder without the usual file: the one .onnx file in it.
+absl::StatusOr<Path> OnlyOnnxFile(const Path& folder, UsedFiles& used) {
+  ASSIGN_OR_RETURN(const FileInfo before, Stat(folder));
+  if (before.type == FileType::kMissing) {
+    return absl::UnavailableError("the version's folder is gone, or is a link that leads nowhere");
+  }
+  ASSIGN_OR_RETURN(std::vector<std::string> names, ListFolder(folder));
+  std::vector<std::string> files;
+  for (const std::string& name : names) {
+    if (!HasOnnxSuffix(name)) continue;
+    ASSIGN_OR_RETURN(const FileInfo info, used.Add(folder / name));
+    if (info.is_file()) files.push_back(name);
+  }
+  if (files.size() == 1) return folder / files[0];
+  used.AddListing(folder, before);
+  std::vector<std::string>& found = files.empty() ? names : files;
+  found.resize(std::min<size_t>(found.size(), 5));
+  return Invalid("expected model.onnx or one other .onnx file, but the folder holds %s",
+                 found.empty() ? "nothing" : absl::StrJoin(found, ", "));
 }
 
 absl::Status NoModel(std::string_view name) {
@@ -64,21 +82,28 @@ absl::StatusOr<ModelFolder> ReadModelFolder(std::string_view name, const Path& f
   ASSIGN_OR_RETURN(const std::vector<std::string> entries, ListFolder(folder));
   ModelFolder model{.name = std::string(name), .folder = folder};
   for (const std::string& entry : entries) {
-    const std::optional<int64_t> version = VersionOfFolder(entry);
-    if (version && IsFolder(folder / entry)) model.versions[*version] = {.folder = folder / entry};
+    if (!std::ranges::all_of(entry, absl::ascii_isdigit) || !MayBeFolder(folder / entry)) continue;
+    if (const std::optional<int64_t> version = VersionOfFolder(entry)) {
+      model.versions[*version] = {.folder = folder / entry};
+    } else {
+      model.misnumbered.push_back(entry);
+    }
   }
   if (!model.versions.empty()) return model;
-  if (const absl::StatusOr<Path> file = FindModelFile({.folder = folder}, ""); file.ok()) {
+  const absl::StatusOr<Path> file = FindModelFile({.folder = folder}, "");
+  if (IsIoError(file.status())) return file.status();
+  if (file.ok()) {
     model.versions[1] = {.folder = folder, .loose_file = *file};
-  } else if (!IsFile(folder / kConfigFile)) {
+  } else if (model.misnumbered.empty() && !std::ranges::binary_search(entries, kConfigFile)) {
     return NoModel(name);
   }
   return model;
 }
 
 absl::StatusOr<ModelFolder> ReadModelAt(std::string_view name, const Path& path) {
-  if (IsFolder(path)) return ReadModelFolder(name, path);
-  if (!IsFile(path)) return NoModel(name);
+  ASSIGN_OR_RETURN(const FileInfo info, Stat(path));
+  if (info.is_folder()) return ReadModelFolder(name, path);
+  if (!info.is_file()) return NoModel(name);
   return ModelFolder{.name = std::string(name),
                      .versions = {{1, {.folder = path.parent_path(), .loose_file = path}}}};
 }
@@ -91,22 +116,19 @@ StoreLayout::StoreLayout(const Path& root, std::string model_name)
   while (root_.has_relative_path() && (!root_.has_filename() || root_.filename() == ".")) {
     root_ = root_.parent_path();
   }
+  lister_ = std::make_shared<RootLister>(root_);
 }
 
-bool StoreLayout::IsOneModel() const {
-  if (IsFile(root_)) return true;
-  if (IsFolder(root_ / kRecordPrefix)) return false;
-  // A repository may hold a model named "1", but not with a model file right inside.
-  return std::ranges::any_of(NamesIn(root_), [&](const std::string& name) {
-    return (name == kConfigFile && !IsFolder(root_ / name)) ||
-           (VersionOfFolder(name) && std::ranges::any_of(NamesIn(root_ / name), HasOnnxSuffix));
-  });
+absl::StatusOr<bool> StoreLayout::IsOneModel() const {
+  ASSIGN_OR_RETURN(const auto listing, lister_->Get());
+  return listing->one_model;
 }
 
 std::string StoreLayout::NameOfRoot() const {
   if (!model_name_.empty()) return model_name_;
   Path named = root_;
-  if (IsFile(root_)) {
+  const absl::StatusOr<FileInfo> info = Stat(root_);
+  if (info.ok() ? info->is_file() : HasOnnxSuffix(root_.filename().native())) {
     named = root_.filename() == kModelFile ? root_.parent_path() : root_.stem();
     if (VersionOfFolder(named.filename().native()) && named.has_parent_path()) {
       named = named.parent_path();
@@ -115,25 +137,20 @@ std::string StoreLayout::NameOfRoot() const {
   return CheckModelName(named.filename().native()).ok() ? named.filename().native() : "model";
 }
 
-std::map<std::string, Path> StoreLayout::LooseFiles() const {
-  const std::vector<std::string> names = OnnxFilesIn(root_);
-  std::map<std::string, Path> files;
-  for (const std::string& name : names) {
-    const bool nameless = names.size() == 1 && (name == kModelFile || !model_name_.empty());
-    files[nameless ? NameOfRoot() : Path(name).stem().native()] = root_ / name;
-  }
-  return files;
+bool StoreLayout::HasNamelessFile(const RootListing& listing) const {
+  const std::vector<std::string>& files = listing.onnx_files;
+  return files.size() == 1 && (files[0] == kModelFile || !model_name_.empty());
 }
 
 absl::StatusOr<std::vector<std::string>> StoreLayout::Names() const {
-  if (IsOneModel()) return std::vector{NameOfRoot()};
-  ASSIGN_OR_RETURN(const std::vector<std::string> entries, ListFolder(root_));
-  std::set<std::string> names;
-  for (const std::string& entry : entries) {
-    // Every ext4 volume has a lost+found, which only root may list.
-    if (entry != "lost+found" && IsFolder(root_ / entry)) names.insert(entry);
+  ASSIGN_OR_RETURN(const auto listing, lister_->Get(/*may_reuse=*/false));
+  if (listing->one_model) return std::vector{NameOfRoot()};
+  std::set<std::string> names(listing->folders.begin(), listing->folders.end());
+  // Every ext4 volume has a lost+found, which only root may list.
+  names.erase("lost+found");
+  for (const std::string& file : listing->onnx_files) {
+    names.emplace(HasNamelessFile(*listing) ? NameOfRoot() : std::string(Stem(file)));
   }
-  for (const auto& [name, path] : LooseFiles()) names.insert(name);
   std::erase_if(names, [](const std::string& name) { return !CheckModelName(name).ok(); });
   return std::vector(names.begin(), names.end());
 }
@@ -141,15 +158,35 @@ absl::StatusOr<std::vector<std::string>> StoreLayout::Names() const {
 absl::StatusOr<ModelFolder> StoreLayout::Locate(std::string_view name) const {
   if (!CheckModelName(name).ok()) return NoModel(name);
   absl::StatusOr<ModelFolder> model = ReadModelFolder(name, root_ / name);
-  // Asking costs a listing of the root, which a poll of many models must not do for each.
-  if ((!model.ok() || VersionOfFolder(name)) && IsOneModel()) {
-    return name == NameOfRoot() ? ReadModelAt(name, root_) : NoModel(name);
-  }
   if (model.ok()) model->in_store = true;
+  // A folder named like a number may instead be a version of a root that is one model.
+  if (model.ok() && !VersionOfFolder(name)) return model;
+  ASSIGN_OR_RETURN(const auto listing, lister_->Get());
+  if (listing->one_model) return name == NameOfRoot() ? ReadModelAt(name, root_) : NoModel(name);
   if (!absl::IsNotFound(model.status())) return model;
-  const std::map<std::string, Path> files = LooseFiles();
-  const auto file = files.find(std::string(name));
-  return file == files.end() ? NoModel(name) : ReadModelAt(name, file->second);
+  ASSIGN_OR_RETURN(const FileInfo entry, StatLink(root_ / name));
+  if (entry.type == FileType::kLink) {
+    ASSIGN_OR_RETURN(const FileInfo target, Stat(root_ / name));
+    if (target.type == FileType::kMissing) {
+      return absl::UnavailableError("the model's folder is a link that leads nowhere");
+    }
+  }
+  return LocateLooseFile(name, *listing);
+}
+
+absl::StatusOr<ModelFolder> StoreLayout::LocateLooseFile(std::string_view name,
+                                                         const RootListing& listing) const {
+  const std::vector<std::string>& files = listing.onnx_files;
+  if (HasNamelessFile(listing)) {
+    return name == NameOfRoot() ? ReadModelAt(name, root_ / files[0]) : NoModel(name);
+  }
+  // The suffix may be in any letter case. Of those spellings, ".ONNX" sorts first and ".onnx" last.
+  const std::string first = absl::StrCat(name, ".ONNX");
+  for (auto file = std::ranges::upper_bound(files, absl::StrCat(name, kOnnxSuffix));
+       file != files.begin() && *--file >= first;) {
+    if (Stem(*file) == name) return ReadModelAt(name, root_ / *file);
+  }
+  return NoModel(name);
 }
 
 std::vector<Finding> StoreLayout::IgnoredFiles() const {
@@ -164,42 +201,34 @@ std::vector<Finding> StoreLayout::IgnoredFiles() const {
   return findings;
 }
 
-absl::StatusOr<Path> FindModelFile(const VersionSource& source, std::string_view preferred) {
-  if (!source.loose_file.empty()) return source.loose_file;
-  // An upload's main file was renamed, whatever its config calls it.
-  const bool named = !preferred.empty() && !IsFile(source.folder / kManifestFile);
-  Path usual = source.folder / (named ? preferred : kModelFile);
-  if (IsFile(usual)) return usual;
-  if (IsFile(usual / kModelFile)) return usual / kModelFile;
-  if (named) return Invalid("default_model_filename is %s, which is missing", Quoted(preferred));
-  const std::vector<std::string> files = OnnxFilesIn(source.folder);
-  if (files.size() == 1) return source.folder / files[0];
-  std::vector<std::string> found = files.empty() ? NamesIn(source.folder) : files;
-  found.resize(std::min<size_t>(found.size(), 5));
-  return Invalid("expected model.onnx or one other .onnx file, but the folder holds %s",
-                 found.empty() ? "nothing" : absl::StrJoin(found, ", "));
-}
-
-Stamp StampOf(const VersionSource& source) {
-  constexpr int kDepth = 3;
-  Stamp stamp;
-  AddToStamp(source.loose_file.empty() ? source.folder : source.loose_file, kDepth, stamp);
-  return stamp;
-}
-
-Stamp StampOf(const ModelFolder& model, int64_t version) {
-  const VersionSource& source = model.versions.at(version);
-  Stamp stamp = StampOf(source);
-  // Beside a file that has no folder of its own, only its namesakes count: its external data.
-  const Path& folder = model.folder.empty() ? source.folder : model.folder;
-  const std::string stem = model.folder.empty() ? source.loose_file.stem().native() : "";
-  for (const std::string& name : NamesIn(folder)) {
-    if (name.starts_with(stem) && !name.starts_with('.') && !HasOnnxSuffix(name) &&
-        !VersionOfFolder(name)) {
-      AddToStamp(folder / name, -1, stamp);
-    }
+absl::StatusOr<Path> FindModelFile(const VersionSource& source, std::string_view preferred,
+                                   UsedFiles* used) {
+  UsedFiles unwanted;
+  UsedFiles& files = used != nullptr ? *used : unwanted;
+  if (!source.loose_file.empty()) {
+    RETURN_IF_ERROR(files.Add(source.loose_file).status());
+    return source.loose_file;
   }
-  return stamp;
+  bool named = !preferred.empty();
+  if (named) {
+    // An upload's main file was renamed, whatever its config calls it.
+    ASSIGN_OR_RETURN(const FileInfo manifest, files.Add(source.folder / kManifestFile));
+    named = !manifest.is_file();
+  }
+  const Path usual = source.folder / (named ? preferred : kModelFile);
+  for (const Path& path : {usual, usual / kModelFile}) {
+    ASSIGN_OR_RETURN(const FileInfo info, files.Add(path));
+    if (info.is_file()) return path;
+  }
+  if (named) return Invalid("default_model_filename is %s, which is missing", Quoted(preferred));
+  return OnlyOnnxFile(source.folder, files);
+}
+
+VersionSize SizeOf(const VersionSource& source) {
+  constexpr int kDepth = 3;
+  VersionSize size;
+  AddFiles(source.loose_file.empty() ? source.folder : source.loose_file, kDepth, size);
+  return size;
 }
 
 }  // namespace onnxd

@@ -1,8 +1,11 @@
 // Where the models are: in the layouts of Triton, OpenVINO Model Server and KServe. Only reads.
+//
+// NOT_FOUND always means that something is not there. An I/O error has another code.
 #pragma once
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,10 +16,16 @@
 
 namespace onnxd {
 
+class RootLister;
+class UsedFiles;
+struct RootListing;
+
 struct VersionSource {
   Path folder;
   // Set for a file that is in no version folder. Its neighbours are then not part of the version.
   Path loose_file;
+
+  bool operator==(const VersionSource&) const = default;
 };
 
 struct ModelFolder {
@@ -25,7 +34,10 @@ struct ModelFolder {
   Path folder;
   // Whether that folder is <root>/<name>, the only place that the store changes.
   bool in_store = false;
+  // With those that cannot be examined just now, which are not taken for deleted.
   std::map<int64_t, VersionSource> versions;
+  // Folders whose names are digits but no version number, such as "0" and "007".
+  std::vector<std::string> misnumbered;
 };
 
 // The version whose config states the policy: the pinned one, or else the highest. 0 if none.
@@ -38,6 +50,7 @@ absl::StatusOr<ModelFolder> ReadModelFolder(std::string_view name, const Path& f
 // The model in the file or folder at `path`, likewise.
 absl::StatusOr<ModelFolder> ReadModelAt(std::string_view name, const Path& path);
 
+// One repository. Thread-safe.
 class StoreLayout {
  public:
   // `model_name` is for a root that holds one model under no name of its own; it may be empty.
@@ -46,11 +59,11 @@ class StoreLayout {
   const Path& root() const { return root_; }
 
   // Whether the root is itself one model: a file, or a folder of version folders.
-  bool IsOneModel() const;
+  absl::StatusOr<bool> IsOneModel() const;
   // What that model is called.
   std::string NameOfRoot() const;
 
-  // The names that may be models, sorted. Locate tells.
+  // The names that may be models, sorted. Locate says whether each is one.
   absl::StatusOr<std::vector<std::string>> Names() const;
   absl::StatusOr<ModelFolder> Locate(std::string_view name) const;
 
@@ -58,26 +71,28 @@ class StoreLayout {
   std::vector<Finding> IgnoredFiles() const;
 
  private:
-  std::map<std::string, Path> LooseFiles() const;
+  // Whether the root's only .onnx file goes by NameOfRoot, and not by its own name.
+  bool HasNamelessFile(const RootListing& listing) const;
+  absl::StatusOr<ModelFolder> LocateLooseFile(std::string_view name,
+                                              const RootListing& listing) const;
 
   Path root_;
   std::string model_name_;
+  std::shared_ptr<RootLister> lister_;
 };
 
 // The .onnx file of a version. `preferred` is the config's default_model_filename, or empty.
-absl::StatusOr<Path> FindModelFile(const VersionSource& source, std::string_view preferred);
+// `used` gains the file, and those whose appearance would change the answer.
+absl::StatusOr<Path> FindModelFile(const VersionSource& source, std::string_view preferred,
+                                   UsedFiles* used = nullptr);
 
-// Tells whether files changed, without reading them.
-struct Stamp {
-  uint64_t hash = 0;
+struct VersionSize {
   int64_t bytes = 0;
+  // When a file was last written, in seconds since 1970.
   int64_t modified = 0;
-
-  bool operator==(const Stamp&) const = default;
 };
 
-Stamp StampOf(const VersionSource& source);
-// Also covers the config and labels at the top of the model's folder.
-Stamp StampOf(const ModelFolder& model, int64_t version);
+// Of the files that can be examined, for listings.
+VersionSize SizeOf(const VersionSource& source);
 
 }  // namespace onnxd

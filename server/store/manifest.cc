@@ -10,6 +10,7 @@
 #include "engine/base/status.h"
 #include "server/store/findings.h"
 #include "server/store/names.h"
+#include "server/store/used_files.h"
 
 namespace onnxd {
 namespace {
@@ -17,11 +18,11 @@ namespace {
 constexpr size_t kHashBytes = 32;
 constexpr std::string_view kSeparator = "  ";
 
-absl::Status Verify(const Path& path, std::string_view expected) {
+absl::Status Verify(const Path& path, std::string_view expected, const RunControl& control) {
   Sha256 hash;
   RETURN_IF_ERROR(ReadInPieces(path, [&](std::string_view piece) {
     hash.Add(piece);
-    return absl::OkStatus();
+    return control.Check();
   }));
   const std::string found = hash.Hex();
   if (found == expected) return absl::OkStatus();
@@ -67,19 +68,26 @@ absl::StatusOr<Manifest> ReadManifest(const Path& folder) {
   return manifest;
 }
 
-std::vector<Finding> FindDamage(const Path& folder) {
+std::vector<Finding> FindDamage(const Path& folder, const RunControl& control, UsedFiles* used) {
   std::vector<Finding> findings;
   const auto report = [&](std::string_view file, const absl::Status& status) {
     if (status.ok()) return;
     FileFindings(file, findings)
-        .Error("store-file-damaged", absl::StrCat("the stored file is damaged: ", status.message()),
-               "Restore it from a backup, or upload the model again");
+        .Fail("store-file-damaged",
+              IsIoError(status) ? status : At("the stored file is damaged", status),
+              "Restore it from a backup, or upload the model again");
   };
+  if (used != nullptr) used->Add(folder / kManifestFile).IgnoreError();
   const absl::StatusOr<Manifest> manifest = ReadManifest(folder);
-  if (manifest.ok()) {
-    for (const auto& [path, hash] : *manifest) report(path, Verify(folder / path, hash));
-  } else if (!absl::IsNotFound(manifest.status())) {
-    report(kManifestFile, manifest.status());
+  if (!manifest.ok()) {
+    if (!absl::IsNotFound(manifest.status())) report(kManifestFile, manifest.status());
+    return findings;
+  }
+  for (const auto& [path, hash] : *manifest) {
+    if (used != nullptr) used->Add(folder / path).IgnoreError();
+    const absl::Status status = Verify(folder / path, hash, control);
+    report(path, status);
+    if (!status.ok() && !control.Check().ok()) break;
   }
   return findings;
 }

@@ -9,11 +9,14 @@
 
 #include "absl/status/statusor.h"
 #include "engine/graph/finding.h"
+#include "engine/graph/run_context.h"
 #include "server/store/files.h"
 
 struct evp_md_ctx_st;
 
 namespace onnxd {
+
+class UsedFiles;
 
 // The name under which a model's main file is sent and stored.
 inline constexpr std::string_view kModelFile = "model.onnx";
@@ -41,7 +44,9 @@ absl::Status WriteManifest(const Path& folder, const Manifest& manifest);
 // NOT_FOUND for a version that was not uploaded but copied into place.
 absl::StatusOr<Manifest> ReadManifest(const Path& folder);
 
-// One error for each file that is not as the folder's manifest says. Reads them all.
-std::vector<Finding> FindDamage(const Path& folder);
+// One error for each file that is not as the folder's manifest says. Reads them all, unless
+// `control` stops it, and adds them to `used`.
+std::vector<Finding> FindDamage(const Path& folder, const RunControl& control = {},
+                                UsedFiles* used = nullptr);
 
 }  // namespace onnxd

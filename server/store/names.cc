@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -59,6 +60,10 @@ std::optional<int64_t> VersionOfFolder(std::string_view name) {
     return std::nullopt;
   }
   return version;
+}
+
+bool HasOnnxSuffix(std::string_view name) {
+  return !name.starts_with('.') && absl::EndsWithIgnoreCase(name, ".onnx");
 }
 
 }  // namespace onnxd

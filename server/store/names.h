@@ -22,4 +22,7 @@ absl::StatusOr<std::string> CleanRelativePath(std::string_view path);
 // The number of a version folder: above 0, and with no sign or zero in front.
 std::optional<int64_t> VersionOfFolder(std::string_view name);
 
+// Whether a file is named like a model, in any letter case, and is not hidden.
+bool HasOnnxSuffix(std::string_view name);
+
 }  // namespace onnxd

@@ -27,9 +27,11 @@ absl::StatusOr<File> OpenLock(const Path& holder) {
 absl::StatusOr<std::unique_ptr<StagingFolder>> TryToCreate(const Path& parent) {
   const Path holder = parent / UniqueName(kStagingPrefix);
   if (mkdir(holder.c_str(), 0777) != 0) return FileError("create a folder in", parent);
-  ASSIGN_OR_RETURN(File lock, OpenLock(holder));
-  RETURN_IF_ERROR(lock.Lock());
-  auto folder = std::make_unique<StagingFolder>(holder, std::move(lock));
+  absl::StatusOr<File> lock = OpenLock(holder);
+  const absl::Status locked = lock.ok() ? lock->Lock() : lock.status();
+  // Made even without the lock, so that its destructor removes the holder.
+  auto folder = std::make_unique<StagingFolder>(holder, std::move(lock).value_or(File()));
+  RETURN_IF_ERROR(locked);
   if (mkdir(folder->path().c_str(), 0777) != 0) return FileError("create a folder in", parent);
   return folder;
 }
@@ -57,6 +59,7 @@ StagingFolder::~StagingFolder() {
 absl::Status Discard(const Path& victim, const Path& parent) {
   const Path trash = parent / UniqueName(kTrashPrefix);
   if (rename(victim.c_str(), trash.c_str()) != 0) return FileError("remove", victim);
+  // Until the rename is durable, a crash could bring back a folder with half of its files.
   RETURN_IF_ERROR(SyncPath(victim.parent_path()));
   RemoveTree(trash);
   return absl::OkStatus();
@@ -67,7 +70,8 @@ void RemoveLeftovers(const Path& parent) {
     const Path path = parent / name;
     if (name.starts_with(kTrashPrefix)) {
       RemoveTree(path);
-    } else if (name.starts_with(kStagingPrefix) && !IsLink(path)) {
+    } else if (name.starts_with(kStagingPrefix) &&
+               StatLink(path).value_or(FileInfo{}).is_folder()) {
       absl::StatusOr<File> lock = OpenLock(path);
       if (lock.ok() && lock->TryLock()) RemoveTree(path);
     }

@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <set>
 #include <string>
 
 #include "absl/strings/numbers.h"
@@ -26,34 +25,6 @@ absl::Status Damaged(std::string_view record) {
 
 int64_t HighestOf(const ModelFolder& model) { return LeadingVersion(model, /*pin=*/0); }
 
-// Samples gate an upload, but do not change what is served.
-Manifest WithoutSamples(Manifest manifest) {
-  std::erase_if(manifest, [](const auto& file) { return file.first.starts_with(kSamplePrefix); });
-  return manifest;
-}
-
-bool HoldsIntact(const VersionSource& source, const Manifest& content) {
-  const absl::StatusOr<Manifest> stored = ReadManifest(source.folder);
-  return stored.ok() && WithoutSamples(*stored) == WithoutSamples(content) &&
-         FindDamage(source.folder).empty();
-}
-
-absl::Status SyncStaged(const Path& folder, const Manifest& manifest) {
-  std::set<Path> paths = {folder, folder / kManifestFile};
-  for (const auto& [file, hash] : manifest) {
-    for (Path path = file; !path.empty(); path = path.parent_path()) paths.insert(folder / path);
-  }
-  for (const Path& path : paths) RETURN_IF_ERROR(SyncPath(path));
-  return absl::OkStatus();
-}
-
-absl::Status CheckNotALink(const Path& folder) {
-  if (!IsLink(folder)) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      absl::StrFormat("the folder of model %s is a link, and onnxd changes nothing through links",
-                      Quoted(folder.filename().native())));
-}
-
 }  // namespace
 
 absl::Status CheckHasVersion(const ModelFolder& model, int64_t version) {
@@ -66,6 +37,18 @@ absl::Status CheckHasVersion(const ModelFolder& model, int64_t version) {
                                                   versions.begin()->first, HighestOf(model));
   return absl::NotFoundError(
       absl::StrFormat("model %s has no version %d; it has %s", Quoted(model.name), version, known));
+}
+
+int64_t Store::LockedModel::HighestNumber() const {
+  return std::max(record.highest, HighestOf(model));
+}
+
+absl::Status Store::CheckNotALink(const Path& model_folder) {
+  ASSIGN_OR_RETURN(const FileInfo info, StatLink(model_folder));
+  if (info.type != FileType::kLink) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrFormat("the folder of model %s is a link, and onnxd changes nothing through links",
+                      Quoted(model_folder.filename().native())));
 }
 
 Path Store::Records() const { return layout_.root() / kRecordPrefix; }
@@ -83,14 +66,16 @@ absl::Status Store::CheckFormat() const {
 }
 
 absl::Status Store::CheckWritable() const {
-  if (layout_.IsOneModel()) {
+  ASSIGN_OR_RETURN(const bool one_model, layout_.IsOneModel());
+  if (one_model) {
     return absl::FailedPreconditionError(
         "the server was started on a single model, not on a model repository, so it stores no "
         "changes");
   }
   if (access(layout_.root().c_str(), W_OK) == 0) return absl::OkStatus();
-  return absl::FailedPreconditionError(absl::StrCat(
-      "the model repository is read-only: ", FileError("write to", layout_.root()).message()));
+  const absl::Status error = FileError("write to", layout_.root());
+  return absl::IsFailedPrecondition(error) ? At("the model repository is read-only", error)
+                                           : absl::UnavailableError(error.message());
 }
 
 absl::StatusOr<ModelRecord> Store::ReadRecord(std::string_view name) const {
@@ -119,96 +104,40 @@ absl::StatusOr<StoredModel> Store::Read(std::string_view name) const {
   return stored;
 }
 
-absl::StatusOr<Store::Turn> Store::TakeTurn(std::string_view name) {
+absl::StatusOr<Store::LockedModel> Store::Lock(std::string_view name) const {
   RETURN_IF_ERROR(CheckModelName(name));
   RETURN_IF_ERROR(CheckWritable());
   RETURN_IF_ERROR(CheckFormat());
   RETURN_IF_ERROR(EnsureFolder(Records()));
-  Turn turn;
-  ASSIGN_OR_RETURN(turn.lock, File::Open(Records() / "lock", O_RDWR | O_CREAT));
-  RETURN_IF_ERROR(turn.lock.Lock());
-  if (!IsFile(Records() / "format")) {
+  LockedModel locked;
+  ASSIGN_OR_RETURN(locked.lock, File::Open(Records() / "lock", O_RDWR | O_CREAT));
+  RETURN_IF_ERROR(locked.lock.Lock());
+  ASSIGN_OR_RETURN(const FileInfo format, Stat(Records() / "format"));
+  if (!format.is_file()) {
     RETURN_IF_ERROR(
         ReplaceFile(Records() / "format", absl::StrCat(kFormat, "\n"), Records() / "next"));
   }
   RETURN_IF_ERROR(EnsureFolder(Records() / "models"));
   absl::StatusOr<ModelFolder> model = layout_.Locate(name);
   if (!model.ok() && !absl::IsNotFound(model.status())) return model.status();
-  turn.model = std::move(model).value_or(ModelFolder{.name = std::string(name)});
-  ASSIGN_OR_RETURN(turn.record, ReadRecord(name));
-  return turn;
+  locked.model = std::move(model).value_or(ModelFolder{.name = std::string(name)});
+  ASSIGN_OR_RETURN(locked.record, ReadRecord(name));
+  return locked;
 }
 
-absl::Status Store::WriteRecord(Turn& turn, const ModelRecord& record) {
-  if (record == turn.record) return absl::OkStatus();
-  turn.record = record;
-  return ReplaceFile(Records() / "models" / turn.model.name,
+absl::Status Store::WriteRecord(LockedModel& locked, const ModelRecord& record) const {
+  // The call that wrote the same record may have failed to sync it.
+  if (record == locked.record) return SyncPath(Records() / "models");
+  locked.record = record;
+  return ReplaceFile(Records() / "models" / locked.model.name,
                      absl::StrFormat("highest %d\npin %d\n", record.highest, record.pin),
                      Records() / "next");
 }
 
-absl::StatusOr<Store::Published> Store::Publish(std::string_view name, const StagingFolder& staged,
-                                                const Manifest& manifest) {
-  RETURN_IF_ERROR(SyncStaged(staged.path(), manifest));
-  ASSIGN_OR_RETURN(Turn turn, TakeTurn(name));
-  const auto& versions = turn.model.versions;
-  const int64_t pin = versions.contains(turn.record.pin) ? turn.record.pin : 0;
-  const int64_t active = LeadingVersion(turn.model, pin);
-  if (active != 0 && HoldsIntact(versions.at(active), manifest)) {
-    return Published{.version = active, .unchanged = true};
-  }
-
-  const Path folder = layout_.root() / name;
-  RETURN_IF_ERROR(CheckNotALink(folder));
-  if (IsFile(folder)) return Invalid("the name %s is taken by a file in the store", Quoted(name));
-  const int64_t highest = std::max(turn.record.highest, HighestOf(turn.model));
-  const int64_t version = highest < INT64_MAX ? highest + 1 : 0;
-  if (!VersionOfFolder(absl::StrCat(version))) {
-    return Invalid("model %s has no version number left after %d", Quoted(name), highest);
-  }
-  // The number is spent first and the pin cleared last, so a crash in between skips a number or
-  // leaves the rollback in force.
-  RETURN_IF_ERROR(WriteRecord(turn, {.highest = version, .pin = pin}));
-  RETURN_IF_ERROR(EnsureFolder(folder));
-  const Path target = folder / absl::StrCat(version);
-  if (rename(staged.path().c_str(), target.c_str()) != 0) return FileError("publish", target);
-  RETURN_IF_ERROR(SyncPath(folder));
-  RETURN_IF_ERROR(WriteRecord(turn, {.highest = version}));
-  return Published{.version = version, .unchanged = false};
-}
-
-absl::StatusOr<std::vector<int64_t>> Store::Remove(std::string_view name, int64_t version) {
-  RETURN_IF_ERROR(layout_.Locate(name).status());
-  ASSIGN_OR_RETURN(Turn turn, TakeTurn(name));
-  const ModelFolder& model = turn.model;
-  if (version != 0) RETURN_IF_ERROR(CheckHasVersion(model, version));
-  if (model.folder.empty() && model.versions.empty()) return layout_.Locate(name).status();
-  if (!model.in_store || (version != 0 && !model.versions.at(version).loose_file.empty())) {
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "model %s is a file outside any version folder; remove the file itself", Quoted(name)));
-  }
-  if (version != 0) RETURN_IF_ERROR(CheckNotALink(model.folder));
-
-  // Versions that were copied into place have spent their numbers too.
-  const int64_t highest = std::max(turn.record.highest, HighestOf(model));
-  RETURN_IF_ERROR(WriteRecord(turn, {.highest = highest, .pin = turn.record.pin}));
-  RETURN_IF_ERROR(
-      Discard(version == 0 ? model.folder : model.versions.at(version).folder, layout_.root()));
-  // This succeeds only if the last version has gone, and nothing else is there.
-  rmdir(model.folder.c_str());
-  if (version == 0 || version == turn.record.pin) {
-    RETURN_IF_ERROR(WriteRecord(turn, {.highest = highest}));
-  }
-  if (version != 0) return std::vector{version};
-  std::vector<int64_t> removed;
-  for (const auto& [number, source] : model.versions) removed.push_back(number);
-  return removed;
-}
-
-absl::Status Store::SetPin(std::string_view name, int64_t version) {
-  ASSIGN_OR_RETURN(Turn turn, TakeTurn(name));
-  if (version != 0) RETURN_IF_ERROR(CheckHasVersion(turn.model, version));
-  return WriteRecord(turn, {.highest = turn.record.highest, .pin = version});
+absl::Status Store::SetPin(std::string_view name, int64_t version) const {
+  ASSIGN_OR_RETURN(LockedModel locked, Lock(name));
+  if (version != 0) RETURN_IF_ERROR(CheckHasVersion(locked.model, version));
+  return WriteRecord(locked, {.highest = locked.record.highest, .pin = version});
 }
 
 }  // namespace onnxd

@@ -33,8 +33,8 @@ struct StoredModel {
   std::optional<std::string> config_json;
 };
 
-// Every change is durable when it returns, and whole or absent after a crash. Changes take turns
-// among all the threads and processes that share the folder.
+// Every change is durable when it returns, and whole or absent after a crash. Changes are
+// serialized among all the threads and processes that share the folder.
 class Store {
  public:
   explicit Store(StoreLayout layout) : layout_(std::move(layout)) {}
@@ -43,7 +43,7 @@ class Store {
 
   // Refuses a store that a newer release wrote.
   absl::Status CheckFormat() const;
-  // FAILED_PRECONDITION, with the reason, if changes cannot be stored.
+  // FAILED_PRECONDITION, with the reason, if it is read-only, and UNAVAILABLE if out of reach.
   absl::Status CheckWritable() const;
 
   // NOT_FOUND if there is no such model.
@@ -56,25 +56,30 @@ class Store {
   // Makes the staged files the next version and clears the pin, unless the active version has the
   // same content.
   absl::StatusOr<Published> Publish(std::string_view name, const StagingFolder& staged,
-                                    const Manifest& manifest);
+                                    const Manifest& manifest) const;
 
   // Version 0 is the whole model. Gives the versions removed.
-  absl::StatusOr<std::vector<int64_t>> Remove(std::string_view name, int64_t version);
+  absl::StatusOr<std::vector<int64_t>> Delete(std::string_view name, int64_t version) const;
 
   // Version 0 clears the pin.
-  absl::Status SetPin(std::string_view name, int64_t version);
+  absl::Status SetPin(std::string_view name, int64_t version) const;
 
  private:
   // The store's lock, and a model as it stands under it.
-  struct Turn {
+  struct LockedModel {
     File lock;
     ModelFolder model;
     ModelRecord record;
+
+    // The last version number that is spent. Versions that were copied into place spend theirs too.
+    int64_t HighestNumber() const;
   };
 
+  static absl::Status CheckNotALink(const Path& model_folder);
+
   absl::StatusOr<ModelRecord> ReadRecord(std::string_view name) const;
-  absl::StatusOr<Turn> TakeTurn(std::string_view name);
-  absl::Status WriteRecord(Turn& turn, const ModelRecord& record);
+  absl::StatusOr<LockedModel> Lock(std::string_view name) const;
+  absl::Status WriteRecord(LockedModel& locked, const ModelRecord& record) const;
   Path Records() const;
 
   StoreLayout layout_;

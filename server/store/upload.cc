@@ -57,15 +57,18 @@ absl::Status Upload::Append(std::string_view bytes) {
 
 absl::Status Upload::Finish() {
   on_abandoned_ = nullptr;
-  Close();
+  status_.Update(Close());
   if (status_.ok()) status_ = NameMainFile();
   return status_;
 }
 
-std::unique_ptr<StagingFolder> Upload::ReleaseFolder() { return std::move(folder_); }
+absl::StatusOr<std::unique_ptr<StagingFolder>> Upload::ReleaseFolder() {
+  RETURN_IF_ERROR(Close());
+  return std::move(folder_);
+}
 
 absl::Status Upload::Open(std::string_view path) {
-  Close();
+  RETURN_IF_ERROR(Close());
   ASSIGN_OR_RETURN(std::string clean, CleanRelativePath(path));
   if (manifest_.contains(clean)) return Invalid("the file %s was sent twice", Quoted(clean));
   if (std::ssize(manifest_) >= limits_.max_upload_files) {
@@ -96,16 +99,17 @@ absl::Status Upload::Write(std::string_view bytes) {
   return file_->file.Write(bytes);
 }
 
-void Upload::Close() {
-  if (file_ != nullptr) manifest_[file_->path] = file_->hash.Hex();
-  file_.reset();
+absl::Status Upload::Close() {
+  if (file_ == nullptr) return absl::OkStatus();
+  manifest_[file_->path] = file_->hash.Hex();
+  return std::exchange(file_, nullptr)->file.Close();
 }
 
 absl::Status Upload::NameMainFile() {
   if (manifest_.empty()) {
-    // The importer has the better words for an empty model.
+    // An empty file lets the importer report the empty model, as it does for `onnxd check`.
     RETURN_IF_ERROR(Open(kModelFile));
-    Close();
+    RETURN_IF_ERROR(Close());
   }
   const std::string main(kModelFile);
   if (manifest_.contains(main)) return absl::OkStatus();

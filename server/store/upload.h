@@ -32,7 +32,7 @@ class Upload {
          std::shared_ptr<void> slot);
   ~Upload();
 
-  // If the upload is destroyed before Finish, `notify` hears why: its failure, or else CANCELLED.
+  // If the upload is destroyed before Finish, `notify` is told why: its failure, or else CANCELLED.
   void OnAbandoned(std::function<void(const absl::Status&)> notify);
 
   // Refuses at once an upload whose announced total size is over the limit.
@@ -56,7 +56,7 @@ class Upload {
   const Manifest& manifest() const { return manifest_; }
   StagingFolder& folder() { return *folder_; }
   // Keeps the files beyond the upload, which is of no more use then.
-  std::unique_ptr<StagingFolder> ReleaseFolder();
+  absl::StatusOr<std::unique_ptr<StagingFolder>> ReleaseFolder();
 
  private:
   struct OpenFile;
@@ -64,7 +64,7 @@ class Upload {
   absl::Status Open(std::string_view path);
   absl::Status Write(std::string_view bytes);
   absl::Status NameMainFile();
-  void Close();
+  absl::Status Close();
 
   std::string model_name_;
   UploadLimits limits_;

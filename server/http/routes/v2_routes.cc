@@ -35,7 +35,7 @@ absl::Status DecodeInfer(Call& call, InferRequest& request, ReplyForm& form) {
   }
   if (json_size > 0) return DecodeInferBody(call.body, json_size, request, form);
   ASSIGN_OR_RETURN(const ModelVersionPtr model, call.api.Find(call.name, call.version));
-  return DecodeRawBody(call.body, model->config, request, form);
+  return DecodeRawBody(call.body, model->config(), request, form);
 }
 
 absl::StatusOr<HttpResponse> EncodeInfer(const absl::StatusOr<InferResponse>& result,

@@ -1,25 +1,24 @@
-// Running several jobs as one, for models whose rows are proven to be independent.
+// Runs several requests as one batch, for models whose samples are proved independent.
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/servables/graph/job.h"
+#include "server/servables/graph/queued_request.h"
 
 namespace onnxd {
 
-// The size of the first axis, or 0 if the job is not one that the proof covers (see Batching).
-int64_t MergeableRows(const Model& model, const Job& job);
+// The size of the inputs' first axis, or 0 if the proof does not cover the request (see Batching).
+int64_t MergeableBatchSize(const Model& model, const QueuedRequest& request);
 
-// For two jobs with MergeableRows: whether they differ in nothing but those.
-bool CanMerge(const Job& a, const Job& b);
+// For two requests that have such a size: whether they differ in nothing else.
+bool CanMerge(const QueuedRequest& a, const QueuedRequest& b);
 
-// Gives each job's outputs. A failure may be the fault of any one job.
+// Gives each request's outputs. A failure may be the fault of any one request.
 absl::StatusOr<std::vector<std::vector<NamedValue>>> RunBatch(const Model& model,
-                                                              std::span<const Job* const> jobs,
+                                                              const QueuedRequests& requests,
                                                               const RunControl& control,
-                                                              ComputeTimes& times);
+                                                              int threads, ComputeTimes& times);
 
 }  // namespace onnxd

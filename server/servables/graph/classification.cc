@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
+#include <memory>
+#include <tuple>
 
 #include "absl/strings/str_cat.h"
 #include "engine/base/memory.h"
@@ -18,49 +19,101 @@ long double ScoreAt(const Tensor& scores, int64_t index) {
   return scores.DoubleAt(index);
 }
 
+// An upper bound on the bytes of a string that holds "value:index:", with the allocator's share.
+int64_t NumbersBytes(long double score) {
+  constexpr int64_t kAllButTheDigits = 64;
+  const int exponent = std::isnormal(score) ? std::max(std::ilogb(score), 0) : 0;
+  return kAllButTheDigits + exponent / 3;
+}
+
+// Checks `control` once in 1,024 calls, which is at most a few milliseconds of this file's work.
+class Pacer {
+ public:
+  explicit Pacer(const RunControl& control) : control_(control) {}
+
+  absl::Status Check() { return ++calls_ % 1024 == 0 ? control_.Check() : absl::OkStatus(); }
+
+ private:
+  const RunControl& control_;
+  int64_t calls_ = 0;
+};
+
+// Fills `top` with the indices, counted from `first`, of the highest of `classes` scores, highest
+// first. It is std::partial_sort's heap selection, in a form that can be interrupted.
+absl::Status SelectTop(const Tensor& scores, int64_t first, int64_t classes, std::span<int64_t> top,
+                       Pacer& pacer) {
+  const auto key = [&](int64_t index) {
+    const long double value = ScoreAt(scores, first + index);
+    return std::tuple(std::isnan(value), std::isnan(value) ? 0 : -value, index);
+  };
+  auto end = top.begin();
+  for (int64_t index = 0; index < classes; ++index) {
+    RETURN_IF_ERROR(pacer.Check());
+    if (end == top.end()) {
+      if (key(top.front()) < key(index)) continue;
+      std::ranges::pop_heap(top.begin(), end--, {}, key);
+    }
+    *end++ = index;
+    std::ranges::push_heap(top.begin(), end, {}, key);
+  }
+  for (; end != top.begin(); --end) {
+    RETURN_IF_ERROR(pacer.Check());
+    std::ranges::pop_heap(top.begin(), end, {}, key);
+  }
+  return absl::OkStatus();
+}
+
+struct CountedText {
+  Reservation reservation;
+  Tensor strings;
+};
+
 }  // namespace
 
-absl::StatusOr<Tensor> Classify(const Tensor& scores, int64_t count, bool by_row,
-                                std::span<const std::string> labels) {
+absl::StatusOr<Tensor> Classify(const Tensor& scores, int64_t count, bool batched,
+                                std::span<const std::string> labels, const RunControl& control) {
   if (!IsFloat(scores.dtype()) && !IsInteger(scores.dtype())) {
     return Invalid("classification needs numbers, but this is %s", scores.TypeString());
   }
-  by_row = by_row && scores.rank() > 0;
-  const int64_t rows = by_row ? scores.dim(0) : 1;
-  const int64_t classes = ElementCount(Dims(scores.shape()).subspan(by_row ? 1 : 0));
-  const bool labels_columns = scores.rank() > 0 && scores.dim(-1) == std::ssize(labels);
+  batched = batched && scores.rank() > 0;
+  const int64_t samples = batched ? scores.dim(0) : 1;
+  const int64_t classes = ElementCount(Dims(scores.shape()).subspan(batched ? 1 : 0));
   count = std::min(count, classes);
-  ASSIGN_OR_RETURN(Tensor result,
-                   Tensor::Allocate(DType::kString, by_row ? Shape{rows, count} : Shape{count}));
-  if (result.size() == 0) return result;
-  // The tensor counts its strings but not their text, in which a label may be repeated many times.
-  constexpr int64_t kNumbersBytes = 64;
-  int64_t longest = 0;
-  for (const std::string& label : labels) longest = std::max(longest, std::ssize(label));
-  ASSIGN_OR_RETURN(const Reservation room,
-                   Reservation::Make(MultiplySizes(result.size(), kNumbersBytes + longest)));
-  ASSIGN_OR_RETURN(Tensor scratch, Tensor::Allocate(DType::kInt64, Shape{classes}));
-  const std::span<int64_t> order = scratch.mutable_values<int64_t>();
+  const Shape shape = batched ? Shape{samples, count} : Shape{count};
+  const auto result = std::make_shared<CountedText>();
+  ASSIGN_OR_RETURN(result->strings, Tensor::Allocate(DType::kString, shape));
+  if (result->strings.size() == 0) return result->strings;
 
-  std::string* text = result.mutable_data<std::string>();
-  for (int64_t row = 0; row < rows; ++row) {
-    const auto score = [&](int64_t index) { return ScoreAt(scores, row * classes + index); };
-    const auto key = [&](int64_t index) {
-      const long double value = score(index);
-      return std::tuple(std::isnan(value), std::isnan(value) ? 0 : -value, index);
-    };
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::partial_sort(order, order.begin() + count, {}, key);
-    for (const int64_t index : order.first(count)) {
-      *text = absl::StrFormat("%.*f:%d", IsFloat(scores.dtype()) ? 6 : 0, score(index), index);
-      const int64_t label = labels_columns ? index % std::ssize(labels) : index;
-      if (label < std::ssize(labels) && !labels[label].empty()) {
-        absl::StrAppend(text, ":", labels[label]);
-      }
-      ++text;
+  const bool labels_columns = scores.rank() > 0 && scores.dim(-1) == std::ssize(labels);
+  const auto label_of = [&](int64_t index) -> std::string_view {
+    if (labels_columns) index %= std::ssize(labels);
+    return index < std::ssize(labels) ? labels[index] : std::string_view();
+  };
+  ASSIGN_OR_RETURN(Tensor selected, Tensor::Allocate(DType::kInt64, shape));
+  const std::span<int64_t> indices = selected.mutable_values<int64_t>();
+  Pacer pacer(control);
+  int64_t text_bytes = 0;
+  for (int64_t sample = 0; sample < samples; ++sample) {
+    const std::span<int64_t> top = indices.subspan(sample * count, count);
+    RETURN_IF_ERROR(SelectTop(scores, sample * classes, classes, top, pacer));
+    for (const int64_t index : top) {
+      RETURN_IF_ERROR(pacer.Check());
+      text_bytes = AddSizes(text_bytes, NumbersBytes(ScoreAt(scores, sample * classes + index)) +
+                                            std::ssize(label_of(index)));
     }
   }
-  return result;
+
+  ASSIGN_OR_RETURN(result->reservation, Reservation::Make(text_bytes));
+  std::string* texts = result->strings.mutable_data<std::string>();
+  const int decimals = IsFloat(scores.dtype()) ? 6 : 0;
+  for (int64_t i = 0; i < std::ssize(indices); ++i) {
+    RETURN_IF_ERROR(pacer.Check());
+    const long double score = ScoreAt(scores, i / count * classes + indices[i]);
+    const std::string_view label = label_of(indices[i]);
+    texts[i] = absl::StrCat(absl::StrFormat("%.*f:%d", decimals, score, indices[i]),
+                            label.empty() ? "" : ":", label);
+  }
+  return Tensor::Borrow(DType::kString, shape, texts, result);
 }
 
 std::vector<std::string> LabelTexts(const Tensor& class_labels) {

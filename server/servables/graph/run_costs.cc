@@ -10,8 +10,8 @@ namespace {
 constexpr int64_t kTrialRuns = 3;
 // A larger batch delays its first request, so it has to be cheaper by more than noise.
 constexpr double kRequiredCost = 0.95;
-// A batch holds its thread against other models. It may double only while it is this short, or
-// takes little longer than one request.
+// Other models wait for a batch's thread. So a batch may double only while it takes under 10 ms, or
+// under 1.5 times one request.
 constexpr double kShortRunSeconds = 0.01;
 constexpr double kLittleLonger = 1.5;
 constexpr int64_t kRetrialPeriod = 32;
@@ -31,7 +31,7 @@ void RunCosts::Record(int64_t requests, double work, double seconds) {
   } else if (level.samples <= kTrialRuns) {
     level.seconds_per_work = std::min(level.seconds_per_work, cost);
   } else {
-    // One interrupted run must not undo what many have shown.
+    // A moving average, with outliers such as a preempted run capped at twice its value.
     level.seconds_per_work +=
         (std::min(cost, 2 * level.seconds_per_work) - level.seconds_per_work) / 4;
   }
@@ -50,7 +50,8 @@ int64_t RunCosts::NextBatchLimit(double work) {
   };
   if (levels_[0].samples < kTrialRuns) return 1;
   int best = 0;
-  // Kernels have steps in their costs, so the search looks past one level that gains nothing.
+  // A kernel's cost rises in steps with the batch size, so the search looks past one level that
+  // gains nothing.
   for (int next = 1; next <= best + 2 && may_double(next - 1); ++next) {
     if (levels_[next].samples < kTrialRuns) return int64_t{1} << next;
     if (levels_[next].seconds_per_work < kRequiredCost * levels_[best].seconds_per_work) {

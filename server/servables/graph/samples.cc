@@ -10,6 +10,7 @@
 #include "engine/base/memory.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/servables/graph/trial_run.h"
 #include "server/store/findings.h"
 
 namespace onnxd {
@@ -35,7 +36,8 @@ std::string ElementText(const Tensor& tensor, int64_t index) {
   return "other bits";
 }
 
-// Floats may differ by a share of their own size, plus a tenth of that share of the largest.
+// A float may differ by 0.1% of its value plus 0.01% of the largest; a 16-bit one by ten times
+// that.
 absl::Status Compare(const Tensor& expected, const Tensor& got) {
   if (expected.dtype() != got.dtype() || expected.shape() != got.shape()) {
     return Invalid("expected %s, but the model gives %s", expected.TypeString(), got.TypeString());
@@ -89,20 +91,44 @@ absl::Status Compare(const Value& expected, const Value& got) {
   return absl::OkStatus();
 }
 
+// NumberedFiles, for callers that must not take a folder that cannot be listed for an empty one.
+absl::StatusOr<std::map<int64_t, Path>> ListNumbered(const Path& folder, std::string_view prefix,
+                                                     std::string_view suffix) {
+  std::map<int64_t, Path> files;
+  const absl::StatusOr<std::vector<std::string>> names = ListFolder(folder);
+  if (absl::IsNotFound(names.status())) return files;
+  RETURN_IF_ERROR(names.status());
+  for (const std::string& name : *names) {
+    std::string_view digits = name;
+    uint32_t number = 0;
+    if (absl::ConsumePrefix(&digits, prefix) && absl::ConsumeSuffix(&digits, suffix) &&
+        absl::SimpleAtoi(digits, &number)) {
+      files[number] = folder / name;
+    }
+  }
+  return files;
+}
+
 absl::StatusOr<std::vector<NamedValue>> ReadValues(const Path& folder, std::string_view prefix,
                                                    std::span<const ValueSpec> specs) {
+  ASSIGN_OR_RETURN(const auto files, ListNumbered(folder, prefix, ".pb"));
   std::vector<NamedValue> values;
-  for (const auto& [number, file] : NumberedFiles(folder, prefix, ".pb")) {
+  for (const auto& [number, file] : files) {
     ASSIGN_OR_RETURN(values.emplace_back(), ReadValueProto(file, specs, number));
   }
   return values;
 }
 
-absl::Status CheckSample(const Model& model, const Path& folder, const TrialRunner& run,
-                         const RunOptions& options, FileFindings& findings) {
+RunControl Within(RunControl control, std::chrono::seconds time) {
+  control.deadline = std::min(control.deadline, RunControl::Clock::now() + time);
+  return control;
+}
+
+absl::Status CheckSample(const Model& model, const Path& folder, const RunControl& control,
+                         Scheduler* scheduler, FileFindings& findings) {
   ASSIGN_OR_RETURN(const auto inputs, ReadValues(folder, "input_", model.inputs()));
   ASSIGN_OR_RETURN(const auto expected, ReadValues(folder, "output_", model.outputs()));
-  ASSIGN_OR_RETURN(const auto outputs, run(model, inputs, options));
+  ASSIGN_OR_RETURN(const auto outputs, RunTrial(model, inputs, control, scheduler));
   for (const NamedValue& wanted : expected) {
     const auto got = std::ranges::find(outputs, wanted.name, &NamedValue::name);
     if (got == outputs.end()) return Invalid("the model gave no output %s", Quoted(wanted.name));
@@ -118,16 +144,7 @@ absl::Status CheckSample(const Model& model, const Path& folder, const TrialRunn
 
 std::map<int64_t, Path> NumberedFiles(const Path& folder, std::string_view prefix,
                                       std::string_view suffix) {
-  std::map<int64_t, Path> files;
-  for (const std::string& name : ListFolder(folder).value_or(std::vector<std::string>())) {
-    std::string_view digits = name;
-    uint32_t number = 0;
-    if (absl::ConsumePrefix(&digits, prefix) && absl::ConsumeSuffix(&digits, suffix) &&
-        absl::SimpleAtoi(digits, &number)) {
-      files[number] = folder / name;
-    }
-  }
-  return files;
+  return ListNumbered(folder, prefix, suffix).value_or(std::map<int64_t, Path>());
 }
 
 absl::StatusOr<const ValueSpec*> SpecAt(std::span<const ValueSpec> specs, int64_t number) {
@@ -146,7 +163,7 @@ absl::StatusOr<NamedValue> ReadValueProto(const Path& file, std::span<const Valu
   const auto read = [&]() -> absl::StatusOr<NamedValue> {
     std::error_code error;
     const uintmax_t size = std::filesystem::file_size(file, error);
-    ASSIGN_OR_RETURN(const Reservation room, Reservation::Make(error ? 0 : 2 * size));
+    ASSIGN_OR_RETURN(const Reservation reservation, Reservation::Make(error ? 0 : 2 * size));
     ASSIGN_OR_RETURN(const std::string bytes, ReadFile(file, INT32_MAX));
     if (absl::StatusOr<NamedValue> tensor = ParseTensorProto(bytes); tensor.ok()) {
       const auto named = std::ranges::find(specs, tensor->name, &ValueSpec::name);
@@ -161,18 +178,31 @@ absl::StatusOr<NamedValue> ReadValueProto(const Path& file, std::span<const Valu
   return value;
 }
 
-std::vector<Finding> CheckSamples(const Model& model, const Path& folder, const TrialRunner& run) {
-  const RunOptions options{.control = {.deadline = RunControl::Clock::now() + kSampleTime}};
+bool HasSamples(const Path& folder, std::vector<Finding>& findings) {
+  const auto samples = ListNumbered(folder, kSamplePrefix, "");
+  if (!samples.ok()) FileFindings(kSamplePrefix, findings).Fail("sample-failed", samples.status());
+  return samples.ok() && !samples->empty();
+}
+
+std::vector<Finding> CheckSamples(const Model& model, const Path& folder, const RunControl& control,
+                                  Scheduler* scheduler) {
+  const RunControl limited = Within(control, kSampleTime);
   std::vector<Finding> all;
-  for (const auto& [number, sample] : NumberedFiles(folder, kSamplePrefix, "")) {
+  const auto samples = ListNumbered(folder, kSamplePrefix, "");
+  if (!samples.ok()) {
+    FileFindings(kSamplePrefix, all).Fail("sample-failed", samples.status());
+    return all;
+  }
+  for (const auto& [number, sample] : *samples) {
     FileFindings findings(sample.filename().native(), all);
-    const absl::Status status = CheckSample(model, sample, run, options, findings);
-    if (!status.ok()) findings.Error("sample-failed", status.message());
+    const absl::Status status = CheckSample(model, sample, limited, scheduler, findings);
+    if (!status.ok()) findings.Fail("sample-failed", status);
+    if (!status.ok() && !limited.Check().ok()) break;
   }
   return all;
 }
 
-void WarmUp(const Model& model, const TrialRunner& run) {
+void WarmUp(const Model& model, const RunControl& control, Scheduler* scheduler) {
   std::vector<NamedValue> inputs;
   int64_t elements = 0;
   for (const ValueSpec& spec : model.inputs()) {
@@ -185,8 +215,7 @@ void WarmUp(const Model& model, const TrialRunner& run) {
     if (!zeros.ok()) return;
     inputs.push_back({spec.name, *std::move(zeros)});
   }
-  run(model, inputs, {.control = {.deadline = RunControl::Clock::now() + kWarmUpTime}})
-      .IgnoreError();
+  RunTrial(model, inputs, Within(control, kWarmUpTime), scheduler).IgnoreError();
 }
 
 }  // namespace onnxd

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <span>
 #include <string>
@@ -16,9 +15,7 @@
 
 namespace onnxd {
 
-// Runs a model that is not published yet, for warm-up and for an upload's samples.
-using TrialRunner = std::function<absl::StatusOr<std::vector<NamedValue>>(
-    const Model& model, std::span<const NamedValue> inputs, const RunOptions& options)>;
+class Scheduler;
 
 // The entries of `folder` that are named <prefix><number><suffix>, by that number.
 std::map<int64_t, Path> NumberedFiles(const Path& folder, std::string_view prefix,
@@ -31,10 +28,16 @@ absl::StatusOr<const ValueSpec*> SpecAt(std::span<const ValueSpec> specs, int64_
 absl::StatusOr<NamedValue> ReadValueProto(const Path& file, std::span<const ValueSpec> specs,
                                           int64_t number);
 
-// Runs every test_data_set_N in `folder`, and gives an error for each output that differs.
-std::vector<Finding> CheckSamples(const Model& model, const Path& folder, const TrialRunner& run);
+// Whether `folder` has a test_data_set_N. If it cannot be listed, `findings` gains an error.
+bool HasSamples(const Path& folder, std::vector<Finding>& findings);
 
-// Runs the model once on zeros. Failing means nothing, since the inputs are made up.
-void WarmUp(const Model& model, const TrialRunner& run);
+// These two run the model with RunTrial, and stop when `control` says so.
+
+// Runs every test_data_set_N in `folder`, and gives an error for each output that differs.
+std::vector<Finding> CheckSamples(const Model& model, const Path& folder, const RunControl& control,
+                                  Scheduler* scheduler);
+
+// Runs the model once on zeros. A failure is ignored, since the inputs are made up.
+void WarmUp(const Model& model, const RunControl& control, Scheduler* scheduler);
 
 }  // namespace onnxd

@@ -1,4 +1,4 @@
-#include "server/api/served_model.h"
+#include "server/servables/graph/wire_shapes.h"
 
 #include <algorithm>
 #include <optional>
@@ -6,8 +6,8 @@
 #include "absl/strings/str_join.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
-#include "server/api/wire_tensor.h"
 #include "server/common/json_writer.h"
+#include "server/config/config_file.h"
 #include "server/servables/graph/classification.h"
 
 namespace onnxd {
@@ -23,21 +23,21 @@ Shape WithBatchAxis(const ServingConfig& config, Shape dims) {
   return dims;
 }
 
-// If `shape` fits the pattern `from`: the pattern `to`, with the same free sizes in order.
+// If `shape` fits the pattern `from`: the pattern `to`, with the same dynamic dimensions in order.
 std::optional<Shape> Refit(Dims shape, Dims from, Shape to) {
   if (shape.size() != from.size()) return std::nullopt;
-  auto free = to.begin();
+  auto dynamic = to.begin();
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     if (SurelyDiffer(shape[axis], from[axis])) return std::nullopt;
     if (IsKnown(from[axis])) continue;
-    free = std::find(free, to.end(), kUnknown);
-    if (free != to.end()) *free++ = shape[axis];
+    dynamic = std::find(dynamic, to.end(), kUnknown);
+    if (dynamic != to.end()) *dynamic++ = shape[axis];
   }
   if (!IsKnown(to) || ElementCount(to) != ElementCount(shape)) return std::nullopt;
   return to;
 }
 
-// Triton shows a scalar as [1] and a vector of rows as [N,1], and its clients send them so.
+// Triton shows a scalar as [1] and a batch of scalars as [N,1], and its clients send them so.
 void DropTritonAxis(const TensorConfig& input, Tensor& tensor) {
   if (input.any_rank || input.dims.size() > 1) return;
   if (tensor.rank() != std::ssize(input.dims) + 1 || tensor.dim(-1) != 1) return;
@@ -64,20 +64,36 @@ absl::Status ApplyConfig(const ServingConfig& config, const TensorConfig& input,
   return absl::OkStatus();
 }
 
-absl::Status ShapeInputs(const ServingConfig& config, std::span<NamedValue> inputs) {
+}  // namespace
+
+WireShapes::WireShapes(const Model& model, ServingConfig config) : config_(std::move(config)) {
+  for (const ValueSpec& output : model.outputs()) {
+    if (!output.class_labels) continue;
+    ClassLabels& labels = class_labels_[output.name];
+    labels.texts = LabelTexts(output.class_labels);
+    const bool quoted = output.class_labels.dtype() == DType::kString;
+    JsonWriter json;
+    json.BeginArray();
+    for (const std::string& text : labels.texts) quoted ? json.String(text) : json.Raw(text);
+    labels.json = json.EndArray().Take();
+    config_.parameters[absl::StrCat(kClassLabelsParameter, ".", output.name)] = labels.json;
+  }
+}
+
+absl::Status WireShapes::ShapeInputs(std::span<NamedValue> inputs) const {
   const NamedValue* first = nullptr;
   for (NamedValue& input : inputs) {
-    const TensorConfig* listed = Named(config.inputs, input.name);
+    const TensorConfig* listed = Named(config_.inputs, input.name);
     Tensor& tensor = input.value.tensor();
     if (listed == nullptr) continue;
-    if (!config.from_file) {
+    if (!config_.from_file) {
       DropTritonAxis(*listed, tensor);
       continue;
     }
-    if (const absl::Status status = ApplyConfig(config, *listed, tensor); !status.ok()) {
+    if (const absl::Status status = ApplyConfig(config_, *listed, tensor); !status.ok()) {
       return At("input " + Quoted(input.name), status);
     }
-    if (config.max_batch_size == 0 || tensor.rank() == 0) continue;
+    if (config_.max_batch_size == 0 || tensor.rank() == 0) continue;
     if (first == nullptr) first = &input;
     if (const int64_t batch = first->value.tensor().dim(0); tensor.dim(0) != batch) {
       return Invalid("input %s: expected a batch of %d, as input %s has, but got %d",
@@ -87,84 +103,56 @@ absl::Status ShapeInputs(const ServingConfig& config, std::span<NamedValue> inpu
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<std::string>> OutputNames(const ServingConfig& config,
-                                                     std::span<const RequestedOutput> requested) {
+absl::StatusOr<std::vector<std::string>> WireShapes::OutputNames(
+    std::span<const RequestedOutput> requested) const {
   std::vector<std::string> names;
-  if (requested.empty() && config.from_file) {
-    for (const TensorConfig& output : config.outputs) names.push_back(output.name);
+  if (requested.empty() && config_.from_file) {
+    for (const TensorConfig& output : config_.outputs) names.push_back(output.name);
   }
   for (const RequestedOutput& output : requested) {
-    if (config.from_file && Named(config.outputs, output.name) == nullptr) {
+    if (config_.from_file && Named(config_.outputs, output.name) == nullptr) {
       const auto quote = [](std::string* out, const TensorConfig& listed) {
         out->append(Quoted(listed.name));
       };
       return Invalid("expected an output that the config lists (%s), but got %s",
-                     absl::StrJoin(config.outputs, ", ", quote), Quoted(output.name));
+                     absl::StrJoin(config_.outputs, ", ", quote), Quoted(output.name));
     }
     names.push_back(output.name);
   }
   return names;
 }
 
-absl::Status ShapeOutput(const ModelVersion& version, int64_t classes, InferOutput& output) {
-  const ServingConfig& config = version.config;
-  const TensorConfig* listed = Named(config.outputs, output.name);
+absl::Status WireShapes::ShapeOutput(int64_t classes, const RunControl& control,
+                                     InferOutput& output) const {
+  const TensorConfig* listed = Named(config_.outputs, output.name);
   if (listed != nullptr && listed->reshape) {
     const std::optional<Shape> shape =
-        Refit(output.tensor.shape(), WithBatchAxis(config, *listed->reshape),
-              WithBatchAxis(config, listed->dims));
+        Refit(output.tensor.shape(), WithBatchAxis(config_, *listed->reshape),
+              WithBatchAxis(config_, listed->dims));
     if (shape) output.tensor = output.tensor.View(*shape);
   }
-  const auto& all_labels = ServedModel::Of(version).class_labels;
-  const auto own = all_labels.find(output.name);
+  const auto own = class_labels_.find(output.name);
   if (classes == 0) {
-    if (own != all_labels.end()) output.class_labels = own->second.json;
+    if (own != class_labels_.end()) output.class_labels = own->second.json;
     return absl::OkStatus();
   }
   std::span<const std::string> labels;
-  if (own != all_labels.end()) labels = own->second.texts;
+  if (own != class_labels_.end()) labels = own->second.texts;
   if (listed != nullptr && !listed->labels.empty()) labels = listed->labels;
   ASSIGN_OR_RETURN(output.tensor,
-                   Classify(output.tensor, classes, config.max_batch_size > 0, labels));
+                   Classify(output.tensor, classes, config_.max_batch_size > 0, labels, control));
   return absl::OkStatus();
 }
 
-}  // namespace
-
-ServedModel::ServedModel(const ModelVersion& version, const SchedulerOptions& options)
-    : queue(std::make_shared<ModelQueue>(*version.model, version.config, options)) {
-  for (const ValueSpec& output : version.model->outputs()) {
-    if (!output.class_labels) continue;
-    ClassLabels& labels = class_labels[output.name];
-    labels.texts = LabelTexts(output.class_labels);
-    const bool quoted = output.class_labels.dtype() == DType::kString;
-    JsonWriter json;
-    json.BeginArray();
-    for (const std::string& text : labels.texts) quoted ? json.String(text) : json.Raw(text);
-    labels.json = json.EndArray().Take();
-  }
-}
-
-absl::StatusOr<Job> MakeJob(const ModelVersion& version, InferRequest& request) {
-  RETURN_IF_ERROR(request.malformed);
-  RETURN_IF_ERROR(ShapeInputs(version.config, request.inputs));
-  ASSIGN_OR_RETURN(std::vector<std::string> outputs, OutputNames(version.config, request.outputs));
-  RETURN_IF_ERROR(version.model->Validate(request.inputs, outputs));
-  return Job{.inputs = std::move(request.inputs),
-             .outputs = std::move(outputs),
-             .priority = request.priority,
-             .timeout = request.timeout,
-             .control = request.control};
-}
-
-absl::StatusOr<std::vector<InferOutput>> ShapeOutputs(const ModelVersion& version,
-                                                      std::span<const RequestedOutput> requested,
-                                                      std::vector<NamedValue> outputs) {
+absl::StatusOr<std::vector<InferOutput>> WireShapes::ShapeOutputs(
+    std::span<const RequestedOutput> requested, std::vector<NamedValue> outputs,
+    const RunControl& control) const {
   std::vector<InferOutput> shaped;
   for (size_t i = 0; i < outputs.size(); ++i) {
     Value& value = outputs[i].value;
     if (value.is_none()) continue;
-    if (value.is_sequence() || DatatypeName(value.dtype()).empty()) {
+    // A config has the same element types as the protocol.
+    if (value.is_sequence() || ConfigTypeNumber(value.dtype()) == 0) {
       return Unsupported(
           "output %s is %s%v, which the inference protocol cannot carry: ask for "
           "the other outputs by name",
@@ -173,7 +161,7 @@ absl::StatusOr<std::vector<InferOutput>> ShapeOutputs(const ModelVersion& versio
     InferOutput& output =
         shaped.emplace_back(std::move(outputs[i].name), std::move(value.tensor()));
     const int64_t classes = requested.empty() ? 0 : requested[i].classification;
-    if (const absl::Status status = ShapeOutput(version, classes, output); !status.ok()) {
+    if (const absl::Status status = ShapeOutput(classes, control, output); !status.ok()) {
       return At("output " + Quoted(output.name), status);
     }
   }

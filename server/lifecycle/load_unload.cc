@@ -1,0 +1,58 @@
+// Triton's load and unload calls.
+#include "engine/base/status.h"
+#include "server/lifecycle/catalog.h"
+#include "server/lifecycle/registry.h"
+#include "server/lifecycle/repository_check.h"
+#include "server/store/names.h"
+
+namespace onnxd {
+namespace {
+
+absl::Status CheckMayLoad(ControlMode mode, std::string_view name) {
+  if (mode == ControlMode::kAuto || mode == ControlMode::kExplicit) return CheckModelName(name);
+  return absl::FailedPreconditionError(
+      absl::StrFormat("explicit model load / unload is not allowed with --model-control-mode=%s",
+                      mode == ControlMode::kNone ? "none" : "poll"));
+}
+
+}  // namespace
+
+absl::Status Registry::Load(std::string_view name, const LoadOverrides& overrides) {
+  RETURN_IF_ERROR(CheckMayLoad(options_.control_mode, name));
+  Override override{.config_json = overrides.config_json};
+  if (!overrides.files.empty()) {
+    ASSIGN_OR_RETURN(const std::unique_ptr<Upload> upload, BeginCheck());
+    for (const auto& [path, bytes] : overrides.files) {
+      RETURN_IF_ERROR(upload->BeginFile(path));
+      RETURN_IF_ERROR(upload->Append(bytes));
+    }
+    ASSIGN_OR_RETURN(override.files, upload->ReleaseFolder());
+  }
+  LockedEntry model = catalog_->Lock(name);
+  if (override.config_json || override.files) {
+    // Checked on the side first, so that what is served stays whichever versions the files bring.
+    const absl::StatusOr<StoredModel> stored = catalog_->Read(name, override);
+    if (!stored.ok()) return UpdateAfter(model, stored.status());
+    for (const CheckedVersion& checked :
+         CheckVersions(*stored, *loader_, {.cancelled = &stopping_})) {
+      if (checked.report.verdict() != Verdict::kRejected) continue;
+      return UpdateAfter(model, DidNotLoad(name, /*version=*/0, checked.report.findings,
+                                           absl::StatusCode::kInvalidArgument));
+    }
+  }
+  model->wanted = true;
+  model->set_override(std::move(override));
+  RETURN_IF_ERROR(UpdateNamed(model, /*retry=*/true));
+  return LoadFailure(model);
+}
+
+absl::Status Registry::Unload(std::string_view name) {
+  RETURN_IF_ERROR(CheckMayLoad(options_.control_mode, name));
+  LockedEntry model = catalog_->Lock(name);
+  model->wanted = false;
+  model->set_override({});
+  // As in Triton, unloading what is not there succeeds.
+  return UpdateAfter(model, absl::OkStatus());
+}
+
+}  // namespace onnxd

@@ -1,0 +1,62 @@
+// Rollbacks: pinning a version, and taking the pin away.
+#include "engine/base/status.h"
+#include "engine/base/text.h"
+#include "server/lifecycle/catalog.h"
+#include "server/lifecycle/registry.h"
+
+namespace onnxd {
+
+absl::StatusOr<int64_t> Registry::Pin(std::string_view name, int64_t version) {
+  return ChangePin(name, [&](const StoredModel& stored, int64_t active) -> absl::StatusOr<int64_t> {
+    if (version != 0) {
+      RETURN_IF_ERROR(CheckHasVersion(stored.source, version));
+      return version;
+    }
+    const auto& versions = stored.source.versions;
+    if (active == 0 && !versions.empty()) active = versions.rbegin()->first;
+    const auto after = versions.lower_bound(active);
+    if (after != versions.begin()) return std::prev(after)->first;
+    return absl::FailedPreconditionError(
+        absl::StrFormat("model %s has no version before %d", Quoted(name), active));
+  });
+}
+
+absl::StatusOr<int64_t> Registry::Unpin(std::string_view name) {
+  return ChangePin(name, [](const StoredModel&, int64_t) { return 0; });
+}
+
+absl::StatusOr<int64_t> Registry::ChangePin(
+    std::string_view name,
+    absl::FunctionRef<absl::StatusOr<int64_t>(const StoredModel&, int64_t active)> choose) {
+  ASSIGN_OR_RETURN(const Store* store, StoreToChange(name));
+  LockedEntry model = catalog_->Lock(name);
+  // Another replica may have changed which version is active.
+  RETURN_IF_ERROR(UpdateNamed(model));
+  ASSIGN_OR_RETURN(const StoredModel stored, catalog_->Read(name));
+  if (!stored.source.in_store) return NotInStore(name);
+  const auto before = model->served.state();
+  ASSIGN_OR_RETURN(const int64_t version, choose(stored, before->active));
+  VersionSet::UpdateOptions update;
+  if (version != 0 && !before->loaded.contains(version)) {
+    update.prepared = loader_->Load({.model = stored.source,
+                                     .version = version,
+                                     .stats = model->served.StatsOf(version),
+                                     .control = {.cancelled = &stopping_}});
+    if (update.prepared->servable == nullptr) {
+      return DidNotLoad(name, version, update.prepared->report.findings,
+                        absl::StatusCode::kFailedPrecondition);
+    }
+  }
+  if (const absl::Status status = store->SetPin(name, version); !status.ok()) {
+    return UpdateAfter(model, status);
+  }
+  model->wanted = true;
+  model->set_override({});
+  RETURN_IF_ERROR(catalog_->Update(model, std::move(update)));
+  const auto after = model->served.state();
+  // An acknowledged rollback is in force, which it is not if the config could not be read.
+  if (after->active == 0 || after->pin != version) RETURN_IF_ERROR(LoadFailure(model));
+  return after->active;
+}
+
+}  // namespace onnxd

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "engine/model.h"
+#include "server/config/serving_config.h"
+#include "server/store/upload.h"
+
+namespace onnxd {
+
+enum class ControlMode : uint8_t {
+  kAuto,      // Loads everything, polls, and allows every change.
+  kNone,      // Loads everything once, and refuses every change.
+  kExplicit,  // Loads what it is asked to, and does not poll. An upload counts as a load.
+  kPoll,      // As kAuto, but refuses Load and Unload, as Triton does.
+};
+
+struct RegistryOptions {
+  // A store or Triton repository (made if it is missing), a folder of version folders, a folder
+  // that holds one .onnx file, or such a file. The last three hold one model and take no uploads.
+  std::string root;
+  // Names that one model. By default it is named after the file or folder.
+  std::string model_name;
+  // Models served beside the store's from files elsewhere, such as the demo: the path by the name.
+  // A model of the same name in the store takes its place.
+  std::map<std::string, std::string> extra_models;
+
+  ControlMode control_mode = ControlMode::kAuto;
+  // What kExplicit loads at the start; "*" is everything.
+  std::vector<std::string> startup_models;
+  // Zero turns polling off.
+  std::chrono::milliseconds poll_interval{1000};
+  // Above zero, an upload deletes its model's uploaded versions but for this many newest and those
+  // that are being served.
+  int64_t keep_versions = 0;
+
+  UploadLimits upload_limits;
+  LoadOptions load;
+
+  // The second and later repositories. A new model is uploaded to `root`.
+  std::vector<std::string> more_roots;
+  // If set, a model's configs/<config_name>.pbtxt is preferred to its config.pbtxt.
+  std::string config_name;
+  ConfigDefaults config_defaults;
+  // How many models load at once at the start, but no more than there are threads.
+  int64_t load_threads = 4;
+};
+
+}  // namespace onnxd

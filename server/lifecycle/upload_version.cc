@@ -1,0 +1,130 @@
+// An upload or a check, from its first byte to the swap.
+#include "engine/base/memory.h"
+#include "engine/base/status.h"
+#include "engine/base/text.h"
+#include "server/lifecycle/catalog.h"
+#include "server/lifecycle/registry.h"
+#include "server/servables/transient_faults.h"
+#include "server/store/findings.h"
+
+namespace onnxd {
+namespace {
+
+// Whether sending the same files again may succeed. A model that lacked memory although little else
+// was using any, or whose files alone exceed the budget, is too large for this server.
+bool IsWorthRetrying(const std::vector<Finding>& findings, const Upload& upload,
+                     int64_t others_memory) {
+  if (!AreTransient(findings)) return false;
+  return !HasMemoryShortage(findings) ||
+         (others_memory > MemoryBudget() / 32 && upload.bytes() < MemoryBudget());
+}
+
+// An acknowledged version serves, unless the client is told why it does not.
+absl::Status CheckServed(const VersionSet::State& state, UploadResult& result) {
+  if (state.loaded.contains(result.version) || state.active > result.version) {
+    return absl::OkStatus();
+  }
+  auto failed = state.failures.find(result.version);
+  if (failed == state.failures.end()) failed = state.failures.find(0);
+  if (failed != state.failures.end() && (failed->first != 0 || failed->second.retry.transient())) {
+    return {failed->second.retry.transient() ? absl::StatusCode::kUnavailable
+                                             : absl::StatusCode::kInternal,
+            absl::StrFormat("version %d is stored, but then did not load: %s", result.version,
+                            ErrorSummary(failed->second.findings))};
+  }
+  FileFindings(kConfigFile, result.report.findings)
+      .Warning(
+          "version-not-served",
+          absl::StrCat("version ", result.version, " is stored, but version_policy leaves it out"),
+          "Add it to the policy, or pin it with `onnxd rollback --to`");
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Upload>> Registry::BeginUpload(std::string_view name) {
+  ASSIGN_OR_RETURN(const Store* store, StoreToChange(name));
+  return Stage(name, store);
+}
+
+absl::StatusOr<std::unique_ptr<Upload>> Registry::BeginCheck() { return Stage("", nullptr); }
+
+absl::StatusOr<std::unique_ptr<Upload>> Registry::Stage(std::string_view name, const Store* store) {
+  const int64_t most = options_.upload_limits.max_uploads;
+  const int64_t running = ++*uploads_;
+  std::shared_ptr<void> slot(nullptr, [uploads = uploads_](void*) { --*uploads; });
+  if (running > most) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "--max-uploads allows %s or checks at a time; try again soon", Counted(most, "upload")));
+  }
+  const Store& first = repositories_->stores().front();
+  if (store == nullptr && first.CheckWritable().ok()) store = &first;
+  std::error_code error;
+  const Path parent =
+      store != nullptr ? store->layout().root() : std::filesystem::temp_directory_path(error);
+  ASSIGN_OR_RETURN(std::unique_ptr<StagingFolder> folder,
+                   StagingFolder::Create(error ? "/tmp" : parent));
+  return std::make_unique<Upload>(std::string(name), std::move(folder), options_.upload_limits,
+                                  std::move(slot));
+}
+
+absl::StatusOr<UploadResult> Registry::Commit(std::unique_ptr<Upload> upload, RunControl control) {
+  RETURN_IF_ERROR(upload->Finish());
+  const std::string& name = upload->model_name();
+  const bool keep = !name.empty();
+  const Store* store = nullptr;
+  if (keep) {
+    ASSIGN_OR_RETURN(store, repositories_->StoreFor(name));
+  }
+  RETURN_IF_ERROR(WriteManifest(upload->folder().path(), upload->manifest()));
+  // The config.pbtxt at the top of the model's folder will hold for this version too.
+  const ModelFolder staged{.name = name,
+                           .folder = keep ? store->layout().root() / name : Path(),
+                           .in_store = keep,
+                           .versions = {{1, {.folder = upload->folder().path()}}}};
+  // A transport cancels its calls when the server stops, so either flag will do.
+  if (control.cancelled == nullptr) control.cancelled = &stopping_;
+  const int64_t memory_before = MemoryInUse();
+  LoadedVersion loaded = loader_->Load({.model = staged,
+                                        .version = 1,
+                                        .verify = false,
+                                        .run_samples = true,
+                                        .serve = keep,
+                                        .control = control});
+  if (stopping_) return absl::UnavailableError("the server is stopping");
+  RETURN_IF_ERROR(control.Check());
+  const std::vector<Finding>& findings = loaded.report.findings;
+  if (IsWorthRetrying(findings, *upload, std::max(memory_before, MemoryInUse()))) {
+    return absl::Status(
+        HasMemoryShortage(findings) ? absl::StatusCode::kResourceExhausted
+                                    : absl::StatusCode::kUnavailable,
+        absl::StrCat("the server cannot load the model just now: ", ErrorSummary(findings)));
+  }
+  UploadResult result{.report = loaded.report,
+                      .sha256 = upload->manifest().at(std::string(kModelFile))};
+  if (loaded.servable == nullptr) return result;
+  return Publish(*upload, *store, std::move(loaded), std::move(result));
+}
+
+absl::StatusOr<UploadResult> Registry::Publish(Upload& upload, const Store& store,
+                                               LoadedVersion loaded, UploadResult result) {
+  const std::string& name = upload.model_name();
+  LockedEntry model = catalog_->Lock(name);
+  const absl::StatusOr<Store::Published> published =
+      store.Publish(name, upload.folder(), upload.manifest());
+  if (!published.ok()) return UpdateAfter(model, published.status());
+  result.version = loaded.version = published->version;
+  result.unchanged = published->unchanged;
+  loaded.files.Move(upload.folder().path(),
+                    store.layout().root() / name / absl::StrCat(result.version));
+  // Such a model goes back to its file when a request overrides an initializer.
+  if (std::ranges::any_of(loaded.report.summary.inputs, &ValueSpec::has_default)) loaded = {};
+  model->wanted = true;
+  model->set_override({});
+  RETURN_IF_ERROR(catalog_->Update(model, {.prepared = std::move(loaded)}));
+  RETURN_IF_ERROR(CheckServed(*model->served.state(), result));
+  ApplyRetention(model, store);
+  return result;
+}
+
+}  // namespace onnxd

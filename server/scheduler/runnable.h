@@ -1,0 +1,36 @@
+// What the scheduler knows of a model: something that does its work one step at a time.
+#pragma once
+
+#include <chrono>
+
+#include "absl/status/status.h"
+
+namespace onnxd {
+
+class StepContext;
+
+// Owns its queue, and the lock on that. The scheduler holds no lock while it calls these.
+class Runnable {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  virtual ~Runnable() = default;
+
+  // Does one unit of work, such as a batch, on a worker thread. To get another step, call
+  // Scheduler::Schedule again: before the work, if other workers may take steps meanwhile. A step
+  // may come when there is nothing to do.
+  virtual void Step(StepContext& context) = 0;
+
+  // Fails the requests that are cancelled or late, and stops the runs that nobody waits for. Unless
+  // `reason` is OK it does so for all of them, and no more steps come. It is called every 10 ms
+  // while a step is scheduled or in progress.
+  virtual void Expire(Clock::time_point now, const absl::Status& reason) = 0;
+
+ private:
+  friend class Scheduler;
+
+  // The thread time that it has had. The scheduler's mutex guards it.
+  double thread_seconds_ = 0;
+};
+
+}  // namespace onnxd

@@ -1,0 +1,17 @@
+// Serves a stateless graph: queues its requests, merges them into batches, and runs them.
+#pragma once
+
+#include <memory>
+
+#include "engine/model.h"
+#include "server/scheduler/scheduler.h"
+#include "server/servables/servable.h"
+
+namespace onnxd {
+
+// `config` has been fitted to the graph. The scheduler must outlive the requests.
+std::shared_ptr<Servable> MakeGraphServable(std::shared_ptr<const Model> model,
+                                            ServingConfig config, Scheduler& scheduler,
+                                            std::shared_ptr<ModelStats> stats);
+
+}  // namespace onnxd

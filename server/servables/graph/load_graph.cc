@@ -1,0 +1,101 @@
+#include "server/servables/graph/load_graph.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+
+#include "engine/base/text.h"
+#include "server/config/labels.h"
+#include "server/config/triton_defaults.h"
+#include "server/config/validate.h"
+#include "server/servables/graph/graph_servable.h"
+#include "server/servables/graph/samples.h"
+#include "server/store/findings.h"
+#include "server/store/manifest.h"
+
+namespace onnxd {
+namespace {
+
+// Where the model is, or nothing if findings say why there is none to read.
+std::optional<Path> ModelFile(const ServableSource& source, std::vector<Finding>& findings,
+                              UsedFiles& files) {
+  const auto version = source.model.versions.find(source.version);
+  const std::string preferred = source.config ? source.config->default_model_filename : "";
+  absl::StatusOr<Path> file =
+      version == source.model.versions.end()
+          ? absl::NotFoundError(
+                "the model has no version folder, such as 1/, that its policy takes")
+          : FindModelFile(version->second, preferred, &files);
+  if (!file.ok()) {
+    // A model for another backend has no ONNX file, and that has been reported already.
+    if (std::ranges::count(findings, "unsupported-config", &Finding::code) == 0) {
+      FileFindings(kModelFile, findings).Fail("model-file-missing", file.status());
+    }
+    return std::nullopt;
+  }
+  if (IsFile(version->second.folder / "mapping_config.json")) {
+    FileFindings("mapping_config.json", findings)
+        .Warning("config-ignored", "OpenVINO Model Server's tensor names are not read",
+                 "Clients must use the names in the graph");
+  }
+  return *std::move(file);
+}
+
+// Triton's defaults are applied or, if they would change what this config gives, pointed out.
+void FitConfig(ServableSource& source, const ConfigDefaults& defaults, Report& report) {
+  ServingConfig& config = *source.config;
+  FileFindings findings(source.config_name, report.findings);
+  if (defaults.enabled()) {
+    ApplyTritonDefaults(report.summary, defaults, config);
+  } else if (config.from_file && TritonWouldBatch(report.summary, config)) {
+    // Only a config that asks for batches shows that its clients expect a batch axis.
+    if (config.dynamic_batching) {
+      findings.Warning("config-ignored", kTritonWouldBatch, kTritonWouldBatchAdvice);
+    } else if (source.serve) {
+      spdlog::warn("model {}: {}. {}.", Quoted(source.model.name), kTritonWouldBatch,
+                   kTritonWouldBatchAdvice);
+    }
+  }
+  FitConfigToGraph(report.summary, config, findings);
+}
+
+void Append(std::vector<Finding>& list, const std::vector<Finding>& more) {
+  list.insert(list.end(), more.begin(), more.end());
+}
+
+}  // namespace
+
+std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions& options,
+                                    Report& report, UsedFiles& files) {
+  const std::optional<Path> file = ModelFile(source, report.findings, files);
+  if (!file) return nullptr;
+  for (const std::string& name : ExternalFiles(*file)) {
+    const absl::Status examined = files.Add(file->parent_path() / name).status();
+    if (!examined.ok()) FileFindings(name, report.findings).Fail("file-unreadable", examined);
+  }
+  LoadOptions load = options.load;
+  load.control = source.control;
+
+  const Path& folder = source.model.versions.at(source.version).folder;
+  const bool samples = source.run_samples && HasSamples(folder, report.findings);
+  LoadResult result = (source.serve || samples) && !HasErrors(report.findings)
+                          ? Load(*file, load)
+                          : LoadResult{.report = Check(*file, load)};
+  const std::vector<Finding> earlier = std::exchange(report, std::move(result.report)).findings;
+  const bool graph_is_known = !HasErrors(report.findings);
+  Append(report.findings, earlier);
+  if (!source.config) return nullptr;
+  if (graph_is_known) FitConfig(source, options.config_defaults, report);
+  ReadLabels(source.config_folder, *source.config, report.findings, files);
+
+  if (result.model == nullptr) return nullptr;
+  if (samples) {
+    Append(report.findings, CheckSamples(*result.model, folder, source.control, options.scheduler));
+  }
+  if (HasErrors(report.findings) || !source.serve) return nullptr;
+  if (!samples) WarmUp(*result.model, source.control, options.scheduler);
+  return MakeGraphServable(std::move(result.model), *std::move(source.config), *options.scheduler,
+                           std::move(source.stats));
+}
+
+}  // namespace onnxd

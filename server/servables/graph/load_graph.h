@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+
+#include "server/servables/load_servable.h"
+
+namespace onnxd {
+
+// LoadServable for one ONNX file whose tensors clients send and receive as they are.
+std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions& options,
+                                    Report& report, UsedFiles& files);
+
+}  // namespace onnxd

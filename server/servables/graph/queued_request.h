@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "engine/model.h"
+#include "server/servables/graph/memory_wait.h"
+#include "server/servables/servable.h"
+
+namespace onnxd {
+
+// A request to a graph, from its admission to its reply.
+struct QueuedRequest {
+  using Clock = RunControl::Clock;
+
+  // In the graph's shapes. They have passed Model::Validate.
+  std::vector<NamedValue> inputs;
+  std::vector<std::string> output_names;
+  // As in InferRequest.
+  std::vector<RequestedOutput> requested_outputs;
+  RunControl control;
+  std::unique_ptr<ReplySink> sink;
+
+  // Its place in the queue: the priority, then the order of arrival.
+  std::pair<uint64_t, uint64_t> rank;
+  Clock::time_point arrival;
+  // When its wait times out.
+  Clock::time_point expiry;
+
+  int64_t batch_size = 1;
+  // One more than the elements of its inputs. RunCosts estimates a run's time from it.
+  double work = 1;
+  int64_t input_bytes = 0;
+  // Whether it may share a run with others.
+  bool mergeable = false;
+  // Set once a run of it has failed for lack of memory.
+  std::unique_ptr<MemoryWait> memory_wait;
+  // Set when it leaves the queue without a run.
+  absl::Status refusal;
+};
+
+using QueuedRequests = std::vector<std::unique_ptr<QueuedRequest>>;
+
+}  // namespace onnxd

@@ -1,0 +1,85 @@
+// The requests that wait for one version of a graph model, and the rules for their order, their
+// limits and their merging.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <utility>
+
+#include "server/config/serving_config.h"
+#include "server/metrics/model_stats.h"
+#include "server/scheduler/scheduler_options.h"
+#include "server/servables/graph/queued_request.h"
+
+namespace onnxd {
+
+// What a model's config and the server's flags say about its queue. Immutable.
+struct QueuePolicy {
+  QueuePolicy(const ServingConfig& config, const SchedulerOptions& options);
+
+  // Fills in the request's arrival, expiry, priority and sizes, and whether it may be merged.
+  // `priority` and `timeout` are as in InferRequest.
+  void Classify(const Model& model, uint64_t priority, std::chrono::microseconds timeout,
+                QueuedRequest& request) const;
+
+  // Its max_queue_size is always set.
+  DynamicBatching settings;
+  bool has_batch_axis;
+  int64_t max_batch_size;
+  // With a delay: a batch of this size starts at once.
+  int64_t preferred_batch_size;
+  std::chrono::microseconds delay;
+};
+
+// Not thread-safe. Requests that are refused go to `refused`, with their refusal set, so that the
+// caller can answer them once it holds no lock.
+class RequestQueue {
+ public:
+  using Clock = RunControl::Clock;
+
+  // Both must outlive the queue.
+  RequestQueue(const QueuePolicy& policy, ModelStats& stats) : policy_(policy), stats_(stats) {}
+
+  // If the queue is then too long, or holds too much memory, its least urgent and latest request is
+  // refused.
+  void Push(std::unique_ptr<QueuedRequest> request, QueuedRequests& refused);
+  // Takes back a request whose run failed, in its old place and whatever the limits.
+  void Requeue(std::unique_ptr<QueuedRequest> request);
+  // Refuses the requests that are cancelled or expired or, unless `reason` is OK, all.
+  void Expire(Clock::time_point now, const absl::Status& reason, QueuedRequests& refused);
+  // The same for those at the front only.
+  void ExpireFront(Clock::time_point now, QueuedRequests& refused);
+
+  bool empty() const { return waiting_.empty(); }
+  int64_t size() const { return std::ssize(waiting_); }
+
+  // These need a queue that is not empty.
+  QueuedRequest& front() const { return *waiting_.begin()->second; }
+  // When its next run should start. That is the minimum, unless the front request waits for a batch
+  // delay or for memory.
+  Clock::time_point ReadyTime() const;
+  // The front request, and up to `max_requests` in all that can be merged with it.
+  QueuedRequests TakeBatch(Clock::time_point now, int64_t max_requests);
+
+ private:
+  using Waiting = std::map<std::pair<uint64_t, uint64_t>, std::unique_ptr<QueuedRequest>>;
+
+  Waiting::iterator MoveOut(Waiting::iterator position, QueuedRequests& to);
+  absl::Status CheckLimits();
+  bool LeavesMemoryForOthers();
+
+  const QueuePolicy& policy_;
+  ModelStats& stats_;
+  Waiting waiting_;
+  uint64_t arrivals_ = 0;
+  int64_t input_bytes_ = 0;
+  Clock::time_point next_reclaim_;
+};
+
+// `start` + `wait`, where a wait of zero, or of years, means no limit.
+RunControl::Clock::time_point DeadlineAfter(RunControl::Clock::time_point start,
+                                            std::chrono::microseconds wait);
+
+}  // namespace onnxd

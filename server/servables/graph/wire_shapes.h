@@ -1,0 +1,50 @@
+// Converts between the tensors that a config shows to clients and those that the graph has.
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "engine/model.h"
+#include "server/config/serving_config.h"
+#include "server/servables/infer_request.h"
+
+namespace onnxd {
+
+// Immutable.
+class WireShapes {
+ public:
+  // `config` has been fitted to the graph. It gains the parameter "class_labels.<output>" for each
+  // ZipMap output.
+  WireShapes(const Model& model, ServingConfig config);
+
+  const ServingConfig& config() const { return config_; }
+
+  // Checks the inputs against the config, and gives them the graph's shapes.
+  absl::Status ShapeInputs(std::span<NamedValue> inputs) const;
+
+  // The value for RunOptions::outputs.
+  absl::StatusOr<std::vector<std::string>> OutputNames(
+      std::span<const RequestedOutput> requested) const;
+
+  // Gives a run's outputs the form that the config and the request ask for.
+  absl::StatusOr<std::vector<InferOutput>> ShapeOutputs(std::span<const RequestedOutput> requested,
+                                                        std::vector<NamedValue> outputs,
+                                                        const RunControl& control) const;
+
+ private:
+  struct ClassLabels {
+    std::vector<std::string> texts;
+    std::string json;
+  };
+
+  absl::Status ShapeOutput(int64_t classes, const RunControl& control, InferOutput& output) const;
+
+  ServingConfig config_;
+  // By the name of each ZipMap output.
+  std::map<std::string, ClassLabels> class_labels_;
+};
+
+}  // namespace onnxd

@@ -1,0 +1,50 @@
+// What every kind of model offers the server. load_servable.h says how one is made.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/config/serving_config.h"
+#include "server/metrics/model_stats.h"
+#include "server/servables/infer_request.h"
+
+namespace onnxd {
+
+struct InferResult {
+  // In the order asked for. An optional output that came back as nothing is left out.
+  std::vector<InferOutput> outputs;
+
+  // For the statistics.
+  int64_t batch_size = 1;
+  std::chrono::nanoseconds queue_time{0};
+  ComputeTimes compute;
+};
+
+// Where the reply to one request goes.
+class ReplySink {
+ public:
+  virtual ~ReplySink() = default;
+
+  // Called exactly once, with no lock held, on any thread: perhaps before Submit returns. What the
+  // request borrowed may be freed from then on.
+  virtual void Finish(absl::StatusOr<InferResult> result) = 0;
+};
+
+// One loaded version of a model. Thread-safe.
+class Servable {
+ public:
+  virtual ~Servable() = default;
+
+  // The tensors and settings that clients are shown.
+  virtual const ServingConfig& signature() const = 0;
+  // The size of its weights.
+  virtual int64_t resident_bytes() const = 0;
+
+  // Checks the request and queues it. Never waits, but may run a request that takes microseconds.
+  virtual void Submit(InferRequest request, std::unique_ptr<ReplySink> sink) = 0;
+};
+
+}  // namespace onnxd

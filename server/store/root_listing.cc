@@ -1,0 +1,84 @@
+#include "server/store/root_listing.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "engine/base/status.h"
+#include "server/store/manifest.h"
+#include "server/store/names.h"
+
+namespace onnxd {
+namespace {
+
+// The root's fingerprint does not show changes inside its folders, or behind its links.
+constexpr std::chrono::seconds kMaxAge{1};
+
+// Two changes within one tick of the file system's clock leave the same fingerprint. So a listing
+// is reused only if it was made at least one tick after the fingerprint was first seen.
+std::chrono::milliseconds ClockTick(const FileInfo& info) {
+  const bool whole_seconds = info.status_changed_ns % 1'000'000'000 == 0;
+  return std::chrono::milliseconds(whole_seconds ? 2000 : 20);
+}
+
+absl::Status OutOfReach(std::string_view why) {
+  return absl::UnavailableError(absl::StrCat("the model repository is out of reach: ", why));
+}
+
+// `was_one_model` is the answer to keep if an I/O error leaves that open.
+RootListing Classify(const Path& root, const std::vector<std::string>& names, bool was_one_model) {
+  RootListing listing;
+  const bool has_records = std::ranges::binary_search(names, kRecordPrefix);
+  for (const std::string& name : names) {
+    if (name.starts_with('.')) continue;
+    const absl::StatusOr<FileInfo> info = Stat(root / name);
+    const bool is_folder =
+        info.ok() ? info->is_folder() : !HasOnnxSuffix(name) && name != kConfigFile;
+    if (is_folder) {
+      listing.folders.push_back(name);
+    } else if (HasOnnxSuffix(name) && (!info.ok() || info->is_file())) {
+      listing.onnx_files.push_back(name);
+    }
+    if (has_records || listing.one_model) continue;
+    if (name == kConfigFile) {
+      listing.one_model = !is_folder;
+    } else if (VersionOfFolder(name) && (is_folder || info->type == FileType::kMissing)) {
+      // A repository may hold a model named "1", but not with a model file right inside.
+      const absl::StatusOr<std::vector<std::string>> inside = ListFolder(root / name);
+      listing.one_model = inside.ok() ? std::ranges::any_of(*inside, HasOnnxSuffix) : was_one_model;
+    }
+  }
+  return listing;
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<const RootListing>> RootLister::Get(bool may_reuse) {
+  const Clock::time_point start = Clock::now();
+  const absl::StatusOr<FileInfo> info = Stat(root_);
+  if (!info.ok()) return OutOfReach(info.status().message());
+  if (info->type == FileType::kMissing) return OutOfReach("it is missing");
+  if (info->is_file()) return std::make_shared<const RootListing>(RootListing{.one_model = true});
+  bool was_one_model = false;
+  {
+    const absl::MutexLock lock(mutex_);
+    if (may_reuse && *info == info_ && start < reusable_until_) return listing_;
+    was_one_model = listing_ != nullptr && listing_->one_model;
+  }
+
+  const absl::StatusOr<std::vector<std::string>> names = ListFolder(root_);
+  if (!names.ok()) return OutOfReach(names.status().message());
+  auto listing = std::make_shared<const RootListing>(Classify(root_, *names, was_one_model));
+
+  const absl::MutexLock lock(mutex_);
+  if (names->empty() && had_entries_ &&
+      std::pair(info->device, info->inode) != std::pair(info_.device, info_.inode)) {
+    return OutOfReach("an empty folder has taken its place; is its volume mounted?");
+  }
+  had_entries_ = !names->empty();
+  if (std::exchange(info_, *info) != *info) unchanged_since_ = Clock::now();
+  reusable_until_ = start - unchanged_since_ >= ClockTick(*info) ? start + kMaxAge : start;
+  listing_ = listing;
+  return listing;
+}
+
+}  // namespace onnxd
