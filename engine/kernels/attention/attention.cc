@@ -1,7 +1,6 @@
 #include "engine/kernels/attention/attention.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 
 #include "engine/kernels/common/cache_size.h"
@@ -19,25 +18,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace onnxd::simd::HWY_NAMESPACE {
 namespace {
-
-// At most `workers` of a run's threads, numbered from 0 so that scratch memory is sized for them.
-class FewerWorkers final : public Parallel {
- public:
-  FewerWorkers(Parallel& all, int workers) : all_(all), workers_(workers) {}
-
-  int workers() const override { return workers_; }
-  void For(int64_t tasks, absl::FunctionRef<void(int64_t, int)> body) override {
-    if (workers_ == all_.workers()) return all_.For(tasks, body);
-    std::atomic<int64_t> next = 0;
-    all_.For(std::min<int64_t>(tasks, workers_), [&](int64_t worker, int) {
-      for (int64_t task = next++; task < tasks; task = next++) body(task, static_cast<int>(worker));
-    });
-  }
-
- private:
-  Parallel& all_;
-  int workers_;
-};
 
 // The scratch memory of one call. With no memory it only counts the bytes.
 class Workspace {
@@ -107,11 +87,11 @@ bool MergeKeyParts(const AttentionArgs& args, const Workspace& workspace, int64_
 }
 
 void AttendByKeyParts(const AttentionArgs& args, const AttentionPartition& partition,
-                      const Workspace& workspace, Parallel& threads) {
+                      const Workspace& workspace, Parallel& parallel) {
   const int64_t queries = args.sizes.queries;
   const int64_t width = args.sizes.value_head_size;
   const int64_t parts = partition.key_parts;
-  ForShares(threads, partition.tasks, partition.grain,
+  ForShares(parallel, partition.tasks, partition.grain,
             [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
               for (int64_t task = begin; task < end; ++task) {
                 Head(args, task / parts, workspace.Of(worker), task % parts, parts)
@@ -119,15 +99,19 @@ void AttendByKeyParts(const AttentionArgs& args, const AttentionPartition& parti
                               workspace.part_states + task * queries);
               }
             });
+  if (parallel.Interrupted()) return;
+  // The grain also keeps the merge to the workers that have scratch memory.
   constexpr int64_t kMinMergedFloats = 1 << 14;
-  ForShares(threads, partition.tasks / parts, kMinMergedFloats / (parts * queries * width),
-            [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
-              for (int64_t head = begin; head < end; ++head) {
-                // The rules for NaN, infinities and fully masked rows need the whole row.
-                if (!MergeKeyParts(args, workspace, head, parts))
-                  Head(args, head, workspace.Of(worker)).RunBlock(0, queries);
-              }
-            });
+  const int64_t heads = partition.tasks / parts;
+  const int64_t grain =
+      std::max(kMinMergedFloats / (parts * queries * width), CeilDiv(heads, partition.workers));
+  ForShares(parallel, heads, grain, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
+    for (int64_t head = begin; head < end; ++head) {
+      // The rules for NaN, infinities and fully masked rows need the whole row.
+      if (!MergeKeyParts(args, workspace, head, parts))
+        Head(args, head, workspace.Of(worker)).RunBlock(0, queries);
+    }
+  });
 }
 
 AttentionPartition Partition(const AttentionSizes& sizes, int workers, bool may_split_keys) {
@@ -135,7 +119,10 @@ AttentionPartition Partition(const AttentionSizes& sizes, int workers, bool may_
 }
 
 int64_t ScratchBytesOnTarget(const AttentionSizes& sizes, int workers) {
-  return Workspace(sizes, Partition(sizes, workers, true), nullptr).bytes;
+  const auto bytes = [&](bool may_split_keys) {
+    return Workspace(sizes, Partition(sizes, workers, may_split_keys), nullptr).bytes;
+  };
+  return std::max(bytes(true), bytes(false));
 }
 
 void AttendOnTarget(const AttentionArgs& args, std::byte* scratch, Parallel& parallel) {
@@ -144,12 +131,11 @@ void AttendOnTarget(const AttentionArgs& args, std::byte* scratch, Parallel& par
   if (sizes.value_head_size == 0 && !reports_scores) return;
   const AttentionPartition partition = Partition(sizes, parallel.workers(), !reports_scores);
   const Workspace workspace(sizes, partition, scratch);
-  FewerWorkers threads(parallel, partition.workers);
-  if (partition.key_parts > 1) return AttendByKeyParts(args, partition, workspace, threads);
+  if (partition.key_parts > 1) return AttendByKeyParts(args, partition, workspace, parallel);
 
   const int64_t parts = partition.query_parts;
   const int64_t block = partition.block_queries;
-  ForShares(threads, partition.tasks, partition.grain,
+  ForShares(parallel, partition.tasks, partition.grain,
             [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
               for (int64_t task = begin; task < end; ++task) {
                 const Head head(args, task / parts, workspace.Of(worker));

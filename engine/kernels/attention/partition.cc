@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/base/memory.h"
+#include "engine/base/parallel.h"
 
 namespace onnxd::simd {
 namespace {
@@ -57,7 +58,7 @@ AttentionPartition PartitionAttention(const AttentionSizes& sizes,
   const auto useful_threads = static_cast<int64_t>(
       std::clamp(work / kMinWorkPerThread, 1.0, static_cast<double>(partition.tasks)));
   partition.grain = partition.tasks / useful_threads;
-  partition.workers = static_cast<int>(std::min<int64_t>(hardware.workers, useful_threads));
+  partition.workers = Parallel::WorkersFor(hardware.workers, partition.tasks, partition.grain);
   partition.is_long = work > kLongWork;
   return partition;
 }

@@ -47,7 +47,6 @@ struct AttentionHardware {
   int64_t cache_floats;
 };
 
-// Forbidding a split along the keys never raises `workers`, so the same scratch memory will do.
 AttentionPartition PartitionAttention(const AttentionSizes& sizes,
                                       const AttentionHardware& hardware,
                                       bool may_split_keys = true);

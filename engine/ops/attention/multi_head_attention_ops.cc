@@ -101,7 +101,7 @@ class MultiHeadAttention final : public MaskedAttention {
   // into heads comes from a cache, and has had its bias added.
   static absl::StatusOr<Operand> Biased(int operand, const Heads& sizes, const float*& bias,
                                         const RunContext& run) {
-    const Operand given = {sizes, run.input_tensor(HolderOf(run, operand))};
+    Operand given = {sizes, run.input_tensor(HolderOf(run, operand))};
     if (bias == nullptr) return given;
     const float* own = std::exchange(bias, bias + sizes.hidden_size());
     if (!sizes.token_major) return given;

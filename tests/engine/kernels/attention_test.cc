@@ -16,7 +16,8 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
 // Splits work as a pool would, but stays on this thread. It uses its last workers first, so a
-// kernel that sizes its scratch memory for fewer must number them itself.
+// kernel that sizes its scratch memory for fewer writes out of bounds unless it numbers them from
+// 0.
 class ManyWorkers final : public Parallel {
  public:
   explicit ManyWorkers(int workers) : workers_(workers) {}
