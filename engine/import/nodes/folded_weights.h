@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <tuple>
 #include <vector>
 
@@ -14,9 +15,14 @@ namespace onnxd {
 // For one import, across its subgraphs and function calls.
 class FoldedWeights {
  public:
-  // Where the result of the node is kept, once it has been inferred: a null tensor until a node
-  // like it has been folded. Null unless the node is a Transpose or an upcast of a large constant.
-  Tensor* ResultOf(const Graph& graph, const Node& node);
+  // Both take a node that has been inferred, and do nothing unless it is a Transpose or an upcast
+  // of a large constant. Find gives the result of an earlier node like it, or a null tensor.
+  Tensor Find(const Graph& graph, const Node& node) const;
+  // Call it once the node has been folded.
+  void Remember(const Graph& graph, const Node& node);
+
+  // The half-precision constant that `upcast` was folded from; null if there is none.
+  Tensor SourceOfUpcast(const Tensor& upcast) const;
 
  private:
   // The input's address, type and shape, the output's type, and the permutation.
@@ -28,7 +34,11 @@ class FoldedWeights {
     Tensor result;
   };
 
+  static std::optional<Key> KeyOf(const Graph& graph, const Node& node);
+
   std::map<Key, Entry> entries_;
+  // By the address of an upcast's result.
+  std::map<const void*, Tensor> upcast_sources_;
 };
 
 }  // namespace onnxd

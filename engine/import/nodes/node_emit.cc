@@ -5,6 +5,7 @@
 #include "engine/base/setting_names.h"
 #include "engine/base/text.h"
 #include "engine/ops/common/builtin_operators.h"
+#include "engine/rewrite/graph_editor.h"
 #include "engine/rewrite/half_precision.h"
 
 namespace onnxd {
@@ -55,9 +56,8 @@ absl::StatusOr<bool> InferAndFold(ImportState& state, Graph& graph, const Node& 
   }
   if (operands.outputs_are_constant()) return true;
   if (node.op->folding() != Folding::kAtOnce || !operands.inputs_are_constant()) return false;
-  Tensor* const shared = state.folded_weights.ResultOf(graph, node);
-  if (shared != nullptr && *shared) {
-    *operands.outputs[0] = ValueInfo::Holding(*shared);
+  if (const Tensor earlier = state.folded_weights.Find(graph, node)) {
+    *operands.outputs[0] = ValueInfo::Holding(earlier);
     return true;
   }
   // Left unfolded, half-precision weights would be upcast and packed on every run.
@@ -65,7 +65,7 @@ absl::StatusOr<bool> InferAndFold(ImportState& state, Graph& graph, const Node& 
   Serial serial([&state] { return state.folding.control().Interrupted(); });
   ASSIGN_OR_RETURN(const bool folded,
                    FoldOperands(*node.op, operands, {serial, state.folding.control()}));
-  if (shared != nullptr) *shared = operands.outputs[0]->constant;
+  if (folded) state.folded_weights.Remember(graph, node);
   return folded;
 }
 
@@ -75,9 +75,27 @@ bool RanksWithinLimit(ImportState& state, const NodeOperands& operands, const Pl
   });
 }
 
+// Some files store a table in a half type and cast it to float32 before a Gather. Gathering first
+// lets the float32 copy be freed. False, with nothing emitted, for any other node.
+bool EmitGatherBeforeUpcast(ImportState& state, GraphDraft& draft, const Node& node,
+                            const Place& place) {
+  Graph& graph = draft.graph;
+  if (!IsOp(node, "Gather") || node.outputs[0] == kNoValue) return false;
+  const Tensor table = state.folded_weights.SourceOfUpcast(graph.values[node.inputs[0]].constant);
+  if (!table) return false;
+  const ValueId gathered = graph.AddValue();
+  Node gather = node;
+  gather.inputs[0] = graph.AddConstant(table);
+  gather.outputs[0] = gathered;
+  EmitNode(state, draft, std::move(gather), place);
+  EmitCast(state, draft, gathered, DType::kFloat32, node.outputs[0], place);
+  return true;
+}
+
 }  // namespace
 
 void EmitNode(ImportState& state, GraphDraft& draft, Node node, const Place& place) {
+  if (EmitGatherBeforeUpcast(state, draft, node, place)) return;
   Graph& graph = draft.graph;
   const NodeOperands operands(node, graph.values);
   const auto is_invalid = [](const ValueInfo* info) { return info != nullptr && IsInvalid(*info); };

@@ -39,6 +39,7 @@ struct DepthwiseLine {
 
 #include "engine/kernels/common/registers.h"
 #include "engine/kernels/elementwise/activation-inl.h"
+#include "engine/weights/shared_weights.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onnxd::simd::HWY_NAMESPACE {
@@ -186,7 +187,7 @@ namespace {
 
 class DepthwiseFilter final : public Filter {
  public:
-  DepthwiseFilter(int64_t channels, Buffer packed)
+  DepthwiseFilter(int64_t channels, SharedWeights packed)
       : channels_(channels), packed_(std::move(packed)) {}
 
   int64_t ScratchBytes(const ConvShape&, int) const override { return 0; }
@@ -230,17 +231,18 @@ class DepthwiseFilter final : public Filter {
  private:
   int64_t channels_;
   // [taps, channels]
-  Buffer packed_;
+  SharedWeights packed_;
 };
 
 }  // namespace
 
 FilterOr PackDepthwise(const ConvWeights& weights) {
-  ASSIGN_OR_RETURN(Buffer packed, Buffer::Allocate(weights.groups * weights.taps * sizeof(float)));
+  ASSIGN_OR_RETURN(const Buffer packed,
+                   Buffer::Allocate(weights.groups * weights.taps * sizeof(float)));
   Serial serial;
   Transpose(DType::kFloat32, weights.data, Shape{weights.groups, weights.taps}, Shape{1, 0},
             packed.data(), serial);
-  return std::make_shared<DepthwiseFilter>(weights.groups, std::move(packed));
+  return std::make_shared<DepthwiseFilter>(weights.groups, ShareWeights(packed));
 }
 
 }  // namespace onnxd::simd

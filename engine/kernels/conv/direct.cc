@@ -11,7 +11,9 @@
 #include "engine/kernels/common/tasks.h"
 #include "engine/kernels/conv/band.h"
 #include "engine/kernels/conv/filter.h"
+#include "engine/kernels/conv/filter_panels.h"
 #include "engine/kernels/gemm/gemm.h"
+#include "engine/weights/shared_weights.h"
 
 namespace onnxd::simd {
 namespace {
@@ -69,7 +71,7 @@ int64_t Repeat(int64_t* offsets, int64_t count, int64_t repeats, int64_t step) {
 
 class DirectFilter final : public Filter {
  public:
-  DirectFilter(const ConvWeights& weights, Buffer packed)
+  DirectFilter(const ConvWeights& weights, SharedWeights packed)
       : weights_(weights), packed_(std::move(packed)) {}
 
   int64_t ScratchBytes(const ConvShape& shape, int workers) const override {
@@ -218,7 +220,7 @@ class DirectFilter final : public Filter {
 
   // Only its sizes are used.
   ConvWeights weights_;
-  Buffer packed_;
+  SharedWeights packed_;
 };
 
 }  // namespace
@@ -227,28 +229,21 @@ FilterOr PackDirect(const ConvWeights& weights) {
   const int64_t width = PanelWidth();
   const int64_t depth = weights.inputs * weights.taps;
   const int64_t group_floats = PackedSize(depth, weights.outputs);
-  ASSIGN_OR_RETURN(Buffer packed, Buffer::Allocate(weights.groups * group_floats * sizeof(float)));
-  ASSIGN_OR_RETURN(const Buffer panel, Buffer::Allocate(PackedSize(depth, width) * sizeof(float)));
-  for (int64_t group = 0; group < weights.groups && depth > 0; ++group) {
-    for (int64_t first = 0; first < weights.outputs; first += width) {
-      const MatrixB matrix = {weights.data + (group * weights.outputs + first) * depth, depth,
-                              std::min(width, weights.outputs - first), 1, depth};
-      float* to = packed.data<float>() + group * group_floats + first * depth;
-      if (weights.taps == 1) {
-        PackB(matrix, to);
-        continue;
-      }
-      // In the weights K runs over channels and then taps; in a window, over taps and then
-      // channels.
-      const float* from = PackB(matrix, panel.data<float>()).data;
-      for (int64_t tap = 0; tap < weights.taps; ++tap) {
-        for (int64_t channel = 0; channel < weights.inputs; ++channel) {
-          to = std::copy_n(from + (channel * weights.taps + tap) * width, width, to);
-        }
+  ASSIGN_OR_RETURN(const Buffer packed,
+                   Buffer::Allocate(weights.groups * group_floats * sizeof(float)));
+  const auto reorder = [&](int64_t group, int64_t first, const float* panel) {
+    float* const group_start = packed.data<float>() + group * group_floats;
+    if (first == 0) ZeroPackedTail(depth, weights.outputs, group_start);
+    // In the weights K runs over channels and then taps; in a window, over taps and then channels.
+    float* to = group_start + first * depth;
+    for (int64_t tap = 0; tap < weights.taps; ++tap) {
+      for (int64_t channel = 0; channel < weights.inputs; ++channel) {
+        to = std::copy_n(panel + (channel * weights.taps + tap) * width, width, to);
       }
     }
-  }
-  return std::make_shared<DirectFilter>(weights, std::move(packed));
+  };
+  RETURN_IF_ERROR(ForEachFilterPanel(weights, reorder));
+  return std::make_shared<DirectFilter>(weights, ShareWeights(packed));
 }
 
 }  // namespace onnxd::simd

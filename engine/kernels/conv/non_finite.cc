@@ -17,10 +17,10 @@ constexpr float kHeadroom = 4096;
 
 absl::StatusOr<NonFiniteFallback> NonFiniteFallback::Make(const ConvWeights& weights) {
   const int64_t count = weights.out_channels() * weights.inputs * weights.taps;
-  ASSIGN_OR_RETURN(Buffer signs, Buffer::Allocate(count));
+  ASSIGN_OR_RETURN(const Buffer signs, Buffer::Allocate(count));
   std::transform(weights.data, weights.data + count, signs.data<int8_t>(),
                  [](float weight) { return static_cast<int8_t>((weight > 0) - (weight < 0)); });
-  return NonFiniteFallback(weights, std::move(signs));
+  return NonFiniteFallback(weights, ShareWeights(signs));
 }
 
 int64_t NonFiniteFallback::FindTerms(const ConvShape& shape, const float* in, int64_t pixel,

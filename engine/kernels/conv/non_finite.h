@@ -9,8 +9,8 @@
 #include <cstdint>
 #include <utility>
 
-#include "engine/base/memory.h"
 #include "engine/kernels/conv/filter.h"
+#include "engine/weights/shared_weights.h"
 
 namespace onnxd::simd {
 
@@ -33,7 +33,7 @@ class NonFiniteFallback {
     float value;
   };
 
-  NonFiniteFallback(const ConvWeights& sizes, Buffer signs)
+  NonFiniteFallback(const ConvWeights& sizes, SharedWeights signs)
       : sizes_(sizes), signs_(std::move(signs)) {}
 
   // Lists the terms of one group in the window of an output pixel, and returns their count. A NaN
@@ -46,7 +46,7 @@ class NonFiniteFallback {
   // Its data is not used.
   ConvWeights sizes_;
   // -1, 0 or 1 as int8, in the layout of the weights.
-  Buffer signs_;
+  SharedWeights signs_;
 };
 
 }  // namespace onnxd::simd

@@ -15,6 +15,7 @@
 #include "engine/kernels/gemm/gemm.h"
 #include "engine/kernels/image/pool_resize.h"
 #include "engine/kernels/movement/transpose.h"
+#include "engine/weights/shared_weights.h"
 
 namespace onnxd::simd {
 namespace {
@@ -61,7 +62,7 @@ PoolResizeAxis Overlaps(const WindowAxis& axis, int64_t first, int64_t count, in
 
 class TransposedFilter final : public Filter {
  public:
-  TransposedFilter(const ConvWeights& weights, Buffer packed)
+  TransposedFilter(const ConvWeights& weights, SharedWeights packed)
       : weights_(weights), packed_(std::move(packed)) {}
 
   int64_t ScratchBytes(const ConvShape& shape, int workers) const override {
@@ -215,7 +216,7 @@ class TransposedFilter final : public Filter {
 
   // Only its sizes are used.
   ConvWeights weights_;
-  Buffer packed_;
+  SharedWeights packed_;
 };
 
 }  // namespace
@@ -223,7 +224,8 @@ class TransposedFilter final : public Filter {
 FilterOr PackTransposed(const ConvWeights& weights) {
   const int64_t columns = weights.taps * weights.outputs;
   const int64_t group_floats = PackedSize(weights.inputs, columns);
-  ASSIGN_OR_RETURN(Buffer packed, Buffer::Allocate(weights.groups * group_floats * sizeof(float)));
+  ASSIGN_OR_RETURN(const Buffer packed,
+                   Buffer::Allocate(weights.groups * group_floats * sizeof(float)));
   ASSIGN_OR_RETURN(const Buffer by_tap, Buffer::Allocate(weights.inputs * columns * sizeof(float)));
   Serial serial;
   for (int64_t group = 0; group < weights.groups && group_floats > 0; ++group) {
@@ -232,8 +234,9 @@ FilterOr PackTransposed(const ConvWeights& weights) {
               serial);
     PackB({by_tap.data<float>(), weights.inputs, columns, columns, 1},
           packed.data<float>() + group * group_floats);
+    ZeroPackedTail(weights.inputs, columns, packed.data<float>() + group * group_floats);
   }
-  return std::make_shared<TransposedFilter>(weights, std::move(packed));
+  return std::make_shared<TransposedFilter>(weights, ShareWeights(packed));
 }
 
 }  // namespace onnxd::simd

@@ -8,10 +8,12 @@
 #include "engine/kernels/common/cache_size.h"
 #include "engine/kernels/common/scratch.h"
 #include "engine/kernels/common/tasks.h"
+#include "engine/kernels/conv/filter_panels.h"
 #include "engine/kernels/conv/non_finite.h"
 #include "engine/kernels/conv/winograd_partition.h"
 #include "engine/kernels/conv/winograd_transforms.h"
 #include "engine/kernels/gemm/gemm.h"
+#include "engine/weights/shared_weights.h"
 
 namespace onnxd::simd {
 namespace {
@@ -41,7 +43,7 @@ int64_t PositionFloats(const ConvWeights& weights) {
 
 class WinogradFilter final : public Filter {
  public:
-  WinogradFilter(const ConvWeights& weights, int tile, int size, Buffer packed,
+  WinogradFilter(const ConvWeights& weights, int tile, int size, SharedWeights packed,
                  NonFiniteFallback fallback)
       : weights_(weights),
         tile_(tile),
@@ -264,7 +266,7 @@ class WinogradFilter final : public Filter {
   int tile_;
   int size_;
   // [positions, groups, panels, inputs, PanelWidth()]
-  Buffer packed_;
+  SharedWeights packed_;
   NonFiniteFallback fallback_;
 };
 
@@ -291,21 +293,25 @@ FilterOr PackWinograd(const ConvWeights& weights, int tile, int64_t stride) {
     wide.data = joined.data<float>();
   }
 
-  const int64_t width = PanelWidth();
   const int64_t pitch = PositionFloats(wide);
-  ASSIGN_OR_RETURN(Buffer packed, Buffer::Allocate(Positions(size) * pitch * sizeof(float)));
-  ASSIGN_OR_RETURN(const Buffer panel, Buffer::Allocate(PackedSize(depth, width) * sizeof(float)));
-  for (int64_t group = 0; group < wide.groups; ++group) {
-    float* to = packed.data<float>() + group * PackedSize(wide.inputs, wide.outputs);
-    for (int64_t first = 0; first < wide.outputs; first += width) {
-      PackB({wide.data + (group * wide.outputs + first) * depth, depth,
-             std::min(width, wide.outputs - first), 1, depth},
-            panel.data<float>());
-      TransformWeights(size, panel.data<float>(), wide.inputs, to + first * wide.inputs, pitch);
+  ASSIGN_OR_RETURN(const Buffer packed, Buffer::Allocate(Positions(size) * pitch * sizeof(float)));
+  const int64_t group_floats = PackedSize(wide.inputs, wide.outputs);
+  const auto transform = [&](int64_t group, int64_t first, const float* panel) {
+    float* to = packed.data<float>() + group * group_floats + first * wide.inputs;
+    TransformWeights(size, panel, wide.inputs, to, pitch);
+  };
+  RETURN_IF_ERROR(ForEachFilterPanel(wide, transform));
+  // ShareWeights compares the padding too.
+  for (int64_t position = 0; position < Positions(size); ++position) {
+    float* const start = packed.data<float>() + position * pitch;
+    for (int64_t group = 0; group < wide.groups; ++group) {
+      ZeroPackedTail(wide.inputs, wide.outputs, start + group * group_floats);
     }
+    std::fill(start + wide.groups * group_floats, start + pitch, 0.0f);
   }
   ASSIGN_OR_RETURN(NonFiniteFallback fallback, NonFiniteFallback::Make(weights));
-  return std::make_shared<WinogradFilter>(wide, tile, size, std::move(packed), std::move(fallback));
+  return std::make_shared<WinogradFilter>(wide, tile, size, ShareWeights(packed),
+                                          std::move(fallback));
 }
 
 ConvCost CostOf3x3(const ConvWeights& weights, int64_t images, int64_t height, int64_t width,

@@ -6,6 +6,7 @@
 #include "engine/kernels/conv/winograd.h"
 #include "engine/kernels/movement/transpose.h"
 #include "engine/ops/common/input_shapes.h"
+#include "engine/weights/packing_scope.h"
 
 namespace onnxd {
 namespace {
@@ -186,7 +187,13 @@ absl::StatusOr<Binding> Convolution::BindConstants(const NodeInfo& node) const {
       weights->dtype() != DType::kFloat32 || weights->dim(0) % options_.groups != 0) {
     return Binding();
   }
-  ASSIGN_OR_RETURN(auto filter, Pack(*weights));
+  // Everything that Pack reads.
+  std::vector<int64_t> layout = {options_.groups, options_.transposed ? 1 : 0,
+                                 options_.winograd_tile,
+                                 options_.window.strides.empty() ? 1 : options_.window.strides[0]};
+  layout.insert(layout.end(), weights->shape().begin(), weights->shape().end());
+  ASSIGN_OR_RETURN(auto filter, PackingScope::PackOnce<std::shared_ptr<const simd::Filter>>(
+                                    weights->data(), layout, [&] { return Pack(*weights); }));
   return Binding{std::make_shared<Convolution>(options_, std::move(filter)), {kWeights}};
 }
 

@@ -13,20 +13,20 @@ namespace {
 using Options = MatMulOperator::Options;
 using enum MatMulOperator::Input;
 
-// Multiplications that take a few microseconds, and some tens of milliseconds.
+// The multiplications in a few microseconds, and in some tens of milliseconds.
 constexpr double kWorkGrain = 1 << 17;
 constexpr double kLongWork = 1 << 28;
 
-// The sizes of a product. At load any of them may be symbolic.
+// The sizes of a matmul. At load any of them may be symbolic.
 struct Geometry {
   // The operands' leading axes, and what they broadcast to.
   Dims a_stack;
   Dims b_stack;
   Shape stack;
   int64_t rows;
-  int64_t depth;
+  int64_t k;
   int64_t columns;
-  // Of the product, which lacks the axis that was added to a vector.
+  // Of A * B, which lacks the axis that was added to a vector.
   Shape shape;
 };
 
@@ -35,21 +35,20 @@ absl::StatusOr<Geometry> Measure(const Options& options, Dims a, Dims b) {
     return Invalid("A and B must be matrices");
   if (options.is_gemm && b.size() != 2) return Invalid("B must be a matrix");
   if (a.empty() || b.empty()) return Invalid("A and B must each have at least one axis");
-  Geometry sizes = {.rows = 1, .depth = a.back(), .columns = 1};
-  int64_t b_depth = b.back();
+  Geometry sizes = {.rows = 1, .k = a.back(), .columns = 1};
+  int64_t b_k = b.back();
   if (a.size() > 1) {
     sizes.a_stack = a.first(a.size() - 2);
     sizes.rows = a[a.size() - 2];
-    if (options.transpose_a) std::swap(sizes.rows, sizes.depth);
+    if (options.transpose_a) std::swap(sizes.rows, sizes.k);
   }
   if (b.size() > 1) {
     sizes.b_stack = b.first(b.size() - 2);
     sizes.columns = b[b.size() - 2];
-    if (!options.transpose_b) std::swap(sizes.columns, b_depth);
+    if (!options.transpose_b) std::swap(sizes.columns, b_k);
   }
-  if (SurelyDiffer(sizes.depth, b_depth)) {
-    return Invalid("the rows of A have %d elements, but the columns of B have %d", sizes.depth,
-                   b_depth);
+  if (SurelyDiffer(sizes.k, b_k)) {
+    return Invalid("the rows of A have %d elements, but the columns of B have %d", sizes.k, b_k);
   }
   ASSIGN_OR_RETURN(sizes.stack, Broadcast(sizes.a_stack, sizes.b_stack));
   sizes.shape = sizes.stack;
@@ -62,14 +61,14 @@ Geometry GeometryOf(const Options& options, const NodeInfo& node) {
   return *Measure(options, node.input(kA).shape, node.input(kB).shape);
 }
 
-// The matrix products of one node, with every size known.
-class Products {
+// The GEMMs of one node, with every size known.
+class GemmBatch {
  public:
-  Products(const Options& options, const Geometry& sizes)
-      : transpose_a_(options.transpose_a && sizes.rows > 1 && sizes.depth > 1),
+  GemmBatch(const Options& options, const Geometry& sizes)
+      : transpose_a_(options.transpose_a && sizes.rows > 1 && sizes.k > 1),
         transpose_b_(options.transpose_b),
         rows_(sizes.rows),
-        depth_(sizes.depth),
+        k_(sizes.k),
         columns_(sizes.columns) {
     // With one B for all, the matrices of A are one tall matrix.
     if (ElementCount(sizes.b_stack) == 1 && !transpose_a_) {
@@ -82,17 +81,26 @@ class Products {
   }
 
   int64_t count() const { return ElementCount(stack_); }
-  double work() const { return static_cast<double>(rows_) * depth_ * columns_; }
+  double work() const { return static_cast<double>(rows_) * k_ * columns_; }
 
-  // Whole products go to the threads if there are enough, or if one is too small to share.
-  bool SharedOutWhole(int workers) const {
-    return count() > 1 && work() < kLongWork && (count() >= 2 * workers || work() < 4 * kWorkGrain);
+  // Each thread takes whole GEMMs if there are enough of them, or if that keeps more threads busy
+  // than splitting one would.
+  bool IsSplitByGemm(int workers) const {
+    return count() > 1 && work() < kLongWork &&
+           (count() >= 2 * workers || work() < std::max<double>(4, count()) * kWorkGrain);
+  }
+
+  // How many threads need scratch memory of their own.
+  int ScratchUsers(int workers) const {
+    return IsSplitByGemm(workers)
+               ? Parallel::WorkersFor(workers, count(), ItemsIn(kWorkGrain, work()))
+               : 1;
   }
 
   // What one thread needs for a transposed A and a packed B.
   int64_t ScratchFloats(bool b_is_packed) const {
-    return (b_is_packed ? 0 : simd::PackedSize(depth_, columns_)) +
-           (transpose_a_ ? RoundUp(rows_ * depth_, kAlignment) : 0);
+    return (b_is_packed ? 0 : simd::PackedSize(k_, columns_)) +
+           (transpose_a_ ? RoundUp(rows_ * k_, kAlignment) : 0);
   }
 
   // The epilogue's residual, if it has one, is as large as the whole output.
@@ -102,23 +110,22 @@ class Products {
     const auto multiply = [&](int64_t index, float* memory, Parallel& threads) {
       simd::GemmArgs args = {.rows = rows_,
                              .a = a + OffsetOfA(index),
-                             .a_stride = depth_,
+                             .a_stride = k_,
                              .c = c + index * rows_ * columns_,
                              .c_stride = columns_,
                              .epilogue = epilogue};
       args.epilogue.residual_stride = columns_;
       if (epilogue.residual != nullptr) args.epilogue.residual += args.c - c;
       if (transpose_a_) {
-        simd::Transpose(DType::kFloat32, args.a, Shape{depth_, rows_}, Shape{1, 0}, memory,
-                        threads);
+        simd::Transpose(DType::kFloat32, args.a, Shape{k_, rows_}, Shape{1, 0}, memory, threads);
         args.a = memory;
-        memory += RoundUp(rows_ * depth_, kAlignment);
+        memory += RoundUp(rows_ * k_, kAlignment);
       }
       args.b =
           packed != nullptr ? *packed : simd::PackB(MatrixB(b + OffsetOfB(index)), memory, threads);
       simd::Gemm(args, threads);
     };
-    if (!SharedOutWhole(parallel.workers())) {
+    if (!IsSplitByGemm(parallel.workers())) {
       for (int64_t i = 0; i < count() && (i == 0 || !parallel.Interrupted()); ++i) {
         multiply(i, scratch, parallel);
       }
@@ -134,13 +141,13 @@ class Products {
   template <typename T>
   void RunScalar(const T* a, const T* b, T* c, Parallel& parallel) const {
     const simd::MatrixB layout = MatrixB(nullptr);
-    const double row_work = static_cast<double>(depth_) * columns_;
+    const double row_work = static_cast<double>(k_) * columns_;
     ForEach(count() * rows_, 8 * row_work, parallel, [&](int64_t line, int) {
-      const T* a_row = a + OffsetOfA(line / rows_) + line % rows_ * (transpose_a_ ? 1 : depth_);
+      const T* a_row = a + OffsetOfA(line / rows_) + line % rows_ * (transpose_a_ ? 1 : k_);
       const T* b_row = b + OffsetOfB(line / rows_);
       T* sums = c + line * columns_;
       std::fill_n(sums, columns_, T{0});
-      for (int64_t k = 0; k < depth_; ++k, b_row += layout.k_stride) {
+      for (int64_t k = 0; k < k_; ++k, b_row += layout.k_stride) {
         const T factor = a_row[k * (transpose_a_ ? rows_ : 1)];
         for (int64_t n = 0; n < layout.columns; ++n) {
           sums[n] = WrappingAdd(sums[n], WrappingMul(factor, b_row[n * layout.column_stride]));
@@ -150,36 +157,39 @@ class Products {
   }
 
  private:
+  // How many items of `work` multiplications each, and some overhead, add up to `total`.
+  static int64_t ItemsIn(double total, double work) {
+    return static_cast<int64_t>(total / (work + 64)) + 1;
+  }
+
   // Calls `body` for `items` items of `work` multiplications each, unless the run is interrupted.
   static void ForEach(int64_t items, double work, Parallel& parallel,
                       absl::FunctionRef<void(int64_t item, int worker)> body) {
-    const auto items_in = [work](double total) {
-      return static_cast<int64_t>(total / (work + 64)) + 1;
-    };
-    const int64_t between_checks = items_in(kLongWork);
-    parallel.ForRanges(items, items_in(kWorkGrain), [&](int64_t begin, int64_t end, int worker) {
-      for (int64_t item = begin; item < end; ++item) {
-        if ((item + 1) % between_checks == 0 && parallel.Interrupted()) return;
-        body(item, worker);
-      }
-    });
+    const int64_t between_checks = ItemsIn(kLongWork, work);
+    parallel.ForRanges(items, ItemsIn(kWorkGrain, work),
+                       [&](int64_t begin, int64_t end, int worker) {
+                         for (int64_t item = begin; item < end; ++item) {
+                           if ((item + 1) % between_checks == 0 && parallel.Interrupted()) return;
+                           body(item, worker);
+                         }
+                       });
   }
 
   int64_t OffsetOfA(int64_t index) const {
-    return StridedOffset(stack_, a_strides_, index) * rows_ * depth_;
+    return StridedOffset(stack_, a_strides_, index) * rows_ * k_;
   }
   int64_t OffsetOfB(int64_t index) const {
-    return StridedOffset(stack_, b_strides_, index) * depth_ * columns_;
+    return StridedOffset(stack_, b_strides_, index) * k_ * columns_;
   }
 
   simd::MatrixB MatrixB(const float* data) const {
-    return {data, depth_, columns_, transpose_b_ ? 1 : columns_, transpose_b_ ? depth_ : 1};
+    return {data, k_, columns_, transpose_b_ ? 1 : columns_, transpose_b_ ? k_ : 1};
   }
 
   bool transpose_a_;
   bool transpose_b_;
   int64_t rows_;
-  int64_t depth_;
+  int64_t k_;
   int64_t columns_;
   Shape stack_;
   Shape a_strides_;
@@ -201,18 +211,18 @@ T WeightedSum(float alpha, T a, float beta, T b) {
 }
 
 template <typename T>
-Kernel ScalarKernel(const Options& options, const Products& products, const NodeInfo& node) {
+Kernel ScalarKernel(const Options& options, const GemmBatch& gemms, const NodeInfo& node) {
   const ValueInfo& y = node.output(0);
   const BroadcastLoop loop(y, {y, node.has_input(kBias) ? node.input(kBias) : y});
-  return [&options, products, loop](RunContext& run) {
+  return [&options, gemms, loop](RunContext& run) {
     T* out = run.output<T>(0);
-    products.RunScalar(run.input<T>(kA), run.input<T>(kB), out, run.parallel());
+    gemms.RunScalar(run.input<T>(kA), run.input<T>(kB), out, run.parallel());
     const bool adds = run.has_input(kBias) && options.beta != 0;
     if (!adds && options.alpha == 1) return absl::OkStatus();
     loop.Run({out, run.has_input(kBias) ? run.input<T>(kBias) : out}, out, run.parallel(),
              [&](const simd::ElementBlock& block) {
-               ForEachPair<T, T>(block, [&](T product, T bias) {
-                 return WeightedSum(options.alpha, product, adds ? options.beta : 0,
+               ForEachPair<T, T>(block, [&](T sum, T bias) {
+                 return WeightedSum(options.alpha, sum, adds ? options.beta : 0,
                                     adds ? bias : T{0});
                });
              });
@@ -223,10 +233,10 @@ Kernel ScalarKernel(const Options& options, const Products& products, const Node
 Kernel FloatKernel(const Options& options, const simd::PackedB* packed, const Geometry& sizes,
                    const PrepareContext& ctx) {
   const ValueInfo& y = ctx.output(0);
-  const int64_t product_size = ElementCount(sizes.shape);
-  const bool enlarged = y.size() != product_size;
+  const int64_t result_size = ElementCount(sizes.shape);
+  const bool enlarged = y.size() != result_size;
 
-  // The epilogue takes one term that is a row and one that is as large as the product. Any other is
+  // The epilogue takes one term that is a row and one that is as large as A * B. Any other is
   // added in a pass of its own.
   struct Pass {
     int input;
@@ -254,9 +264,9 @@ Kernel FloatKernel(const Options& options, const simd::PackedB* packed, const Ge
     }
   }
 
-  const Products products(options, sizes);
-  const int64_t product_floats = enlarged ? RoundUp(product_size, kAlignment) : 0;
-  const int64_t sharers = products.SharedOutWhole(ctx.workers()) ? ctx.workers() : 1;
+  const GemmBatch gemms(options, sizes);
+  const int64_t result_floats = enlarged ? RoundUp(result_size, kAlignment) : 0;
+  const int64_t threads = gemms.ScratchUsers(ctx.workers());
   Kernel kernel = [=, &options](RunContext& run) {
     float* out = run.output<float>(0);
     float* sums = enlarged ? run.scratch<float>() : out;
@@ -265,8 +275,8 @@ Kernel FloatKernel(const Options& options, const simd::PackedB* packed, const Ge
         .bias = run.input<float>(row_input),
         .residual = run.input<float>(full_input),
         .activation = passes.empty() ? options.activation : simd::Activation()};
-    products.RunFloat(run.input<float>(kA), run.input<float>(kB), packed, epilogue, sums,
-                      run.scratch<float>() + product_floats, run.parallel());
+    gemms.RunFloat(run.input<float>(kA), run.input<float>(kB), packed, epilogue, sums,
+                   run.scratch<float>() + result_floats, run.parallel());
     for (const Pass& pass : passes) {
       pass.loop.Run({std::exchange(sums, out), run.input<float>(pass.input)}, out, run.parallel(),
                     [factor = pass.factor](const simd::ElementBlock& block) {
@@ -279,7 +289,7 @@ Kernel FloatKernel(const Options& options, const simd::PackedB* packed, const Ge
     return absl::OkStatus();
   };
   if (ctx.has_input(full_input)) kernel.overwritable_inputs = 1U << full_input;
-  const int64_t floats = product_floats + sharers * products.ScratchFloats(packed != nullptr);
+  const int64_t floats = result_floats + threads * gemms.ScratchFloats(packed != nullptr);
   return std::move(kernel).WithScratch(floats * sizeof(float));
 }
 
@@ -309,7 +319,7 @@ Kernel MatMulOperator::Prepare(const PrepareContext& ctx) const {
   }
   return TypeList<double, int32_t, int64_t, uint64_t>::Visit(
       ctx.input(kA).dtype,
-      [&]<typename T>() { return ScalarKernel<T>(options_, Products(options_, sizes), ctx); });
+      [&]<typename T>() { return ScalarKernel<T>(options_, GemmBatch(options_, sizes), ctx); });
 }
 
 absl::StatusOr<Binding> MatMulOperator::BindConstants(const NodeInfo& node) const {
@@ -326,7 +336,7 @@ absl::StatusOr<Binding> MatMulOperator::BindConstants(const NodeInfo& node) cons
 }
 
 std::optional<int> MatMulOperator::BatchAxis(const BatchContext& ctx, int output) const {
-  // Seen from the output, A and B are operands that broadcast, once the depth axis of each is given
+  // Seen from the output, A and B are operands that broadcast, once the K axis of each is given
   // size 1 and put where the other has its rows or columns.
   const bool has_vector = ctx.input(kA).rank() == 1 || ctx.input(kB).rank() == 1;
   if (has_vector) {
@@ -347,9 +357,9 @@ std::optional<int> MatMulOperator::BatchAxis(const BatchContext& ctx, int output
       std::swap(infos[i].shape[last - 1], infos[i].shape[last]);
       if (batch_axes[i] >= last - 1) batch_axes[i] = 2 * last - 1 - batch_axes[i];
     }
-    const int depth_axis = i == kA ? last : last - 1;
-    if (batch_axes[i] == depth_axis) return std::nullopt;
-    infos[i].shape[depth_axis] = 1;
+    const int k_axis = i == kA ? last : last - 1;
+    if (batch_axes[i] == k_axis) return std::nullopt;
+    infos[i].shape[k_axis] = 1;
   }
   ValueInfo result = ctx.output(output);
   const std::array<ValueInfo*, 1> outputs = {&result};
@@ -359,7 +369,7 @@ std::optional<int> MatMulOperator::BatchAxis(const BatchContext& ctx, int output
 
 double MatMulOperator::Flops(const NodeInfo& node) const {
   const Geometry sizes = GeometryOf(options_, node);
-  return 2.0 * static_cast<double>(ElementCount(sizes.shape)) * static_cast<double>(sizes.depth);
+  return 2.0 * static_cast<double>(ElementCount(sizes.shape)) * static_cast<double>(sizes.k);
 }
 
 }  // namespace onnxd

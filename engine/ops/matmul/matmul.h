@@ -11,7 +11,7 @@ namespace onnxd {
 // MatMul, Gemm and whatever is fused into them:
 //   activation(alpha * A * B + beta * bias + residual)
 // A and B are stacks of matrices that broadcast, or vectors, as in NumPy's matmul. The bias and the
-// residual are optional, and broadcast with the product. A residual and an activation need float32.
+// residual are optional, and broadcast with A * B. A residual and an activation need float32.
 class MatMulOperator final : public Operator, public EpilogueOperator {
  public:
   enum Input : uint8_t { kA, kB, kBias, kResidual };
@@ -23,7 +23,7 @@ class MatMulOperator final : public Operator, public EpilogueOperator {
     float alpha = 1;
     float beta = 1;
     simd::Activation activation;
-    // Gemm takes only matrices, and a bias that does not enlarge the product.
+    // Gemm takes only matrices, and a bias that does not enlarge the result.
     bool is_gemm = false;
     // From opset 29, only B of a Gemm must be a matrix.
     bool a_has_any_rank = false;

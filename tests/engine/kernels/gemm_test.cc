@@ -63,21 +63,21 @@ TEST(ActivationTest, IsAsAccurateAsFloatAndKeepsNan) {
 }
 
 // `variant` picks the layout of B and the parts of the epilogue.
-void CheckProduct(int64_t rows, int64_t depth, int64_t columns, int variant) {
-  const int64_t a_stride = depth + 1;
+void CheckGemm(int64_t rows, int64_t k_count, int64_t columns, int variant) {
+  const int64_t a_stride = k_count + 1;
   const int64_t c_stride = columns + 2;
   const std::vector<float> a = RandomFloats(rows * a_stride, 1);
-  const std::vector<float> b = RandomFloats(2 * depth * columns, 2);
+  const std::vector<float> b = RandomFloats(2 * k_count * columns, 2);
   const std::vector<float> bias = RandomFloats(columns, 3);
   const std::vector<float> before = RandomFloats(rows * c_stride, 4);
-  const MatrixB layouts[] = {{b.data(), depth, columns, columns, 1},
-                             {b.data(), depth, columns, 1, depth},
-                             {b.data(), depth, columns, 2 * columns, 2}};
+  const MatrixB layouts[] = {{b.data(), k_count, columns, columns, 1},
+                             {b.data(), k_count, columns, 1, k_count},
+                             {b.data(), k_count, columns, 2 * columns, 2}};
   const MatrixB matrix = layouts[variant % 3];
   const bool adds = variant % 2 == 0;
 
   ThreeWorkers workers;
-  std::vector<float> packed(PackedSize(depth, columns));
+  std::vector<float> packed(PackedSize(k_count, columns));
   std::vector<float> c = before;
   const Epilogue epilogue = {.alpha = variant % 5 == 0 ? 0.5f : 1,
                              .bias = adds ? bias.data() : nullptr,
@@ -93,14 +93,14 @@ void CheckProduct(int64_t rows, int64_t depth, int64_t columns, int variant) {
     double expected = before[i];
     if (n < columns) {
       double sum = 0;
-      for (int64_t k = 0; k < depth; ++k) {
+      for (int64_t k = 0; k < k_count; ++k) {
         sum += a[i / c_stride * a_stride + k] * b[k * matrix.k_stride + n * matrix.column_stride];
       }
       expected =
           Expected(epilogue.activation, epilogue.alpha * sum + (adds ? bias[n] + before[i] : 0));
     }
-    ASSERT_NEAR(c[i], expected, 1e-6 + 1e-7 * depth)
-        << rows << "x" << depth << "x" << columns << " variant " << variant << " element " << i;
+    ASSERT_NEAR(c[i], expected, 1e-6 + 1e-7 * k_count)
+        << rows << "x" << k_count << "x" << columns << " variant " << variant << " element " << i;
   }
 }
 
@@ -109,11 +109,11 @@ TEST(GemmTest, MatchesAScalarLoop) {
     int variant = 0;
     for (const int64_t rows : {0, 1, 2, 3, 4, 5, 6, 7, 8, 17, 140}) {
       for (const int64_t columns : {0, 1, 8, 13, 16, 24, 32, 149}) {
-        for (const int64_t depth : {0, 1, 7, 36}) CheckProduct(rows, depth, columns, variant++);
+        for (const int64_t k_count : {0, 1, 7, 36}) CheckGemm(rows, k_count, columns, variant++);
       }
     }
-    for (const int deep_variant : {0, 1, 4}) CheckProduct(70, 4500, 19, deep_variant);
-    CheckProduct(420, 40, 70, 9);
+    for (const int deep_variant : {0, 1, 4}) CheckGemm(70, 4500, 19, deep_variant);
+    CheckGemm(420, 40, 70, 9);
   });
 }
 

@@ -16,25 +16,25 @@ std::vector<uint8_t> RandomBytes(int64_t count, int spread, int seed) {
   return bytes;
 }
 
-struct Product {
+struct TestGemm {
   template <typename T>
   std::vector<T> Run(const Int8Epilogue& epilogue, Int8Spread hint = Int8Spread::kAny,
                      Int8Method method = FastestInt8Method()) const {
-    const Int8Matrix matrix = {b.data(), true, depth, columns, columns, 1};
+    const Int8Matrix matrix = {b.data(), true, k_count, columns, columns, 1};
     const PackedInt8 packed =
         *(depthwise ? PackedInt8::PackDepthwise(matrix) : PackedInt8::Pack(matrix, hint, method));
     ThreeWorkers parallel;
     const Buffer scratch =
-        *Buffer::Allocate(Int8GemmScratchBytes({rows, depth, columns, depthwise}, 3));
+        *Buffer::Allocate(Int8GemmScratchBytes({rows, k_count, columns, depthwise}, 3));
     std::vector<T> c(rows * columns);
     const auto locate = [&](int64_t first, int64_t count, const uint8_t** to, int64_t stride) {
-      for (int64_t i = 0; i < count * depth; ++i) {
-        to[i % depth * stride + i / depth] = &a[(first * depth + i) * columns];
+      for (int64_t i = 0; i < count * k_count; ++i) {
+        to[i % k_count * stride + i / k_count] = &a[(first * k_count + i) * columns];
       }
     };
     Int8Gemm({.rows = rows,
               .a = a.data(),
-              .a_stride = depth,
+              .a_stride = k_count,
               .locate = locate,
               .a_quantization = {0.25f, kAZero},
               .b = &packed,
@@ -50,8 +50,8 @@ struct Product {
     std::vector<int32_t> sums(rows * columns);
     for (int64_t i = 0; i < rows * columns; ++i) {
       const int64_t n = i % columns;
-      for (int64_t k = 0; k < depth; ++k) {
-        const int64_t at = i / columns * depth + k;
+      for (int64_t k = 0; k < k_count; ++k) {
+        const int64_t at = i / columns * k_count + k;
         sums[i] += (a[depthwise ? at * columns + n : at] - kAZero) *
                    (static_cast<int8_t>(b[k * columns + n]) - static_cast<int8_t>(b_zeros[n]));
       }
@@ -73,23 +73,23 @@ struct Product {
   static constexpr int32_t kAZero = 3;
 
   int64_t rows;
-  int64_t depth;
+  int64_t k_count;
   int64_t columns;
   int spread;
   bool depthwise = false;
-  std::vector<uint8_t> a = RandomBytes(rows * depth * (depthwise ? columns : 1), 127, 1);
-  std::vector<uint8_t> b = RandomBytes(depth * columns, spread, 2);
+  std::vector<uint8_t> a = RandomBytes(rows * k_count * (depthwise ? columns : 1), 127, 1);
+  std::vector<uint8_t> b = RandomBytes(k_count * columns, spread, 2);
   std::vector<uint8_t> b_zeros = RandomBytes(columns, 3, 3);
 };
 
 TEST(Int8GemmTest, SumsAreExactWhateverTheWeights) {
   for (const int spread : {0, 16, 17, 24, 31, 32, 33, 45, 64, 65, 90, 127, -1}) {
-    for (Product product : {Product{7, 203, 70, spread}, Product{70, 64, 130, spread},
-                            Product{1, 1, 1, spread}, Product{5, 9, 70, spread, true}}) {
+    for (TestGemm gemm : {TestGemm{7, 203, 70, spread}, TestGemm{70, 64, 130, spread},
+                          TestGemm{1, 1, 1, spread}, TestGemm{5, 9, 70, spread, true}}) {
       // The first row is the one most likely to saturate.
-      std::fill_n(product.a.begin(), product.depth, 255);
+      std::fill_n(gemm.a.begin(), gemm.k_count, 255);
       SCOPED_TRACE(spread);
-      product.ExpectExactSums();
+      gemm.ExpectExactSums();
     }
   }
 }
@@ -97,33 +97,33 @@ TEST(Int8GemmTest, SumsAreExactWhateverTheWeights) {
 // Equal weights reach each bound of a pair and of a four exactly, and then pass it by one.
 TEST(Int8GemmTest, SumsAreExactAtTheBounds) {
   for (int weight = -128; weight < 128; ++weight) {
-    Product product = {2, 40, 3, 0};
-    std::ranges::fill(product.a, 255);
-    std::ranges::fill(product.b, weight);
+    TestGemm gemm = {2, 40, 3, 0};
+    std::ranges::fill(gemm.a, 255);
+    std::ranges::fill(gemm.b, weight);
     SCOPED_TRACE(weight);
-    product.ExpectExactSums();
+    gemm.ExpectExactSums();
   }
 }
 
 TEST(Int8GemmTest, DepthwiseSumsAreExactForEveryCountOfChannels) {
   for (int64_t columns = 1; columns <= 97; ++columns)
-    Product{66, 3, columns, 127, true}.ExpectExactSums();
+    TestGemm{66, 3, columns, 127, true}.ExpectExactSums();
 }
 
 TEST(Int8GemmTest, SumsAreExactForEveryHeightOfTile) {
-  for (int64_t rows = 1; rows <= 17; ++rows) Product{rows, 21, 40, 127}.ExpectExactSums();
+  for (int64_t rows = 1; rows <= 17; ++rows) TestGemm{rows, 21, 40, 127}.ExpectExactSums();
 }
 
 // The scales are powers of two, so that every step is exact and ties do occur.
 TEST(Int8GemmTest, EpiloguesScaleAddAndRound) {
-  const Product product = {6, 8, 75, 9};
+  const TestGemm gemm = {6, 8, 75, 9};
   const float b_scale = 0.125f;
   const float bias = 3;
   const std::vector<uint8_t> addend = RandomBytes(int64_t{6} * 75, 127, 4);
   std::vector<float> reals;
   std::vector<int8_t> rounded;
   std::vector<uint8_t> added;
-  for (const int32_t sum : product.Sums()) {
+  for (const int32_t sum : gemm.Sums()) {
     const int8_t other = addend[reals.size()];
     reals.push_back(sum / 32.0f + bias);
     rounded.push_back(std::clamp(std::rint(reals.back() * 2) - 5, -128.0f, 127.0f));
@@ -132,16 +132,16 @@ TEST(Int8GemmTest, EpiloguesScaleAddAndRound) {
   }
   OnEveryTarget([&] {
     Int8Epilogue epilogue = {.type = DType::kFloat32, .b_scales = {&b_scale}, .bias = {&bias}};
-    EXPECT_EQ(product.Run<float>(epilogue), reals);
+    EXPECT_EQ(gemm.Run<float>(epilogue), reals);
     epilogue.type = DType::kInt8;
     epilogue.output = {0.5f, -5, true};
-    EXPECT_EQ(product.Run<int8_t>(epilogue), rounded);
+    EXPECT_EQ(gemm.Run<int8_t>(epilogue), rounded);
     epilogue.type = DType::kUint8;
     epilogue.product = std::exchange(epilogue.output, {1, 7});
     epilogue.addend = addend.data();
     epilogue.addend_quantization = {0.25f, 2, true};
     epilogue.activation = Activation::Relu();
-    EXPECT_EQ(product.Run<uint8_t>(epilogue), added);
+    EXPECT_EQ(gemm.Run<uint8_t>(epilogue), added);
   });
 }
 

@@ -183,9 +183,15 @@ def test_weights_are_upcast_at_load_whatever_folding_may_add(rewrites):
     assert steps(model, inputs, rewrites=rewrites, max_folded_bytes=1) == ["Cast", "MatMul", "Cast"]
 
 
-def test_a_large_table_is_gathered_from_in_float16():
+@pytest.mark.parametrize(
+    "body",
+    [
+        "g = Gather(table, x) y = MatMul(g, w)",
+        "t = Cast<to=1>(table) g = Gather(t, x) s = Sin(g) y = Cast<to=T>(s)",
+    ],
+)
+def test_a_large_table_is_gathered_from_in_float16(body):
     table = normal(1 << 17, 8)
-    body = "g = Gather(table, x) y = MatMul(g, w)"
     model = make_model(body, "float16", inputs="int64[3] x", table=table)
     inputs = {"x": np.array([5, 100_000, 7])}
     assert engine.load(model).profile(inputs)[0].output == "float16[3,8]"

@@ -72,6 +72,13 @@ BYTES = (WEIGHTS * 200).astype(np.int8)
 QUANTIZED = """{y}q, {y}s, {y}z = DynamicQuantizeLinear({x}) {y}i = OP({y}q, w, {y}z)
     {y}f = Cast<to=1>({y}i) {y} = Mul({y}f, {y}s)"""
 OTHER_PACKERS = {
+    "Conv": ("{y} = Conv({x}, w)", WEIGHTS.reshape(SIZE, SIZE, 1), (1, SIZE, 2)),
+    "Winograd": (
+        "{y} = Conv<pads=[1,1,1,1]>({x}, w)",
+        normal(128, 128, 3, 3) / 32,
+        (1, 128, 16, 16),
+    ),
+    "ConvTranspose": ("{y} = ConvTranspose({x}, w)", WEIGHTS.reshape(SIZE, SIZE, 1), (1, SIZE, 2)),
     "RNN": ("{y}a, {y} = RNN<hidden_size=1024>({x}, w, w)", WEIGHTS[None], (1, 2, SIZE)),
     "MatMulInteger": (QUANTIZED.replace("OP", "MatMulInteger"), BYTES, X.shape),
     "ConvInteger": (QUANTIZED.replace("OP", "ConvInteger"), BYTES[..., None], (1, SIZE, 2)),
