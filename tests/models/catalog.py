@@ -87,7 +87,10 @@ CATALOG = {
         HALF_TOLERANCE,
     ),
     "minilm-half": Recipe(
-        "MiniLM exported by PyTorch after half()", "text.half_minilm", (), HALF_TOLERANCE
+        "MiniLM after half(), TorchScript exporter", "text.half_minilm", ("script",), HALF_TOLERANCE
+    ),
+    "minilm-half-dynamo": Recipe(
+        "MiniLM after half(), dynamo exporter", "text.half_minilm", ("dynamo",), HALF_TOLERANCE
     ),
     "resnet18-qlinear": Recipe(
         "ResNet-18, statically quantized, QLinear operators",

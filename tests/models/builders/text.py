@@ -45,11 +45,15 @@ def minilm(path: Path) -> list[Tensors]:
     return _bert_samples("token_type_ids")
 
 
-def half_minilm(path: Path) -> list[Tensors]:
-    model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").half()
+def half_minilm(path: Path, exporter: str) -> list[Tensors]:
+    # From SDPA in float16, the TorchScript exporter writes a graph whose types do not fit.
+    attention = "eager" if exporter == "script" else "sdpa"
+    model = transformers.AutoModel.from_pretrained(
+        "sentence-transformers/all-MiniLM-L6-v2", attn_implementation=attention
+    ).half()
     module = Adapter(model, lambda inner, ids, mask, types: inner(ids, mask, types)[0])
     samples = _bert_samples("token_type_ids")
-    export(module, path, samples[-1], ["hidden"], _free_sequences(*samples[-1], "hidden"))
+    export(module, path, samples[-1], ["hidden"], _free_sequences(*samples[-1], "hidden"), exporter)
     return samples
 
 

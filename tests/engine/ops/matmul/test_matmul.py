@@ -89,3 +89,14 @@ def test_gemm_takes_an_a_of_any_rank_from_opset_29():
         run_node("Gemm", a, normal(2, 3, 4), opset=29)
     with pytest.raises((engine.Refused, engine.RunError), match="A and B must be matrices"):
         run_node("Gemm", a, normal(3, 4), opset=28)
+
+
+@pytest.mark.parametrize("sizes", [(3, 70, 300, 90), (12, 40, 200, 130), (200, 5, 64, 33)])
+def test_a_stack_of_matmuls_is_exact_on_many_threads(sizes):
+    count, rows, k, columns = sizes
+    random = np.random.default_rng(count)
+    a = random.integers(-3, 4, (count, rows, k)).astype(np.float32)
+    b = random.integers(-3, 4, (count, k, columns)).astype(np.float32)
+    model = engine.node_model("MatMul", {"a": a, "b": b})
+    for threads in (3, 64):
+        np.testing.assert_array_equal(engine.load(model, threads).run({"a": a, "b": b})[0], a @ b)
