@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx
 
+from tests.conformance import onnx_runtime_operators
 from tests.conformance.backend_cases import CASES, EXCEPTIONS, NOT_PASSING
 from tests.support import engine
 
@@ -62,7 +63,10 @@ def _operator_tables() -> list[str]:
         others = {schema.since_version for schema in schemas[key]} - own - missing.get(key, set())
         if op:
             notes = [op.note, f"Function in {_numbers(others)}." if others else ""]
-            cells = [_numbers(own | others), op.types, " ".join(filter(None, notes))]
+            # With no ONNX schema to narrow them, all types are registered and Infer checks them.
+            is_open = not schemas[key] and "string" in op.types and "complex64" in op.types
+            types = "as in ONNX Runtime" if is_open else op.types
+            cells = [_numbers(own | others), types, " ".join(filter(None, notes))]
         elif others:
             cells = [_numbers(others), "any" if key in IMPORTED else "*function*", ""]
         else:
@@ -96,12 +100,30 @@ def _conformance() -> str:
     )
 
 
+def _left_out() -> str:
+    rows = []
+    for reason, names in sorted(onnx_runtime_operators.left_out().items(), key=lambda x: x[1]):
+        why, _, advice = reason.rpartition(". ")
+        rows.append(f"| {', '.join(names)} | {why[0].upper()}{why[1:]}. | {advice}. |\n")
+    return (
+        "### ONNX Runtime's operators that are left out\n\n"
+        "These are in `com.microsoft`, unless a domain is named. A model that holds one is refused "
+        "with the reason and the advice below.\n\n"
+        "| Operators | Reason | What to do |\n|---|---|---|\n" + "".join(rows)
+    )
+
+
 def page() -> str:
     refused = [
         f"- {name} ({domain}, version {_numbers(versions)})\n"
         for (domain, name), versions in sorted(unsupported().items())
     ]
-    sections = [INTRODUCTION, _conformance(), "## Not supported\n\n" + "".join(refused)]
+    sections = [
+        INTRODUCTION,
+        _conformance(),
+        "## Not supported\n\n" + "".join(refused),
+        _left_out(),
+    ]
     return "\n".join(sections + _operator_tables())
 
 
