@@ -1,4 +1,4 @@
-// Einsum, as a chain of matrix products from left to right.
+// Einsum, as a chain of matmuls from left to right.
 #include <algorithm>
 #include <map>
 #include <string>
@@ -52,7 +52,7 @@ struct Term {
 };
 
 // An equation, applied to operands of known ranks.
-struct Problem {
+struct Contraction {
   Shape ShapeOf(const Labels& labels) const {
     Shape shape;
     for (const int64_t label : labels) shape.push_back(sizes.at(label));
@@ -72,8 +72,8 @@ struct Operand {
 
 // The operand with its axes in the given order, and then as `shape`. It takes the diagonal where a
 // label is repeated, and broadcasts where one is missing or has size 1.
-absl::StatusOr<Tensor> Arrange(const Problem& problem, const Operand& operand, const Labels& order,
-                               Dims shape, Parallel& parallel) {
+absl::StatusOr<Tensor> Arrange(const Contraction& contraction, const Operand& operand,
+                               const Labels& order, Dims shape, Parallel& parallel) {
   const Tensor& from = operand.tensor;
   RETURN_IF_ERROR(CheckElementCount(shape));
   const Shape own_strides = Strides(from.shape());
@@ -82,7 +82,7 @@ absl::StatusOr<Tensor> Arrange(const Problem& problem, const Operand& operand, c
     const auto place = std::ranges::find(order, operand.labels[axis]);
     if (from.dim(axis) != 1) strides[place - order.begin()] += own_strides[axis];
   }
-  const simd::StridedCopy copy(from.dtype(), problem.ShapeOf(order), strides);
+  const simd::StridedCopy copy(from.dtype(), contraction.ShapeOf(order), strides);
   if (copy.is_one_run()) return from.View(shape);
   ASSIGN_OR_RETURN(Tensor to, Tensor::Allocate(from.dtype(), shape));
   copy.Run(from.data(), to.mutable_data(), parallel);
@@ -90,65 +90,70 @@ absl::StatusOr<Tensor> Arrange(const Problem& problem, const Operand& operand, c
 }
 
 // Multiplies two operands, and sums over the labels that are not `needed` afterwards.
-absl::StatusOr<Operand> Contract(const Problem& problem, const Operand& a, const Operand& b,
+absl::StatusOr<Operand> Contract(const Contraction& contraction, const Operand& a, const Operand& b,
                                  const Labels& needed, const RunEnvironment& environment) {
   Labels stack;
   Labels rows;
   Labels columns;
-  Labels depth;
-  for (const auto& [label, size] : problem.sizes) {
+  Labels contracted;
+  for (const auto& [label, size] : contraction.sizes) {
     const bool in_a = Has(a.labels, label);
     const bool in_b = Has(b.labels, label);
     if (!in_a && !in_b) continue;
-    (!Has(needed, label) ? depth : in_a && in_b ? stack : in_a ? rows : columns).push_back(label);
+    (!Has(needed, label) ? contracted
+     : in_a && in_b      ? stack
+     : in_a              ? rows
+                         : columns)
+        .push_back(label);
   }
   const auto as_matrices = [&](const Operand& operand, const Labels& first, const Labels& second) {
-    return Arrange(problem, operand, Joined(stack, first, second),
-                   Shape{problem.Count(stack), problem.Count(first), problem.Count(second)},
-                   environment.parallel);
+    return Arrange(
+        contraction, operand, Joined(stack, first, second),
+        Shape{contraction.Count(stack), contraction.Count(first), contraction.Count(second)},
+        environment.parallel);
   };
-  ASSIGN_OR_RETURN(const Tensor left, as_matrices(a, rows, depth));
-  ASSIGN_OR_RETURN(const Tensor right, as_matrices(b, depth, columns));
+  ASSIGN_OR_RETURN(const Tensor left, as_matrices(a, rows, contracted));
+  ASSIGN_OR_RETURN(const Tensor right, as_matrices(b, contracted, columns));
   ASSIGN_OR_RETURN(const Tensor product, Evaluate(MatMulOperator({}), {left, right}, environment));
   const Labels labels = Joined(stack, rows, columns);
-  return Operand{product.View(problem.ShapeOf(labels)), labels};
+  return Operand{product.View(contraction.ShapeOf(labels)), labels};
 }
 
-// Sums an operand over the labels that are not `needed`, by a product with ones.
-absl::StatusOr<Operand> SumOut(const Problem& problem, const Operand& operand, const Labels& needed,
-                               const RunEnvironment& environment) {
+// Sums an operand over the labels that are not `needed`, by multiplying it with ones.
+absl::StatusOr<Operand> SumOut(const Contraction& contraction, const Operand& operand,
+                               const Labels& needed, const RunEnvironment& environment) {
   if (std::ranges::all_of(operand.labels, [&](int64_t label) { return Has(needed, label); })) {
     return operand;
   }
   ASSIGN_OR_RETURN(const Tensor one, NumberTypes::Visit(operand.tensor.dtype(), []<typename T>() {
                      return Tensor::Scalar<T>(1);
                    }));
-  return Contract(problem, operand, {one, {}}, needed, environment);
+  return Contract(contraction, operand, {one, {}}, needed, environment);
 }
 
-absl::Status Solve(const Problem& problem, RunContext& run) {
+absl::Status Compute(const Contraction& contraction, RunContext& run) {
   Tensor& output = run.output_tensor(0);
-  if (std::ranges::any_of(problem.sizes, [](const auto& entry) { return entry.second == 0; })) {
+  if (std::ranges::any_of(contraction.sizes, [](const auto& entry) { return entry.second == 0; })) {
     std::fill_n(output.mutable_data(), output.byte_size(), std::byte{0});
     return absl::OkStatus();
   }
   std::map<int64_t, int> last_input;
   for (int i = 0; i < run.num_inputs(); ++i) {
-    for (const int64_t label : problem.inputs[i]) last_input[label] = i;
+    for (const int64_t label : contraction.inputs[i]) last_input[label] = i;
   }
   Operand total;
   for (int i = 0; i < run.num_inputs(); ++i) {
-    Labels needed = problem.output;
+    Labels needed = contraction.output;
     for (const auto& [label, last] : last_input) {
       if (last > i) needed.push_back(label);
     }
-    ASSIGN_OR_RETURN(Operand next, SumOut(problem, {run.input_tensor(i), problem.inputs[i]},
+    ASSIGN_OR_RETURN(Operand next, SumOut(contraction, {run.input_tensor(i), contraction.inputs[i]},
                                           Joined(needed, total.labels), run.environment()));
     ASSIGN_OR_RETURN(total,
-                     i == 0 ? next : Contract(problem, total, next, needed, run.environment()));
+                     i == 0 ? next : Contract(contraction, total, next, needed, run.environment()));
   }
   ASSIGN_OR_RETURN(const Tensor result,
-                   Arrange(problem, total, problem.output, output.shape(), run.parallel()));
+                   Arrange(contraction, total, contraction.output, output.shape(), run.parallel()));
   CopyElements(output.dtype(), result.data(), output.size(), output.mutable_data());
   return absl::OkStatus();
 }
@@ -159,28 +164,28 @@ class Einsum final : public Operator {
       : inputs_(std::move(inputs)), output_(std::move(output)) {}
 
   absl::Status Infer(InferContext& ctx) const override {
-    ASSIGN_OR_RETURN(const Problem problem, Pose(ctx));
-    ctx.set_output_shape(0, problem.ShapeOf(problem.output));
+    ASSIGN_OR_RETURN(const Contraction contraction, BindShapes(ctx));
+    ctx.set_output_shape(0, contraction.ShapeOf(contraction.output));
     return absl::OkStatus();
   }
 
   Kernel Prepare(const PrepareContext& ctx) const override {
-    return [problem = *Pose(ctx)](RunContext& run) { return Solve(problem, run); };
+    return [contraction = *BindShapes(ctx)](RunContext& run) { return Compute(contraction, run); };
   }
 
-  // The rows must have one label, which the output keeps, and which nothing else has.
+  // The batch axes must share one label, which the output keeps and no other axis has.
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
-    const Problem problem = *Pose(ctx);
-    for (int axis = 0; axis < std::ssize(problem.output); ++axis) {
-      const int64_t label = problem.output[axis];
+    const Contraction contraction = *BindShapes(ctx);
+    for (int axis = 0; axis < std::ssize(contraction.output); ++axis) {
+      const int64_t label = contraction.output[axis];
       bool fits = true;
       for (int i = 0; i < ctx.num_inputs(); ++i) {
         for (int own = 0; own < ctx.input(i).rank(); ++own) {
           const int64_t size = ctx.input(i).dim(own);
-          const bool labelled = problem.inputs[i][own] == label;
-          fits = fits &&
-                 (own == ctx.batch_axis(i) ? labelled && SurelyEqual(size, problem.sizes.at(label))
-                                           : !labelled || size == 1);
+          const bool labelled = contraction.inputs[i][own] == label;
+          fits = fits && (own == ctx.batch_axis(i)
+                              ? labelled && SurelyEqual(size, contraction.sizes.at(label))
+                              : !labelled || size == 1);
         }
       }
       if (fits) return axis;
@@ -189,15 +194,15 @@ class Einsum final : public Operator {
   }
 
   double Flops(const NodeInfo& node) const override {
-    const Problem problem = *Pose(node);
+    const Contraction contraction = *BindShapes(node);
     double products = 1;
-    for (const auto& [label, size] : problem.sizes) products *= static_cast<double>(size);
+    for (const auto& [label, size] : contraction.sizes) products *= static_cast<double>(size);
     return 2 * products;
   }
 
  private:
-  absl::StatusOr<Problem> Pose(const NodeInfo& node) const {
-    Problem problem;
+  absl::StatusOr<Contraction> BindShapes(const NodeInfo& node) const {
+    Contraction contraction;
     int64_t ellipsis_axes = 0;
     for (int i = 0; i < node.num_inputs(); ++i) {
       if (!node.has_input(i)) return Invalid("input %d is left out", i);
@@ -208,9 +213,9 @@ class Einsum final : public Operator {
                        input.rank(), inputs_[i].letters.size());
       }
       ellipsis_axes = std::max(ellipsis_axes, spare_axes);
-      const Labels& labels = problem.inputs.emplace_back(inputs_[i].Expand(spare_axes));
+      const Labels& labels = contraction.inputs.emplace_back(inputs_[i].Expand(spare_axes));
       for (int axis = 0; axis < input.rank(); ++axis) {
-        int64_t& size = problem.sizes.try_emplace(labels[axis], 1).first->second;
+        int64_t& size = contraction.sizes.try_emplace(labels[axis], 1).first->second;
         const absl::StatusOr<Shape> both = Broadcast(Shape{size}, Shape{input.dim(axis)});
         if (!both.ok()) {
           return Invalid("axis %d of input %d has size %d, but its subscript has size %d elsewhere",
@@ -219,8 +224,8 @@ class Einsum final : public Operator {
         size = both->front();
       }
     }
-    problem.output = output_.Expand(ellipsis_axes);
-    return problem;
+    contraction.output = output_.Expand(ellipsis_axes);
+    return contraction;
   }
 
   std::vector<Term> inputs_;

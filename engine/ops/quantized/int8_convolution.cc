@@ -161,8 +161,8 @@ absl::StatusOr<Binding> Int8Convolution::BindConstants(const NodeInfo& node) con
 }
 
 std::optional<int> Int8Convolution::BatchAxis(const BatchContext& ctx, int /*output*/) const {
-  return ctx.batch_axis(form_[kA]) == 0 && form_.KeepsRows(ctx, 0) ? std::optional(0)
-                                                                   : std::nullopt;
+  return ctx.batch_axis(form_[kA]) == 0 && form_.KeepsSamplesApart(ctx, 0) ? std::optional(0)
+                                                                           : std::nullopt;
 }
 
 double Int8Convolution::Flops(const NodeInfo& node) const {

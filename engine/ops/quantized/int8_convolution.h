@@ -8,7 +8,7 @@
 
 namespace onnxd {
 
-// Every convolution of an 8-bit image, A, with 8-bit weights, B.
+// Every convolution of an int8 or uint8 image, A, with int8 or uint8 weights, B.
 class Int8Convolution final : public ImageOperator, public Int8Operator {
  public:
   // Of `geometry`, only the window, the groups and the layout count.

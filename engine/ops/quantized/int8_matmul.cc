@@ -37,11 +37,11 @@ struct Stack {
 // The calls of the kernel: one for each element of `calls`.
 struct Int8MatMul::Sizes {
   Shape calls;
-  // In calls' worth of A, and in matrices of B.
+  // A's strides count blocks of `rows` rows, and B's count matrices.
   Shape a_strides;
   Shape b_strides;
   int64_t rows;
-  int64_t depth;
+  int64_t k;
   int64_t columns;
   // For a quantized or transposed copy of A. The kernel's scratch follows.
   int64_t copy_bytes;
@@ -128,8 +128,8 @@ absl::Status Int8MatMul::Run(const Sizes& sizes, RunContext& run) const {
     simd::Int8GemmArgs args =
         form_.Arguments(run, {row, matrix * sizes.columns, call * sizes.rows * sizes.columns});
     args.rows = sizes.rows;
-    args.a = a + row * sizes.depth;
-    args.a_stride = sizes.depth;
+    args.a = a + row * sizes.k;
+    args.a_stride = sizes.k;
     args.a_quantization = dynamic.value_or(args.a_quantization);
     args.b = weights_ != nullptr ? weights_.get() : &packed;
     args.c_stride = sizes.columns;
@@ -142,8 +142,8 @@ absl::Status Int8MatMul::Run(const Sizes& sizes, RunContext& run) const {
 Kernel Int8MatMul::Prepare(const PrepareContext& ctx) const {
   const Sizes sizes = Measure(ctx);
   return Kernel([this, sizes](RunContext& run) { return Run(sizes, run); })
-      .WithScratch(sizes.copy_bytes + simd::Int8GemmScratchBytes(
-                                          {sizes.rows, sizes.depth, sizes.columns}, ctx.workers()));
+      .WithScratch(sizes.copy_bytes +
+                   simd::Int8GemmScratchBytes({sizes.rows, sizes.k, sizes.columns}, ctx.workers()));
 }
 
 absl::StatusOr<Binding> Int8MatMul::BindConstants(const NodeInfo& node) const {
@@ -161,7 +161,7 @@ std::optional<int> Int8MatMul::BatchAxis(const BatchContext& ctx, int /*output*/
   const int axis = ctx.batch_axis(form_[kA]);
   const bool keeps = axis != BatchContext::kNoBatchAxis && axis < ctx.input(form_[kA]).rank() - 1 &&
                      !transpose_a_ && ctx.input(form_[kB]).rank() <= 2;
-  return keeps && form_.KeepsRows(ctx, axis) ? std::optional(axis) : std::nullopt;
+  return keeps && form_.KeepsSamplesApart(ctx, axis) ? std::optional(axis) : std::nullopt;
 }
 
 double Int8MatMul::Flops(const NodeInfo& node) const {

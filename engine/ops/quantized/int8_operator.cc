@@ -19,8 +19,8 @@ constexpr std::array<std::string_view, kRoleCount> kNames = {
 
 bool MayBe(Dims a, Dims b) { return std::ranges::equal(a, b, std::not_fn(SurelyDiffer)); }
 
-// The position of the value for row or column `i`, in a tensor that may hold those of every matrix,
-// of one matrix, or a single one.
+// The index of the scale or zero point for row or column `i`. The tensor may hold a single value,
+// the values for one matrix, or those for every matrix of a stack.
 int64_t Position(const Tensor& tensor, int64_t i) {
   return tensor.size() <= 1 ? 0 : i % tensor.size();
 }
@@ -73,8 +73,7 @@ absl::Status MatMulForm::Check(const NodeInfo& node, Dims output, Dims per_colum
                    ShapeString(Shape{length}), ShapeString(info.shape));
   };
 
-  // A float32 A, which is then quantized on the spot, is the only kind with a B scale but none
-  // itself.
+  // A node with a scale for B and none for A quantizes a float32 A dynamically.
   const bool dynamic = node.has_input(at[kBScale]) && !node.has_input(at[kAScale]);
   RETURN_IF_ERROR(check_type(kA, dynamic ? DTypeSet{DType::kFloat32} : kInt8Types));
   for (const Role role : {kB, kYZero, kSumZero}) RETURN_IF_ERROR(check_type(role, kInt8Types));
@@ -97,7 +96,7 @@ absl::Status MatMulForm::Check(const NodeInfo& node, Dims output, Dims per_colum
   return check_type(kAddend, node.has_input(at[kYScale]) ? kInt8Types : DTypeSet{DType::kFloat32});
 }
 
-bool MatMulForm::KeepsRows(const BatchContext& ctx, int axis) const {
+bool MatMulForm::KeepsSamplesApart(const BatchContext& ctx, int axis) const {
   const MatMulForm& at = *this;
   if (ctx.input(at[kA]).dtype == DType::kFloat32) return false;
   for (int i = 0; i < ctx.num_inputs(); ++i) {

@@ -1,4 +1,4 @@
-// What the 8-bit matrix products and convolutions share. Each computes
+// What the int8 matmuls and convolutions share. Each computes
 //   activation(alpha * (A - a_zero) * a_scale * (B - b_zero) * b_scale + bias + addend)
 // and they differ in which of those operands they have, and at which input.
 #pragma once
@@ -13,7 +13,8 @@
 
 namespace onnxd {
 
-// A quantized value's scale and zero point always follow it.
+// What an input is for. A quantized value's role is always followed by its scale's and zero
+// point's.
 enum class Role : uint8_t {
   kA,
   kAScale,
@@ -27,7 +28,7 @@ enum class Role : uint8_t {
   kYScale,
   kYZero,
   // Of the result's shape and type. A quantized result is added to it once it has been rounded, and
-  // the sum is quantized anew.
+  // the sum is requantized.
   kAddend,
   kAddendScale,
   kAddendZero,
@@ -38,37 +39,39 @@ inline constexpr int kRoleCount = static_cast<int>(Role::kSumZero) + 1;
 
 class MatMulForm {
  public:
-  // Each role at the input of its own number.
+  // Input i has role i.
   MatMulForm();
   // The roles of a node's inputs, in order.
   MatMulForm(std::initializer_list<Role> inputs);
 
-  // Past the end of any node's inputs if there is none.
+  // The index of the input with this role; past the end of any node's inputs if there is none.
   int operator[](Role role) const { return inputs_[static_cast<int>(role)]; }
 
   DType OutputType(const NodeInfo& node) const;
 
-  // Checks every operand but for the shapes of A and B. B's scale and zero point may have the shape
-  // `per_column` and A's the shape `per_row`, or be vectors as long as the last axis of the one and
-  // the last but one of the other. An empty shape allows only a single value.
+  // Checks the operands, except for the shapes of A and B. B's scale and zero point may have the
+  // shape `per_column` ([..., 1, N]) or be a vector of N. A's may have the shape `per_row`
+  // ([..., M, 1]) or be a vector of M. A single value always fits, and an empty shape allows no
+  // more.
   absl::Status Check(const NodeInfo& node, Dims output, Dims per_column, Dims per_row) const;
 
-  // For BatchAxis, given that A has rows on `axis` of the output: whether no other operand mixes
-  // them.
-  bool KeepsRows(const BatchContext& ctx, int axis) const;
+  // For BatchAxis, given that A's batch axis is `axis` of the output: true if no other operand
+  // mixes the samples.
+  bool KeepsSamplesApart(const BatchContext& ctx, int axis) const;
 
-  // A constant zero point near the bottom of the range tells of a ReLU or its like.
+  // A constant zero point near the bottom of the range means that A is mostly small, as after a
+  // ReLU.
   simd::Int8Spread SpreadOfA(const NodeInfo& node) const;
 
-  // Where in the operands one call of the kernel works.
+  // The offsets at which one call of the kernel starts.
   struct Part {
-    // Among those of A's and of B's matrices, one after the other.
+    // Counted through all of A's stacked matrices, and through all of B's.
     int64_t row = 0;
     int64_t column = 0;
     // The first element of the output.
     int64_t output = 0;
   };
-  // The operands' part of the kernel's arguments: all but the rows of A, B itself and the stride.
+  // The kernel's arguments, except for A's data, B and the strides, which the caller sets.
   simd::Int8GemmArgs Arguments(RunContext& run, const Part& part) const;
 
   float alpha = 1;
