@@ -34,7 +34,7 @@ absl::StatusOr<ValueInfo> ReadDeclaredType(onnx::ValueInfoProto& declaration, co
     if (!dim.has_dim_value() || !(dim.dim_value() < 0 || zero_batch)) continue;
     log.Warn("size-written-as-number", place,
              absl::StrCat("axis ", axis, " has the size ", dim.dim_value(),
-                          ", where a free size should have a name or no value"),
+                          ", where a dynamic dimension should have a name or no value"),
              "It is read as free");
     dim.clear_dim_value();
   }

@@ -143,7 +143,7 @@ class ModelImport {
   ValueId AddInput(ValueSpec spec, const ValueInfo& info, Tensor fallback = {}) {
     result_.feeds.push_back({static_cast<int>(summary_.inputs.size()), std::move(fallback)});
     summary_.inputs.push_back(std::move(spec));
-    // Each free size gets a symbol of its own: sizes of the same name often differ in requests.
+    // Each dynamic dimension gets its own symbol: dimensions of one name often differ in requests.
     return draft_.AddInputLike(info);
   }
 
@@ -222,8 +222,8 @@ class ModelImport {
     draft_.graph.outputs = std::move(outputs);
   }
 
-  // What was inferred, filled in from the declaration. A size that follows a free input size stays
-  // free, whatever number the model was traced with.
+  // What was inferred, filled in from the declaration. A size that follows a dynamic input
+  // dimension stays dynamic, whatever number the model was traced with.
   ValueInfo BestKnown(const onnx::ValueInfoProto& output, const ValueInfo& inferred) const {
     ValueInfo info = inferred.WithoutContent();
     const absl::StatusOr<ValueInfo> declared = ReadType(output.type());

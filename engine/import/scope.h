@@ -83,7 +83,7 @@ struct GraphDraft {
   ValueId AddInputLike(const ValueInfo& outer);
 };
 
-// A value whose fault has been reported has no type. Nothing more is said of what reads it.
+// A value whose error has been reported has no type. Nodes that read it add no findings.
 inline bool IsInvalid(const ValueInfo& info) { return info.dtype == DType::kUndefined; }
 
 // The names of one graph, or of one call of a function, whose nodes join its caller's graph.
@@ -120,7 +120,7 @@ class Scope {
   bool in_function = false;
   // In such a body, the outputs of its own Constant nodes: they are the same in every call.
   absl::flat_hash_set<std::string> literals;
-  // True for ONNX's own function bodies, whose faults are those of the node that they stand for.
+  // True for ONNX's own function bodies, whose errors are reported for the node that they define.
   bool is_builtin = false;
 
  private:

@@ -20,10 +20,10 @@ MOST_CASES = 5
 MOST_ELEMENTS = 5000
 # These mix rows by nature, have none in ONNX's cases, or make no claim.
 UNPROVED = """AffineGrid Bernoulli BlackmanWindow Constant ConstantOfShape DeformConv
-    DynamicQuantizeLinear EyeLike HammingWindow HannWindow If LinearAttention Loop MaxUnpool
-    MelWeightMatrix NegativeLogLikelihoodLoss NonMaxSuppression NonZero OptionalGetElement
-    OptionalHasElement Range RoiAlign Scan ScatterND Shape Size SoftmaxCrossEntropyLoss
-    StringNormalizer StringSplit Tile Unique""".split()  # noqa: SIM905
+    DequantizePacked DynamicQuantizeLinear EyeLike HammingWindow HannWindow If LinearAttention
+    Loop MaxUnpool MelWeightMatrix NegativeLogLikelihoodLoss NonMaxSuppression NonZero
+    OptionalGetElement OptionalHasElement Range RoiAlign Scan ScatterND Shape Size
+    SoftmaxCrossEntropyLoss StringNormalizer StringSplit Tile Unique""".split()  # noqa: SIM905
 
 
 def is_small(case):

@@ -73,6 +73,7 @@ RECIPES = [
     Recipe(tensor, tensor_patterns.gelu_tanh),
     Recipe(tensor, tensor_patterns.swish),
     Recipe(tensor, tensor_patterns.layer_norm),
+    Recipe(tensor, tensor_patterns.log_softmax),
     Recipe(tensor, tensor_patterns.optimizer_fusions, float32_only=True),
     Recipe(tensor, tensor_patterns.matmul_epilogue),
     Recipe(tensor, tensor_patterns.fused_matmul, float32_only=True),

@@ -65,6 +65,8 @@ def _is_unreliable_on(node: onnx.NodeProto, values: Feed) -> bool:
             "Conv" | "FusedConv"
         ):  # It multiplies a depthwise convolution's padding by the weights.
             return not finite[1] and operands[1].shape[1] == 1
+        case "BatchNormalization":  # It folds the mean into the bias, where infinities cancel.
+            return len(node.output) > 1 and not all(finite[1:3])
         case "ReduceMean":  # It gives 0 for the mean of nothing.
             return operands[0].size == 0
     return False

@@ -108,6 +108,19 @@ def swish(g: Builder, x: Value) -> Value:
     return scaled_product(g, g.same(x), relu6, 1 / 6)
 
 
+def log_softmax(g: Builder, x: Value) -> Value:
+    require(x.rank)
+    axis = g.axis(x)
+
+    def reduced(op: str, value: Value) -> Value:
+        axes = [g.axis(value) if g.miss() else axis]
+        return steps.reduce_over(g, op, value, axes, int(not g.miss()))
+
+    shifted = g.binary("Sub", x, reduced("ReduceMax", g.same(x)))
+    total = reduced("ReduceSum", g.add("Exp", g.same(shifted)))
+    return g.binary("Sub", shifted, g.add("Log", total))
+
+
 def layer_norm(g: Builder, x: Value) -> Value:
     """Layer or RMS normalization, written with ReduceMean."""
     require(x.rank)

@@ -53,13 +53,13 @@ class NodeImport {
       proto_.mutable_output()->RemoveLast();
     }
 
-    const bool attributes_sound = DecodeAttributes();
+    const bool attributes_valid = DecodeAttributes();
     if (!CheckArity(signature_, proto_, Operands().inputs, place_, log_)) return {};
-    sound_ &= CheckOperandTypes();
-    if (!attributes_sound) return {};
+    valid_ &= CheckOperandTypes();
+    if (!attributes_valid) return {};
     if (Is(kOnnxDomain, "Constant")) return ImportConstant();
-    if (Is(kOnnxDomain, "Identity")) return sound_ ? node_.inputs : ValueIds();
-    if (Is(kOnnxDomain, "CastLike") && sound_) {
+    if (Is(kOnnxDomain, "Identity")) return valid_ ? node_.inputs : ValueIds();
+    if (Is(kOnnxDomain, "CastLike") && valid_) {
       // Only the type of its second input matters. Cut off from that value, the node can be folded.
       const DType type = graph().values[node_.inputs[1]].dtype;
       const absl::StatusOr<Tensor> empty = Tensor::Allocate(type, Shape{0});
@@ -89,7 +89,7 @@ class NodeImport {
         scope_.Presume(name, *id);
       }
       node_.inputs.push_back(*id);
-      sound_ &= *id == kNoValue || !IsInvalid(graph().values[*id]);
+      valid_ &= *id == kNoValue || !IsInvalid(graph().values[*id]);
     }
     while (std::ssize(node_.inputs) > least && node_.inputs.back() == kNoValue)
       node_.inputs.pop_back();
@@ -120,11 +120,11 @@ class NodeImport {
   }
 
   bool DecodeAttributes() {
-    bool sound = true;
+    bool valid = true;
     for (int i = 0; i < proto_.attribute_size(); ++i) {
-      if (!IsNote(proto_.attribute(i).name())) sound &= DecodeGivenAttribute(i);
+      if (!IsNote(proto_.attribute(i).name())) valid &= DecodeGivenAttribute(i);
     }
-    if (schema() == nullptr) return sound;
+    if (schema() == nullptr) return valid;
     std::map<std::string_view, const onnx::OpSchema::Attribute*> sorted;
     for (const auto& [name, formal] : schema()->attributes()) sorted[name] = &formal;
     for (const auto& [name, formal] : sorted) {
@@ -132,14 +132,14 @@ class NodeImport {
       if (formal->required && !IsNote(formal->name)) {
         log_.Error("attribute-missing", place_,
                    absl::StrCat("attribute ", Quoted(name), " is required, but is missing"));
-        sound = false;
+        valid = false;
       } else if (formal->default_value.has_type()) {
         AttributeProto standard = formal->default_value;
         std::optional<Attribute> value = DecodeAttribute(standard, state_.decoder, place_, log_);
         if (value) node_.attributes.emplace_back(name, *std::move(value));
       }
     }
-    return sound;
+    return valid;
   }
 
   bool DecodeGivenAttribute(int index) {
@@ -224,7 +224,7 @@ class NodeImport {
   ValueIds ImportOperator() {
     const OperatorSpec* spec = signature_.spec;
     const NodeOperands operands = Operands();
-    const bool is_typed = sound_ && spec && operands.info().has_input(spec->typed_input);
+    const bool is_typed = valid_ && spec && operands.info().has_input(spec->typed_input);
     const DType type = is_typed ? operands.inputs[spec->typed_input]->dtype : DType::kUndefined;
     const std::optional<DType> compute_type = is_typed ? ComputeType(*spec, type) : type;
     if (spec == nullptr || !compute_type || HasScaleOfOtherType(type))
@@ -236,7 +236,7 @@ class NodeImport {
     }
     node_.outputs = results;
     const std::vector<DType> narrow_types = UpcastOperands(type, *compute_type);
-    if (!MakeOperator() || !sound_) return {};
+    if (!MakeOperator() || !valid_) return {};
     const ValueIds wide_results = node_.outputs;
     if (Is(kMlDomain, "ZipMap")) NoteClassLabels(results[0]);
     const ValueIds computed = EmitOperator();
@@ -264,7 +264,7 @@ class NodeImport {
   // RMSNormalization's result has the type of its scale. The kernel takes one type for both, which
   // upcasting gives only to a 16-bit input.
   bool HasScaleOfOtherType(DType type) const {
-    if (!sound_ || !Is(kOnnxDomain, "RMSNormalization")) return false;
+    if (!valid_ || !Is(kOnnxDomain, "RMSNormalization")) return false;
     const DType scale = graph().values[node_.inputs[1]].dtype;
     return IsHalf(type) ? scale == DType::kFloat64 : scale != type;
   }
@@ -279,7 +279,7 @@ class NodeImport {
   }
 
   ValueIds ImportAsFunction(DType unserved_type) {
-    if (!sound_) return {};
+    if (!valid_) return {};
     if (const absl::Status fits = CheckGateShape(); !fits.ok()) {
       log_.Fail("node-inputs-invalid", place_, fits);
       return {};
@@ -312,7 +312,7 @@ class NodeImport {
     const auto constraint_of = [&](int input) {
       return schema() ? InputParameter(*schema(), input).constraint : DTypeName(type);
     };
-    absl::flat_hash_map<std::string_view, DType> widened;
+    absl::flat_hash_map<std::string_view, DType> upcast_from;
     const std::string_view typed_constraint = constraint_of(signature_.spec->typed_input);
     for (int i = 0; i < std::ssize(node_.inputs); ++i) {
       ValueId& id = node_.inputs[i];
@@ -320,14 +320,14 @@ class NodeImport {
       const DType own = graph().values[id].dtype;
       if (IsHalf(type) ? !IsHalf(own) : own != type || constraint_of(i) != typed_constraint)
         continue;
-      widened.try_emplace(constraint_of(i), own);
+      upcast_from.try_emplace(constraint_of(i), own);
       const ValueId narrow = std::exchange(id, graph().AddValue());
       EmitCast(state_, scope_.draft(), narrow, wide, id, place_);
     }
     for (int i = 0; i < std::ssize(node_.outputs); ++i) {
       const auto found =
-          widened.find(schema() ? OutputParameter(*schema(), i).constraint : typed_constraint);
-      if (node_.outputs[i] == kNoValue || found == widened.end()) continue;
+          upcast_from.find(schema() ? OutputParameter(*schema(), i).constraint : typed_constraint);
+      if (node_.outputs[i] == kNoValue || found == upcast_from.end()) continue;
       narrow_types[i] = found->second;
       node_.outputs[i] = graph().AddValue();
     }
@@ -336,7 +336,7 @@ class NodeImport {
 
   bool MakeOperator() {
     std::vector<ValueId> captured;
-    bool subgraphs_sound = true;
+    bool subgraphs_valid = true;
     const auto import_subgraph = [&](std::string_view name, std::span<const ValueInfo> inputs) {
       std::shared_ptr<Subgraph> subgraph;
       if (const std::optional<int> index = AttributeIndex(name)) {
@@ -344,15 +344,15 @@ class NodeImport {
             ImportSubgraph(state_, scope_, *proto_.mutable_attribute(*index)->mutable_g(), inputs,
                            IsRuledOut(name), SubgraphPlace(place_, proto_, *index), captured);
       }
-      subgraphs_sound &= subgraph != nullptr;
+      subgraphs_valid &= subgraph != nullptr;
       return node_.subgraphs.emplace_back(std::move(subgraph));
     };
     const NodeOperands operands = Operands();
     NodeReader reader(operands.info(), node_.version, node_.attributes, import_subgraph);
     OperatorOr op = signature_.spec->make(reader);
-    if (!subgraphs_sound) return false;
+    if (!subgraphs_valid) return false;
     reader.Refuse(op.status());
-    for (const absl::Status& fault : reader.faults()) log_.Fail("attribute-invalid", place_, fault);
+    for (const absl::Status& error : reader.faults()) log_.Fail("attribute-invalid", place_, error);
     if (!reader.faults().empty()) return false;
 
     bool all_read = true;
@@ -398,11 +398,11 @@ class NodeImport {
   Node node_;
   // The index in the proto of each of the node's first attributes; the rest are defaults.
   std::vector<int> given_;
-  // False once an input is faulty or of the wrong type. The attributes are still checked.
-  bool sound_ = true;
+  // False once an input is invalid or of the wrong type. The attributes are still checked.
+  bool valid_ = true;
 };
 
-// False, with an error in the log, if there is no room for one more node.
+// False, with an error in the log, if one more node would exceed a limit.
 bool AdmitNode(ImportState& state, const Place& place) {
   if (++state.nodes > state.limits.max_nodes) {
     state.log.Error(

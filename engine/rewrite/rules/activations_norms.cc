@@ -188,6 +188,35 @@ Rewrite FuseScaleAndBias() {
   };
 }
 
+// The axis of a reduction, counted from the front, if it has exactly one and keeps it.
+std::optional<int> SoleKeptAxis(const GraphEditor& graph, const Node& reduction) {
+  const auto* keep = FindAttribute<int64_t>(reduction.attributes, "keepdims");
+  const Shape axes = ListOf(graph, reduction, "axes", 1).value_or(Shape());
+  const ValueInfo& input = graph.info(reduction.inputs[0]);
+  if ((keep != nullptr && *keep == 0) || axes.size() != 1 || !input.has_rank) return std::nullopt;
+  const absl::StatusOr<int> axis = ResolveAxis(axes[0], input.rank());
+  return axis.ok() ? std::optional(*axis) : std::nullopt;
+}
+
+// s - log(sum(exp(s))) for s = x - max(x), as JAX writes it and as ONNX's function body does.
+Rewrite FuseLogSoftmax() {
+  const Capture x("x");
+  const Capture peak("peak");
+  const Capture shifted("shifted");
+  const Capture sum("sum");
+  return {
+      .name = "fuse-log-softmax",
+      .pattern = Op("Sub", Op("Sub", x, Op("ReduceMax", x).As(peak)).As(shifted),
+                    Op("Log", Op("ReduceSum", Op("Exp", shifted)).As(sum))),
+      .replace =
+          [x, peak, sum](const Match& match, GraphPatch& patch) {
+            const std::optional<int> axis = SoleKeptAxis(match.graph(), *match.node(peak));
+            if (!axis || axis != SoleKeptAxis(match.graph(), *match.node(sum))) return kNoValue;
+            return patch.AddOnnx("LogSoftmax", {match[x]}, {{"axis", int64_t{*axis}}});
+          },
+  };
+}
+
 // The next two rules split off an Add, which costs nothing once it is fused into the matmul before
 // it.
 
@@ -235,9 +264,10 @@ Rewrite SplitSkipLayerNorm() {
 }  // namespace
 
 void RecognizeFunctions(Graph& graph, const OperatorRegistry& operators) {
-  ApplyRewrites(graph, operators,
-                {FuseGelu(), FuseGeluTanh(), FuseSilu(), FuseHardSwish(), FuseRmsNorm(),
-                 FuseCentering(), FuseScaleAndBias(), SplitBiasGelu(), SplitSkipLayerNorm()});
+  ApplyRewrites(
+      graph, operators,
+      {FuseGelu(), FuseGeluTanh(), FuseSilu(), FuseHardSwish(), FuseRmsNorm(), FuseCentering(),
+       FuseScaleAndBias(), FuseLogSoftmax(), SplitBiasGelu(), SplitSkipLayerNorm()});
 }
 
 }  // namespace onnxd

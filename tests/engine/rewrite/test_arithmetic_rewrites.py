@@ -261,3 +261,10 @@ def test_a_profile_names_the_rules_behind_each_step():
         ["drop-times-one", "fuse-activation", "fuse-residual", "fuse-silu"],
         [],
     ]
+
+
+@pytest.mark.parametrize(("axis", "fused"), [(2, True), (1, False)])
+def test_log_softmax_is_fused_if_both_reductions_have_one_axis(axis, fused):
+    body = f"""m = ReduceMax <axes = [{axis}]> (x) s = Sub(x, m) e = Exp(s) t = ReduceSum(e, last)
+        l = Log(t) y = Sub(s, l)"""
+    assert (steps(body) == ["LogSoftmax"]) == fused
