@@ -33,7 +33,7 @@ if(ONNXD_BUILD_SERVER)
 
   # The tests of storage faults preload this into the server.
   add_library(onnxd_failing_files MODULE support/failing_files.cc)
-  set_target_properties(onnxd_failing_files PROPERTIES
+  set_target_properties(onnxd_failing_files PROPERTIES CXX_VISIBILITY_PRESET default
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
   target_link_libraries(onnxd_failing_files PRIVATE ${CMAKE_DL_LIBS})
 

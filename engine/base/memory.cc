@@ -197,12 +197,6 @@ absl::StatusOr<Reservation> Reservation::Make(int64_t bytes) {
         absl::StrFormat("needs %s of memory, more than the %s that %s allows", HumanBytes(bytes),
                         HumanBytes(tracker.budget), SettingName(Setting::kMemoryBudget)));
   }
-  // The server tells these two apart by their words: it waits for memory only after the second.
-  if (!taken && (bytes < 0 || bytes > tracker.budget)) {
-    return absl::ResourceExhaustedError(
-        absl::StrFormat("needs %s of memory, more than the %s that --memory-budget allows",
-                        HumanBytes(bytes), HumanBytes(tracker.budget)));
-  }
   if (!taken) {
     return absl::ResourceExhaustedError(
         absl::StrFormat("needs %s of memory, but %s of the %s that %s allows are in use",

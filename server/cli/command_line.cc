@@ -48,6 +48,7 @@ CLI::Option* AddOption(CLI::App& app, const Flag& flag, const Converted<T>& targ
   if constexpr (std::is_same_v<T, std::vector<std::string>>) {
     // A named list takes one value each time, and so leaves the positional arguments alone.
     if (option->nonpositional()) option->allow_extra_args(false);
+    if (target.initial.size() == 1) option->default_str(target.initial.front());
   } else {
     option->multi_option_policy(option->nonpositional() ? CLI::MultiOptionPolicy::TakeLast
                                                         : CLI::MultiOptionPolicy::Throw);
@@ -101,7 +102,8 @@ std::optional<int> Parse(CLI::App& app, std::vector<std::string> arguments,
 }
 
 // The parser silently skips a variable with an invalid value, so variables are turned into flags,
-// in front of those that override them.
+// in front of those that override them. A list's flags would add to its variable, so there it is
+// left out.
 void AddEnvironment(const CLI::Option& option, std::vector<std::string>& arguments) {
   const std::string& name = option.get_lnames().front();
   const std::string variable =
@@ -110,6 +112,11 @@ void AddEnvironment(const CLI::Option& option, std::vector<std::string>& argumen
   if (value == nullptr || *value == '\0') return;
   // Kubernetes sets variables such as ONNXD_METRICS_PORT=tcp://... for a Service of that name.
   if (name.ends_with("port") && std::string_view(value).starts_with("tcp://")) return;
+  const auto sets_option = [&](const std::string& argument) {
+    return argument.starts_with("--") && option.check_name(argument.substr(0, argument.find('=')));
+  };
+  const bool is_list = option.get_items_expected_max() > 1;
+  if (is_list && std::ranges::any_of(arguments, sets_option)) return;
   arguments.insert(arguments.begin(), "--" + name + "=" + value);
 }
 

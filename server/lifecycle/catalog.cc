@@ -225,11 +225,6 @@ bool Catalog::AnyLoadFailing() const {
       Entries(), [](const auto& entry) { return !entry->served.state()->failures.empty(); });
 }
 
-bool Catalog::IsLoading(std::string_view name) const {
-  const std::shared_ptr<CatalogEntry> entry = Lookup(name);
-  return entry != nullptr && entry->served.loading() != 0;
-}
-
 bool Catalog::ChangedOnDisk(std::string_view name) const {
   const std::shared_ptr<CatalogEntry> entry = Lookup(name);
   if (entry != nullptr && !entry->wanted) return false;

@@ -84,7 +84,6 @@ class Catalog {
   std::vector<ModelVersionPtr> Loaded(std::string_view name) const;
   bool AllReady() const;
   bool AnyLoadFailing() const;
-  bool IsLoading(std::string_view name) const;
   bool ChangedOnDisk(std::string_view name) const;
   std::vector<IndexEntry> Index(std::string_view name) const;
 

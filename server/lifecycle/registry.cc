@@ -46,8 +46,6 @@ bool Registry::AnyLoadFailing() const { return catalog_->AnyLoadFailing(); }
 
 bool Registry::AllReady() const { return catalog_->AllReady(); }
 
-bool Registry::IsLoading(std::string_view name) const { return catalog_->IsLoading(name); }
-
 bool Registry::ChangedOnDisk(std::string_view name) const {
   return Polls() && catalog_->ChangedOnDisk(name);
 }

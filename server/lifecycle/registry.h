@@ -83,7 +83,6 @@ class Registry {
   bool AnyLoadFailing() const;
   // For --strict-readiness: whether none did, apart from transient failures of models that serve.
   bool AllReady() const;
-  bool IsLoading(std::string_view name) const;
   // After Find failed: whether the store holds something new for this model, as it does just after
   // an upload to another replica. If so, call Refresh and then Find again. Reads a few folders.
   bool ChangedOnDisk(std::string_view name) const;

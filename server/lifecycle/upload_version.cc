@@ -117,7 +117,7 @@ absl::StatusOr<UploadResult> Registry::Publish(Upload& upload, const Store& stor
   result.unchanged = published->unchanged;
   loaded.files.Move(upload.folder().path(),
                     store.layout().root() / name / absl::StrCat(result.version));
-  // Such a model goes back to its file when a request overrides an initializer.
+  // To override an initializer, the engine may open the files again by their paths, which changed.
   if (std::ranges::any_of(loaded.report.summary.inputs, &ValueSpec::has_default)) loaded = {};
   model->wanted = true;
   model->set_override({});

@@ -11,12 +11,11 @@
 namespace onnxd {
 namespace {
 
-absl::Status Prepare(const Store& store, bool may_create) {
+absl::Status Prepare(const Store& store) {
   const Path& root = store.layout().root();
   ASSIGN_OR_RETURN(const FileInfo info, Stat(root));
   if (info.type == FileType::kMissing) {
     if (root.extension() == ".onnx") return absl::NotFoundError("no such file");
-    if (!may_create) return absl::NotFoundError("no such folder; only the first one is created");
     std::error_code error;
     std::filesystem::create_directories(root, error);
     if (error) return Invalid("cannot create it: %s", error.message());
@@ -44,9 +43,9 @@ absl::StatusOr<Repositories> Repositories::Open(const std::vector<std::string>& 
           "--model-repository %s is a URL, and only folders are read; copy or mount the models",
           Quoted(root));
     }
-    Store store(StoreLayout(root, stores.empty() ? model_name : ""));
+    Store store(StoreLayout(root, model_name));
     RETURN_IF_ERROR(At(absl::StrCat("model repository ", Quoted(store.layout().root().native())),
-                       Prepare(store, /*may_create=*/stores.empty())));
+                       Prepare(store)));
     const auto same_folder = [&](const Store& earlier) {
       std::error_code ignored;
       return std::filesystem::equivalent(earlier.layout().root(), store.layout().root(), ignored);

@@ -13,7 +13,7 @@ namespace onnxd {
 // Thread-safe.
 class Repositories {
  public:
-  // The first root is made if it is missing, and `model_name` names it if it is one model. Fails
+  // A root is made if it is missing, and `model_name` names one that is a single model. Fails
   // for a URL, a root that cannot be read, or a store of a newer format.
   static absl::StatusOr<Repositories> Open(const std::vector<std::string>& roots,
                                            const std::string& model_name);

@@ -58,7 +58,8 @@ class Store:
 
     def reset(self):
         """Leaves `m` with two versions and no pin."""
-        self.server.call("RollbackModel", name="m", unpin=True) if self.kept else None
+        if self.kept:
+            self.server.call("RollbackModel", name="m", unpin=True)
         for version in set(self.on_disk()) - set(sorted(self.kept)[-2:]):
             self.server.delete("m", version)
             self.kept.pop(version, None)

@@ -79,11 +79,10 @@ bool Fails(auto subject) {
 
 // Begins the definition of a function that replaces libc's `name`, which it can call as `real`.
 // The assembler name keeps it apart from the declaration in libc's headers.
-#define REPLACE(Result, name, parameters)                             \
-  extern "C" Result Replaced_##name parameters __asm__(#name);        \
-  Result Replaced_##name parameters {                                 \
-    static const auto real =                                          \
-        reinterpret_cast<decltype(&Replaced_##name)>(dlsym(RTLD_NEXT, #name));
+#define REPLACE(Result, name, parameters)                      \
+  extern "C" Result Replaced_##name parameters __asm__(#name); \
+  Result Replaced_##name parameters {                          \
+    static const auto real = reinterpret_cast<decltype(&Replaced_##name)>(dlsym(RTLD_NEXT, #name));
 
 // For a call that gives -1 when it fails.
 #define MAY_FAIL(Result, name, parameters, subject, arguments) \

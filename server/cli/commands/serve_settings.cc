@@ -22,8 +22,9 @@ Flag NumberFlag(std::string names, decltype(Flag::target) target, std::string he
 std::vector<Flag> ModelFlags(ServeSettings& s) {
   RegistryOptions& r = s.api.registry;
   return {
-      {"--model-repository,--model-store,--model_path", &r.root,
-       "Where models are kept: a repository, one model's folder, or an .onnx file", "DIR"},
+      {"--model-repository,--model-store,--model_path", &s.repositories,
+       "Where models are kept: a repository, one model's folder, or an .onnx file; may be repeated",
+       "DIR"},
       {"--model-name,--model_name", &r.model_name, "The name, if that is one model", "NAME"},
       {"--demo", &s.demo, "Also serve a small classifier of handwritten digits, as `digits`"},
       ChoiceFlag("--model-control-mode", r.control_mode,
@@ -38,6 +39,12 @@ std::vector<Flag> ModelFlags(ServeSettings& s) {
                   "How often to look for changes; 0 is never"),
       NumberFlag("--keep-versions", &r.keep_versions,
                  "Uploaded versions to keep of a model; 0 is all"),
+      NumberFlag("--model-load-thread-count", &r.load_threads,
+                 "Models that load at once at the start", 1),
+      {"--model-config-name", &r.config_name,
+       "Prefer a model's configs/NAME.pbtxt to its config.pbtxt", "NAME"},
+      {"--triton-defaults", &r.config_defaults.triton_defaults,
+       "Where a config is silent, give a model Triton's max_batch_size and shapes"},
       {"--exit-on-error", &s.exit_on_error, "Exit if a model fails to load at the start"},
       {"--strict-readiness", &s.api.strict_readiness, "Be unready while a model fails to load"},
       {"--strict-model-config,--disable-auto-complete-config", &s.ignored,
@@ -153,6 +160,11 @@ std::vector<Flag> ServeFlags(ServeSettings& settings) {
 }
 
 absl::Status CompleteSettings(ServeSettings& s) {
+  if (s.repositories.empty() || std::ranges::count(s.repositories, "") > 0) {
+    return Invalid("--model-repository is empty");
+  }
+  s.api.registry.root = s.repositories.front();
+  s.api.registry.more_roots.assign(s.repositories.begin() + 1, s.repositories.end());
   TransportOptions& transport = s.transport;
   const TlsOptions& tls = transport.tls;
   if (tls.certificate_file.empty() != tls.key_file.empty() ||

@@ -18,11 +18,12 @@ namespace onnxd {
 struct ServeSettings {
   // CompleteSettings replaces the zeros here, and that of `memory_budget`, by what the process may
   // use.
-  ApiOptions api{.registry = {.root = "model-repository"}, .scheduler = {.threads = 0}};
+  ApiOptions api{.scheduler = {.threads = 0}};
   TransportOptions transport{.max_request_bytes = 0};
   LogOptions log;
 
   // The rest concern the process as a whole.
+  std::vector<std::string> repositories = {"model-repository"};
   int64_t memory_budget = 0;
   std::string port_file;
   bool demo = false;
