@@ -1,5 +1,7 @@
 #include "engine/kernels/signal/fourier.h"
 
+#include "engine/base/work_meter.h"
+
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -74,14 +76,18 @@ int64_t Fourier::TableSize(int64_t length) {
 
 int64_t Fourier::WorkSize(int64_t length) { return 2 * WorkingLength(length); }
 
-Fourier::Fourier(int64_t length, Complex* tables, Complex* work)
-    : length_(length), size_(WorkingLength(length)), roots_(tables) {
-  for (int64_t k = 0; k < size_; ++k) roots_[k] = Root(k, size_);
+Fourier::Fourier(int64_t length, Complex* tables, Complex* work, Parallel& parallel)
+    : parallel_(parallel), length_(length), size_(WorkingLength(length)), roots_(tables) {
+  parallel.ForRanges(size_, 2048, [this](int64_t begin, int64_t end, int /*worker*/) {
+    for (int64_t k = begin; k < end; ++k) roots_[k] = Root(k, size_);
+  });
   if (size_ == length_) return;
   chirp_spectrum_ = roots_ + size_;
   chirp_ = chirp_spectrum_ + size_;
   std::fill_n(work, size_, Complex());
+  WorkMeter meter(parallel);
   for (int64_t k = 0, square = 0; k < length_; ++k) {
+    if (meter.ShouldStop(16)) return;
     chirp_[k] = Root(square, 2 * length_);
     work[k] = work[(size_ - k) % size_] = std::conj(chirp_[k]) / static_cast<double>(size_);
     square = (square + 2 * k + 1) % (2 * length_);
@@ -90,7 +96,8 @@ Fourier::Fourier(int64_t length, Complex* tables, Complex* work)
 }
 
 Complex* Fourier::Butterflies(Complex* from, Complex* to) const {
-  for (int64_t stride = 1; stride < size_; std::swap(from, to)) {
+  WorkMeter meter(parallel_);
+  for (int64_t stride = 1; stride < size_ && !meter.ShouldStop(size_); std::swap(from, to)) {
     const int64_t rest = size_ / stride;
     const int radix = rest % 4 == 0 ? 4 : rest % 2 == 0 ? 2 : rest % 3 == 0 ? 3 : 5;
     const auto pass = radix == 4 ? Pass<4> : radix == 2 ? Pass<2> : radix == 3 ? Pass<3> : Pass<5>;
@@ -106,6 +113,7 @@ const Complex* Fourier::Forward(Complex* work) const {
   std::fill(work + length_, work + size_, Complex());
   // The inverse transform is the forward one between two conjugations.
   const Complex* spectrum = Butterflies(work, work + size_);
+  if (WorkMeter(parallel_).ShouldStop(size_)) return work;
   for (int64_t k = 0; k < size_; ++k) work[k] = std::conj(Times(spectrum[k], chirp_spectrum_[k]));
   const Complex* convolved = Butterflies(work, work + size_);
   for (int64_t k = 0; k < length_; ++k) work[k] = Times(std::conj(convolved[k]), chirp_[k]);

@@ -4,6 +4,8 @@
 #include <complex>
 #include <cstdint>
 
+#include "engine/base/parallel.h"
+
 namespace onnxd::simd {
 
 class Fourier {
@@ -14,8 +16,9 @@ class Fourier {
   static int64_t TableSize(int64_t length);
   static int64_t WorkSize(int64_t length);
 
-  // Fills `tables`, which must outlive it. The length is at least 1.
-  Fourier(int64_t length, Complex* tables, Complex* work);
+  // Fills `tables`, which must outlive it. The length is at least 1. Long transforms stop, with
+  // meaningless results, once `parallel` is interrupted.
+  Fourier(int64_t length, Complex* tables, Complex* work, Parallel& parallel);
 
   // Transforms the signal at the start of `work`, and returns where in `work` the spectrum is.
   // Threads may share the object, each with a work area of its own.
@@ -24,6 +27,7 @@ class Fourier {
  private:
   Complex* Butterflies(Complex* from, Complex* to) const;
 
+  const Parallel& parallel_;
   int64_t length_;
   // A length with a large prime factor becomes a convolution of this size (Bluestein's algorithm).
   int64_t size_;

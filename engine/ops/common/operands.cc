@@ -132,12 +132,7 @@ absl::Status ResolveIndices(const Tensor& indices, Dims sizes, int first_axis, i
 }
 
 int64_t LongestText(const Tensor& source) {
-  if (source.dtype() != DType::kString) return 0;
-  int64_t longest = 0;
-  for (const std::string& text : source.values<std::string>()) {
-    longest = std::max(longest, std::ssize(text));
-  }
-  return longest;
+  return source.dtype() == DType::kString ? source.MaxStringLength() : 0;
 }
 
 absl::Status CheckTextFits(int64_t longest, int64_t count) {

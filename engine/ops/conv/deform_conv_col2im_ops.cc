@@ -1,8 +1,10 @@
 // DeformConv and Col2Im, which both work on the im2col matrix of an image.
 #include <algorithm>
 
+#include "engine/base/work_meter.h"
 #include "engine/graph/operator_registry.h"
 #include "engine/kernels/common/scratch.h"
+#include "engine/kernels/common/tasks.h"
 #include "engine/kernels/gemm/gemm.h"
 #include "engine/ops/common/input_shapes.h"
 #include "engine/ops/common/numbers.h"
@@ -59,15 +61,17 @@ class DeformConv final : public Operator {
     const simd::ConvWeights sizes = plain_.SizesOf(weights);
     const int64_t blocks = CeilDiv(Product(shape.axes, &WindowAxis::output), kWindows);
     const int64_t bytes = Scratch(sizes, nullptr).layout.bytes();
-    return Kernel([=, this](RunContext& run) {
-             run.parallel().For(shape.batch * blocks, [&](int64_t task, int worker) {
-               if (run.parallel().Interrupted()) return;
-               RunBlock(shape.axes, sizes, task / blocks, task % blocks * kWindows,
-                        Scratch(sizes, run.scratch() + worker * bytes), run);
-             });
-             return run.CheckInterrupt();
-           })
-        .WithScratch(bytes * ctx.workers());
+    const int64_t parts = shape.batch * blocks;
+    Kernel kernel = [=, this](RunContext& run) {
+      simd::RunParts(run.parallel(), parts, true, run.scratch(), bytes,
+                     [&](int64_t part, std::byte* memory, Parallel& /*within*/) {
+                       RunBlock(shape.axes, sizes, part / blocks, part % blocks * kWindows,
+                                Scratch(sizes, memory), run);
+                     });
+      return run.CheckInterrupt();
+    };
+    return std::move(kernel).WithScratch(
+        simd::PartsScratchBytes(ctx.workers(), parts, true, bytes));
   }
 
   double Flops(const NodeInfo& node) const override { return plain_.Flops(node); }
@@ -180,7 +184,8 @@ class Col2Im final : public Operator {
     const WindowAxes axes = *window_.Slide(*SizesIn(ctx.input(1), ""), *SizesIn(ctx.input(2), ""));
     return Types::Visit(ctx.input(0).dtype, [&]<typename T>() -> Kernel {
       return [axes](RunContext& run) {
-        Accumulate<T>(axes, run.input<T>(0), run.output_tensor(0).mutable_values<T>());
+        Accumulate<T>(axes, run.input<T>(0), run.output_tensor(0).mutable_values<T>(),
+                      WorkMeter(run.parallel()));
         return absl::OkStatus();
       };
     });
@@ -207,12 +212,13 @@ class Col2Im final : public Operator {
   }
 
   template <typename T>
-  static void Accumulate(const WindowAxes& axes, const T* in, std::span<T> out) {
+  static void Accumulate(const WindowAxes& axes, const T* in, std::span<T> out, WorkMeter meter) {
     const int64_t pixels = Product(axes, &WindowAxis::input);
     const int64_t windows = Product(axes, &WindowAxis::output);
     const int64_t size = Product(axes, &WindowAxis::kernel) * windows;
     std::ranges::fill(out, T{0});
-    for (int64_t i = 0; i < size; ++i) {
+    const int64_t planes = std::ssize(out) / std::max<int64_t>(pixels, 1);
+    for (int64_t i = 0; i < size && !meter.ShouldStop(16 + planes); ++i) {
       const Shape place = PlaceOf(axes, i % windows, i / windows);
       int64_t at = 0;
       for (size_t a = 0; a < axes.size() && at >= 0; ++a) {

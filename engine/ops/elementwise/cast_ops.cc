@@ -4,6 +4,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "engine/base/text.h"
+#include "engine/base/work_meter.h"
 #include "engine/kernels/elementwise/convert.h"
 #include "engine/ops/common/operands.h"
 
@@ -25,10 +26,14 @@ std::string NumberText(const Tensor& numbers, int64_t i) {
   return absl::StrFormat("%.8g", value);
 }
 
-absl::Status ParseNumbers(const Tensor& texts, Tensor& numbers, simd::Narrowing narrowing) {
+absl::Status ParseNumbers(RunContext& run, simd::Narrowing narrowing) {
+  const Tensor& texts = run.input_tensor(0);
+  Tensor& numbers = run.output_tensor(0);
+  WorkMeter meter(run.parallel());
   const DType type = numbers.dtype();
   for (int64_t i = 0; i < texts.size(); ++i) {
     const std::string& text = texts.data<std::string>()[i];
+    if (meter.ShouldStop(64 + std::ssize(text))) return run.CheckInterrupt();
     void* to = numbers.mutable_data() + i * ElementSize(type);
     // Integers are not read through a double, which would round the long ones.
     if (int64_t integer = 0; IsInteger(type) && absl::SimpleAtoi(text, &integer)) {
@@ -78,15 +83,15 @@ class Cast final : public Operator {
     // Saturation turns infinity into a number even within one type.
     if (from == to && !(to == DType::kFloat8E5M2 && narrowing_.saturate)) return Kernel::View();
     if (from == DType::kString) {
-      return [this](RunContext& run) {
-        return ParseNumbers(run.input_tensor(0), run.output_tensor(0), narrowing_);
-      };
+      return [this](RunContext& run) { return ParseNumbers(run, narrowing_); };
     }
     if (to == DType::kString) {
       return [](RunContext& run) {
         const Tensor& numbers = run.input_tensor(0);
         auto* texts = run.output<std::string>(0);
-        for (int64_t i = 0; i < numbers.size(); ++i) texts[i] = NumberText(numbers, i);
+        run.parallel().ForRanges(numbers.size(), 256, [&](int64_t begin, int64_t end, int) {
+          for (int64_t i = begin; i < end; ++i) texts[i] = NumberText(numbers, i);
+        });
         return absl::OkStatus();
       };
     }

@@ -91,6 +91,7 @@ class NonMaxSuppression final : public Operator {
     int64_t total = 0;
     WorkMeter meter(run.parallel());
     for (int64_t line = 0; line < scores.dim(0) * classes; ++line) {
+      if (meter.ShouldStop(4 * boxes)) return run.CheckInterrupt();
       int64_t* end = candidates;
       for (int64_t i = line * boxes; i < (line + 1) * boxes; ++i) {
         if (min_score != nullptr ? score[i] > *min_score : !std::isnan(score[i])) *end++ = i;

@@ -1,5 +1,6 @@
 // The operators of ai.onnx.ml that look values up: encoders, and those that read maps. A map comes
 // as two vectors, its keys in input 0 and its values in input 1.
+#include <atomic>
 #include <bit>
 #include <cmath>
 #include <numeric>
@@ -8,6 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "engine/base/text.h"
+#include "engine/ops/common/interruptible_sort.h"
 #include "engine/ops/common/operands.h"
 #include "engine/ops/ml/predictor.h"
 
@@ -15,6 +17,7 @@ namespace onnxd {
 namespace {
 
 constexpr int64_t kAbsent = -1;
+constexpr int64_t kLookupsPerTask = 2048;
 
 // A float as an integer; nothing if it is NaN or out of range.
 std::optional<int64_t> Truncated(double value) {
@@ -110,11 +113,13 @@ class Translate final : public Operator {
     return [this](RunContext& run) {
       const Tensor& x = run.input_tensor(0);
       RETURN_IF_ERROR(CheckTextFits(longest_text_, x.size()));
-      for (int64_t i = 0; i < x.size(); ++i) {
-        const int64_t found = keys_.Find(x, i);
-        CopyElement(found == kAbsent ? fallback_ : values_, found == kAbsent ? 0 : found,
-                    run.output_tensor(0), i);
-      }
+      run.parallel().ForRanges(x.size(), kLookupsPerTask, [&](int64_t begin, int64_t end, int) {
+        for (int64_t i = begin; i < end; ++i) {
+          const int64_t found = keys_.Find(x, i);
+          CopyElement(found == kAbsent ? fallback_ : values_, found == kAbsent ? 0 : found,
+                      run.output_tensor(0), i);
+        }
+      });
       return absl::OkStatus();
     };
   }
@@ -226,16 +231,23 @@ class OneHotEncoder final : public Operator {
   Kernel Prepare(const PrepareContext& /*ctx*/) const override {
     return [this](RunContext& run) {
       const Tensor& x = run.input_tensor(0);
-      const std::span<float> y = run.output_tensor(0).mutable_values<float>();
-      std::ranges::fill(y, 0);
-      for (int64_t i = 0; i < x.size(); ++i) {
-        const int64_t found = categories_.Find(x, i);
-        if (found != kAbsent) {
-          y[i * categories_.size() + found] = 1;
-        } else if (!allows_unknown_) {
-          return Invalid("element %d must be one of the model's %d categories, but is %s", i,
-                         categories_.size(), Show(x, i));
+      const int64_t width = categories_.size();
+      float* const y = run.output<float>(0);
+      std::atomic<bool> saw_unknown = false;
+      const auto encode = [&](int64_t begin, int64_t end, int /*worker*/) {
+        std::fill(y + begin * width, y + end * width, 0);
+        for (int64_t i = begin; i < end; ++i) {
+          const int64_t found = categories_.Find(x, i);
+          if (found != kAbsent) y[i * width + found] = 1;
+          if (found == kAbsent && !allows_unknown_) saw_unknown = true;
         }
+      };
+      run.parallel().ForRanges(x.size(), kLookupsPerTask / (1 + width / 32), encode);
+      // One thread finds the first, so that the message is always the same.
+      for (int64_t i = 0; saw_unknown && i < x.size(); ++i) {
+        if (categories_.Find(x, i) != kAbsent) continue;
+        return Invalid("element %d must be one of the model's %d categories, but is %s", i, width,
+                       Show(x, i));
       }
       return absl::OkStatus();
     };
@@ -267,14 +279,21 @@ absl::Status CheckMap(const NodeInfo& node) {
 }
 
 // The positions of a map's entries, in the order of their keys.
-absl::StatusOr<std::vector<int64_t>> SortedEntries(const Tensor& keys) {
+absl::StatusOr<std::vector<int64_t>> SortedEntries(const RunContext& run) {
+  const Tensor& keys = run.input_tensor(0);
   std::vector<int64_t> order(keys.size());
   std::iota(order.begin(), order.end(), 0);
   const auto before = [&](int64_t a, int64_t b) {
     if (keys.dtype() != DType::kString) return keys.IntAt(a) < keys.IntAt(b);
     return keys.data<std::string>()[a] < keys.data<std::string>()[b];
   };
-  std::ranges::sort(order, before);
+  const auto stably_before = [&](int64_t a, int64_t b) {
+    return a < b ? !before(b, a) : before(a, b);
+  };
+  WorkMeter meter(run.parallel());
+  if (!InterruptibleSort(order.data(), order.data() + order.size(), stably_before, 4, meter)) {
+    return run.CheckInterrupt();
+  }
   const auto repeat = std::ranges::adjacent_find(order, std::not_fn(before));
   if (repeat == order.end()) return order;
   return Invalid("a map holds each key once, but %s comes twice", Show(keys, *repeat));
@@ -309,7 +328,7 @@ class DictVectorizer final : public Operator {
       } else {
         std::fill_n(y.mutable_data(), y.byte_size(), std::byte{0});
       }
-      ASSIGN_OR_RETURN(const auto entries, SortedEntries(run.input_tensor(0)));
+      ASSIGN_OR_RETURN(const auto entries, SortedEntries(run));
       for (const int64_t entry : entries) {
         const int64_t found = index_.Find(run.input_tensor(0), entry);
         if (found != kAbsent) CopyElement(run.input_tensor(1), entry, y, found);
@@ -359,8 +378,9 @@ class CastMap final : public Operator {
       } else {
         std::fill_n(y.mutable_data(), y.byte_size(), std::byte{0});
       }
-      ASSIGN_OR_RETURN(const auto entries, SortedEntries(keys));
-      for (int64_t i = 0; i < keys.size(); ++i) {
+      ASSIGN_OR_RETURN(const auto entries, SortedEntries(run));
+      WorkMeter meter(run.parallel());
+      for (int64_t i = 0; i < keys.size() && !meter.ShouldStop(64); ++i) {
         const int64_t to = sparse_size_ ? keys.IntAt(entries[i]) : i;
         if (to < 0) return Invalid("a sparse map's keys are positions, but one is %d", to);
         if (to < y.size() && !Convert(run.input_tensor(1), entries[i], y, to)) {

@@ -8,6 +8,8 @@
 namespace onnxd {
 namespace {
 
+constexpr int64_t kFeaturesPerTask = 16384;
+
 // Any axis may be the batch axis but the last, which holds the features.
 std::optional<int> BatchAxisBeforeFeatures(const BatchContext& ctx) {
   const std::optional<int> axis = ctx.SoleBatchAxis(0);
@@ -41,9 +43,12 @@ class FeatureMap : public Operator {
     return [map, period = parameters_](RunContext& run) {
       const std::span<const From> x = run.input_tensor(0).values<From>();
       auto* y = run.output<decltype(map(From(), 0))>(0);
-      for (int64_t start = 0; start < std::ssize(x); start += period) {
-        for (int64_t i = 0; i < period; ++i) y[start + i] = map(x[start + i], i);
-      }
+      const auto map_rows = [&](int64_t begin, int64_t end, int /*worker*/) {
+        for (int64_t start = begin * period; start < end * period; start += period) {
+          for (int64_t i = 0; i < period; ++i) y[start + i] = map(x[start + i], i);
+        }
+      };
+      run.parallel().ForRanges(std::ssize(x) / period, kFeaturesPerTask / period, map_rows);
       return absl::OkStatus();
     };
   }
@@ -165,13 +170,17 @@ class Normalizer final : public Operator {
   Kernel Prepare(const PrepareContext& /*ctx*/) const override {
     return [this](RunContext& run) {
       const Tensor& x = run.input_tensor(0);
-      for (int64_t start = 0; start < x.size(); start += x.dim(-1)) {
-        const std::span row(run.output<float>(0) + start, x.dim(-1));
-        CopyAsFloats(x, start, x.dim(-1), row.data());
-        const float norm = NormOf(row);
-        if (norm == 0) continue;
-        for (float& value : row) value /= norm;
-      }
+      const int64_t width = x.dim(-1);
+      const auto normalize = [&](int64_t begin, int64_t end, int /*worker*/) {
+        for (int64_t start = begin * width; start < end * width; start += width) {
+          const std::span row(run.output<float>(0) + start, width);
+          CopyAsFloats(x, start, width, row.data());
+          const float norm = NormOf(row);
+          if (norm == 0) continue;
+          for (float& value : row) value /= norm;
+        }
+      };
+      run.parallel().ForRanges(x.size() / width, kFeaturesPerTask / width, normalize);
       return absl::OkStatus();
     };
   }

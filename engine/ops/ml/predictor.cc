@@ -5,6 +5,7 @@
 
 #include "engine/base/memory.h"
 #include "engine/base/text.h"
+#include "engine/base/work_meter.h"
 #include "engine/ops/common/operands.h"
 
 namespace onnxd {
@@ -159,19 +160,21 @@ Kernel Predictor::Prepare(const PrepareContext& ctx) const {
     });
   };
   const int64_t grain = CeilDiv(worth_a_task, block_rows);
+  const int64_t block_work = block_rows * signature_.operations_per_row;
   const int64_t longest_label = signature_.labels ? LongestText(signature_.labels) : 0;
   Kernel kernel = [=](RunContext& run) {
     RETURN_IF_ERROR(CheckTextFits(longest_label, rows));
     const auto predict_range = [&](int64_t begin, int64_t end, int worker) {
-      for (int64_t block = begin; block < end; ++block) {
-        if ((block - begin + 1) % (grain * 8) == 0 && run.parallel().Interrupted()) return;
+      WorkMeter meter(run.parallel());
+      for (int64_t block = begin; block < end && !meter.ShouldStop(block_work); ++block) {
         predict_block(run, block * block_rows, worker);
       }
     };
     run.parallel().ForRanges(CeilDiv(rows, block_rows), grain, predict_range);
     return rows > block_rows ? run.CheckInterrupt() : absl::OkStatus();
   };
-  kernel.scratch_bytes = worker_bytes * ctx.workers();
+  kernel.scratch_bytes =
+      worker_bytes * Parallel::WorkersFor(ctx.workers(), CeilDiv(rows, block_rows), grain);
   return kernel;
 }
 

@@ -4,6 +4,7 @@
 
 #include "engine/base/memory.h"
 #include "engine/base/text.h"
+#include "engine/base/work_meter.h"
 #include "engine/ops/common/operands.h"
 
 namespace onnxd {
@@ -74,8 +75,10 @@ class Concat final : public Operator {
     Shape sizes;
     for (int i = 0; i < ctx.num_inputs(); ++i) sizes.push_back(ctx.input(i).dim(axis));
     return [parts = PlanParts(output, axis, sizes, true)](RunContext& run) {
+      WorkMeter meter(run.parallel());
       for (const Part& part : parts) {
         const Tensor& input = run.input_tensor(part.index);
+        if (meter.ShouldStop(input.size())) return run.CheckInterrupt();
         RETURN_IF_ERROR(CheckCopiesFit(input, input.size()));
         part.copy.Run(input.data(), run.output<std::byte>(0) + part.byte_offset, run.parallel());
       }
@@ -154,8 +157,10 @@ class Split final : public Operator {
       return Kernel::View(starts);
     }
     return [parts = PlanParts(input, axis, sizes, false)](RunContext& run) {
+      WorkMeter meter(run.parallel());
       for (const Part& part : parts) {
         if (!run.has_output(part.index)) continue;
+        if (meter.ShouldStop(run.output_tensor(part.index).size())) return run.CheckInterrupt();
         part.copy.Run(run.input<std::byte>(0) + part.byte_offset, run.output<std::byte>(part.index),
                       run.parallel());
       }

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "engine/base/work_meter.h"
 #include "engine/ops/common/operands.h"
 #include "engine/ops/movement/filling.h"
 
@@ -74,10 +75,10 @@ class Range final : public Operator {
       const Tensor& start = run.input_tensor(0);
       const Tensor& delta = run.input_tensor(2);
       if (IsFloat(start.dtype())) {
-        Write(start.DoubleAt(0), delta.DoubleAt(0), run.output_tensor(0));
+        Write(start.DoubleAt(0), delta.DoubleAt(0), run);
       } else {
         // Unsigned, so that the product may wrap on its way to a sum that is in range.
-        Write<uint64_t>(start.IntAt(0), delta.IntAt(0), run.output_tensor(0));
+        Write<uint64_t>(start.IntAt(0), delta.IntAt(0), run);
       }
       return absl::OkStatus();
     };
@@ -110,8 +111,9 @@ class Range final : public Operator {
   }
 
   template <typename T>
-  static void Write(T start, T delta, Tensor& output) {
-    Generate<T>(output, [=](int64_t i) { return start + static_cast<T>(i) * delta; });
+  static void Write(T start, T delta, RunContext& run) {
+    Generate<T>(run.output_tensor(0), run.parallel(),
+                [=](int64_t i) { return start + static_cast<T>(i) * delta; });
   }
 };
 
@@ -132,7 +134,7 @@ class EyeLike final : public Operator {
 
   Kernel Prepare(const PrepareContext& ctx) const override {
     return [this, columns = ctx.input(0).dim(1)](RunContext& run) {
-      Generate<int64_t>(run.output_tensor(0),
+      Generate<int64_t>(run.output_tensor(0), run.parallel(),
                         [&](int64_t i) { return i % columns - i / columns == shift_ ? 1 : 0; });
       return absl::OkStatus();
     };
@@ -192,7 +194,8 @@ class OneHot final : public Operator {
     simd::Convert(given.dtype(), given.data(), given.size(), DType::kInt64, indices);
     Fill(values.data(), output, run.parallel());
     const int64_t width = ElementSize(values.dtype());
-    for (int64_t i = 0; i < given.size(); ++i) {
+    WorkMeter meter(run.parallel());
+    for (int64_t i = 0; i < given.size() && !meter.ShouldStop(8); ++i) {
       const int64_t index =
           indices[i] < 0 && counts_from_back_ ? indices[i] + split.size : indices[i];
       // An index out of range gives a line of off values.

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "engine/base/work_meter.h"
 #include "engine/kernels/elementwise/convert.h"
 #include "engine/ops/common/operands.h"
 
@@ -25,12 +26,15 @@ inline void Fill(const void* element, Tensor& tensor, Parallel& parallel) {
       .Run(element, tensor.mutable_data(), parallel);
 }
 
-// Sets element i to `element(i)`, a T, converted. It is called in order.
+// Sets element i to `element(i)`, a T, converted. It is called in order, until the run is
+// interrupted.
 template <typename T, typename Function>
-void Generate(Tensor& tensor, Function element) {
+void Generate(Tensor& tensor, const Parallel& parallel, Function element) {
   constexpr int64_t kPiece = 256;
   T piece[kPiece];
-  for (int64_t start = 0; start < tensor.size(); start += kPiece) {
+  WorkMeter meter(parallel);
+  for (int64_t start = 0; start < tensor.size() && !meter.ShouldStop(16 * kPiece);
+       start += kPiece) {
     const int64_t count = std::min(kPiece, tensor.size() - start);
     for (int64_t i = 0; i < count; ++i) piece[i] = element(start + i);
     simd::Convert(DTypeOf<T>(), piece, count, tensor.dtype(),

@@ -1,6 +1,7 @@
 // NonZero.
 #include <algorithm>
 
+#include "engine/base/work_meter.h"
 #include "engine/kernels/elementwise/convert.h"
 #include "engine/ops/common/operands.h"
 
@@ -40,7 +41,8 @@ class NonZero final : public Operator {
     ASSIGN_OR_RETURN(Tensor* const output,
                      run.AllocateOutput(0, DType::kInt64, Shape{input.rank(), count}));
     Shape position(input.rank());
-    for (int64_t i = 0, found = 0; found < count; ++i) {
+    WorkMeter meter(run.parallel());
+    for (int64_t i = 0, found = 0; found < count && !meter.ShouldStop(4); ++i) {
       for (int axis = 0; flags[i] && axis < input.rank(); ++axis) {
         output->mutable_data<int64_t>()[axis * count + found] = position[axis];
       }

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "engine/base/memory.h"
+#include "engine/base/work_meter.h"
 #include "engine/kernels/elementwise/convert.h"
 #include "engine/ops/common/operands.h"
 #include "engine/tensor/element_width.h"
@@ -277,7 +278,9 @@ class Trilu final : public Operator {
         const int64_t rows = input.dim(-2);
         const int64_t columns = input.dim(-1);
         const int64_t k = run.has_input(1) ? std::clamp(*run.input<int64_t>(1), -rows, columns) : 0;
-        for (int64_t line = 0; line < input.size() / columns; ++line) {
+        WorkMeter meter(run.parallel());
+        for (int64_t line = 0; line < input.size() / columns && !meter.ShouldStop(columns);
+             ++line) {
           const T* from = input.data<T>() + line * columns;
           T* to = run.output<T>(0) + line * columns;
           const int64_t edge = std::clamp<int64_t>(line % rows + k + (upper_ ? 0 : 1), 0, columns);

@@ -309,7 +309,8 @@ class Dropout final : public Operator {
         return run.has_input(i) ? &run.input_tensor(i) : nullptr;
       };
       RETURN_IF_ERROR(RefuseTraining(optional(1), optional(2)));
-      if (run.has_output(1)) Generate<int64_t>(run.output_tensor(1), [](int64_t) { return 1; });
+      if (run.has_output(1))
+        Generate<int64_t>(run.output_tensor(1), run.parallel(), [](int64_t) { return 1; });
       return run.SetOutput(0, run.input_value(0));
     };
   }

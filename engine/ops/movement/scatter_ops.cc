@@ -1,11 +1,15 @@
 // Scatter, ScatterElements, ScatterND and TensorScatter. Updates are applied in order, so the last
 // of several to one place wins.
 #include <algorithm>
+#include <atomic>
+#include <bit>
 #include <numeric>
 
 #include "absl/numeric/int128.h"
+#include "engine/base/memory.h"
 #include "engine/kernels/elementwise/convert.h"
 #include "engine/ops/common/input_shapes.h"
+#include "engine/ops/common/interruptible_sort.h"
 #include "engine/ops/common/numbers.h"
 #include "engine/ops/movement/indexing.h"
 #include "engine/tensor/element_width.h"
@@ -21,7 +25,38 @@ enum class Reduction : uint8_t { kNone, kAdd, kMul, kMax, kMin, kMean };
 struct Runs {
   Dims places;
   int64_t length;
+  // The runs fall into this many equal, consecutive groups, of which no two share a place.
+  int64_t groups = 1;
 };
+
+constexpr int64_t kGrain = 16384;
+
+// Calls `apply` on ranges of the runs, in parallel. Runs with the same place go to one thread, in
+// order, so the result does not depend on the number of threads.
+void ForRuns(const Runs& runs, Parallel& parallel, Parallel::RangeBody apply) {
+  const int64_t count = std::ssize(runs.places);
+  if (count == 0) return;
+  const int64_t grain = CeilDiv(kGrain, runs.length);
+  const int workers = Parallel::WorkersFor(parallel.workers(), count, grain);
+  // Shorter runs would share cache lines, and cost less to apply than to pick out.
+  constexpr int64_t kLongRun = 64;
+  if (runs.groups >= workers || runs.length < kLongRun) {
+    const int64_t group_size = count / runs.groups;
+    parallel.ForRanges(runs.groups, CeilDiv(grain, group_size),
+                       [&](int64_t begin, int64_t end, int) {
+                         parallel.RunRange(begin * group_size, end * group_size, grain, 0, apply);
+                       });
+    return;
+  }
+  // Each thread reads all the places, and takes those whose low bits are its task number.
+  const int64_t tasks = std::bit_floor(static_cast<unsigned>(workers));
+  parallel.For(tasks, [&](int64_t task, int /*worker*/) {
+    WorkMeter meter(parallel);
+    for (int64_t run = 0; run < count && !meter.ShouldStop(runs.length); ++run) {
+      if ((runs.places[run] & (tasks - 1)) == task) apply(run, run + 1, 0);
+    }
+  });
+}
 
 template <typename T>
 T Reduce(Reduction reduction, T old, T update) {
@@ -53,17 +88,24 @@ struct MeanOf {
 
 // Each element that has updates becomes the mean of them and of its own value.
 template <typename T>
-absl::Status AverageRuns(Runs runs, const T* updates, T* output) {
+absl::Status AverageRuns(Runs runs, const T* updates, T* output, const RunContext& context) {
   ASSIGN_OR_RETURN(Tensor memory, Tensor::Allocate(DType::kInt64, Shape{std::ssize(runs.places)}));
   const std::span order = memory.mutable_values<int64_t>();
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](int64_t run) { return std::pair(runs.places[run], run); });
+  const auto by_place = [&](int64_t a, int64_t b) {
+    return std::pair(runs.places[a], a) < std::pair(runs.places[b], b);
+  };
+  WorkMeter meter(context.parallel());
+  if (!InterruptibleSort(order.data(), order.data() + order.size(), by_place, 1, meter)) {
+    return context.CheckInterrupt();
+  }
   for (auto first = order.begin(); first != order.end();) {
     const int64_t place = runs.places[*first];
     const auto end =
         std::find_if(first, order.end(), [&](int64_t run) { return runs.places[run] != place; });
     T* to = output + place * runs.length;
     for (int64_t i = 0; i < runs.length; ++i) {
+      if (meter.ShouldStop(4 * (end - first))) return context.CheckInterrupt();
       typename MeanOf<T>::Sum sum = to[i];
       for (auto run = first; run != end; ++run) sum += updates[*run * runs.length + i];
       to[i] = MeanOf<T>::Divide(sum, end - first + 1);
@@ -73,23 +115,29 @@ absl::Status AverageRuns(Runs runs, const T* updates, T* output) {
   return absl::OkStatus();
 }
 
-absl::Status ReduceRuns(Reduction reduction, Runs runs, const Tensor& updates, Tensor& output) {
+absl::Status ReduceRuns(Reduction reduction, Runs runs, const Tensor& updates, Tensor& output,
+                        const RunContext& context) {
   using Types = TypeList<float, double, int64_t, uint64_t>;
   if (!Types::kSet.contains(output.dtype())) {
     const DType wide = IsFloat(output.dtype()) ? DType::kFloat32 : DType::kInt64;
     ASSIGN_OR_RETURN(const Tensor wide_updates, Converted(updates, wide));
     ASSIGN_OR_RETURN(Tensor wide_output, Converted(output, wide));
-    RETURN_IF_ERROR(ReduceRuns(reduction, runs, wide_updates, wide_output));
+    RETURN_IF_ERROR(ReduceRuns(reduction, runs, wide_updates, wide_output, context));
     simd::Convert(wide, wide_output.data(), output.size(), output.dtype(), output.mutable_data());
     return absl::OkStatus();
   }
   return Types::Visit(output.dtype(), [&]<typename T>() {
-    const T* from = updates.data<T>();
-    if (reduction == Reduction::kMean) return AverageRuns(runs, from, output.mutable_data<T>());
-    for (const int64_t place : runs.places) {
-      T* to = output.mutable_data<T>() + place * runs.length;
-      for (int64_t i = 0; i < runs.length; ++i) to[i] = Reduce(reduction, to[i], *from++);
+    if (reduction == Reduction::kMean) {
+      return AverageRuns(runs, updates.data<T>(), output.mutable_data<T>(), context);
     }
+    ForRuns(runs, context.parallel(), [&](int64_t begin, int64_t end, int /*worker*/) {
+      const int64_t length = runs.length;
+      const T* from = updates.data<T>() + begin * length;
+      for (const int64_t place : runs.places.subspan(begin, end - begin)) {
+        T* to = output.mutable_data<T>() + place * length;
+        for (int64_t i = 0; i < length; ++i) to[i] = Reduce(reduction, to[i], *from++);
+      }
+    });
     return absl::OkStatus();
   });
 }
@@ -99,20 +147,24 @@ absl::Status Update(RunContext& run, Reduction reduction, Runs runs, const Tenso
   const Tensor& data = run.input_tensor(0);
   Tensor& output = run.output_tensor(0);
   if (data.data() != output.data()) {
-    CopyElements(data.dtype(), data.data(), data.size(), output.mutable_data());
+    simd::StridedCopy(data.dtype(), Shape{data.size()}, Shape{1})
+        .Run(data.data(), output.mutable_data(), run.parallel());
   }
-  if (reduction != Reduction::kNone) return ReduceRuns(reduction, runs, updates, output);
-  VisitWidth(data.dtype(), [&]<typename T>() {
-    const T* from = updates.data<T>();
-    T* to = output.mutable_data<T>();
-    for (const int64_t place : runs.places) {
-      if (runs.length == 1) {
-        to[place] = *from;
-      } else {
-        std::copy_n(from, runs.length, to + place * runs.length);
+  if (reduction != Reduction::kNone) return ReduceRuns(reduction, runs, updates, output, run);
+  ForRuns(runs, run.parallel(), [&](int64_t begin, int64_t end, int /*worker*/) {
+    VisitWidth(data.dtype(), [&]<typename T>() {
+      const int64_t length = runs.length;
+      const T* from = updates.data<T>() + begin * length;
+      T* to = output.mutable_data<T>();
+      for (const int64_t place : runs.places.subspan(begin, end - begin)) {
+        if (length == 1) {
+          to[place] = *from;
+        } else {
+          std::copy_n(from, length, to + place * length);
+        }
+        from += length;
       }
-      from += runs.length;
-    }
+    });
   });
   return absl::OkStatus();
 }
@@ -140,20 +192,16 @@ class Scattering : public Operator {
 
   Kernel Prepare(const PrepareContext& ctx) const final {
     Kernel kernel = [this](RunContext& run) {
-      const Tensor& updates = run.input_tensor(2);
-      auto* places = run.scratch<int64_t>();
-      ASSIGN_OR_RETURN(const int64_t length,
-                       Locate(run.input_tensor(0).shape(), run.input_tensor(1), places));
-      return Update(run, reduction_, {Dims(places, updates.size() / length), length}, updates);
+      ASSIGN_OR_RETURN(const Runs runs, Locate(run, run.scratch<int64_t>()));
+      return Update(run, reduction_, runs, run.input_tensor(2));
     };
     return std::move(kernel).WithScratch(OffsetsBytes(ctx.input(1))).MayOverwrite(0);
   }
 
  private:
   virtual absl::Status CheckShapes(const NodeInfo& node) const = 0;
-  // Writes the places of the runs, and returns their length.
-  virtual absl::StatusOr<int64_t> Locate(Dims data, const Tensor& indices,
-                                         int64_t* places) const = 0;
+  // Writes the places of the runs.
+  virtual absl::StatusOr<Runs> Locate(const RunContext& run, int64_t* places) const = 0;
 
   Reduction reduction_;
 };
@@ -177,9 +225,19 @@ class ScatterElements final : public Scattering {
     return CheckShape("the updates", node.input(2).shape, node.input(1).shape);
   }
 
-  absl::StatusOr<int64_t> Locate(Dims data, const Tensor& indices, int64_t* places) const override {
-    RETURN_IF_ERROR(ElementOffsets(data, indices, axis_).Write(0, indices.size(), places));
-    return 1;
+  absl::StatusOr<Runs> Locate(const RunContext& run, int64_t* places) const override {
+    const Tensor& indices = run.input_tensor(1);
+    const ElementOffsets offsets(run.input_tensor(0).shape(), indices, axis_);
+    std::atomic<bool> failed = false;
+    run.parallel().ForRanges(indices.size(), kGrain, [&](int64_t begin, int64_t end, int) {
+      if (!offsets.Write(begin, end, places + begin).ok()) failed = true;
+    });
+    RETURN_IF_ERROR(run.CheckInterrupt());
+    // One thread finds the first bad index, so that the message is always the same.
+    if (failed) RETURN_IF_ERROR(offsets.Write(0, indices.size(), places));
+    // Updates that differ on an earlier axis never meet.
+    return Runs{Dims(places, indices.size()), 1,
+                SplitAt(indices.shape(), *ResolveAxis(axis_, indices.rank())).outer};
   }
 
   int64_t axis_;
@@ -196,8 +254,10 @@ class ScatterND final : public Scattering {
     return shape ? CheckShape("the updates", node.input(2).shape, *shape) : absl::OkStatus();
   }
 
-  absl::StatusOr<int64_t> Locate(Dims data, const Tensor& indices, int64_t* places) const override {
-    return SliceNumbers(data, indices, 0, places);
+  absl::StatusOr<Runs> Locate(const RunContext& run, int64_t* places) const override {
+    ASSIGN_OR_RETURN(const int64_t length,
+                     SliceNumbers(run.input_tensor(0).shape(), run.input_tensor(1), 0, places));
+    return Runs{Dims(places, run.input_tensor(2).size() / length), length};
   }
 };
 
@@ -246,7 +306,8 @@ class TensorScatter final : public Operator {
           places[line * update.size + i] = line * capacity + (start + i) % capacity;
         }
       }
-      return Update(run, Reduction::kNone, {Dims(places, update.outer * update.size), update.inner},
+      return Update(run, Reduction::kNone,
+                    {Dims(places, update.outer * update.size), update.inner, update.outer},
                     run.input_tensor(1));
     };
     return std::move(kernel)

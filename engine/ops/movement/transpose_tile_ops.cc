@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
+#include "engine/base/work_meter.h"
 #include "engine/ops/common/operands.h"
 
 namespace onnxd {
@@ -270,6 +271,7 @@ class ReverseSequence final : public Operator {
       const Shape strides = Strides(input.shape());
       const int64_t width = ElementSize(input.dtype());
       const int64_t steps = input.shape()[1 - batch_axis_];
+      WorkMeter meter(run.parallel());
       for (int64_t row = 0; row < input.shape()[batch_axis_]; ++row) {
         const int64_t length = run.input<int64_t>(1)[row];
         if (length < 0 || length > steps) {
@@ -280,6 +282,7 @@ class ReverseSequence final : public Operator {
           return (row * strides[batch_axis_] + step * strides[1 - batch_axis_]) * width;
         };
         for (int64_t step = 0; step < steps; ++step) {
+          if (meter.ShouldStop(strides[1] + 8)) return run.CheckInterrupt();
           CopyElements(input.dtype(),
                        input.data() + offset(step < length ? length - 1 - step : step), strides[1],
                        run.output<std::byte>(0) + offset(step));

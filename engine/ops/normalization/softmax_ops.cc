@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "engine/base/work_meter.h"
 #include "engine/graph/operator_registry.h"
 #include "engine/kernels/reduction/reduce.h"
 #include "engine/ops/common/numbers.h"
@@ -14,7 +15,7 @@ namespace {
 using Kind = Softmax::Kind;
 
 template <typename T>
-void SoftmaxLine(Kind kind, const T* in, int64_t size, int64_t stride, T* out) {
+void SoftmaxLine(Kind kind, const T* in, int64_t size, int64_t stride, T* out, WorkMeter meter) {
   const int64_t end = size * stride;
   int64_t largest = 0;
   for (int64_t i = 0; i < end; i += stride) largest = in[i] > in[largest] ? i : largest;
@@ -22,11 +23,12 @@ void SoftmaxLine(Kind kind, const T* in, int64_t size, int64_t stride, T* out) {
   // The peak's own term, 1, stays out of the sum, where it would round the small ones away.
   T others = 0;
   for (int64_t i = 0; i < end && kind != Kind::kHard; i += stride) {
+    if (meter.ShouldStop(8)) return;
     others += std::exp(in[i] - peak) - (i == largest ? 1 : 0);
   }
   const T sum = 1 + others;
   const T log_sum = std::log1p(others);
-  for (int64_t i = 0; i < end; i += stride) {
+  for (int64_t i = 0; i < end && !meter.ShouldStop(8); i += stride) {
     out[i] = kind == Kind::kHard    ? static_cast<T>(i == largest)
              : kind == Kind::kPlain ? std::exp(in[i] - peak) / sum
                                     : in[i] - peak - log_sum;
@@ -50,7 +52,7 @@ void SoftmaxOver(Kind kind, const AxisSplit& split, const T* in, T* out, Paralle
     }
   }
   ForEachLine(split, parallel, [&](int64_t /*line*/, int64_t first) {
-    SoftmaxLine(kind, in + first, split.size, split.inner, out + first);
+    SoftmaxLine(kind, in + first, split.size, split.inner, out + first, WorkMeter(parallel));
   });
 }
 
@@ -109,7 +111,8 @@ class Loss final : public Operator {
     T* out = run.output<T>(0);
     double total = 0;
     double total_weight = 0;
-    for (int64_t i = 0; i < labels.size(); ++i) {
+    WorkMeter meter(run.parallel());
+    for (int64_t i = 0; i < labels.size() && !meter.ShouldStop(8); ++i) {
       const int64_t label = labels.IntAt(i);
       T loss = 0;
       if (label != ignored_) {

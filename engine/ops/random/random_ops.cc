@@ -98,7 +98,7 @@ class RandomUniform final : public Random {
                      : type == DType::kFloat16  ? 11
                      : type == DType::kBFloat16 ? 8
                                                 : 53;
-    Generate<double>(run.output_tensor(0),
+    Generate<double>(run.output_tensor(0), run.parallel(),
                      [&](int64_t) { return low_ + (high_ - low_) * generator.Uniform(bits); });
     return absl::OkStatus();
   }
@@ -114,7 +114,7 @@ class RandomNormal final : public Random {
 
  private:
   absl::Status Draw(Generator& generator, RunContext& run) const override {
-    Generate<double>(run.output_tensor(0),
+    Generate<double>(run.output_tensor(0), run.parallel(),
                      [&](int64_t) { return mean_ + scale_ * generator.Normal(); });
     return absl::OkStatus();
   }
@@ -130,7 +130,7 @@ class Bernoulli final : public Random {
  private:
   absl::Status Draw(Generator& generator, RunContext& run) const override {
     const Tensor& chances = run.input_tensor(0);
-    Generate<int64_t>(run.output_tensor(0),
+    Generate<int64_t>(run.output_tensor(0), run.parallel(),
                       [&](int64_t i) { return generator.Uniform() < chances.DoubleAt(i) ? 1 : 0; });
     return absl::OkStatus();
   }
@@ -160,16 +160,20 @@ class Multinomial final : public Random {
     const auto line = [&](int64_t row) {
       return sums.mutable_values<double>().subspan(row * classes, classes);
     };
+    WorkMeter meter(run.parallel());
     for (int64_t row = 0; row < sums.dim(0); ++row) {
       const double largest = std::ranges::max(line(row));
       double sum = 0;
-      for (double& value : line(row)) value = sum += std::exp(value - largest);
+      for (double& value : line(row)) {
+        if (meter.ShouldStop(8)) return run.CheckInterrupt();
+        value = sum += std::exp(value - largest);
+      }
       if (std::isnan(sum)) {
         return Invalid(
             "row %d must hold log-probabilities, but has NaN, infinity or no finite value", row);
       }
     }
-    Generate<int64_t>(run.output_tensor(0), [&](int64_t i) {
+    Generate<int64_t>(run.output_tensor(0), run.parallel(), [&](int64_t i) {
       const std::span<double> row = line(i / samples_);
       return std::upper_bound(row.begin(), row.end() - 1, generator.Uniform() * row.back()) -
              row.begin();

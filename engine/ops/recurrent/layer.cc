@@ -1,5 +1,6 @@
 #include "engine/ops/recurrent/layer.h"
 
+#include "engine/base/work_meter.h"
 #include "engine/kernels/common/scratch.h"
 #include "engine/ops/quantized/linear_quantizer.h"
 #include "engine/ops/recurrent/projection.h"
@@ -8,8 +9,6 @@ namespace onnxd {
 namespace {
 
 enum Output : uint8_t { kY, kFinalH, kFinalC };
-
-constexpr int64_t kStepsBetweenChecks = 32;
 
 absl::Status CheckOperand(const NodeInfo& node, int input, std::string_view name, DTypeSet types,
                           Dims shape) {
@@ -108,8 +107,11 @@ class RecurrentLayer::Pass {
                               sizes_.width(), MergeBiases()});
     LoadState(kInitialH, scratch_.h);
     LoadState(kInitialC, scratch_.c);
+    WorkMeter meter(run_.parallel());
+    const int64_t step_work =
+        std::min(MultiplySizes(sizes_.batch * sizes_.width(), sizes_.hidden + 16), kMaxElements);
     for (int64_t step = 0; step < sizes_.steps; ++step) {
-      if (step % kStepsBetweenChecks == 0) RETURN_IF_ERROR(run_.CheckInterrupt());
+      if (meter.ShouldStop(step_work)) return run_.CheckInterrupt();
       const int64_t t = options_.directions[direction_].reversed ? sizes_.steps - 1 - step : step;
       Step(t);
       if (run_.has_output(kY)) StoreStep(t);

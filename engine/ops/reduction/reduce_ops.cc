@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "engine/base/work_meter.h"
 #include "engine/graph/operator_registry.h"
 #include "engine/ops/common/numbers.h"
 #include "engine/ops/common/operands.h"
@@ -178,7 +179,8 @@ class Cumulative final : public Operator {
         const AxisSplit split = SplitAt(x.shape(), axis);
         T* out = run.output<T>(0);
         ForEachLine(split, run.parallel(), [&](int64_t /*line*/, int64_t first) {
-          Accumulate(x.data<T>() + first, split.size, split.inner, out + first);
+          Accumulate(x.data<T>() + first, split.size, split.inner, out + first,
+                     WorkMeter(run.parallel()));
         });
         return absl::OkStatus();
       };
@@ -193,9 +195,9 @@ class Cumulative final : public Operator {
 
  private:
   template <typename T>
-  void Accumulate(const T* in, int64_t size, int64_t stride, T* out) const {
+  void Accumulate(const T* in, int64_t size, int64_t stride, T* out, WorkMeter meter) const {
     T total = product_ ? 1 : 0;
-    for (int64_t i = 0; i < size; ++i) {
+    for (int64_t i = 0; i < size && !meter.ShouldStop(1); ++i) {
       const int64_t at = (reverse_ ? size - 1 - i : i) * stride;
       const T next = product_ ? WrappingMul(total, in[at]) : WrappingAdd(total, in[at]);
       out[at] = exclusive_ ? total : next;
@@ -226,7 +228,8 @@ class LogCumSumExp final : public Operator {
         T* out = run.output<T>(0);
         ForEachLine(split, run.parallel(), [&](int64_t /*line*/, int64_t at) {
           double total = kBottom<double>;
-          for (int64_t i = 0; i < split.size; ++i, at += split.inner) {
+          WorkMeter meter(run.parallel());
+          for (int64_t i = 0; i < split.size && !meter.ShouldStop(8); ++i, at += split.inner) {
             total = LogAddExp(total, in[at]);
             out[at] = static_cast<T>(total);
           }

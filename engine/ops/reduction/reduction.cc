@@ -14,17 +14,25 @@ namespace {
 
 using enum Reducer;
 
+// Scalar code takes long enough for this many elements to be worth a check for interruption.
+constexpr int64_t kLongLine = 1 << 14;
+
 template <typename T>
 struct Line {
   template <typename Total, typename Step>
   Total Fold(Total total, Step step) const {
-    for (int64_t i = 0; i < size; ++i) total = step(total, data[i * stride]);
+    for (int64_t i = 0; i < size && (i == 0 || !parallel.Interrupted());) {
+      for (const int64_t end = std::min(size, i + kLongLine); i < end; ++i) {
+        total = step(total, data[i * stride]);
+      }
+    }
     return total;
   }
 
   const T* data;
   int64_t size;
   int64_t stride;
+  const Parallel& parallel;
 };
 
 template <typename T>
@@ -135,7 +143,9 @@ void ForEachLine(const AxisSplit& split, Parallel& parallel,
                  absl::FunctionRef<void(int64_t, int64_t)> body) {
   const int64_t step = split.inner == 1 ? split.size : 1;
   ForEachRunOfLines(split, parallel, [&](int64_t line, int64_t first, int64_t count) {
-    for (int64_t i = 0; i < count; ++i) body(line + i, first + i * step);
+    for (int64_t i = 0; i < count && (split.size < kLongLine || !parallel.Interrupted()); ++i) {
+      body(line + i, first + i * step);
+    }
   });
 }
 
@@ -172,8 +182,8 @@ void Reduction::Run(const void* in, void* out, std::byte* scratch, Parallel& par
   }
   ReducibleTypes::Visit(dtype_, [&]<typename T>() {
     ForEachLine(split_, parallel, [&](int64_t line, int64_t first) {
-      static_cast<T*>(out)[line] =
-          ReduceLine<T>(reducer_, {static_cast<const T*>(in) + first, split_.size, split_.inner});
+      static_cast<T*>(out)[line] = ReduceLine<T>(
+          reducer_, {static_cast<const T*>(in) + first, split_.size, split_.inner, parallel});
     });
   });
 }

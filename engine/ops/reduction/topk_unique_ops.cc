@@ -7,6 +7,7 @@
 #include "absl/hash/hash.h"
 #include "engine/base/memory.h"
 #include "engine/kernels/elementwise/convert.h"
+#include "engine/ops/common/interruptible_sort.h"
 #include "engine/ops/movement/indexing.h"
 #include "engine/tensor/element_width.h"
 
@@ -91,8 +92,9 @@ struct FloatLine {
 };
 
 // Writes the `count` best of a line, in order. The buffer must hold all its elements.
+// False if the run was interrupted.
 template <typename Line>
-void FindBest(const Line line, int64_t count, Candidate* best) {
+bool FindBest(const Line line, int64_t count, Candidate* best, WorkMeter& meter) {
   constexpr int64_t kMostToInsert = 64;
   if (count <= kMostToInsert) {
     const Candidate& worst = best[count - 1];
@@ -102,21 +104,28 @@ void FindBest(const Line line, int64_t count, Candidate* best) {
       int64_t place = std::min(i, count - 1);
       for (; place > 0 && key < best[place - 1].key; --place) best[place] = best[place - 1];
       best[place] = {key, i};
+      if (meter.ShouldStop(count)) return false;
     }
-    return;
+    return !meter.ShouldStop(line.size);
   }
 
   // Collect twice the candidates needed, keep the best half, and use its worst as a threshold.
   int64_t held = 0;
+  const auto keep_best = [&] {
+    Candidate* const end = best + std::exchange(held, count);
+    return end == best + count ||
+           InterruptibleNthElement(best, best + count - 1, end, std::less(), 1, meter);
+  };
   std::optional<Candidate> bar;
   for (int64_t i = 0; i < line.size; i = bar ? line.Skip(i + 1, *bar) : i + 1) {
     best[held++] = {line.Key(i), i};
+    if (meter.ShouldStop(4)) return false;
     if (held < 2 * count) continue;
-    std::nth_element(best, best + count - 1, best + std::exchange(held, count));
+    if (!keep_best()) return false;
     bar = best[count - 1];
   }
-  std::nth_element(best, best + count - 1, best + held);
-  std::sort(best, best + count);
+  return keep_best() && InterruptibleSort(best, best + count, std::less(), 1, meter) &&
+         !meter.ShouldStop(line.size);
 }
 
 class TopK final : public Operator {
@@ -154,16 +163,19 @@ class TopK final : public Operator {
     const int64_t count = ctx.output(0).dim(axis);
     const bool needs_keys = ctx.input(0).dtype != DType::kFloat32;
     const int64_t words = split.size * (needs_keys ? split.inner + 2 : 2);
-    Kernel kernel = [this, split, count, words](RunContext& run) {
+    const int64_t grain = CeilDiv(kGrain, split.size * split.inner);
+    Kernel kernel = [this, split, count, words, grain](RunContext& run) {
       const auto choose = [&](int64_t begin, int64_t end, int worker) {
-        for (int64_t outer = begin; outer < end; ++outer) {
-          Choose(run, split, count, outer, run.scratch<int64_t>() + worker * words);
+        WorkMeter meter(run.parallel());
+        for (int64_t outer = begin; outer < end && !meter.ShouldStop(1); ++outer) {
+          Choose(run, split, count, outer, run.scratch<int64_t>() + worker * words, meter);
         }
       };
-      run.parallel().ForRanges(split.outer, CeilDiv(kGrain, split.size * split.inner), choose);
+      run.parallel().ForRanges(split.outer, grain, choose);
       return absl::OkStatus();
     };
-    return std::move(kernel).WithScratch(ctx.workers() * words * kWord);
+    const int workers = Parallel::WorkersFor(ctx.workers(), split.outer, grain);
+    return std::move(kernel).WithScratch(workers * words * kWord);
   }
 
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
@@ -172,8 +184,8 @@ class TopK final : public Operator {
 
  private:
   // `scratch` holds one line's candidates, and then the keys of all the lines at `outer`.
-  void Choose(RunContext& run, AxisSplit split, int64_t count, int64_t outer,
-              int64_t* scratch) const {
+  void Choose(RunContext& run, AxisSplit split, int64_t count, int64_t outer, int64_t* scratch,
+              WorkMeter& meter) const {
     const Tensor& input = run.input_tensor(0);
     const bool floats = input.dtype() == DType::kFloat32;
     const int64_t slab = split.size * split.inner;
@@ -187,15 +199,16 @@ class TopK final : public Operator {
     for (int64_t inner = 0; inner < split.inner; ++inner) {
       const int64_t from = outer * slab + inner;
       const int64_t to = outer * count * split.inner + inner;
-      if (floats) {
-        FindBest(FloatLine{input.data<float>() + from, split.inner, split.size, flip}, count, best);
-      } else {
-        FindBest(KeyLine{keys + inner, split.inner, split.size, flip}, count, best);
-      }
+      const bool found =
+          floats
+              ? FindBest(FloatLine{input.data<float>() + from, split.inner, split.size, flip},
+                         count, best, meter)
+              : FindBest(KeyLine{keys + inner, split.inner, split.size, flip}, count, best, meter);
+      if (!found) return;
       int64_t* indices = run.output<int64_t>(1) + to;
       VisitWidth(input.dtype(), [&]<typename T>() {
         T* values = run.output<T>(0) + to;
-        for (int64_t i = 0; i < count; ++i) {
+        for (int64_t i = 0; i < count && !meter.ShouldStop(4); ++i) {
           values[i * split.inner] = input.data<T>()[from + best[i].index * split.inner];
           indices[i * split.inner] = best[i].index;
         }
@@ -217,10 +230,15 @@ class Slices {
       : texts_(tensor.dtype() == DType::kString ? tensor.data<std::string>() : nullptr),
         keys_(keys),
         split_(split),
-        elements_(tensor.size()) {
+        elements_(tensor.size()),
+        cost_(4 + elements_ / std::max<int64_t>(split.size, 1)) {
+    if (texts_ != nullptr) cost_ += tensor.CharacterBytes() / std::max<int64_t>(split.size, 1) / 8;
     if (tensor.dtype() != DType::kString)
       NumberKeys(tensor.dtype(), tensor.data(), elements_, keys);
   }
+
+  // About how many operations hashing or comparing takes.
+  int64_t cost() const { return cost_; }
 
   size_t Hash(int64_t slice) const {
     size_t hash = 0;
@@ -250,6 +268,7 @@ class Slices {
   const int64_t* keys_;
   AxisSplit split_;
   int64_t elements_;
+  int64_t cost_;
 };
 
 // A hash table finds the distinct slices, so that only those are sorted.
@@ -306,22 +325,31 @@ class Unique final : public Operator {
     constexpr int64_t kFree = -1;
     std::fill_n(table, slots, kFree);
     int64_t found = 0;
+    WorkMeter meter(run.parallel());
     for (int64_t i = 0; i < split.size; ++i) {
+      if (meter.ShouldStop(slices.cost())) return run.CheckInterrupt();
       size_t slot = slices.Hash(i) & (slots - 1);
       while (table[slot] != kFree && slices.Compare(table[slot], i) != 0)
         slot = (slot + 1) & (slots - 1);
       if (table[slot] == kFree) table[slot] = firsts[found++] = i;
       first_of[i] = table[slot];
     }
-    if (sorted_)
-      std::sort(firsts, firsts + found,
-                [&](int64_t a, int64_t b) { return slices.Compare(a, b) < 0; });
+    const auto less = [&](int64_t a, int64_t b) { return slices.Compare(a, b) < 0; };
+    if (sorted_ && !InterruptibleSort(firsts, firsts + found, less, slices.cost(), meter)) {
+      return run.CheckInterrupt();
+    }
 
     int64_t* rank_of_first = table;
-    for (int64_t i = 0; i < found; ++i) rank_of_first[firsts[i]] = i;
+    for (int64_t i = 0; i < found; ++i) {
+      if (meter.ShouldStop(4)) return run.CheckInterrupt();
+      rank_of_first[firsts[i]] = i;
+    }
     std::fill_n(counts, found, 0);
     int64_t* inverse = first_of;
-    for (int64_t i = 0; i < split.size; ++i) ++counts[inverse[i] = rank_of_first[first_of[i]]];
+    for (int64_t i = 0; i < split.size; ++i) {
+      if (meter.ShouldStop(4)) return run.CheckInterrupt();
+      ++counts[inverse[i] = rank_of_first[first_of[i]]];
+    }
 
     const auto list = [](const int64_t* numbers, int64_t count) {
       return Tensor::Borrow(DType::kInt64, Shape{count}, numbers);

@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "engine/base/memory.h"
+#include "engine/base/work_meter.h"
 #include "engine/kernels/signal/fourier.h"
 #include "engine/ops/common/operands.h"
 #include "engine/ops/movement/filling.h"
@@ -80,20 +81,24 @@ struct Transforms {
   Kernel MakeKernel(int workers) const {
     const int64_t tables = Fourier::TableSize(length);
     const int64_t work = Fourier::WorkSize(length);
-    Kernel kernel = [*this, tables, work](RunContext& run) {
+    const int64_t grain = CeilDiv(kGrain, length);
+    Kernel kernel = [*this, tables, work, grain](RunContext& run) {
       auto* scratch = run.scratch<Complex>();
-      const Fourier fourier(length, scratch, scratch + tables);
+      const Fourier fourier(length, scratch, scratch + tables, run.parallel());
       const auto transform = [&](int64_t begin, int64_t end, int worker) {
         SignalTypes::Visit(run.input_tensor(0).dtype(), [&]<typename T>() {
-          for (int64_t i = begin; i < end; ++i) {
+          WorkMeter meter(run.parallel());
+          for (int64_t i = begin; i < end && !meter.ShouldStop(16 * work); ++i) {
             RunOne<T>(fourier, i, run, scratch + tables + worker * work);
           }
         });
       };
-      run.parallel().ForRanges(count, CeilDiv(kGrain, length), transform);
+      run.parallel().ForRanges(count, grain, transform);
       return absl::OkStatus();
     };
-    const int64_t numbers = std::min(AddSizes(tables, MultiplySizes(work, workers)), kMaxElements);
+    const int64_t numbers =
+        std::min(AddSizes(tables, MultiplySizes(work, Parallel::WorkersFor(workers, count, grain))),
+                 kMaxElements);
     return std::move(kernel).WithScratch(numbers * int64_t{sizeof(Complex)});
   }
 };
@@ -267,7 +272,7 @@ class Window final : public Table {
   Kernel Prepare(const PrepareContext& ctx) const override {
     const int64_t period = ctx.output(0).size() - (periodic_ ? 0 : 1);
     return [this, period](RunContext& run) {
-      Generate<double>(run.output_tensor(0), [&](int64_t i) {
+      Generate<double>(run.output_tensor(0), run.parallel(), [&](int64_t i) {
         // A symmetric window of one element is its peak.
         const double angle = std::numbers::pi * (period == 0 ? 1 : 2.0 * i / period);
         return terms_.a - terms_.b * std::cos(angle) + terms_.c * std::cos(2 * angle);
@@ -315,11 +320,13 @@ class MelWeightMatrix final : public Table {
     // Band i is a triangle from corner i to corner i + 2, with its peak at corner i + 1.
     auto* corners = run.scratch<double>();
     const double step = (mel(number(4)) - mel(number(3))) / static_cast<double>(bands + 2);
+    WorkMeter meter(run.parallel());
     for (int64_t i = 0; i < bands + 2; ++i) {
+      if (meter.ShouldStop(16)) return run.CheckInterrupt();
       const double hertz = 700 * (std::pow(10, (mel(number(3)) + i * step) / 2595) - 1);
       corners[i] = std::floor((number(1) + 1) * hertz / rate);
     }
-    Generate<double>(run.output_tensor(0), [&](int64_t i) {
+    Generate<double>(run.output_tensor(0), run.parallel(), [&](int64_t i) {
       const int64_t bin = i / bands;
       const double* corner = corners + i % bands;
       if (bin == corner[1]) return 1.0;

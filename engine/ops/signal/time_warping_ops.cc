@@ -1,4 +1,5 @@
 // com.microsoft's DynamicTimeWarping, with which Whisper aligns its tokens with the audio.
+#include "engine/base/work_meter.h"
 #include "engine/kernels/common/scratch.h"
 #include "engine/ops/common/numbers.h"
 #include "engine/ops/common/operands.h"
@@ -49,9 +50,12 @@ class DynamicTimeWarping final : public Operator {
     int64_t* path;
   };
 
-  static void FindSteps(const float* costs, int64_t rows, int64_t columns, const Scratch& scratch) {
+  // False if the run was interrupted.
+  static bool FindSteps(const float* costs, int64_t rows, int64_t columns, const Scratch& scratch,
+                        WorkMeter meter) {
     std::fill_n(scratch.totals, columns, kTop<float>);
     for (int64_t row = 0; row < rows; ++row) {
+      if (meter.ShouldStop(4 * columns)) return false;
       float diagonal = row == 0 ? 0 : kTop<float>;
       float left = kTop<float>;
       for (int64_t column = 0; column < columns; ++column) {
@@ -68,13 +72,16 @@ class DynamicTimeWarping final : public Operator {
         diagonal = above;
       }
     }
+    return true;
   }
 
   static absl::Status Run(RunContext& run) {
     const int64_t rows = run.input_tensor(0).dim(-2);
     const int64_t columns = run.input_tensor(0).dim(-1);
     const Scratch scratch(rows, columns, run.scratch());
-    FindSteps(run.input<float>(0), rows, columns, scratch);
+    if (!FindSteps(run.input<float>(0), rows, columns, scratch, WorkMeter(run.parallel()))) {
+      return run.CheckInterrupt();
+    }
     int64_t length = 0;
     for (int64_t row = rows - 1, column = columns - 1; row >= 0 && column >= 0;) {
       const Step step = scratch.steps[row * columns + column];

@@ -9,7 +9,9 @@
 #include "absl/strings/match.h"
 #include "engine/base/memory.h"
 #include "engine/base/text.h"
+#include "engine/base/work_meter.h"
 #include "engine/ops/common/operands.h"
+#include "engine/ops/text/regex_search.h"
 #include "re2/re2.h"
 #include "utf8_validity.h"
 
@@ -55,10 +57,12 @@ absl::Status SplitStrings(RunContext& run, const Tensor& padding,
   for (const std::string& text : input.values<std::string>()) bytes += std::ssize(text) + 3;
   ASSIGN_OR_RETURN(const Reservation pieces_memory,
                    Reservation::Make(bytes * 2 * sizeof(std::string_view)));
+  WorkMeter meter(run.parallel());
   Pieces pieces;
   std::vector<int64_t> starts = {0};
   int64_t max_pieces = 0;
   for (int64_t i = 0; i < input.size(); ++i) {
+    if (meter.ShouldStop(std::ssize(input.data<std::string>()[i]) + 8)) return run.CheckInterrupt();
     RETURN_IF_ERROR(split(i, pieces));
     max_pieces = std::max(max_pieces, std::ssize(pieces) - starts.back());
     starts.push_back(std::ssize(pieces));
@@ -69,6 +73,7 @@ absl::Status SplitStrings(RunContext& run, const Tensor& padding,
   ASSIGN_OR_RETURN(Tensor* const output, run.AllocateOutput(0, DType::kString, shape));
   RETURN_IF_ERROR(CheckCopiesFit(padding, output->size()));
   for (int64_t i = 0; i < input.size(); ++i) {
+    if (meter.ShouldStop(8 * max_pieces)) return run.CheckInterrupt();
     std::string* line = output->mutable_data<std::string>() + i * max_pieces;
     std::string* rest = std::copy(pieces.begin() + starts[i], pieces.begin() + starts[i + 1], line);
     if (padding) std::fill(rest, line + max_pieces, *padding.data<std::string>());
@@ -101,9 +106,11 @@ class StringConcat final : public Operator {
         simd::StridedCopy::Broadcasting(DType::kString, from.shape(), output.shape())
             .Run(from.data(), (input == 0 ? output : part).mutable_data(), run.parallel());
       }
-      for (int64_t i = 0; i < output.size(); ++i) {
-        output.mutable_data<std::string>()[i] += part.data<std::string>()[i];
-      }
+      run.parallel().ForRanges(output.size(), 1024, [&](int64_t begin, int64_t end, int) {
+        for (int64_t i = begin; i < end; ++i) {
+          output.mutable_data<std::string>()[i] += part.data<std::string>()[i];
+        }
+      });
       return absl::OkStatus();
     };
   }
@@ -227,7 +234,9 @@ class StringNormalizer final : public Operator {
   Kernel Prepare(const PrepareContext& /*ctx*/) const override {
     return [this](RunContext& run) {
       std::vector<std::string> kept;
+      WorkMeter meter(run.parallel());
       for (const std::string& text : run.input_tensor(0).values<std::string>()) {
+        if (meter.ShouldStop(4 * std::ssize(text) + 16)) return run.CheckInterrupt();
         if (!stop_words_.empty()) {
           ASSIGN_OR_RETURN(const std::string key, InCase(text, stop_case_));
           if (stop_words_.contains(key)) continue;
@@ -269,8 +278,8 @@ class RegexFullMatch final : public Operator {
     return [this](RunContext& run) {
       bool* matches = run.output<bool>(0);
       for (const std::string& text : run.input_tensor(0).values<std::string>()) {
-        RETURN_IF_ERROR(run.CheckInterrupt());
-        *matches++ = RE2::FullMatch(text, *regex_);
+        ASSIGN_OR_RETURN(const auto match, SearchRegex(*regex_, text, 0, RE2::ANCHOR_BOTH, run));
+        *matches++ = match.has_value();
       }
       return absl::OkStatus();
     };
@@ -335,19 +344,10 @@ class Tokenizer final : public Operator {
     return std::ranges::count_if(piece, StartsCharacter) >= min_characters_;
   }
 
-  static std::optional<std::string_view> Find(const RE2& regex, std::string_view text,
-                                              size_t from) {
-    std::string_view match;
-    if (from > text.size() || !regex.Match(text, from, text.size(), RE2::UNANCHORED, &match, 1)) {
-      return std::nullopt;
-    }
-    return match;
-  }
-
-  // Each search may read the rest of the text, so check for cancellation after each.
   absl::Status FindTokens(std::string_view text, RunContext& run, Pieces& pieces) const {
-    for (size_t from = 0; const auto match = Find(*token_, text, from);) {
-      RETURN_IF_ERROR(run.CheckInterrupt());
+    for (size_t from = 0;;) {
+      ASSIGN_OR_RETURN(const auto match, SearchRegex(*token_, text, from, RE2::UNANCHORED, run));
+      if (!match) break;
       const size_t at = match->data() - text.data();
       const bool taken = IsLongEnough(*match);
       if (taken) pieces.push_back(*match);
@@ -362,9 +362,9 @@ class Tokenizer final : public Operator {
     for (const Regex& separator : separators_) {
       for (const std::string_view text : std::exchange(parts, {})) {
         for (size_t from = 0; from < text.size();) {
-          RETURN_IF_ERROR(run.CheckInterrupt());
-          const std::string_view match =
-              Find(*separator, text, from).value_or(text.substr(text.size()));
+          ASSIGN_OR_RETURN(const auto found,
+                           SearchRegex(*separator, text, from, RE2::UNANCHORED, run));
+          const std::string_view match = found.value_or(text.substr(text.size()));
           const size_t at = match.data() - text.data();
           if (IsLongEnough(text.substr(from, at - from)))
             parts.push_back(text.substr(from, at - from));
