@@ -68,7 +68,9 @@ void GemmInterruptibly(const GemmArgs& args, const Parallel& parallel) {
   const int64_t k = args.b.k;
   const int64_t width = PanelWidth();
   // A narrow panel takes as long as a full one, and reading B from memory as long as 16 rows.
-  const double work = static_cast<double>(args.rows + 16) * RoundUp(columns, width) * k;
+  // Writing an element of C to fresh memory takes as long as 64 steps along K.
+  const double work =
+      static_cast<double>(args.rows + 16) * RoundUp(columns, width) * std::max<int64_t>(k, 64);
   if (work <= kMaxUncheckedWork) return Gemm(args);
   const auto run_halves = [&](int64_t size, int64_t unit, auto part) {
     const int64_t half = RoundUp(size / 2, unit);
