@@ -1,4 +1,4 @@
-#include "server/http/transport/tls_context.h"
+#include "server/net/tls_context.h"
 
 #include <openssl/err.h>
 #include <openssl/ssl.h>
