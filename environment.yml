@@ -17,6 +17,7 @@ dependencies:
   - libboost-headers=1.91
   - indicators=2.3
   - zlib=1.3
+  - libjemalloc=5.3
   - libzip=1.12.1
   - gxx=14.4
   - cmake=4.4

@@ -8,6 +8,7 @@ from pathlib import PurePath
 LAYERS = [
     ["server/cli"],
     ["server/grpc", "server/http"],
+    ["server/net"],
     ["server/api"],
     ["server/lifecycle"],
     ["server/servables"],

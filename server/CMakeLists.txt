@@ -31,15 +31,18 @@ onnxd_layer(scheduler onnxd_metrics)
 onnxd_layer(servables onnxd_config onnxd_scheduler)
 onnxd_layer(lifecycle onnxd_servables)
 set(HEADER_SET protobuf_headers)
-onnxd_layer(api onnxd_lifecycle absl::synchronization)
-onnxd_layer(http onnxd_api OpenSSL::SSL ZLIB::ZLIB)
-target_include_directories(onnxd_http SYSTEM PRIVATE ${BOOST_INCLUDE_DIR})
-if(ONNXD_SANITIZE)
-  # Boost cannot ask for the compiler's features there, so it is told to assume them all.
-  target_compile_definitions(onnxd_http PRIVATE BOOST_NO_COMPILER_CONFIG)
-endif()
+onnxd_layer(api onnxd_lifecycle ZLIB::ZLIB)
+onnxd_layer(net onnxd_api OpenSSL::SSL)
+onnxd_layer(http onnxd_net)
+foreach(layer onnxd_net onnxd_http)
+  target_include_directories(${layer} SYSTEM PRIVATE ${BOOST_INCLUDE_DIR})
+  if(ONNXD_SANITIZE)
+    # Boost cannot ask for the compiler's features there, so it is told to assume them all.
+    target_compile_definitions(${layer} PRIVATE BOOST_NO_COMPILER_CONFIG)
+  endif()
+endforeach()
 set(HEADER_SET grpc_headers)
-onnxd_layer(grpc onnxd_api gRPC::grpc++)
+onnxd_layer(grpc onnxd_net gRPC::grpc++)
 onnxd_layer(cli onnxd_grpc onnxd_http onnxd_services CLI11::CLI11 indicators::indicators
             ${ZIP_LIBRARY}
             re2::re2)
@@ -50,6 +53,10 @@ if(NOT ONNXD_SANITIZE)
   # Parsing flags takes no time, and optimizing the parser takes a lot.
   set_source_files_properties(cli/command_line.cc PROPERTIES COMPILE_OPTIONS -O0
                               SKIP_PRECOMPILE_HEADERS ON)
+
+  find_library(JEMALLOC_LIBRARY jemalloc REQUIRED)
+  target_link_libraries(onnxd_cli PUBLIC ${JEMALLOC_LIBRARY})
+  set_source_files_properties(cli/allocator.cc PROPERTIES COMPILE_DEFINITIONS ONNXD_JEMALLOC)
 endif()
 
 # The demo model is part of the program, so that `serve --demo` works wherever that is copied.

@@ -17,7 +17,7 @@ namespace onnxd {
 namespace {
 
 // Digests have one length, so the time taken tells nothing of the token's.
-bool Shows(const Caller& caller, std::string_view token) {
+bool HasToken(const Caller& caller, std::string_view token) {
   constexpr std::string_view kScheme = "Bearer ";
   if (token.empty() || !absl::StartsWithIgnoreCase(caller.authorization, kScheme)) return false;
   const auto digest = [](std::string_view text) {
@@ -84,8 +84,8 @@ absl::Status AuthorizeLocal(const AccessOptions& options, const Caller& caller) 
 }  // namespace
 
 absl::Status Authorize(const AccessOptions& options, const Caller& caller, Privilege needed) {
-  if (needed == Privilege::kNone || Shows(caller, options.admin_token)) return absl::OkStatus();
-  const bool has_inference_token = Shows(caller, options.inference_token);
+  if (needed == Privilege::kNone || HasToken(caller, options.admin_token)) return absl::OkStatus();
+  const bool has_inference_token = HasToken(caller, options.inference_token);
   if (needed == Privilege::kAdmin && !options.admin_token.empty()) {
     if (!has_inference_token) return Unauthenticated(caller, "admin");
     return absl::PermissionDeniedError("this call needs the admin token, not the inference token");

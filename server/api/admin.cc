@@ -51,10 +51,11 @@ absl::StatusOr<std::unique_ptr<Upload>> Admin::BeginUpload(const Caller& caller,
 }
 
 absl::StatusOr<v1::UploadModelResponse> Admin::Commit(const Caller& caller, const AdminVerb& verb,
-                                                      std::unique_ptr<Upload> upload) {
+                                                      std::unique_ptr<Upload> upload,
+                                                      const RunControl& control) {
   AuditRecord audit{.action = std::string(verb.audit_name), .model = upload->model_name()};
   const int64_t bytes = upload->bytes();
-  const absl::StatusOr<UploadResult> result = registry_.Commit(std::move(upload));
+  const absl::StatusOr<UploadResult> result = registry_.Commit(std::move(upload), control);
   if (result.ok()) {
     audit.details = absl::StrFormat("verdict=%s version=%d bytes=%d sha256=%s",
                                     VerdictName(result->report.verdict()), result->version, bytes,

@@ -29,7 +29,8 @@ class Admin {
   absl::StatusOr<std::unique_ptr<Upload>> BeginUpload(const Caller& caller, const AdminVerb& verb,
                                                       std::string_view name);
   absl::StatusOr<v1::UploadModelResponse> Commit(const Caller& caller, const AdminVerb& verb,
-                                                 std::unique_ptr<Upload> upload);
+                                                 std::unique_ptr<Upload> upload,
+                                                 const RunControl& control);
 
   // Triton's calls, whose messages are those of inference.proto.
   absl::Status Load(const Caller& caller, std::string_view name, const LoadOverrides& overrides);

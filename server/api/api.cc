@@ -2,7 +2,6 @@
 
 #include <spdlog/spdlog.h>
 
-#include <future>
 #include <optional>
 
 #include "absl/strings/numbers.h"
@@ -12,7 +11,9 @@
 #include "server/api/admin.h"
 #include "server/api/background.h"
 #include "server/api/descriptions.h"
+#include "server/api/transfer_gate.h"
 #include "server/api/version.h"
+#include "server/api/worker_pool.h"
 #include "server/metrics/exposition.h"
 #include "server/scheduler/scheduler.h"
 
@@ -61,6 +62,15 @@ class ServingApi final : public Api {
     scheduler_.Abort();
   }
 
+  void Tick() override {
+    const auto now = std::chrono::steady_clock::now();
+    transfers_.Tick(now);
+    background_.Tick(now);
+  }
+
+  TransferGate& transfers() override { return transfers_; }
+  WorkerPool& codec_threads() override { return codec_threads_; }
+
   absl::Status Authorize(const Caller& caller, Privilege needed) const override {
     absl::Status status = onnxd::Authorize(options_.access, caller, needed);
     if (status.ok()) return status;
@@ -93,27 +103,34 @@ class ServingApi final : public Api {
   }
 
   void Infer(InferRequest request, InferCallback done) override {
-    absl::StatusOr<ModelVersionPtr> model = FindLoaded(request.model_name, request.model_version);
+    absl::StatusOr<ModelVersionPtr> model = Find(request.model_name, request.model_version);
     if (!MayAppear(request.model_name, model.status())) {
       Route(std::move(model), std::move(request), std::move(done));
       return;
     }
     const std::string name = request.model_name;
     const absl::Status waiting = Refresh(name, [this, request = std::move(request), done] {
-      Route(FindLoaded(request.model_name, request.model_version), request, done);
+      Route(Find(request.model_name, request.model_version), request, done);
     });
     if (!waiting.ok()) Route(waiting, {}, std::move(done));
   }
 
+  void AwaitModel(const std::string& name, std::string_view version,
+                  std::function<void(const absl::Status&)> then) override {
+    if (name.empty() || !MayAppear(name, Find(name, version).status()))
+      return then(absl::OkStatus());
+    // Enough for a small model to load.
+    constexpr auto kMaxWait = std::chrono::milliseconds(250);
+    const absl::Status waiting =
+        Refresh(name, [then] { then(absl::OkStatus()); }, Background::Clock::now() + kMaxWait);
+    if (!waiting.ok()) then(waiting);
+  }
+
   absl::StatusOr<ModelVersionPtr> Find(std::string_view name, std::string_view version) override {
-    absl::StatusOr<ModelVersionPtr> model = FindLoaded(name, version);
-    if (!MayAppear(name, model.status())) return model;
-    // This is a network thread, so it waits only as long as a small model takes to load.
-    const auto refreshed = std::make_shared<std::promise<void>>();
-    const std::future<void> future = refreshed->get_future();
-    RETURN_IF_ERROR(Refresh(std::string(name), [refreshed] { refreshed->set_value(); }));
-    future.wait_for(std::chrono::milliseconds(250));
-    return FindLoaded(name, version);
+    ASSIGN_OR_RETURN(const int64_t number, ParseVersion(name, version));
+    absl::StatusOr<ModelVersionPtr> model = registry_->Find(name, number);
+    if (!model.ok() && !started_) return absl::UnavailableError("the server is starting");
+    return model;
   }
 
   absl::StatusOr<bool> ModelReady(std::string_view name, std::string_view version) override {
@@ -180,22 +197,16 @@ class ServingApi final : public Api {
   }
 
  private:
-  absl::StatusOr<ModelVersionPtr> FindLoaded(std::string_view name,
-                                             std::string_view version) const {
-    ASSIGN_OR_RETURN(const int64_t number, ParseVersion(name, version));
-    absl::StatusOr<ModelVersionPtr> model = registry_->Find(name, number);
-    if (!model.ok() && !started_) return absl::UnavailableError("the server is starting");
-    return model;
-  }
-
   // Whether the store has what a lookup missed, as it does just after an upload to another replica.
   bool MayAppear(std::string_view name, const absl::Status& lookup) const {
     return (absl::IsNotFound(lookup) || absl::IsUnavailable(lookup)) && started_ &&
            registry_->ChangedOnDisk(name);
   }
 
-  absl::Status Refresh(const std::string& name, std::function<void()> then) {
-    return background_.RunShared(name, [this, name] { registry_->Refresh(name); }, std::move(then));
+  absl::Status Refresh(const std::string& name, std::function<void()> then,
+                       std::optional<Background::Clock::time_point> deadline = {}) {
+    return background_.RunShared(
+        name, [this, name] { registry_->Refresh(name); }, std::move(then), deadline);
   }
 
   void Route(absl::StatusOr<ModelVersionPtr> found, InferRequest request, InferCallback done) {
@@ -215,6 +226,8 @@ class ServingApi final : public Api {
   std::atomic<bool> draining_ = false;
   mutable absl::Mutex counts_mutex_;
   mutable ServerCounts counts_ ABSL_GUARDED_BY(counts_mutex_);
+  TransferGate transfers_;
+  WorkerPool codec_threads_{std::max(options_.scheduler.threads, 2)};
   // Each uses those before it.
   Scheduler scheduler_;
   std::unique_ptr<Registry> registry_;

@@ -27,6 +27,8 @@ class ServerMetadataResponse;
 namespace onnxd {
 
 class Admin;
+class TransferGate;
+class WorkerPool;
 
 struct ApiOptions {
   RegistryOptions registry;
@@ -51,6 +53,14 @@ class Api {
   // Ends queued and running inference, and refuses more, with UNAVAILABLE.
   virtual void Abort() = 0;
 
+  // Call it about ten times a second.
+  virtual void Tick() = 0;
+
+  // Shared by the transports: the queue of large requests, and the threads that decode and encode
+  // what would take a network thread too long.
+  virtual TransferGate& transfers() = 0;
+  virtual WorkerPool& codec_threads() = 0;
+
   // Comes before any other call. Refused admin calls are logged.
   virtual absl::Status Authorize(const Caller& caller, Privilege needed) const = 0;
 
@@ -64,6 +74,12 @@ class Api {
 
   // Calls `done` once: on another thread or, for a refusal or a very short run, before it returns.
   virtual void Infer(InferRequest request, InferCallback done) = 0;
+  // Comes before a call below that names a model. It calls `then` at once unless the store has a
+  // version that is not loaded yet, as just after an upload to another replica. Then it does so on
+  // another thread, when that has loaded or about 250 ms have passed, or with UNAVAILABLE if too
+  // many are waiting.
+  virtual void AwaitModel(const std::string& name, std::string_view version,
+                          std::function<void(const absl::Status&)> then) = 0;
   // The version that a request would get. NOT_FOUND or UNAVAILABLE if there is none.
   virtual absl::StatusOr<ModelVersionPtr> Find(std::string_view name, std::string_view version) = 0;
   // False for a stored version that is not loaded, and NOT_FOUND for an unknown one.

@@ -1,20 +1,26 @@
-// Work that blocks, kept off the network's threads.
+// Work that blocks for a long time, such as loading a model, kept off the network's threads.
 #pragma once
 
-#include <condition_variable>
+#include <chrono>
+#include <deque>
 #include <functional>
 #include <map>
-#include <mutex>
+#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "absl/base/thread_annotations.h"
 #include "absl/status/status.h"
+#include "absl/synchronization/mutex.h"
 
 namespace onnxd {
 
-// Thread-safe. Both calls give UNAVAILABLE, and drop what they were given, if too much is going on.
+// Thread-safe. Both Run calls give UNAVAILABLE, and drop their arguments, if too much is going on.
 class Background {
  public:
+  using Clock = std::chrono::steady_clock;
+
   // Waits for every task.
   ~Background();
 
@@ -22,18 +28,28 @@ class Background {
   absl::Status Run(std::function<void()> task);
 
   // Calls `then` after a run of `task` that starts after this call. Calls with one key share runs.
+  // With a deadline, the first Tick after it calls `then` if the run has not ended. Deadlines must
+  // come in rising order.
   absl::Status RunShared(const std::string& key, std::function<void()> task,
-                         std::function<void()> then);
+                         std::function<void()> then,
+                         std::optional<Clock::time_point> deadline = {});
+
+  void Tick(Clock::time_point now);
 
  private:
-  absl::Status StartThread(std::function<void()> task);
-  void ServeWaiters(const std::string& key, const std::function<void()>& task);
+  // Empty once it has been called. mutex_ guards it.
+  using Waiter = std::shared_ptr<std::function<void()>>;
 
-  std::mutex mutex_;
-  std::condition_variable ended_;
-  int threads_ = 0;
+  absl::Status StartThread(std::function<void()> task) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ServeWaiters(const std::string& key, const std::function<void()>& task);
+  void CallOnce(const Waiter& waiter);
+  bool IsIdle() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return threads_ == 0; }
+
+  absl::Mutex mutex_;
+  int threads_ ABSL_GUARDED_BY(mutex_) = 0;
   // Has a key for as long as a thread serves it.
-  std::map<std::string, std::vector<std::function<void()>>> waiters_;
+  std::map<std::string, std::vector<Waiter>> waiters_ ABSL_GUARDED_BY(mutex_);
+  std::deque<std::pair<Clock::time_point, Waiter>> deadlines_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace onnxd

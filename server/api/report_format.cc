@@ -131,7 +131,8 @@ std::string SummaryText(const v1::Report& report) {
               ? ""
               : absl::StrCat(", and about ", HumanBytes(summary.activation_bytes()), " a run"))});
   if (summary.flops() > 0) {
-    row("Work", {absl::StrCat("about ", Scaled(summary.flops(), "FLOP"), " with free sizes at 1")});
+    row("Work",
+        {absl::StrCat("about ", Scaled(summary.flops(), "FLOP"), " with dynamic dimensions at 1")});
   }
   row("Batching", {summary.batching().rows_independent()
                        ? "yes: waiting requests may be merged, since rows are independent"

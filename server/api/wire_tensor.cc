@@ -86,9 +86,9 @@ std::string WireName(std::string_view name) {
 std::optional<Shape> ShapeForCount(Shape pattern, int64_t count) {
   if (std::ranges::count(pattern, kUnknown) > 1 && pattern[0] == kUnknown) pattern[0] = 1;
   if (std::ranges::count(pattern, kUnknown) > 1) return std::nullopt;
-  if (auto* const free = std::ranges::find(pattern, kUnknown); free != pattern.end()) {
-    *free = 1;
-    *free = count / std::max<int64_t>(ElementCount(pattern), 1);
+  if (auto* const dynamic = std::ranges::find(pattern, kUnknown); dynamic != pattern.end()) {
+    *dynamic = 1;
+    *dynamic = count / std::max<int64_t>(ElementCount(pattern), 1);
   }
   return pattern;
 }
@@ -138,6 +138,14 @@ absl::StatusOr<Tensor> TensorFromRaw(DType dtype, Dims shape, std::string_view b
   return tensor;
 }
 
+absl::StatusOr<Reservation> ReserveCharacters(std::span<const NamedValue> inputs) {
+  int64_t bytes = 0;
+  for (const NamedValue& input : inputs) {
+    if (input.value.dtype() == DType::kString) bytes += RawSize(input.value.tensor());
+  }
+  return bytes == 0 ? Reservation() : Reservation::Make(bytes);
+}
+
 int64_t RawSize(const Tensor& tensor) {
   if (tensor.dtype() != DType::kString) return tensor.byte_size();
   int64_t size = 0;
@@ -147,15 +155,26 @@ int64_t RawSize(const Tensor& tensor) {
   return size;
 }
 
+void WriteRaw(const Tensor& tensor, char* out) {
+  if (tensor.dtype() != DType::kString) {
+    std::copy_n(tensor.data<char>(), tensor.byte_size(), out);
+    return;
+  }
+  for (const std::string& element : tensor.values<std::string>()) {
+    const auto length = static_cast<uint32_t>(element.size());
+    std::memcpy(out, &length, kLengthBytes);
+    out = std::ranges::copy(element, out + kLengthBytes).out;
+  }
+}
+
 void AppendRaw(const Tensor& tensor, std::string& out) {
   if (tensor.dtype() != DType::kString) {
     out.append(tensor.data<char>(), tensor.byte_size());
     return;
   }
-  for (const std::string& element : tensor.values<std::string>()) {
-    const auto length = static_cast<uint32_t>(element.size());
-    out.append(reinterpret_cast<const char*>(&length), kLengthBytes).append(element);
-  }
+  const size_t start = out.size();
+  out.resize(start + RawSize(tensor));
+  WriteRaw(tensor, &out[start]);
 }
 
 }  // namespace onnxd

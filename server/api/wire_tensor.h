@@ -3,10 +3,13 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "engine/base/memory.h"
+#include "engine/model.h"
 #include "engine/tensor/tensor.h"
 
 namespace onnxd {
@@ -19,8 +22,8 @@ absl::StatusOr<DType> ParseDatatype(std::string_view name);
 // it is, since clients send it back.
 std::string WireName(std::string_view name);
 
-// `pattern` with its free size set to the most that `count` elements fill. A free size in front of
-// another is the batch's, and becomes 1. Nothing if that leaves more than one.
+// `pattern` with its dynamic dimension set to the most that `count` elements fill. If there are
+// several, a leading one is the batch and becomes 1. Nothing if that leaves more than one.
 std::optional<Shape> ShapeForCount(Shape pattern, int64_t count);
 
 // The elements in a shape that a client sent. Refuses negative sizes and absurd shapes.
@@ -32,8 +35,12 @@ absl::StatusOr<Tensor> AllocateWireTensor(DType dtype, Dims shape, int64_t count
 // Checks the shape and the byte count. The tensor borrows `bytes` if they are aligned for its type.
 absl::StatusOr<Tensor> TensorFromRaw(DType dtype, Dims shape, std::string_view bytes);
 
-// AppendRaw adds RawSize bytes.
+// Counts the characters of the string tensors among `inputs`, which the tensors themselves do not.
+absl::StatusOr<Reservation> ReserveCharacters(std::span<const NamedValue> inputs);
+
+// WriteRaw and AppendRaw write RawSize bytes.
 int64_t RawSize(const Tensor& tensor);
+void WriteRaw(const Tensor& tensor, char* out);
 void AppendRaw(const Tensor& tensor, std::string& out);
 
 }  // namespace onnxd

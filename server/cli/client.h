@@ -1,4 +1,4 @@
-// The subcommands' way to a server, over gRPC.
+// The gRPC client that the subcommands use.
 #pragma once
 
 #include <cstdint>

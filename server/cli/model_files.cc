@@ -12,8 +12,8 @@
 namespace onnxd {
 namespace {
 
-// What is missing is left for the check to report. A link out of the folder is not followed, or a
-// downloaded model could have any of the user's files sent along.
+// Missing files are left for the check to report. A link out of the folder is not followed, since a
+// downloaded model could use one to upload any of the user's files.
 void AddIfPresent(const Path& folder, const Path& name, ModelFiles& files) {
   std::error_code error;
   const Path real = std::filesystem::canonical(folder / name, error);

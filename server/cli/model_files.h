@@ -9,7 +9,7 @@
 
 namespace onnxd {
 
-// Each file here, by its path in an upload.
+// Maps a file's path within the upload to its local path.
 using ModelFiles = std::map<std::string, Path>;
 
 // A file brings its external data. A model's folder, or the newest version in it, also brings

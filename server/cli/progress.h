@@ -5,7 +5,7 @@
 
 namespace onnxd {
 
-// A bar on standard error, if that is a terminal. It leaves nothing behind.
+// A progress bar on standard error, if that is a terminal. It is erased at the end.
 class Progress {
  public:
   explicit Progress(int64_t total_bytes);

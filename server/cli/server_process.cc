@@ -1,20 +1,20 @@
 #include "server/cli/server_process.h"
 
-#include <malloc.h>
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include <csignal>
-#include <cstdio>
 #include <future>
 #include <iostream>
+#include <optional>
 
 #include "engine/base/memory.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/api/address.h"
 #include "server/api/version.h"
+#include "server/cli/allocator.h"
 #include "server/cli/demo.h"
 #include "server/common/json_writer.h"
 #include "server/grpc/grpc_server.h"
@@ -27,7 +27,7 @@ namespace {
 
 using std::chrono::milliseconds;
 
-// Made before any thread starts, so that only Wait receives SIGTERM and SIGINT.
+// Must be made before any thread starts, so that only Wait receives SIGTERM and SIGINT.
 class StopSignals {
  public:
   StopSignals() {
@@ -57,12 +57,6 @@ void RaiseDescriptorLimit() {
     setrlimit(RLIMIT_NOFILE, &limit);
   }
 }
-
-// glibc gives each new thread a heap of its own, up to eight for every CPU of the host, and each
-// heap keeps as much as it once needed. Requests wander over gRPC's pool, so the process would grow
-// by a few requests' worth for every thread that ever took one. One heap for each thread that may
-// run at once is enough to keep them from waiting for each other. Call it before threads start.
-void LimitHeaps(int threads) { mallopt(M_ARENA_MAX, threads); }
 
 // The listeners that the settings allow.
 class Listeners {
@@ -129,54 +123,64 @@ absl::Status Announce(const ServeSettings& s, const std::map<std::string, int>& 
   return ReplaceFile(s.port_file, json.EndObject().Take() + "\n", s.port_file + ".tmp");
 }
 
-// Loads and runs may be under way that cannot be interrupted. The store is safe at any moment.
-[[noreturn]] void ExitNow(int code) {
-  spdlog::info("stopped");
-  std::fflush(nullptr);
-  _exit(code);
+void LogEnd(const absl::Status& status) {
+  status.ok() ? spdlog::info("stopped") : spdlog::error("{}", status.message());
+  FlushLog();
+}
+
+// For when a load or a run cannot be interrupted. The store is safe at any moment.
+[[noreturn]] void ExitNow(const absl::Status& status) {
+  LogEnd(status);
+  _exit(status.ok() ? 0 : 1);
 }
 
 class Server {
  public:
-  explicit Server(ServeSettings& settings) : settings_(settings) {}
+  Server(ServeSettings& settings, const StopSignals& signals)
+      : settings_(settings), signals_(signals) {}
 
   absl::Status Run() {
     RETURN_IF_ERROR(CompleteSettings(settings_));
-    LimitHeaps(settings_.api.scheduler.threads);
-    settings_.api.registry.load.threads =
-        std::make_shared<ThreadPool>(settings_.api.scheduler.threads);
+    const int threads = settings_.api.scheduler.threads;
+    settings_.api.registry.load.threads = std::make_shared<ThreadPool>(threads);
     spdlog::info("onnxd {}: {}, a memory budget of {}, models in {}", ServerVersion(),
-                 Counted(settings_.api.scheduler.threads, "thread"), HumanBytes(MemoryBudget()),
+                 Counted(threads, "thread"), HumanBytes(MemoryBudget()),
                  settings_.api.registry.root);
     ASSIGN_OR_RETURN(api_, Api::Create(settings_.api));
-    absl::Status status = listeners_.Start(*api_, settings_.transport);
+    absl::Status status = listeners_->Start(*api_, settings_.transport);
     if (status.ok()) status = LoadModels();
-    if (status.ok()) {
-      listeners_.Tick();
-      status = Announce(settings_, listeners_.ports());
-    }
-    if (status.ok()) Drain(ServeUntil(std::chrono::steady_clock::time_point::max()));
-    Stop();
+    if (status.ok()) status = Announce(settings_, listeners_->ports());
+    if (status.ok()) Drain(ServeUntil(Clock::time_point::max()));
+    FinishCalls(status);
+    StopThreads(status);
     return status;
   }
 
  private:
-  static constexpr milliseconds kTick{200};
+  using Clock = std::chrono::steady_clock;
+  static constexpr milliseconds kTick{100};
+
+  void Tick() {
+    api_->Tick();
+    listeners_->Tick();
+    PurgeIfNearBudget();
+  }
 
   absl::Status LoadModels() {
     auto loading = std::async(std::launch::async, [this] { return api_->Start(); });
     while (loading.wait_for(kTick) != std::future_status::ready) {
-      if (signals_.Wait(milliseconds(0)) != 0) ExitNow(0);
+      if (signals_.Wait(milliseconds(0)) != 0) ExitNow(absl::OkStatus());
+      Tick();
     }
     const absl::Status status = loading.get();
     return settings_.exit_on_error ? status : absl::OkStatus();
   }
 
   // Gives the signal that ended it sooner, or 0.
-  int ServeUntil(std::chrono::steady_clock::time_point end) {
+  int ServeUntil(Clock::time_point end) {
     for (milliseconds left = kTick; left.count() > 0;) {
-      listeners_.Tick();
-      left = std::chrono::ceil<milliseconds>(end - std::chrono::steady_clock::now());
+      Tick();
+      left = std::chrono::ceil<milliseconds>(end - Clock::now());
       if (const int signal = signals_.Wait(std::clamp(left, {}, kTick))) return signal;
     }
     return 0;
@@ -188,41 +192,55 @@ class Server {
     if (signal != SIGTERM) return;
     spdlog::info("SIGTERM: unready now, and serving for {} s more",
                  std::chrono::duration<double>(settings_.drain_time).count());
-    ServeUntil(std::chrono::steady_clock::now() + settings_.drain_time);
+    ServeUntil(Clock::now() + settings_.drain_time);
   }
 
-  void Stop() {
-    // Time for the answers of aborted requests to go out, and then for the threads to end.
-    constexpr milliseconds kLastWords{500};
-    constexpr milliseconds kPatience{3000};
+  // Closes the ports, and waits for the calls in progress until the exit timeout.
+  void FinishCalls(const absl::Status& status) {
+    // After the timeout: the time for aborted calls to be answered, and for connections to close.
+    constexpr milliseconds kAnswerTime{500};
+    constexpr milliseconds kCloseTime{50};
     const auto deadline = std::chrono::system_clock::now() + settings_.exit_timeout;
     auto closing =
-        std::async(std::launch::async, [&] { listeners_.Shutdown(deadline + kLastWords); });
-    while (closing.wait_for(milliseconds(20)) != std::future_status::ready) {
-      const auto now = std::chrono::system_clock::now();
-      if (now >= deadline) api_->Abort();
-      if (now >= deadline + kPatience || signals_.Wait(milliseconds(0)) == SIGINT) ExitNow(0);
+        std::async(std::launch::async, [&] { listeners_->Shutdown(deadline + kAnswerTime); });
+    std::optional<Clock::time_point> aborted;
+    while (closing.wait_for(milliseconds(10)) != std::future_status::ready) {
+      if (!aborted && std::chrono::system_clock::now() >= deadline) {
+        api_->Abort();
+        aborted = Clock::now();
+      }
+      const bool is_late = aborted && Clock::now() >= *aborted + kAnswerTime + kCloseTime;
+      if (is_late || signals_.Wait(milliseconds(0)) == SIGINT) ExitNow(status);
+      Tick();
     }
-    api_->Abort();
+  }
+
+  // No client waits for what is still running, so it is not worth more than a moment.
+  void StopThreads(const absl::Status& status) {
+    constexpr milliseconds kMaxTime{250};
+    auto stopping = std::async(std::launch::async, [this] {
+      api_->Abort();
+      listeners_.reset();
+      api_.reset();
+    });
+    if (stopping.wait_for(kMaxTime) != std::future_status::ready) ExitNow(status);
   }
 
   ServeSettings& settings_;
-  StopSignals signals_;
+  const StopSignals& signals_;
   std::unique_ptr<Api> api_;
-  Listeners listeners_;
+  std::unique_ptr<Listeners> listeners_ = std::make_unique<Listeners>();
 };
 
 }  // namespace
 
 int RunServer(ServeSettings& settings) {
+  const StopSignals signals;
   SetUpLogging(settings.log);
   RaiseDescriptorLimit();
-  if (const absl::Status status = Server(settings).Run(); !status.ok()) {
-    spdlog::error("{}", status.message());
-    return 1;
-  }
-  spdlog::info("stopped");
-  return 0;
+  const absl::Status status = Server(settings, signals).Run();
+  LogEnd(status);
+  return status.ok() ? 0 : 1;
 }
 
 }  // namespace onnxd

@@ -42,6 +42,7 @@ class JsonWriter {
     return *this;
   }
 
+  void Reserve(size_t bytes) { text_.reserve(bytes); }
   const std::string& text() const { return text_; }
   std::string Take() { return std::move(text_); }
 

@@ -18,6 +18,7 @@ class UploadStream final : public Stream {
       : api_(api),
         context_(call.context),
         caller_(call.caller),
+        options_(call.options),
         verb_(verb),
         http_port_(http_port) {}
 
@@ -26,9 +27,10 @@ class UploadStream final : public Stream {
     Read();
   }
 
-  void ExpireIfStalled(std::chrono::milliseconds limit) override {
+  void Tick() override {
+    const std::chrono::milliseconds limit = options_.idle_timeout;
     const absl::MutexLock lock(mutex_);
-    if (!receiving_ || Clock::now() - last_progress_ < limit) return;
+    if (limit.count() == 0 || !receiving_ || Clock::now() - last_progress_ < limit) return;
     End(absl::DeadlineExceededError(
         absl::StrFormat("nothing came for %g s (--idle-timeout-seconds)",
                         limit / std::chrono::duration<double>(1))));
@@ -55,7 +57,8 @@ class UploadStream final : public Stream {
 
   absl::Status AppendChunk() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     v1::UploadModelRequest request;
-    ASSIGN_OR_RETURN(const Reservation memory, Parse(incoming_, request));
+    ASSIGN_OR_RETURN(const Reservation memory,
+                     Parse(incoming_, request, MaxMessageBytes(options_.max_request_bytes)));
     if (upload_ == nullptr) {
       total_bytes_ = request.total_bytes();
       ASSIGN_OR_RETURN(upload_, api_.admin().BeginUpload(caller_, verb_, request.name()));
@@ -91,6 +94,8 @@ class UploadStream final : public Stream {
     End(status);
   }
 
+  void OnCancel() override { cancelled_ = true; }
+
   void Commit() {
     std::unique_ptr<Upload> upload;
     {
@@ -98,21 +103,20 @@ class UploadStream final : public Stream {
       upload = std::move(upload_);
     }
     absl::StatusOr<v1::UploadModelResponse> result =
-        api_.admin().Commit(caller_, verb_, std::move(upload));
-    if (!result.ok()) {
-      Finish(ToGrpc(result.status()));
-      return;
-    }
-    if (verb_.kind == AdminVerb::Kind::kUpload) {
-      result->set_http_port(http_port_);
-      outgoing_ = Serialize(*result);
-    } else {
-      v1::CheckModelResponse checked;
-      checked.mutable_report()->Swap(result->mutable_report());
-      checked.set_http_port(http_port_);
-      outgoing_ = Serialize(checked);
-    }
+        api_.admin().Commit(caller_, verb_, std::move(upload), {.cancelled = &cancelled_});
+    absl::StatusOr<ByteBuffer> reply = result.ok() ? Encode(*result) : result.status();
+    if (!reply.ok()) return Finish(ToGrpc(reply.status()));
+    outgoing_.Swap(&*reply);
     StartWriteAndFinish(&outgoing_, {}, grpc::Status::OK);
+  }
+
+  absl::StatusOr<ByteBuffer> Encode(v1::UploadModelResponse& result) const {
+    result.set_http_port(http_port_);
+    if (verb_.kind == AdminVerb::Kind::kUpload) return Serialize(result);
+    v1::CheckModelResponse checked;
+    checked.mutable_report()->Swap(result.mutable_report());
+    checked.set_http_port(http_port_);
+    return Serialize(checked);
   }
 
   void End(const absl::Status& status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
@@ -124,10 +128,12 @@ class UploadStream final : public Stream {
   Api& api_;
   grpc::CallbackServerContext& context_;
   const Caller caller_;
+  const TransportOptions& options_;
   const AdminVerb& verb_;
   const int http_port_;
   ByteBuffer incoming_;
   ByteBuffer outgoing_;
+  std::atomic<bool> cancelled_ = false;
 
   absl::Mutex mutex_;
   bool receiving_ ABSL_GUARDED_BY(mutex_) = true;
@@ -149,12 +155,13 @@ void AddAdminService(Api& api, int http_port, Router& router) {
       continue;
     }
     router.AddSimple(path, verb.privilege,
-                     [&api, &verb](const Caller& caller, ByteBuffer& in, ByteBuffer& out) {
+                     [&api, &verb](const RpcCall& call, ByteBuffer& in, ByteBuffer& out) {
                        const auto request = verb.NewRequest();
                        const auto response = verb.NewResponse();
-                       ASSIGN_OR_RETURN(const Reservation memory, Parse(in, *request));
-                       RETURN_IF_ERROR(api.admin().Call(caller, verb, *request, *response));
-                       out = Serialize(*response);
+                       ASSIGN_OR_RETURN(const Reservation memory,
+                                        Parse(in, *request, call.options.max_request_bytes));
+                       RETURN_IF_ERROR(api.admin().Call(call.caller, verb, *request, *response));
+                       ASSIGN_OR_RETURN(out, Serialize(*response));
                        return absl::OkStatus();
                      });
   }

@@ -1,12 +1,12 @@
 #include "server/grpc/grpc_server.h"
 
-#include <grpcpp/health_check_service_interface.h>
-#include <grpcpp/security/tls_credentials_options.h>
+#include <grpcpp/passive_listener.h>
 
 #include <algorithm>
 #include <limits>
 
-#include "server/api/address.h"
+#include "absl/synchronization/mutex.h"
+#include "server/grpc/grpc_connection.h"
 #include "server/grpc/router.h"
 
 namespace onnxd {
@@ -14,22 +14,16 @@ namespace {
 
 constexpr int kIntMax = std::numeric_limits<int>::max();
 
-absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> Credentials(const TlsOptions& tls) {
-  namespace security = grpc::experimental;
-  if (tls.certificate_file.empty()) return grpc::InsecureServerCredentials();
-  constexpr unsigned kRereadSeconds = 1;
-  const auto files = std::make_shared<security::FileWatcherCertificateProvider>(
-      tls.key_file, tls.certificate_file, tls.client_ca_file, kRereadSeconds);
-  RETURN_IF_ERROR(At("the TLS files", files->ValidateCredentials()));
-  ASSIGN_OR_RETURN(auto options, security::TlsServerCredentialsOptions::Create(files));
-  if (!tls.client_ca_file.empty()) {
-    options.set_root_certificate_provider(files);
-    options.set_cert_request_type(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  }
-  return security::TlsServerCredentials(options);
+std::shared_ptr<FlowControl> NewFlowControl(Api& api, const TransportOptions& options) {
+  // The 256 requests that may wait for their turn then hold an eighth of the budget.
+  const int64_t initial_window = std::clamp<int64_t>(MemoryBudget() / 2048, 64 << 10, 4 << 20);
+  return std::make_shared<FlowControl>(api.transfers(), initial_window,
+                                       MaxMessageBytes(options.max_request_bytes),
+                                       options.max_request_bytes);
 }
 
-void Configure(grpc::ServerBuilder& builder, const TransportOptions& options) {
+void Configure(grpc::ServerBuilder& builder, const TransportOptions& options,
+               const FlowControl& flow) {
   const auto set_time = [&](const char* key, std::chrono::milliseconds time) {
     if (time.count() > 0)
       builder.AddChannelArgument(key, int(std::min<int64_t>(time.count(), kIntMax)));
@@ -42,71 +36,90 @@ void Configure(grpc::ServerBuilder& builder, const TransportOptions& options) {
   set_time(GRPC_ARG_KEEPALIVE_TIME_MS, std::chrono::minutes(2));
   set_time(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, std::chrono::seconds(1));
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
-  // With this on, a second server would silently take half of the first one's connections.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  // gRPC's own refusal cannot name the setting, so it comes only well past it. The floor leaves
-  // room for an upload's chunks.
-  constexpr int64_t kFloorBytes = 8 << 20;
-  const int64_t largest = std::clamp<int64_t>(
-      std::min<int64_t>(options.max_request_bytes, kIntMax) / 4 * 5, kFloorBytes, kIntMax);
-  builder.SetMaxReceiveMessageSize(largest);
-
-  // Messages that are still arriving are in gRPC's buffers, outside the budget.
-  grpc::ResourceQuota quota;
-  quota.Resize(std::max(largest / 2 * 3, MemoryBudget() / 4));
-  builder.SetResourceQuota(quota);
+  builder.SetMaxReceiveMessageSize(static_cast<int>(flow.max_message_bytes));
+  // FlowThrottle needs a window and a frame size that the library does not tune.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES,
+                             static_cast<int>(flow.initial_window));
+  // Parse decompresses instead, within the memory budget.
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0);
+  // Clients queue further calls themselves.
+  const int64_t max_streams =
+      std::clamp<int64_t>(MemoryBudget() / 8 / FlowThrottle::kStreamBytes, 512, 16384);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, static_cast<int>(max_streams));
 }
 
-class Listener final : public GrpcServer {
+class Server final : public GrpcServer {
  public:
-  Listener(Api& api, const TransportOptions& options, int http_port)
-      : api_(api), options_(options), router_(api, options.max_request_bytes) {
+  Server(Api& api, const TransportOptions& options, int http_port)
+      : options_(options), flow_(NewFlowControl(api, options)), router_(api, options) {
     AddInferenceService(api, router_);
     AddAdminService(api, http_port, router_);
+    AddHealthService(api, router_);
     AddReflectionService(router_);
   }
 
+  ~Server() override { Server::Shutdown({}); }
+
   absl::Status Listen() {
-    ASSIGN_OR_RETURN(auto credentials, Credentials(options_.tls));
-    grpc::EnableDefaultHealthCheckService(true);
     grpc::ServerBuilder builder;
-    Configure(builder, options_);
-    const std::string address = JoinHostPort(options_.host, options_.grpc_port);
-    builder.AddListeningPort(address, std::move(credentials), &port_);
+    Configure(builder, options_, *flow_);
     builder.RegisterService(&router_);
-    server_ = builder.BuildAndStart();
-    if (server_ == nullptr) return absl::UnavailableError("cannot listen for gRPC on " + address);
-    SetHealth(api_.Ready());
+    {
+      const absl::MutexLock lock(mutex_);
+      // net::Listener does the TLS.
+      builder.experimental().AddPassiveListener(grpc::InsecureServerCredentials(),
+                                                passive_listener_);
+      server_ = builder.BuildAndStart();
+    }
+    if (server_ == nullptr) return absl::UnavailableError("cannot start the gRPC library's server");
+    const auto connect = [this](std::unique_ptr<net::Socket> socket) {
+      return NewGrpcConnection(std::move(socket), flow_, std::bind_front(&Server::Accept, this));
+    };
+    ASSIGN_OR_RETURN(listener_, net::Listener::Start(options_, net::Port::kGrpc, connect));
     return absl::OkStatus();
   }
 
-  int port() const override { return port_; }
+  int port() const override { return listener_->port(); }
 
   void Tick() override {
-    if (const bool ready = api_.Ready(); ready != healthy_) SetHealth(ready);
-    if (options_.idle_timeout.count() == 0) return;
-    for (const auto& stream : router_.OpenStreams()) stream->ExpireIfStalled(options_.idle_timeout);
+    // Buffers also fill for a moment when many requests wait to be parsed.
+    constexpr auto kShedAfter = std::chrono::milliseconds(500);
+    for (const auto& stream : router_.OpenStreams()) stream->Tick();
+    const net::Clock::time_point now = net::Clock::now();
+    if (!ReceiveBuffersAreFull(*flow_)) last_had_space_ = now;
+    if (now - last_had_space_ >= kShedAfter) ShedLargestBuffer(listener_->Connections());
   }
 
   void Shutdown(std::chrono::system_clock::time_point deadline) override {
-    for (const auto& stream : router_.OpenStreams()) stream->Drain();
+    if (listener_ == nullptr) return;
+    listener_->StopAccepting();
+    {
+      const absl::MutexLock lock(mutex_);
+      passive_listener_.reset();
+    }
+    router_.Drain();
     server_->Shutdown(deadline);
+    listener_->AwaitConnections(deadline);
   }
 
  private:
-  void SetHealth(bool healthy) {
-    healthy_ = healthy;
-    for (const char* service : {"", "inference.GRPCInferenceService"}) {
-      server_->GetHealthCheckService()->SetServingStatus(service, healthy);
-    }
+  // An endpoint that the library does not take closes its connection.
+  void Accept(std::unique_ptr<GrpcEndpoint> endpoint) {
+    const absl::MutexLock lock(mutex_);
+    if (passive_listener_ == nullptr) return;
+    passive_listener_->AcceptConnectedEndpoint(std::move(endpoint)).IgnoreError();
   }
 
-  Api& api_;
   const TransportOptions options_;
+  const std::shared_ptr<FlowControl> flow_;
   Router router_;
   std::unique_ptr<grpc::Server> server_;
-  int port_ = 0;
-  bool healthy_ = false;
+  absl::Mutex mutex_;
+  // Null once the server is stopping.
+  std::unique_ptr<grpc::experimental::PassiveListener> passive_listener_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<net::Listener> listener_;
+  net::Clock::time_point last_had_space_ = net::Clock::now();
 };
 
 }  // namespace
@@ -114,9 +127,9 @@ class Listener final : public GrpcServer {
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(Api& api,
                                                               const TransportOptions& options,
                                                               int http_port) {
-  auto listener = std::make_unique<Listener>(api, options, http_port);
-  RETURN_IF_ERROR(listener->Listen());
-  return listener;
+  auto server = std::make_unique<Server>(api, options, http_port);
+  RETURN_IF_ERROR(server->Listen());
+  return server;
 }
 
 }  // namespace onnxd

@@ -19,8 +19,7 @@ class GrpcServer {
   virtual ~GrpcServer() = default;
 
   virtual int port() const = 0;
-  // Makes the health service say what Api::Ready says, and ends stalled uploads. Call it a few
-  // times a second.
+  // Updates health watches, and ends stalled uploads. Call it about ten times a second.
   virtual void Tick() = 0;
   // Stops listening, ends streams once they are answered, and waits for the calls in progress.
   // Those that are left at the deadline are cancelled.

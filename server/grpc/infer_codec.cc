@@ -138,25 +138,29 @@ class SliceWriter {
     return {bytes.data(), CodedOutputStream::WriteVarint64ToArray(length, end)};
   }
 
-  explicit SliceWriter(std::string start) : pending_(std::move(start)) {}
+  explicit SliceWriter(grpc::Slice start) { slices_.push_back(std::move(start)); }
 
-  void AddRawField(int number, const Tensor& tensor) {
+  absl::Status AddRawField(int number, const Tensor& tensor) {
     constexpr int64_t kShareFromBytes = 8192;
-    pending_ += FieldHeader(number, RawSize(tensor));
-    if (tensor.dtype() == DType::kString || tensor.byte_size() < kShareFromBytes) {
-      AppendRaw(tensor, pending_);
-      return;
+    const int64_t size = RawSize(tensor);
+    const std::string header = FieldHeader(number, size);
+    if (tensor.dtype() == DType::kString || size < kShareFromBytes) {
+      ASSIGN_OR_RETURN(grpc::Slice slice, AllocateSlice(std::ssize(header) + size));
+      auto* out = reinterpret_cast<char*>(const_cast<uint8_t*>(slice.begin()));
+      WriteRaw(tensor, std::ranges::copy(header, out).out);
+      slices_.push_back(std::move(slice));
+      return absl::OkStatus();
     }
-    Flush();
+    slices_.emplace_back(header);
     auto* kept = new Tensor(tensor);
     slices_.emplace_back(
         kept->mutable_data(), kept->byte_size(),
         [](void* owner) { delete static_cast<Tensor*>(owner); }, kept);
+    return absl::OkStatus();
   }
 
   // With a number above 0, all that was written becomes that field of an outer message.
   absl::StatusOr<grpc::ByteBuffer> Finish(int outer_field) {
-    Flush();
     int64_t size = 0;
     for (const grpc::Slice& slice : slices_) size += slice.size();
     if (size >= std::numeric_limits<int32_t>::max()) {
@@ -168,12 +172,6 @@ class SliceWriter {
   }
 
  private:
-  void Flush() {
-    if (!pending_.empty()) slices_.emplace_back(pending_);
-    pending_.clear();
-  }
-
-  std::string pending_;
   std::vector<grpc::Slice> slices_;
 };
 
@@ -187,6 +185,19 @@ bool AnswersRaw(const ModelInferRequest& request, const InferResponse& response)
   }
   return request.inputs().empty() || !request.raw_input_contents().empty() ||
          bytes > kMaxTypedBytes;
+}
+
+// The memory that the outputs take once copied into typed fields.
+int64_t TypedFieldBytes(const InferResponse& response) {
+  int64_t bytes = 0;
+  for (const InferOutput& output : response.outputs) {
+    const Tensor& tensor = output.tensor;
+    // Narrow integers become 32-bit ones, and each string is an object of its own.
+    constexpr int64_t kStringBytes = 64;
+    bytes += tensor.dtype() == DType::kString ? RawSize(tensor) + kStringBytes * tensor.size()
+                                              : std::max(tensor.byte_size(), 4 * tensor.size());
+  }
+  return bytes;
 }
 
 void MarkFinal(ModelInferResponse& message) {
@@ -205,6 +216,8 @@ InferRequest DecodeRequest(const ModelInferRequest& message) {
 absl::StatusOr<grpc::ByteBuffer> EncodeResponse(const ModelInferRequest& request,
                                                 const InferResponse& response, bool in_stream) {
   const bool raw = AnswersRaw(request, response);
+  ASSIGN_OR_RETURN(const Reservation memory,
+                   Reservation::Make(raw ? 0 : TypedFieldBytes(response)));
   ModelInferResponse message;
   message.set_model_name(response.model->name);
   message.set_model_version(absl::StrCat(response.model->version));
@@ -226,17 +239,20 @@ absl::StatusOr<grpc::ByteBuffer> EncodeResponse(const ModelInferRequest& request
           ->Add(tensor.data<T>(), tensor.data<T>() + tensor.size());
     });
   }
-  SliceWriter writer(message.SerializeAsString());
+  ASSIGN_OR_RETURN(grpc::Slice head, SerializeToSlice(message));
+  SliceWriter writer(std::move(head));
   if (raw) {
     for (const InferOutput& output : response.outputs) {
-      writer.AddRawField(ModelInferResponse::kRawOutputContentsFieldNumber, output.tensor);
+      RETURN_IF_ERROR(
+          writer.AddRawField(ModelInferResponse::kRawOutputContentsFieldNumber, output.tensor));
     }
   }
   return writer.Finish(in_stream ? inference::ModelStreamInferResponse::kInferResponseFieldNumber
                                  : 0);
 }
 
-grpc::ByteBuffer EncodeStreamError(const ModelInferRequest& request, const absl::Status& error) {
+absl::StatusOr<grpc::ByteBuffer> EncodeStreamError(const ModelInferRequest& request,
+                                                   const absl::Status& error) {
   inference::ModelStreamInferResponse message;
   message.set_error_message(Printable(error.message()));
   message.mutable_infer_response()->set_id(request.id());

@@ -16,11 +16,11 @@ namespace onnxd {
 InferRequest DecodeRequest(const inference::ModelInferRequest& message);
 
 // A ModelInferResponse or, `in_stream`, the ModelStreamInferResponse around it. The bytes share
-// the elements of large outputs.
+// the elements of large outputs, and count against the memory budget until they are freed.
 absl::StatusOr<grpc::ByteBuffer> EncodeResponse(const inference::ModelInferRequest& request,
                                                 const InferResponse& response, bool in_stream);
 
-grpc::ByteBuffer EncodeStreamError(const inference::ModelInferRequest& request,
-                                   const absl::Status& error);
+absl::StatusOr<grpc::ByteBuffer> EncodeStreamError(const inference::ModelInferRequest& request,
+                                                   const absl::Status& error);
 
 }  // namespace onnxd

@@ -60,31 +60,33 @@ class ReflectionStream final : public Stream {
 
   // Tools keep this stream open for as long as they run. One that is being answered is left alone.
   void Drain() override {
-    if (TakeTurn()) Finish({grpc::StatusCode::UNAVAILABLE, "the server is stopping"});
+    if (ClaimCall()) Finish({grpc::StatusCode::UNAVAILABLE, "the server is stopping"});
   }
 
  private:
   void Read() {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
     StartRead(&bytes_);
     reading_ = true;
   }
 
   // Of a read's end and Drain, only the first may go on with the call.
-  bool TakeTurn() {
-    const std::lock_guard lock(mutex_);
+  bool ClaimCall() {
+    const absl::MutexLock lock(mutex_);
     return std::exchange(reading_, false);
   }
 
   void OnReadDone(bool ok) override {
-    if (!TakeTurn()) return;
+    if (!ClaimCall()) return;
     if (!ok) return Finish(grpc::Status::OK);
     reflection::ServerReflectionRequest request;
-    const absl::StatusOr<Reservation> memory = Parse(bytes_, request);
+    const absl::StatusOr<Reservation> memory = Parse(bytes_, request, kMaxProbeBytes);
     if (!memory.ok()) return Finish(ToGrpc(memory.status()));
     reflection::ServerReflectionResponse response;
     Answer(request, response);
-    bytes_ = Serialize(response);
+    absl::StatusOr<grpc::ByteBuffer> reply = Serialize(response);
+    if (!reply.ok()) return Finish(ToGrpc(reply.status()));
+    bytes_.Swap(&*reply);
     StartWrite(&bytes_);
   }
 
@@ -95,8 +97,8 @@ class ReflectionStream final : public Stream {
   }
 
   grpc::ByteBuffer bytes_;
-  std::mutex mutex_;
-  bool reading_ = false;  // Guarded by mutex_.
+  absl::Mutex mutex_;
+  bool reading_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace

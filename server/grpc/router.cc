@@ -27,12 +27,13 @@ grpc::ServerUnaryReactor* Finished(grpc::CallbackServerContext& context,
   return reactor;
 }
 
-// From "ipv4:127.0.0.1:5000" or "ipv6:%5B::1%5D:5000".
-std::string PeerAddress(std::string_view uri) {
+}  // namespace
+
+std::string PeerOf(const grpc::CallbackServerContext& context) {
+  // "ipv4:127.0.0.1:5000" or "ipv6:%5B::1%5D:5000".
+  const std::string uri = context.peer();
   return absl::StrReplaceAll(uri.substr(uri.find(':') + 1), {{"%5B", "["}, {"%5D", "]"}});
 }
-
-}  // namespace
 
 std::string_view RpcCall::Header(std::string_view key) const {
   const auto& metadata = context.client_metadata();
@@ -41,23 +42,17 @@ std::string_view RpcCall::Header(std::string_view key) const {
   return {found->second.data(), found->second.size()};
 }
 
-absl::Status CheckSize(const ByteBuffer& request, int64_t max_request_bytes) {
-  if (std::cmp_less_equal(request.Length(), max_request_bytes)) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      absl::StrFormat("expected a request of at most %d bytes (--max-request-bytes), but got %d",
-                      max_request_bytes, request.Length()));
-}
-
 void Stream::OnDone() {
   const std::shared_ptr<Stream> self = shared_from_this();
-  const std::lock_guard lock(router_->mutex_);
+  OnEnded();
+  const absl::MutexLock lock(router_->mutex_);
   router_->streams_.erase(this);
 }
 
 absl::Status Router::Admit(RpcCall& call, Privilege needed) const {
   call.caller.authorization = call.Header("authorization");
   if (needed == Privilege::kAdmin) {
-    call.caller.peer = PeerAddress(call.context.peer());
+    call.caller.peer = PeerOf(call.context);
     // Only a browser sets this, through TLS or a gRPC-Web proxy.
     call.caller.origin = call.Header("origin");
   }
@@ -75,9 +70,8 @@ void Router::Register(std::string path, grpc::internal::RpcMethod::RpcType type,
 void Router::AddRaw(std::string path, Privilege needed, UnaryHandler handler) {
   auto start = [this, needed, handler = std::move(handler)](grpc::CallbackServerContext* context,
                                                             const ByteBuffer* in, ByteBuffer* out) {
-    RpcCall call{*context, {}, max_request_bytes_};
-    absl::Status status = Admit(call, needed);
-    if (status.ok()) status = CheckSize(*in, max_request_bytes_);
+    RpcCall call{*context, {}, options_};
+    const absl::Status status = Admit(call, needed);
     if (!status.ok()) return Finished(*context, status);
     // The buffer is this call's own, and emptying it frees a large request early.
     return handler(call, *const_cast<ByteBuffer*>(in), *out);
@@ -91,12 +85,11 @@ void Router::AddSimple(std::string path, Privilege needed, SimpleHandler handler
       std::move(path), needed,
       [this, needed, handler = std::move(handler)](RpcCall& call, ByteBuffer& in, ByteBuffer& out) {
         if (needed != Privilege::kAdmin) {
-          return Finished(call.context, handler(call.caller, in, out));
+          return Finished(call.context, handler(call, in, out));
         }
         grpc::ServerUnaryReactor* reactor = call.context.DefaultReactor();
-        const absl::Status started = api_.InBackground([&, reactor, caller = call.caller] {
-          reactor->Finish(ToGrpc(handler(caller, in, out)));
-        });
+        const absl::Status started = api_.InBackground(
+            [&, reactor, call] { reactor->Finish(ToGrpc(handler(call, in, out))); });
         if (!started.ok()) reactor->Finish(ToGrpc(started));
         return reactor;
       });
@@ -104,14 +97,15 @@ void Router::AddSimple(std::string path, Privilege needed, SimpleHandler handler
 
 void Router::AddStream(std::string path, Privilege needed, StreamHandler handler) {
   auto start = [this, needed, handler = std::move(handler)](grpc::CallbackServerContext* context) {
-    RpcCall call{*context, {}, max_request_bytes_};
+    RpcCall call{*context, {}, options_};
     const absl::Status status = Admit(call, needed);
     const std::shared_ptr<Stream> stream =
         status.ok() ? handler(call) : std::make_shared<RefusedStream>(status);
     stream->router_ = this;
     stream->Begin();
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
     streams_[stream.get()] = stream;
+    if (draining_) stream->Drain();
     return stream.get();
   };
   // A stream of requests with one response is the same on the wire.
@@ -121,9 +115,17 @@ void Router::AddStream(std::string path, Privilege needed, StreamHandler handler
 
 std::vector<std::shared_ptr<Stream>> Router::OpenStreams() const {
   std::vector<std::shared_ptr<Stream>> open;
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   for (const auto& [key, stream] : streams_) open.push_back(stream);
   return open;
+}
+
+void Router::Drain() {
+  {
+    const absl::MutexLock lock(mutex_);
+    draining_ = true;
+  }
+  for (const auto& stream : OpenStreams()) stream->Drain();
 }
 
 }  // namespace onnxd

@@ -4,16 +4,16 @@
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/impl/service_type.h>
 
-#include <chrono>
 #include <deque>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <unordered_map>
 
+#include "absl/synchronization/mutex.h"
 #include "engine/base/status.h"
 #include "server/api/api.h"
+#include "server/api/transport_options.h"
 #include "server/grpc/messages.h"
 
 namespace onnxd {
@@ -22,13 +22,14 @@ struct RpcCall {
   grpc::CallbackServerContext& context;
   // Its peer is filled in for admin calls only.
   Caller caller;
-  int64_t max_request_bytes = 0;
+  const TransportOptions& options;
 
   // The value of a metadata key; empty if it is absent.
   std::string_view Header(std::string_view key) const;
 };
 
-absl::Status CheckSize(const grpc::ByteBuffer& request, int64_t max_request_bytes);
+// "127.0.0.1:5000" or "[::1]:5000".
+std::string PeerOf(const grpc::CallbackServerContext& context);
 
 class Router;
 
@@ -37,10 +38,14 @@ class Stream : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer
                public std::enable_shared_from_this<Stream> {
  public:
   virtual void Begin() = 0;
-  // These two come from any thread, even after Finish. Drain asks it to end soon. ExpireIfStalled
-  // asks it to end if it holds something scarce and has had nothing from its client for `limit`.
+  // These two come from any thread, even after Finish. Drain asks it to end soon, and Tick comes
+  // about ten times a second.
   virtual void Drain() {}
-  virtual void ExpireIfStalled(std::chrono::milliseconds /*limit*/) {}
+  virtual void Tick() {}
+
+ protected:
+  // Runs last, while the call's context is still valid.
+  virtual void OnEnded() {}
 
  private:
   friend class Router;
@@ -54,10 +59,10 @@ class Router final : public grpc::Service {
   using UnaryHandler = std::function<grpc::ServerUnaryReactor*(RpcCall&, grpc::ByteBuffer& request,
                                                                grpc::ByteBuffer& response)>;
   using StreamHandler = std::function<std::shared_ptr<Stream>(RpcCall&)>;
-  using SimpleHandler = std::function<absl::Status(const Caller&, grpc::ByteBuffer& request,
+  using SimpleHandler = std::function<absl::Status(const RpcCall&, grpc::ByteBuffer& request,
                                                    grpc::ByteBuffer& response)>;
 
-  Router(Api& api, int64_t max_request_bytes) : api_(api), max_request_bytes_(max_request_bytes) {}
+  Router(Api& api, TransportOptions options) : api_(api), options_(std::move(options)) {}
 
   // `path` is "/package.Service/Method".
   void AddRaw(std::string path, Privilege needed, UnaryHandler handler);
@@ -70,17 +75,21 @@ class Router final : public grpc::Service {
   template <typename Request, typename Response, typename Handle>
   void Add(std::string path, Privilege needed, Handle handle) {
     AddSimple(std::move(path), needed,
-              [handle](const Caller& caller, grpc::ByteBuffer& in, grpc::ByteBuffer& out) {
+              [handle, needed](const RpcCall& call, grpc::ByteBuffer& in, grpc::ByteBuffer& out) {
                 Request request;
                 Response response;
-                ASSIGN_OR_RETURN(const Reservation memory, Parse(in, request));
-                RETURN_IF_ERROR(handle(caller, request, response));
-                out = Serialize(response);
+                const int64_t max_bytes =
+                    needed == Privilege::kNone ? kMaxProbeBytes : call.options.max_request_bytes;
+                ASSIGN_OR_RETURN(const Reservation memory, Parse(in, request, max_bytes));
+                RETURN_IF_ERROR(handle(call.caller, request, response));
+                ASSIGN_OR_RETURN(out, Serialize(response));
                 return absl::OkStatus();
               });
   }
 
   std::vector<std::shared_ptr<Stream>> OpenStreams() const;
+  // Drains the open streams, and any that open later.
+  void Drain();
 
  private:
   friend class Stream;
@@ -89,16 +98,18 @@ class Router final : public grpc::Service {
   absl::Status Admit(RpcCall& call, Privilege needed) const;
 
   Api& api_;
-  const int64_t max_request_bytes_;
+  const TransportOptions options_;
   // gRPC keeps pointers to these.
   std::deque<std::string> paths_;
-  mutable std::mutex mutex_;
-  std::unordered_map<Stream*, std::shared_ptr<Stream>> streams_;
+  mutable absl::Mutex mutex_;
+  std::unordered_map<Stream*, std::shared_ptr<Stream>> streams_ ABSL_GUARDED_BY(mutex_);
+  bool draining_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 // Each is in the file of its name.
 void AddInferenceService(Api& api, Router& router);
 void AddAdminService(Api& api, int http_port, Router& router);
+void AddHealthService(Api& api, Router& router);
 void AddReflectionService(Router& router);
 
 }  // namespace onnxd

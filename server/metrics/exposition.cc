@@ -76,7 +76,7 @@ void AddModelFamilies(Families& families, const ServerSnapshot& server) {
       AddSeries(families, LabelsOf(model), value(model.totals));
     }
   };
-  add("onnxd_rows_total", "Rows answered.", [](T t) { return t.rows; });
+  add("onnxd_rows_total", "Samples answered.", [](T t) { return t.rows; });
   add("onnxd_runs_total", "Runs of the model; a batch is one.", [](T t) { return t.runs; });
   add(
       "onnxd_queued_requests", "Requests waiting.", [](T t) { return t.waiting; },
@@ -86,7 +86,7 @@ void AddModelFamilies(Families& families, const ServerSnapshot& server) {
   static constexpr std::chrono::microseconds kUs{1};
   add("nv_inference_request_success", "Requests answered.", [](T t) { return t.successes; });
   add("nv_inference_request_failure", "Requests failed.", [](T t) { return t.failures; });
-  add("nv_inference_count", "Rows answered.", [](T t) { return t.rows; });
+  add("nv_inference_count", "Samples answered.", [](T t) { return t.rows; });
   add("nv_inference_exec_count", "Runs of the model.", [](T t) { return t.runs; });
   add("nv_inference_request_duration_us", "Time from admission to answer.",
       [](T t) { return t.request_time.sum / kUs; });

@@ -1,8 +1,10 @@
 #include "server/metrics/logging.h"
 
 #include <spdlog/pattern_formatter.h>
-#include <spdlog/sinks/stdout_color_sinks.h>
+#include <spdlog/sinks/stdout_sinks.h>
 #include <spdlog/spdlog.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
@@ -10,6 +12,7 @@
 #include "absl/log/log_sink_registry.h"
 #include "absl/strings/str_replace.h"
 #include "engine/base/text.h"
+#include "server/metrics/pipe_sink.h"
 
 #include <array>
 
@@ -44,6 +47,15 @@ class LibraryLog final : public absl::LogSink {
   }
 };
 
+// A file has no reader that can stall, so its lines are written at once, and survive a crash.
+spdlog::sink_ptr StandardErrorSink() {
+  struct stat target{};
+  if (fstat(STDERR_FILENO, &target) == 0 && S_ISREG(target.st_mode)) {
+    return std::make_shared<spdlog::sinks::stderr_sink_mt>();
+  }
+  return NewPipeSink(STDERR_FILENO);
+}
+
 spdlog::level::level_enum LevelOf(const LogOptions& options) {
   using namespace spdlog::level;
   constexpr std::array kLevels = {debug, info, warn, err, off};
@@ -58,7 +70,7 @@ void SetUpLogging(const LogOptions& options) {
   formatter->add_flag<SafeMessage>('*', json).set_pattern(
       json ? R"({"time":"%Y-%m-%dT%T.%eZ","level":"%l","message":"%*"})"
            : "%Y-%m-%dT%T.%eZ %^%-7l%$ %*");
-  const auto logger = spdlog::stderr_color_mt("onnxd");
+  const auto logger = std::make_shared<spdlog::logger>("onnxd", StandardErrorSink());
   logger->set_formatter(std::move(formatter));
   logger->set_level(LevelOf(options));
   spdlog::set_default_logger(logger);
@@ -68,5 +80,7 @@ void SetUpLogging(const LogOptions& options) {
   absl::SetStderrThreshold(absl::LogSeverityAtLeast::kFatal);
   absl::AddLogSink(library_log);
 }
+
+void FlushLog() { spdlog::default_logger_raw()->flush(); }
 
 }  // namespace onnxd

@@ -15,7 +15,11 @@ struct LogOptions {
 };
 
 // Sends spdlog's default logger to standard error, one line a message. Messages are made printable,
-// so users' text cannot forge a line.
+// so users' text cannot forge a line. Logging never waits for the reader of a pipe. It may start a
+// thread.
 void SetUpLogging(const LogOptions& options);
+
+// Call it before the process ends. It waits only briefly for a stalled reader.
+void FlushLog();
 
 }  // namespace onnxd

@@ -9,12 +9,12 @@
 #include "engine/base/text.h"
 #include "server/store/files.h"
 
-namespace onnxd {
+namespace onnxd::net {
 namespace {
 
 constexpr auto kCheckInterval = std::chrono::seconds(1);
 
-size_t StampOf(const TlsOptions& options) {
+size_t FingerprintOf(const TlsOptions& options) {
   const auto content = [](const std::string& path) { return ReadTextFile(path).value_or(""); };
   return absl::HashOf(content(options.certificate_file), content(options.key_file),
                       content(options.client_ca_file));
@@ -27,10 +27,20 @@ absl::Status Unusable(std::string_view role, const std::string& path) {
                  reason == nullptr ? "it cannot be read" : reason);
 }
 
-absl::StatusOr<std::shared_ptr<SSL_CTX>> Build(const TlsOptions& options) {
+// gRPC clients require the server to choose HTTP/2 through ALPN.
+int SelectHttp2(SSL* /*ssl*/, const unsigned char** chosen, unsigned char* chosen_size,
+                const unsigned char* offered, unsigned offered_size, void* /*argument*/) {
+  static constexpr unsigned char kHttp2[] = {2, 'h', '2'};
+  const int result = SSL_select_next_proto(const_cast<unsigned char**>(chosen), chosen_size, kHttp2,
+                                           sizeof(kHttp2), offered, offered_size);
+  return result == OPENSSL_NPN_NEGOTIATED ? SSL_TLSEXT_ERR_OK : SSL_TLSEXT_ERR_NOACK;
+}
+
+absl::StatusOr<std::shared_ptr<SSL_CTX>> Build(const TlsOptions& options, bool for_grpc) {
   std::shared_ptr<SSL_CTX> owner(SSL_CTX_new(TLS_server_method()), SSL_CTX_free);
   SSL_CTX* context = owner.get();
   SSL_CTX_set_min_proto_version(context, TLS1_2_VERSION);
+  if (for_grpc) SSL_CTX_set_alpn_select_cb(context, SelectHttp2, nullptr);
   // A resumed session would skip the check against a list of authorities that has since changed.
   SSL_CTX_set_options(context, SSL_OP_NO_RENEGOTIATION | SSL_OP_NO_TICKET);
   SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
@@ -54,11 +64,12 @@ absl::StatusOr<std::shared_ptr<SSL_CTX>> Build(const TlsOptions& options) {
 
 }  // namespace
 
-absl::StatusOr<TlsContext> TlsContext::Create(const TlsOptions& options) {
+absl::StatusOr<TlsContext> TlsContext::Create(const TlsOptions& options, bool for_grpc) {
   TlsContext tls;
   tls.options_ = options;
-  tls.stamp_ = StampOf(options);
-  ASSIGN_OR_RETURN(tls.context_, Build(options));
+  tls.for_grpc_ = for_grpc;
+  tls.fingerprint_ = FingerprintOf(options);
+  ASSIGN_OR_RETURN(tls.context_, Build(options, for_grpc));
   return tls;
 }
 
@@ -66,16 +77,17 @@ SSL_CTX* TlsContext::Current() {
   const auto now = std::chrono::steady_clock::now();
   if (now - checked_ < kCheckInterval) return context_.get();
   checked_ = now;
-  const size_t stamp = StampOf(options_);
-  if (std::exchange(stamp_, stamp) == stamp) return context_.get();
-  absl::StatusOr<std::shared_ptr<SSL_CTX>> next = Build(options_);
+  const size_t fingerprint = FingerprintOf(options_);
+  if (std::exchange(fingerprint_, fingerprint) == fingerprint) return context_.get();
+  absl::StatusOr<std::shared_ptr<SSL_CTX>> next = Build(options_, for_grpc_);
+  const std::string_view protocol = for_grpc_ ? "gRPC" : "HTTP";
   if (next.ok()) {
     context_ = *std::move(next);
-    spdlog::info("HTTP uses the changed TLS files");
+    spdlog::info("{} uses the changed TLS files", protocol);
   } else {
-    spdlog::warn("HTTP keeps its previous TLS files: {}", next.status().message());
+    spdlog::warn("{} keeps its previous TLS files: {}", protocol, next.status().message());
   }
   return context_.get();
 }
 
-}  // namespace onnxd
+}  // namespace onnxd::net

@@ -9,21 +9,22 @@
 
 struct ssl_ctx_st;
 
-namespace onnxd {
+namespace onnxd::net {
 
-// OpenSSL's settings for new connections, made anew when the files change. Not thread-safe.
+// OpenSSL's settings for new connections, rebuilt when the files change. Not thread-safe.
 class TlsContext {
  public:
-  static absl::StatusOr<TlsContext> Create(const TlsOptions& options);
+  static absl::StatusOr<TlsContext> Create(const TlsOptions& options, bool for_grpc);
 
   // If the changed files cannot be used, as when only the key is written yet, the old ones stay.
   ssl_ctx_st* Current();
 
  private:
   TlsOptions options_;
+  bool for_grpc_ = false;
   std::shared_ptr<ssl_ctx_st> context_;
-  size_t stamp_ = 0;
+  size_t fingerprint_ = 0;
   std::chrono::steady_clock::time_point checked_;
 };
 
-}  // namespace onnxd
+}  // namespace onnxd::net

@@ -1,10 +1,10 @@
-"""A gRPC client that stops just short of the end of its message, as no library's client will."""
+"""gRPC clients that stop halfway, as no library's client will."""
 
 import socket
 import struct
 
 DATA, HEADERS, RESET, SETTINGS, PING, GO_AWAY, WINDOW_UPDATE = 0, 1, 3, 4, 6, 7, 8
-ACK, END_HEADERS = 1, 4
+ACK, END_STREAM, END_HEADERS = 1, 1, 4
 INITIAL_WINDOW_SETTING, DEFAULT_WINDOW, FRAME_BYTES = 4, 65535, 16384
 CALL = {
     ":method": "POST",
@@ -20,6 +20,15 @@ def _frame(kind: int, flags: int, stream: int, payload: bytes = b"") -> bytes:
     return len(payload).to_bytes(3) + struct.pack(">BBI", kind, flags, stream) + payload
 
 
+def _preface() -> bytes:
+    return b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + _frame(SETTINGS, 0, 0)
+
+
+def _headers(stream: int) -> bytes:
+    block = "".join(f"\0{len(key):c}{key}{len(text):c}{text}" for key, text in CALL.items())
+    return _frame(HEADERS, END_HEADERS, stream, block.encode())
+
+
 def _receive(connection: socket.socket, size: int) -> bytes:
     data = b""
     while len(data) < size:
@@ -31,17 +40,11 @@ def _receive(connection: socket.socket, size: int) -> bytes:
 
 def send_all_but_the_end(connection: socket.socket, size: int) -> int:
     """Announces a message of `size` bytes, and gives how many of them the server let it send."""
-    headers = "".join(f"\0{len(key):c}{key}{len(text):c}{text}" for key, text in CALL.items())
     prefix = struct.pack(">BI", 0, size)
     # HTTP/2's flow control, for the connection and for the one stream.
     windows, initial, sent = [DEFAULT_WINDOW - len(prefix)] * 2, DEFAULT_WINDOW, 0
     try:
-        connection.sendall(
-            b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-            + _frame(SETTINGS, 0, 0)
-            + _frame(HEADERS, END_HEADERS, 1, headers.encode())
-            + _frame(DATA, 0, 1, prefix)
-        )
+        connection.sendall(_preface() + _headers(1) + _frame(DATA, 0, 1, prefix))
         while sent < size - 1:
             if (count := min(FRAME_BYTES, size - 1 - sent, *windows)) > 0:
                 connection.sendall(_frame(DATA, 0, 1, bytes(count)))
@@ -62,3 +65,11 @@ def send_all_but_the_end(connection: socket.socket, size: int) -> int:
     except (TimeoutError, ConnectionError):
         pass
     return sent
+
+
+def send_and_never_read(connection: socket.socket, message: bytes, calls: int) -> None:
+    """Makes that many calls with a short message, and opens no window for their replies."""
+    data = struct.pack(">BI", 0, len(message)) + message
+    streams = range(1, 2 * calls, 2)
+    frames = [_headers(stream) + _frame(DATA, END_STREAM, stream, data) for stream in streams]
+    connection.sendall(_preface() + _frame(SETTINGS, ACK, 0) + b"".join(frames))

@@ -78,8 +78,8 @@ void Call(const MethodDescriptor& method, const inference::InferTensorContents& 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   inference::InferTensorContents call;
   const MethodDescriptor* method = Parse(data, size, call);
-  // The health service is gRPC's own, and its Watch never ends.
-  if (method == nullptr || method->service()->name() == "Health") return -1;
+  // A health watch never ends.
+  if (method == nullptr || method->name() == "Watch") return -1;
   Call(*method, call);
   RestoreModels();
   return 0;

@@ -77,7 +77,7 @@ absl::Status ApplyShape(std::string_view flag, std::vector<ExampleInput>& exampl
   return found ? absl::OkStatus() : Invalid("--shape %s names no input of the model", Quoted(flag));
 }
 
-// Floats are random, since zeros can take short cuts. Integers are 1: a valid token, index or mask.
+// Floats are random, since kernels may skip zeros. Integers are 1: a valid token, index or mask.
 absl::StatusOr<Tensor> MadeUpTensor(DType dtype, Dims shape) {
   using Integers = TypeList<int64_t, int32_t, int8_t, uint8_t, bool>;
   ASSIGN_OR_RETURN(Tensor tensor, Tensor::Zeros(dtype, shape));
@@ -134,7 +134,7 @@ absl::Status Measure(const Settings& s, const Model& model, std::span<const Name
   }));
   std::ranges::sort(out.run_seconds);
   if (!s.profile) return absl::OkStatus();
-  // Apart from the runs above, which the clock readings would slow.
+  // Profiled in separate runs, since reading the clock at each step would slow those above.
   double runs = 0;
   RETURN_IF_ERROR(Repeat(s, 0.5, [&] {
     Profile steps;
@@ -256,7 +256,8 @@ Command BenchCommand() {
   return {
       .name = "bench",
       .summary = "Time a model on this machine, with no server.",
-      .details = R"(Inputs are made up, with one row, 224 pixels a side, and other free sizes at 16.
+      .details =
+          R"(Inputs are random, with batch size 1, 224x224 images, and other dynamic dimensions at 16.
 Exit codes: 0 done, 1 the model or the inputs were refused, 2 wrong usage.
 
 Examples:

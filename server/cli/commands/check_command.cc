@@ -39,7 +39,7 @@ ReportView ViewOf(const Settings& s, const Endpoint& endpoint) {
   return view;
 }
 
-// A check if there is no name.
+// Uploads the model or, with no name, only has the server check it.
 int SendToServer(const Settings& s) {
   const absl::StatusOr<ModelFiles> files = CollectModelFiles(s.model);
   if (!files.ok()) return Fail(files.status(), kExitUsage, s.json);
@@ -53,7 +53,7 @@ int SendToServer(const Settings& s) {
   return PrintResult(sent->result, ViewOf(s, sent->endpoint), s.json);
 }
 
-// Every finding, each with its model in front of its place.
+// The findings of all models, each with its model's name added to its place.
 Report Combined(const CheckedRepository& repository) {
   Report all{.findings = repository.findings};
   for (const CheckedVersion& checked : repository.versions) {

@@ -99,7 +99,7 @@ int WriteRepairedCopy(const std::string& model, const std::string& copy, bool al
             << Printable(copy) << " with " << Counted(std::ssize(repaired), "repair") << ".\n"
             << FindingsText(repaired, all);
   if (!remaining.empty()) {
-    std::cout << "\nThese remain, since only a new export can mend them:\n"
+    std::cout << "\nThese remain, since only a new export can fix them:\n"
               << FindingsText(remaining, all);
   }
   return 0;

@@ -80,7 +80,7 @@ std::string ElementText(const Tensor& values, int64_t index) {
   return json.Take();
 }
 
-// One line for each run of the last axis, and one for each string.
+// Prints one line for each vector along the last axis, or for each string.
 void PrintValues(const Tensor& values, bool all) {
   const int64_t shown = all ? values.size() : std::min(values.size(), kValuesShown);
   const int64_t per_line =

@@ -41,7 +41,7 @@ struct Header {
   DType dtype = DType::kString;
   char kind = 0;
   int64_t item_bytes = 0;
-  // The bytes that are reversed together, in a big-endian file; otherwise 1.
+  // The unit of byte swapping: the size of a number in a big-endian file, and otherwise 1.
   int64_t swap_bytes = 1;
   bool fortran_order = false;
   Shape shape;
@@ -160,7 +160,8 @@ absl::StatusOr<std::string> SerializeNpy(const Tensor& tensor) {
   for (int64_t i = 0; is_string && i < tensor.size(); ++i) {
     width = std::max(width, tensor.data<std::string>()[i].size());
   }
-  ASSIGN_OR_RETURN(const Reservation room, Reservation::Make(MultiplySizes(tensor.size(), width)));
+  ASSIGN_OR_RETURN(const Reservation memory,
+                   Reservation::Make(MultiplySizes(tensor.size(), width)));
   std::string header = absl::StrCat(
       "{'descr': '", is_string ? absl::StrCat("|S", width) : absl::StrCat("<", known->first),
       "', 'fortran_order': False, 'shape': (", absl::StrJoin(tensor.shape(), ", "),

@@ -13,7 +13,8 @@
 namespace onnxd {
 namespace {
 
-// `shape` with the leading sizes that it leaves out, or in the place of a flat list.
+// Fits the shape that a user typed to `spec`: adds missing leading dimensions, or reshapes a flat
+// list.
 absl::StatusOr<Shape> FittedShape(const Shape& shape, const ValueSpec& spec) {
   if (!spec.has_rank || shape.size() == spec.shape.size()) return shape;
   if (shape.size() > 1) {
@@ -23,7 +24,8 @@ absl::StatusOr<Shape> FittedShape(const Shape& shape, const ValueSpec& spec) {
   }
   const int64_t count = ElementCount(shape);
   const std::optional<Shape> fitted = ShapeForCount(spec.shape, count);
-  if (!fitted) return Invalid("%s has several free sizes, so nest the values", spec.TypeString());
+  if (!fitted)
+    return Invalid("%s has several dynamic dimensions, so nest the values", spec.TypeString());
   if (ElementCount(*fitted) == count) return *fitted;
   return Invalid("expected values that fill %s, but got %d", spec.TypeString(), count);
 }

@@ -16,7 +16,7 @@ namespace onnxd {
 // Values as a user types them. A flat list takes the shape of `spec` if it fits in just one way.
 absl::StatusOr<Tensor> ParseJsonValues(std::string_view text, const ValueSpec& spec);
 
-// For the one of `specs` that `number` stands for, unless it is a .pb that names another.
+// Reads the value of specs[number], unless the file is a .pb that names another of them.
 absl::StatusOr<NamedValue> ReadValueFile(const Path& file, std::span<const ValueSpec> specs,
                                          int64_t number);
 

@@ -48,7 +48,7 @@ function summaryView({ summary, verdict }) {
     Outputs: specs(summary.outputs),
     Operators: pairs(summary.operators),
     Parameters: runs && `${scaled(summary.parameters, "")} (${scaled(summary.parameter_bytes, "B")})`,
-    Work: runs && summary.flops && `about ${scaled(summary.flops, "FLOP")} with free sizes at 1`,
+    Work: runs && summary.flops && `about ${scaled(summary.flops, "FLOP")} with dynamic dimensions at 1`,
     Batching: runs && (summary.batching.rows_independent ? "yes" : `no: ${summary.batching.obstacle}`),
   };
   const filled = Object.entries(rows).filter(([, value]) => value);

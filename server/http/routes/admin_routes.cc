@@ -73,6 +73,8 @@ class UploadExchange final : public Exchange {
     return status.ok() ? Refusal() : ErrorResponse(status);
   }
 
+  bool AppendMayBlock() const override { return true; }
+
   void Finish(Respond respond) override {
     if (multipart_ && !multipart_->Finish().ok()) {
       state_->upload.reset();
@@ -83,15 +85,19 @@ class UploadExchange final : public Exchange {
           const Call& call = state->call;
           ASSIGN_OR_RETURN(
               const v1::UploadModelResponse result,
-              call.api.admin().Commit(call.caller, *call.verb, std::move(state->upload)));
+              call.api.admin().Commit(call.caller, *call.verb, std::move(state->upload),
+                                      {.cancelled = &state->cancelled}));
           return ReportResponse(call, result);
         });
   }
+
+  void Cancel() override { state_->cancelled = true; }
 
  private:
   struct State {
     Call call;
     std::unique_ptr<Upload> upload;
+    std::atomic<bool> cancelled = false;
   };
 
   std::shared_ptr<State> state_;

@@ -2,8 +2,11 @@
 
 #include <algorithm>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "engine/base/memory.h"
+#include "server/api/transfer_gate.h"
+#include "server/api/worker_pool.h"
 #include "server/http/routes/json_reader.h"
 #include "server/http/transport/compression.h"
 
@@ -43,12 +46,33 @@ class BufferedExchange final : public Exchange {
     Call& call = state_->call;
     call.body = {state_->body.data<char>(), static_cast<size_t>(size_)};
     call.cancelled = &state_->cancelled;
-    handler_(call, [state = state_, respond = std::move(respond)](HttpResponse response) {
-      if (response.status == 200) Compress(state->call.request.Header("Accept-Encoding"), response);
-      // Clients that reconnect are sent to a replica that is not draining.
-      response.close = !state->call.api.Ready();
-      respond(std::move(response));
-    });
+    auto run = [handler = handler_, state = state_, respond = std::move(respond)] {
+      if (state->cancelled)
+        return respond(ErrorResponse(absl::CancelledError("the client has gone")));
+      handler(state->call, [state, respond](HttpResponse response) {
+        if (response.status == 200)
+          Compress(state->call.request.Header("Accept-Encoding"), response);
+        // Clients that reconnect are sent to a replica that is not draining.
+        response.close = !state->call.api.Ready();
+        respond(std::move(response));
+      });
+    };
+    // Either takes about a millisecond.
+    constexpr int64_t kSlowJsonBytes = 128 << 10;
+    constexpr int64_t kSlowBinaryBytes = 1 << 20;
+    if (JsonBytes(size_) <= kSlowJsonBytes && size_ <= kSlowBinaryBytes) return run();
+    call.api.codec_threads().Run(std::move(run));
+  }
+
+  int64_t WorkingBytes() const override {
+    if (size_ <= TransferGate::kLargeBytes) return 0;
+    const HttpRequest& request = state_->call.request;
+    constexpr int64_t kUsualCompressionRatio = 4;
+    int64_t expected = request.content_length.value_or(max_bytes_ / 8);
+    if (!request.Header("Content-Encoding").empty()) expected *= kUsualCompressionRatio;
+    expected = std::clamp(expected, size_, max_bytes_);
+    // The body, its tensors and the reply, and the parser's index of the JSON.
+    return 3 * expected + kJsonParserBytes * JsonBytes(expected);
   }
 
   void Cancel() override { state_->cancelled = true; }
@@ -62,12 +86,24 @@ class BufferedExchange final : public Exchange {
     std::atomic<bool> cancelled = false;
   };
 
+  // The part of a body of that size that is JSON.
+  int64_t JsonBytes(int64_t body_bytes) const {
+    int64_t bytes = 0;
+    if (!absl::SimpleAtoi(state_->call.request.Header(kJsonSizeHeader), &bytes)) return body_bytes;
+    return std::clamp<int64_t>(bytes, 0, body_bytes);
+  }
+
   // Memory follows the bytes that came, and not what Content-Length promises.
   int64_t CapacityFor(int64_t needed) const {
-    constexpr int64_t kFirstBytes = 1 << 20;
+    constexpr int64_t kFirstBytes = TransferGate::kLargeBytes;
     const int64_t promised = state_->call.request.content_length.value_or(0);
     if (needed > promised) return std::min(2 * needed, max_bytes_);
-    return std::min(promised, std::max(4 * needed, kFirstBytes));
+    if (needed <= kFirstBytes) return std::min(promised, kFirstBytes);
+    // Few steps keep the copying short, and the last one adds little to the peak.
+    constexpr int64_t kSecondBytes = 1 << 20;
+    int64_t capacity = promised;
+    while (capacity > kSecondBytes && capacity / 8 >= needed) capacity /= 8;
+    return capacity;
   }
 
   std::shared_ptr<State> state_;

@@ -1,4 +1,4 @@
-// What the routes are written in terms of.
+// A request as its route sees it, and the ways to answer it.
 #pragma once
 
 #include <atomic>
@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "server/api/api.h"
@@ -14,6 +15,9 @@
 namespace onnxd {
 
 struct AdminVerb;
+
+// The length of the JSON in a body that also holds binary tensors.
+inline constexpr std::string_view kJsonSizeHeader = "Inference-Header-Content-Length";
 
 // An authorized request that matched a route.
 struct Call {
@@ -28,12 +32,15 @@ struct Call {
   // Filled for the routes that WholeBody serves, and followed by kJsonPadding.
   std::string_view body;
   const std::atomic<bool>* cancelled = nullptr;
+  // For the text that a route has copied out of the body.
+  std::vector<Reservation> memory;
 };
 
 // `call` lives as long as `respond`, or a copy of it, does.
 using CallHandler = void (*)(Call& call, const Respond& respond);
 
-// Gathers the body in memory, within the limit and the memory budget, and then calls `handler`.
+// Gathers the body in memory, within the limit and the memory budget, and then calls `handler`: on
+// the network thread or, for a body that is slow to parse, on one of Api::codec_threads.
 Admission WholeBody(Call call, int64_t max_bytes, CallHandler handler);
 
 // For work that blocks. It runs on another thread, unless too many are busy.

@@ -93,6 +93,56 @@ absl::Status ReadOutput(const JsonValue& item, RequestedOutput& output, ReplyFor
   return absl::OkStatus();
 }
 
+bool IsBinary(const InferOutput& output, const ReplyForm& form) {
+  return form.binary_by_default != (std::ranges::count(form.exceptions, output.name) > 0);
+}
+
+// An upper bound for the text as a JSON string, with its quotes and a comma.
+int64_t MaxJsonBytes(std::string_view text) {
+  constexpr int64_t kEscapeBytes = 6;
+  const bool is_utf8 = utf8_range::IsStructurallyValid(text);
+  const int64_t escapes = std::ranges::count_if(text, [is_utf8](char each) {
+    const auto byte = static_cast<uint8_t>(each);
+    return byte < 0x20 || byte == '"' || byte == '\\' || byte == 0x7f || byte == 0xc2 || !is_utf8;
+  });
+  return std::ssize(text) + (kEscapeBytes - 1) * escapes + 3;
+}
+
+// The same for the elements of a tensor.
+int64_t MaxJsonBytes(const Tensor& tensor) {
+  int64_t bytes = 0;
+  switch (tensor.dtype()) {
+    case DType::kString:
+      for (const std::string& text : tensor.values<std::string>()) bytes += MaxJsonBytes(text);
+      return bytes;
+    case DType::kFloat16:
+    case DType::kBFloat16:
+    case DType::kFloat32:
+      return tensor.size() * sizeof("-12345678901234.0");
+    case DType::kFloat64:
+      return tensor.size() * sizeof("-12345678901234567890123.0");
+    case DType::kBool:
+      return tensor.size() * sizeof("false");
+    default:
+      // A byte gives under 2.5 digits, and then come a sign and a comma.
+      return tensor.size() * (CeilDiv(5 * ElementSize(tensor.dtype()), 2) + 2);
+  }
+}
+
+int64_t MaxReplyBytes(std::string_view name, const std::vector<InferOutput>& outputs,
+                      const ReplyForm& form) {
+  // The keys and numbers of the reply, or of one output.
+  constexpr int64_t kFixedBytes = 160;
+  constexpr int64_t kDimensionBytes = 21;
+  int64_t bytes = kFixedBytes + MaxJsonBytes(name) + (form.id ? MaxJsonBytes(*form.id) : 0);
+  for (const InferOutput& output : outputs) {
+    bytes += kFixedBytes + MaxJsonBytes(output.name) + MaxJsonBytes(output.class_labels) +
+             kDimensionBytes * std::ssize(output.tensor.shape());
+    bytes += IsBinary(output, form) ? RawSize(output.tensor) : MaxJsonBytes(output.tensor);
+  }
+  return bytes;
+}
+
 absl::Status WriteData(const InferOutput& output, JsonWriter& json) {
   const Tensor& tensor = output.tensor;
   json.Key("data").BeginArray();
@@ -164,7 +214,8 @@ absl::Status DecodeRawBody(std::string_view body, const ServingConfig& config,
   const std::optional<Shape> shape =
       ShapeForCount(pattern, is_string ? 1 : std::ssize(body) / ElementSize(input.dtype));
   if (!shape) {
-    return Invalid("%s at most one free size, but its input is %s", kRaw, ShapeString(pattern));
+    return Invalid("%s at most one dynamic dimension, but its input is %s", kRaw,
+                   ShapeString(pattern));
   }
   form.binary_by_default = true;
   absl::StatusOr<Tensor> tensor;
@@ -205,27 +256,29 @@ void WriteElement(const Tensor& tensor, int64_t index, JsonWriter& json) {
   }
 }
 
+bool IsSlowToEncode(const std::vector<InferOutput>& outputs, const ReplyForm& form,
+                    bool compressed) {
+  // In bytes that could be copied in the same time.
+  constexpr int64_t kSlowCost = 4 << 20;
+  constexpr int64_t kTextCost = 64;
+  int64_t cost = 0;
+  for (const InferOutput& output : outputs) {
+    if (output.tensor.dtype() == DType::kString && output.tensor.size() > kSlowCost / kTextCost)
+      return true;
+    cost += RawSize(output.tensor) * (IsBinary(output, form) && !compressed ? 1 : kTextCost);
+  }
+  return cost > kSlowCost;
+}
+
 absl::StatusOr<EncodedReply> EncodeInferReply(std::string_view name, std::string_view version,
                                               const std::vector<InferOutput>& outputs,
                                               const ReplyForm& form) {
-  // A float's text, and as much again while the string grows.
-  constexpr int64_t kTextBytes = 32;
-  const auto is_binary = [&](const InferOutput& output) {
-    return form.binary_by_default != (std::ranges::count(form.exceptions, output.name) > 0);
-  };
-  int64_t binary_bytes = 0;
-  int64_t text_bytes = 0;
-  for (const InferOutput& output : outputs) {
-    const int64_t raw = RawSize(output.tensor);
-    if (is_binary(output)) {
-      binary_bytes += raw;
-    } else {
-      text_bytes += std::max(2 * raw, output.tensor.size() * kTextBytes);
-    }
-  }
-  ASSIGN_OR_RETURN(const Reservation room, Reservation::Make(binary_bytes + text_bytes));
-
+  const auto is_binary = [&](const InferOutput& output) { return IsBinary(output, form); };
+  // The body is allocated once, at its largest possible size.
+  const int64_t max_bytes = MaxReplyBytes(name, outputs, form);
+  ASSIGN_OR_RETURN(Reservation memory, Reservation::Make(max_bytes));
   JsonWriter json;
+  json.Reserve(max_bytes);
   json.BeginObject().Key("model_name").String(name).Key("model_version").String(version);
   if (form.id) json.Key("id").String(*form.id);
   json.Key("outputs").BeginArray();
@@ -243,10 +296,9 @@ absl::StatusOr<EncodedReply> EncodeInferReply(std::string_view name, std::string
     if (!binary) RETURN_IF_ERROR(WriteData(output, json));
     json.EndObject();
   }
-  EncodedReply reply{.body = json.EndArray().EndObject().Take()};
+  EncodedReply reply{.body = json.EndArray().EndObject().Take(), .memory = std::move(memory)};
   if (std::ranges::none_of(outputs, is_binary)) return reply;
   reply.json_size = std::ssize(reply.body);
-  reply.body.reserve(reply.body.size() + binary_bytes);
   for (const InferOutput& output : outputs) {
     if (is_binary(output)) AppendRaw(output.tensor, reply.body);
   }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "engine/base/memory.h"
 #include "server/api/inference.h"
 #include "server/common/json_writer.h"
 
@@ -32,9 +33,16 @@ absl::Status DecodeRawBody(std::string_view body, const ServingConfig& config,
 
 struct EncodedReply {
   std::string body;
+  // Stands for the body.
+  Reservation memory;
   // Set if binary tensors follow the JSON.
   std::optional<int64_t> json_size;
 };
+
+// Whether encoding these outputs, and compressing them if `compressed`, takes over about a
+// millisecond.
+bool IsSlowToEncode(const std::vector<InferOutput>& outputs, const ReplyForm& form,
+                    bool compressed);
 
 absl::StatusOr<EncodedReply> EncodeInferReply(std::string_view name, std::string_view version,
                                               const std::vector<InferOutput>& outputs,

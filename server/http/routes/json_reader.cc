@@ -24,8 +24,6 @@ static_assert(kJsonPadding >= simdjson::SIMDJSON_PADDING);
 
 // Outside tensor data, where each costs far more memory than its text.
 constexpr int64_t kMaxValues = 200'000;
-// The parser's index and string buffer, for each byte of text.
-constexpr int64_t kParserBytes = 6;
 constexpr size_t kReusedParserText = 256 << 10;
 
 using Scalar = std::variant<std::nullptr_t, bool, int64_t, uint64_t, double, std::string_view>;
@@ -38,7 +36,7 @@ class Document {
     thread_local ondemand::parser reused;
     ondemand::parser* parser = &reused;
     if (text.size() > kReusedParserText) {
-      ASSIGN_OR_RETURN(room_, Reservation::Make(kParserBytes * std::ssize(text)));
+      ASSIGN_OR_RETURN(memory_, Reservation::Make(kJsonParserBytes * std::ssize(text)));
       parser = &own_parser_.emplace();
     }
     const auto error =
@@ -132,7 +130,7 @@ class Document {
   }
 
   std::string_view text_;
-  Reservation room_;
+  Reservation memory_;
   std::optional<ondemand::parser> own_parser_;
   ondemand::document document_;
 };
@@ -270,7 +268,8 @@ bool Store(const Scalar& scalar, Tensor& tensor, int64_t index) {
       dtype, [&]<typename T>() { return StoreInteger(scalar, tensor.mutable_data<T>()[index]); });
 }
 
-// Walks the data twice: to measure it, so that nothing is allocated on a shape's word, and to fill.
+// Walks the data twice: first to count it, so that a false shape allocates nothing, and then to
+// fill.
 class DataReader {
  public:
   DataReader(std::string_view text, DType dtype) : text_(text), dtype_(dtype) {}

@@ -16,6 +16,8 @@ namespace onnxd {
 
 // The parser reads this far past the end of its text, so that memory must be there.
 inline constexpr size_t kJsonPadding = 64;
+// The parser's index and string buffer, for each byte of text.
+inline constexpr int64_t kJsonParserBytes = 6;
 inline constexpr int kMaxJsonDepth = 100;
 
 struct JsonValue {

@@ -24,7 +24,7 @@ class MultipartReader {
  private:
   enum class Place : uint8_t { kPreamble, kHeaders, kContent, kEnd };
 
-  // These take what they can off `rest`, and move on to the next place once they are through.
+  // Each consumes what it can from `rest`, and advances the parser's state when its part is done.
   absl::Status ReadContent(std::string_view& rest);
   absl::Status ReadHeaders(std::string_view& rest);
 

@@ -15,7 +15,7 @@ constexpr EmbeddedFile kFiles[] = {
 #include "page_files.inc"
 };
 
-// The page may run only its own scripts, talk only to this server, and stand in no other's frame.
+// The page may run only its own scripts, talk only to this server, and not be framed by another.
 constexpr std::string_view kPolicy =
     "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors "
     "'none'";

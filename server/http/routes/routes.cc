@@ -11,6 +11,7 @@
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/api/admin_verbs.h"
+#include "server/api/worker_pool.h"
 #include "server/common/json_writer.h"
 #include "server/http/routes/admin_routes.h"
 #include "server/http/routes/page_route.h"
@@ -31,6 +32,20 @@ void Inline(Call& call, const Respond& respond) {
 template <Answer answer>
 void InBackground(Call& call, const Respond& respond) {
   RespondFromBackground(call.api, respond, [&call] { return answer(call); });
+}
+
+// For an answer that reads the store's folders.
+template <Answer answer>
+void OffNetworkThread(Call& call, const Respond& respond) {
+  call.api.codec_threads().Run([&call, respond] { Inline<answer>(call, respond); });
+}
+
+// For an answer about the model in the path.
+template <Answer answer>
+void AboutModel(Call& call, const Respond& respond) {
+  call.api.AwaitModel(call.name, call.version, [&call, respond](const absl::Status& status) {
+    respond(ResponseOrError(status.ok() ? answer(call) : status));
+  });
 }
 
 absl::StatusOr<HttpResponse> ListRoutes(Call&);
@@ -60,16 +75,17 @@ constexpr Route kRoutes[] = {
     {"POST", "/v2/models/{name}/versions/{version}/infer", kInference, rest::Infer},
     {"GET", "/v2", kInference, Inline<rest::ServerMetadata>},
     {"GET", "/v2/models/stats", kInference, Inline<rest::ModelStatistics>},
-    {"GET", "/v2/models/{name}", kInference, Inline<rest::ModelMetadata>},
-    {"GET", "/v2/models/{name}/versions/{version}", kInference, Inline<rest::ModelMetadata>},
-    {"GET", "/v2/models/{name}/ready", kInference, Inline<rest::ModelReady>},
-    {"GET", "/v2/models/{name}/versions/{version}/ready", kInference, Inline<rest::ModelReady>},
-    {"GET", "/v2/models/{name}/config", kInference, Inline<rest::ModelConfig>},
-    {"GET", "/v2/models/{name}/versions/{version}/config", kInference, Inline<rest::ModelConfig>},
-    {"GET", "/v2/models/{name}/stats", kInference, Inline<rest::ModelStatistics>},
+    {"GET", "/v2/models/{name}", kInference, AboutModel<rest::ModelMetadata>},
+    {"GET", "/v2/models/{name}/versions/{version}", kInference, AboutModel<rest::ModelMetadata>},
+    {"GET", "/v2/models/{name}/ready", kInference, AboutModel<rest::ModelReady>},
+    {"GET", "/v2/models/{name}/versions/{version}/ready", kInference, AboutModel<rest::ModelReady>},
+    {"GET", "/v2/models/{name}/config", kInference, AboutModel<rest::ModelConfig>},
+    {"GET", "/v2/models/{name}/versions/{version}/config", kInference,
+     AboutModel<rest::ModelConfig>},
+    {"GET", "/v2/models/{name}/stats", kInference, AboutModel<rest::ModelStatistics>},
     {"GET", "/v2/models/{name}/versions/{version}/stats", kInference,
-     Inline<rest::ModelStatistics>},
-    {"POST", "/v2/repository/index", kInference, Inline<rest::RepositoryIndex>},
+     AboutModel<rest::ModelStatistics>},
+    {"POST", "/v2/repository/index", kInference, OffNetworkThread<rest::RepositoryIndex>},
     {"POST", "/v2/repository/models/{name}/load", kAdmin, InBackground<rest::Load>},
     {"POST", "/v2/repository/models/{name}/unload", kAdmin, InBackground<rest::Unload>},
     {"*", "/v2/systemsharedmemory/*", kInference, Inline<NotImplemented>},

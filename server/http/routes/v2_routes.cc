@@ -8,14 +8,15 @@
 #include "inference.pb.h"
 #include "server/api/admin.h"
 #include "server/api/proto_json.h"
+#include "server/api/transfer_gate.h"
+#include "server/api/wire_tensor.h"
+#include "server/api/worker_pool.h"
 #include "server/common/json_writer.h"
 #include "server/http/routes/infer_json.h"
 #include "server/http/routes/json_reader.h"
 
 namespace onnxd::rest {
 namespace {
-
-constexpr std::string_view kJsonSizeHeader = "Inference-Header-Content-Length";
 
 template <typename Out>
 absl::StatusOr<HttpResponse> Describe(Call& call,
@@ -38,18 +39,51 @@ absl::Status DecodeInfer(Call& call, InferRequest& request, ReplyForm& form) {
   return DecodeRawBody(call.body, model->config(), request, form);
 }
 
+absl::Status ReserveText(Call& call, const InferRequest& request, const ReplyForm& form) {
+  // A short request's text is not worth counting.
+  if (std::ssize(call.body) <= TransferGate::kLargeBytes) return absl::OkStatus();
+  ASSIGN_OR_RETURN(call.memory.emplace_back(), ReserveCharacters(request.inputs));
+  ASSIGN_OR_RETURN(call.memory.emplace_back(),
+                   Reservation::Make(form.id ? std::ssize(*form.id) : 0));
+  return absl::OkStatus();
+}
+
 absl::StatusOr<HttpResponse> EncodeInfer(const absl::StatusOr<InferResponse>& result,
                                          const ReplyForm& form) {
   RETURN_IF_ERROR(result.status());
   ASSIGN_OR_RETURN(EncodedReply reply,
                    EncodeInferReply(result->model->name, absl::StrCat(result->model->version),
                                     result->outputs, form));
-  HttpResponse response{.body = std::move(reply.body)};
+  HttpResponse response{.body = std::move(reply.body), .memory = std::move(reply.memory)};
   if (reply.json_size) {
     response.content_type = "application/octet-stream";
     response.headers.emplace_back(kJsonSizeHeader, absl::StrCat(*reply.json_size));
   }
   return response;
+}
+
+void DecodeAndInfer(Call& call, const Respond& respond) {
+  InferRequest request{.model_name = call.name,
+                       .model_version = call.version,
+                       .control = {.cancelled = call.cancelled}};
+  ReplyForm form;
+  request.malformed = DecodeInfer(call, request, form);
+  if (request.malformed.ok()) request.malformed = ReserveText(call, request, form);
+  auto done = [&call, respond,
+               form = std::move(form)](absl::StatusOr<InferResponse> result) mutable {
+    const bool compressed = !call.request.Header("Accept-Encoding").empty();
+    if (!result.ok() || !IsSlowToEncode(result->outputs, form, compressed)) {
+      return respond(ResponseOrError(EncodeInfer(result, form)));
+    }
+    call.api.codec_threads().Run(
+        [respond, form = std::move(form), result = std::move(result)]() mutable {
+          // The outputs are freed before the reply is compressed.
+          HttpResponse response =
+              ResponseOrError(EncodeInfer(std::exchange(result, absl::CancelledError()), form));
+          respond(std::move(response));
+        });
+  };
+  call.api.Infer(std::move(request), std::move(done));
 }
 
 absl::StatusOr<LoadOverrides> ReadOverrides(std::string_view body) {
@@ -120,15 +154,11 @@ absl::StatusOr<HttpResponse> RepositoryIndex(Call& call) {
 }
 
 void Infer(Call& call, const Respond& respond) {
-  InferRequest request{.model_name = call.name,
-                       .model_version = call.version,
-                       .control = {.cancelled = call.cancelled}};
-  ReplyForm form;
-  request.malformed = DecodeInfer(call, request, form);
-  call.api.Infer(std::move(request),
-                 [respond, form = std::move(form)](const absl::StatusOr<InferResponse>& result) {
-                   respond(ResponseOrError(EncodeInfer(result, form)));
-                 });
+  if (call.request.Header(kJsonSizeHeader) != "0") return DecodeAndInfer(call, respond);
+  // A raw body can be decoded only with the model's config.
+  call.api.AwaitModel(call.name, call.version, [&call, respond](const absl::Status& status) {
+    status.ok() ? DecodeAndInfer(call, respond) : respond(ErrorResponse(status));
+  });
 }
 
 absl::StatusOr<HttpResponse> Load(Call& call) {

@@ -3,55 +3,39 @@
 #define ZLIB_CONST
 #include <zlib.h>
 
-#include <array>
-#include <vector>
-
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "engine/base/memory.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/api/inflater.h"
 
 namespace onnxd {
 namespace {
 
-// What zlib adds to its window size, to write gzip, or to read either format.
+// Added to the window size, this makes zlib write gzip.
 constexpr int kGzipFormat = 16;
-constexpr int kEitherFormat = 32;
 
 class Inflating final : public Exchange {
  public:
-  explicit Inflating(std::unique_ptr<Exchange> inner) : inner_(std::move(inner)) {
-    inflateInit2(&stream_, MAX_WBITS + kEitherFormat);
-  }
-  ~Inflating() override { inflateEnd(&stream_); }
+  explicit Inflating(std::unique_ptr<Exchange> inner) : inner_(std::move(inner)) {}
 
   Refusal Append(std::string_view piece) override {
-    stream_.next_in = reinterpret_cast<const Bytef*>(piece.data());
-    stream_.avail_in = piece.size();
-    std::array<char, 32 << 10> out;
-    do {
-      // gzip files may be joined end to end.
-      if (ended_ && stream_.avail_in == 0) break;
-      if (ended_) inflateReset(&stream_);
-      stream_.next_out = reinterpret_cast<Bytef*>(out.data());
-      stream_.avail_out = out.size();
-      const int result = inflate(&stream_, Z_NO_FLUSH);
-      ended_ = result == Z_STREAM_END;
-      if (result != Z_OK && result != Z_BUF_ERROR && !ended_) {
-        return ErrorResponse(Invalid("the body is not compressed as its Content-Encoding says: %s",
-                                     stream_.msg == nullptr ? zError(result) : stream_.msg));
-      }
-      if (Refusal refusal = inner_->Append({out.data(), out.size() - stream_.avail_out})) {
-        return refusal;
-      }
-    } while (stream_.avail_in > 0 || stream_.avail_out == 0);
-    return std::nullopt;
+    Refusal refusal;
+    const absl::Status status = inflater_.Feed(piece, [&](std::string_view inflated) {
+      refusal = inner_->Append(inflated);
+      return !refusal;
+    });
+    if (status.ok()) return refusal;
+    return ErrorResponse(At("the body is not compressed as its Content-Encoding says", status));
   }
 
+  bool AppendMayBlock() const override { return true; }
+  int64_t WorkingBytes() const override { return inner_->WorkingBytes(); }
+
   void Finish(Respond respond) override {
-    if (ended_) return inner_->Finish(std::move(respond));
+    if (inflater_.ended()) return inner_->Finish(std::move(respond));
     respond(ErrorResponse(Invalid("the compressed body ends too early")));
   }
 
@@ -59,8 +43,7 @@ class Inflating final : public Exchange {
 
  private:
   std::unique_ptr<Exchange> inner_;
-  z_stream stream_{};
-  bool ended_ = false;
+  Inflater inflater_;
 };
 
 // Empty for none.
@@ -93,18 +76,21 @@ Admission WithInflation(std::string_view encoding, std::unique_ptr<Exchange> inn
 }
 
 void Compress(std::string_view accept_encoding, HttpResponse& response) {
-  // A list of codings is a library's default, where one alone was asked for.
+  // Client libraries send a list of codings by default, and then small bodies are not worth it.
+  // A single coding is a deliberate request, and is always honoured.
   constexpr size_t kWorthwhileBytes = 1400;
   const std::string& body = response.body;
   const bool is_default = accept_encoding.find(',') != std::string_view::npos;
   if (accept_encoding.empty() || (is_default && body.size() < kWorthwhileBytes)) return;
   const std::string coding = PreferredCoding(accept_encoding);
-  const absl::StatusOr<Reservation> room = Reservation::Make(2 * std::ssize(body));
+  if (coding.empty() || body.size() > INT32_MAX) return;
+  // With no stream given, the bound holds for any settings.
+  absl::StatusOr<Reservation> memory =
+      Reservation::Make(static_cast<int64_t>(deflateBound(nullptr, body.size())));
   z_stream stream{};
-  if (coding.empty() || body.size() > INT32_MAX || !room.ok() ||
-      deflateInit2(&stream, Z_BEST_SPEED, Z_DEFLATED,
-                   MAX_WBITS + (coding == "gzip" ? kGzipFormat : 0), 8,
-                   Z_DEFAULT_STRATEGY) != Z_OK) {
+  if (!memory.ok() || deflateInit2(&stream, Z_BEST_SPEED, Z_DEFLATED,
+                                   MAX_WBITS + (coding == "gzip" ? kGzipFormat : 0), 8,
+                                   Z_DEFAULT_STRATEGY) != Z_OK) {
     return;
   }
   std::string packed(deflateBound(&stream, body.size()), '\0');
@@ -115,6 +101,7 @@ void Compress(std::string_view accept_encoding, HttpResponse& response) {
   if (deflate(&stream, Z_FINISH) == Z_STREAM_END) {
     packed.resize(stream.total_out);
     response.body = std::move(packed);
+    if (response.memory.bytes() > 0) response.memory = *std::move(memory);
     response.headers.emplace_back("Content-Encoding", coding);
   }
   deflateEnd(&stream);

@@ -1,4 +1,4 @@
-// HTTP as the routes see it, with no sockets in sight.
+// HTTP as the routes see it, without sockets.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "engine/base/memory.h"
 
 namespace onnxd {
 
@@ -38,6 +39,8 @@ struct HttpResponse {
   std::string_view content_type = "application/json";
   HttpHeaders headers;
   std::string body;
+  // Counts a large body against the budget until it has been sent.
+  Reservation memory;
   // Asks the client to take its next request to a new connection.
   bool close = false;
 };
@@ -57,6 +60,11 @@ class Exchange {
   virtual ~Exchange() = default;
 
   virtual Refusal Append(std::string_view piece) = 0;
+  // Whether Append may take long, and so must be kept off the network's threads.
+  virtual bool AppendMayBlock() const { return false; }
+  // About the memory that the request will need, once enough has come to show that it is large.
+  // Until then 0.
+  virtual int64_t WorkingBytes() const { return 0; }
   // The body is whole.
   virtual void Finish(Respond respond) = 0;
   // The client has gone. It may come at any time after Finish, and Respond is still due.

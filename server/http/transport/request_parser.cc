@@ -16,6 +16,8 @@ using Text = boost::beast::string_view;
 
 // A refused body up to this size is read and dropped, so that the connection can go on.
 constexpr int64_t kMaxDroppedBytes = 1 << 20;
+// Each takes far more memory than its text.
+constexpr size_t kMaxHeaders = 500;
 
 }  // namespace
 
@@ -52,7 +54,7 @@ class RequestParser::Parser final : public http::basic_parser<true> {
   std::unique_ptr<Exchange> exchange;
   Refusal answer;
   bool is_head = false;
-  bool is_old = false;
+  bool is_http_1_0 = false;
 
  private:
   void Admit(bool expects) {
@@ -74,9 +76,10 @@ class RequestParser::Parser final : public http::basic_parser<true> {
 
   Next Malformed(const error_code& error) {
     const bool too_long = error == http::error::header_limit;
-    answer = too_long
-                 ? ErrorResponse(Invalid("the HTTP headers are over %d bytes", kMaxHeadBytes), 431)
-                 : ErrorResponse(Invalid("malformed HTTP/1.1: %s", error.message()));
+    answer = too_long ? ErrorResponse(Invalid("the HTTP headers are over %d bytes or %d lines",
+                                              kMaxHeadBytes, kMaxHeaders),
+                                      431)
+                      : ErrorResponse(Invalid("malformed HTTP/1.1: %s", error.message()));
     answer->close = true;
     exchange.reset();
     return Next::kAnswer;
@@ -92,11 +95,12 @@ class RequestParser::Parser final : public http::basic_parser<true> {
   void on_request_impl(http::verb verb, Text method, Text target, int version,
                        error_code&) override {
     is_head = verb == http::verb::head;
-    is_old = version < 11;
+    is_http_1_0 = version < 11;
     request_.method = is_head ? "GET" : std::string(method);
     request_.target = target;
   }
-  void on_field_impl(http::field, Text name, Text value, error_code&) override {
+  void on_field_impl(http::field, Text name, Text value, error_code& error) override {
+    if (request_.headers.size() == kMaxHeaders) error = http::error::header_limit;
     request_.headers.emplace_back(name, value);
   }
   size_t on_body_impl(Text body, error_code&) override { return Take(body); }
@@ -124,6 +128,7 @@ bool RequestParser::head_is_whole() const { return parser_->is_header_done(); }
 bool RequestParser::is_whole() const { return parser_->is_done(); }
 bool RequestParser::can_keep_alive() const { return is_whole() && parser_->keep_alive(); }
 Exchange* RequestParser::exchange() { return parser_->exchange.get(); }
+void RequestParser::FreeExchange() { parser_->exchange.reset(); }
 HttpResponse& RequestParser::answer() { return *parser_->answer; }
 
 std::string RequestParser::ResponseHead(HttpResponse& response) const {
@@ -132,9 +137,9 @@ std::string RequestParser::ResponseHead(HttpResponse& response) const {
                                   "\r\nContent-Type: ", response.content_type,
                                   "\r\nContent-Length: ", response.body.size(),
                                   "\r\nX-Content-Type-Options: nosniff\r\n",
-                                  response.close    ? "Connection: close\r\n"
-                                  : parser_->is_old ? "Connection: keep-alive\r\n"
-                                                    : "");
+                                  response.close         ? "Connection: close\r\n"
+                                  : parser_->is_http_1_0 ? "Connection: keep-alive\r\n"
+                                                         : "");
   for (const auto& [name, value] : response.headers) {
     absl::StrAppend(&head, name, ": ", value, "\r\n");
   }

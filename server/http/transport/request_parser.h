@@ -33,7 +33,10 @@ class RequestParser {
   // False if the client asked to close, or if the request was not read to its end.
   bool can_keep_alive() const;
   bool is_whole() const;
+  // Null until the head has been accepted, and after a refusal.
   Exchange* exchange();
+  // For a request that has been answered.
+  void FreeExchange();
   HttpResponse& answer();
 
   // The status line and headers that go before the body, which is emptied for a HEAD request.

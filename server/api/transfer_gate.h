@@ -1,0 +1,127 @@
+// Shares the memory budget among the large requests and replies of all connections.
+//
+// A Reservation refuses what does not fit, so large requests that arrive together would fail each
+// other. Instead each waits here for its turn, and its transport reads no more of it until then.
+// When memory is short, the gate also flags the transfers that hold memory and make no progress.
+// It only schedules: the transports still reserve every byte. docs/security.md has the rules.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+
+namespace onnxd {
+
+// Thread-safe. It must outlive its transfers.
+class TransferGate {
+ public:
+  using Clock = std::chrono::steady_clock;
+  // Called from any thread when has_turn() or stalled() has become true, possibly just after the
+  // transfer was destroyed. It must not block.
+  using Notify = std::function<void()>;
+
+  // An HTTP body up to this size needs no transfer.
+  static constexpr int64_t kLargeBytes = 64 << 10;
+
+  // A request, from its arrival until its reply is encoded, or a reply until it has been sent.
+  class Transfer {
+   public:
+    Transfer(const Transfer&) = delete;
+    Transfer& operator=(const Transfer&) = delete;
+    ~Transfer();
+
+    // Whether the rest of the request may be read.
+    bool has_turn() const { return has_turn_; }
+    // If true, the transport ends the transfer, with StalledError if it still can.
+    bool stalled() const { return stalled_; }
+
+    void NoteProgress(int64_t bytes) { moved_bytes_ += bytes; }
+    // The whole request has arrived.
+    void NoteReceived() { received_ = true; }
+
+   private:
+    friend class TransferGate;
+
+    Transfer(TransferGate& gate, std::string_view client, bool is_reply, int64_t bytes,
+             Notify notify)
+        : gate_(gate),
+          client_(client),
+          is_reply_(is_reply),
+          bytes_(bytes),
+          notify_(std::move(notify)) {}
+
+    TransferGate& gate_;
+    const std::string client_;
+    const bool is_reply_;
+    // A reply's size, or the memory that a request is expected to need.
+    const int64_t bytes_;
+    const Notify notify_;
+    std::atomic<bool> has_turn_ = false;
+    std::atomic<bool> stalled_ = false;
+    std::atomic<bool> received_ = false;
+    std::atomic<int64_t> moved_bytes_ = 0;
+
+    // The gate's mutex guards the rest.
+    std::list<Transfer*>::iterator position_;
+
+    int lane_ = 0;
+    // Whether `bytes_` is set aside for it.
+    bool has_claim_ = false;
+    Clock::time_point last_progress_;
+    int64_t bytes_at_last_progress_ = 0;
+  };
+
+  // Queues a request that needs about `working_bytes` to be parsed, run and answered. It may have
+  // its turn at once, and then `notify` is not called for that. `client` is the peer's address.
+  // UNAVAILABLE if too many are waiting.
+  absl::StatusOr<std::unique_ptr<Transfer>> Receive(std::string_view client, int64_t working_bytes,
+                                                    Notify notify);
+
+  // Tracks a reply. RESOURCE_EXHAUSTED if unsent replies would take too much of the budget. A
+  // transport that cannot see its progress gives it `extra_time` before it counts as stalled.
+  absl::StatusOr<std::unique_ptr<Transfer>> Send(std::string_view client, int64_t bytes,
+                                                 Notify notify, Clock::duration extra_time = {});
+
+  // Call it about ten times a second.
+  void Tick(Clock::time_point now);
+
+  static absl::Status StalledError();
+
+ private:
+  void Remove(Transfer& transfer);
+  // Gives turns while memory allows, and adds their transfers to `admitted`.
+  void Admit(std::vector<Transfer*>& admitted) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Transfer* NextInLane(int lane) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Fits(const Transfer& request) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // The bytes of incomplete requests and unsent replies.
+  int64_t BytesInTransit() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  int64_t UnsentBytesOf(std::string_view client) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void DropClaim(Transfer& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  absl::Mutex mutex_;
+  // Each in order of arrival.
+  std::list<Transfer*> requests_ ABSL_GUARDED_BY(mutex_);
+  std::list<Transfer*> replies_ ABSL_GUARDED_BY(mutex_);
+  int waiting_ ABSL_GUARDED_BY(mutex_) = 0;
+  // By lane.
+  std::array<int64_t, 2> claimed_bytes_ ABSL_GUARDED_BY(mutex_) = {};
+  int64_t unsent_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::flat_hash_map<std::string, int64_t> unsent_by_client_ ABSL_GUARDED_BY(mutex_);
+  // When a request of each lane was last answered.
+  std::array<Clock::time_point, 2> last_answer_ ABSL_GUARDED_BY(mutex_) = {};
+  bool refused_reply_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace onnxd

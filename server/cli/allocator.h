@@ -1,0 +1,12 @@
+// The program's malloc is jemalloc, which returns freed memory to the system within about a second.
+// glibc's keeps it, so that the process stays as large as its busiest moment. The sanitized builds
+// use their own malloc, and the engine library leaves the choice to the program that embeds it.
+#pragma once
+
+namespace onnxd {
+
+// Returns freed memory at once if the process is close to its memory budget. Call it about ten
+// times a second.
+void PurgeIfNearBudget();
+
+}  // namespace onnxd

@@ -1,0 +1,17 @@
+// The two inference RPCs, from the request's bytes until the reply has been sent.
+#pragma once
+
+#include <memory>
+
+#include "server/grpc/router.h"
+
+namespace onnxd {
+
+// ModelInfer.
+grpc::ServerUnaryReactor* StartInferCall(Api& api, RpcCall& call, grpc::ByteBuffer& request,
+                                         grpc::ByteBuffer& response);
+
+// ModelStreamInfer. Requests run side by side, and are answered in their order.
+std::shared_ptr<Stream> NewInferStream(Api& api, const RpcCall& call);
+
+}  // namespace onnxd
