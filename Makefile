@@ -81,8 +81,10 @@ build/%/build.ninja: | sanitizer-deps
 		-DCMAKE_CXX_FLAGS="--gcc-toolchain=$(ENV) --sysroot=$(SYSROOT)"
 
 .PHONY: soak test-page
-soak: build test-deps  ## Kill a server 200 times, and watch its memory over long runs
-	$(PYTHON) -m pytest -m slow -v -s tests/e2e/test_durability.py $(ARGS)
+MINUTES ?= 20
+soak: build test-deps  ## Kill a server 200 times, watch its memory, and load it for MINUTES=20
+	SOAK_MINUTES=$(MINUTES) $(PYTHON) -m pytest -m slow -v -s tests/e2e/test_durability.py \
+	  tests/e2e/test_soak.py $(ARGS)
 
 test-page: build  ## Drive the web page in the Chromium on PATH
 	@scripts/install-deps.sh clients
