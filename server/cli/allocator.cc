@@ -32,7 +32,7 @@ void PurgeIfNearBudget() {
   int64_t mapped_pages = 0;
   int64_t resident_pages = 0;
   std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
-  if (resident_pages * sysconf(_SC_PAGESIZE) < MemoryBudget() / 4 * 3) return;
+  if (resident_pages * sysconf(_SC_PAGESIZE) < MemoryBudget() / 3 * 2) return;
   mallctl(absl::StrCat("arena.", MALLCTL_ARENAS_ALL, ".purge").c_str(), nullptr, nullptr, nullptr,
           0);
 }

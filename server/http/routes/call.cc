@@ -64,6 +64,8 @@ class BufferedExchange final : public Exchange {
     call.api.codec_threads().Run(std::move(run));
   }
 
+  int64_t BufferedBytes() const override { return size_; }
+
   int64_t WorkingBytes() const override {
     if (size_ <= TransferGate::kLargeBytes) return 0;
     const HttpRequest& request = state_->call.request;

@@ -32,6 +32,7 @@ class Inflating final : public Exchange {
   }
 
   bool AppendMayBlock() const override { return true; }
+  int64_t BufferedBytes() const override { return inner_->BufferedBytes(); }
   int64_t WorkingBytes() const override { return inner_->WorkingBytes(); }
 
   void Finish(Respond respond) override {

@@ -92,7 +92,6 @@ class HttpConnection final : public net::Connection,
   }
 
   void NoteProgress(size_t bytes) {
-    if (transfer_ != nullptr) transfer_->NoteProgress(static_cast<int64_t>(bytes));
     progress_ += bytes;
     if (progress_ >= kProgressBytes) AwaitClient(state_);
   }
@@ -171,7 +170,13 @@ class HttpConnection final : public net::Connection,
   void ReadInTurn() {
     const Exchange* exchange = parser_->exchange();
     const int64_t working_bytes = exchange == nullptr ? 0 : exchange->WorkingBytes();
-    if (transfer_ != nullptr || working_bytes == 0) return Read();
+    if (working_bytes == 0) return Read();
+    if (transfer_ != nullptr) {
+      const int64_t buffered = exchange->BufferedBytes();
+      transfer_->NoteProgress(buffered - std::exchange(reported_bytes_, buffered));
+      return Read();
+    }
+    reported_bytes_ = 0;
     auto transfer = context_.gate.Receive(socket().peer(), working_bytes, GateCallback());
     if (!transfer.ok()) return Answer(ErrorResponse(transfer.status()));
     transfer_ = *std::move(transfer);
@@ -194,6 +199,8 @@ class HttpConnection final : public net::Connection,
       return Read();
     }
     if (!transfer_->stalled() || state_ == State::kAwaitingAnswer) return;
+    // It is the server that is slow. The request queues again if more of it is to be read.
+    if (state_ == State::kParsingElsewhere) return transfer_.reset();
     spdlog::warn("HTTP client {} has stalled, and memory is short: closing its connection",
                  socket().peer());
     if (state_ != State::kReading) return Close();
@@ -264,6 +271,7 @@ class HttpConnection final : public net::Connection,
       // The request's body need not wait for a slow reader of the answer.
       if (self->state_ == State::kAnswering && self->parser_ != nullptr)
         self->parser_->FreeExchange();
+      if (self->transfer_ != nullptr) self->transfer_->NoteProgress(static_cast<int64_t>(size));
       self->NoteProgress(size);
       self->Write(then, sent + size);
     });
@@ -301,6 +309,8 @@ class HttpConnection final : public net::Connection,
   std::unique_ptr<RequestParser> parser_;
   // Set for a large request, and then for a large answer.
   std::unique_ptr<TransferGate::Transfer> transfer_;
+  // The part of the request that has been reported to transfer_.
+  int64_t reported_bytes_ = 0;
   // No callback holds the connection while it waits for its turn.
   std::shared_ptr<HttpConnection> self_while_queued_;
 

@@ -65,6 +65,8 @@ class Exchange {
   // About the memory that the request will need, once enough has come to show that it is large.
   // Until then 0.
   virtual int64_t WorkingBytes() const { return 0; }
+  // How much of the body is held in memory, once decompressed.
+  virtual int64_t BufferedBytes() const { return 0; }
   // The body is whole.
   virtual void Finish(Respond respond) = 0;
   // The client has gone. It may come at any time after Finish, and Respond is still due.
