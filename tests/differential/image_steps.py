@@ -144,8 +144,9 @@ def resize(g: Builder, x: Value) -> Value:
         attributes["axes"], leading = list(range(2, x.rank)), []
     roi = None
     if transform == "tf_crop_and_resize":
-        starts = [0] * len(leading) + g.picks(rank, 0, 0.13, -0.21)
-        ends = [1] * len(leading) + g.picks(rank, 0.71, 0.93, 1.17)
+        # Rounder numbers would put some positions on ties between two pixels.
+        starts = [0] * len(leading) + g.picks(rank, 0, 0.131719, -0.211307)
+        ends = [1] * len(leading) + g.picks(rank, 0.712903, 0.931141, 1.173119)
         roi = g.constant(starts + ends, np.float32)
         attributes["extrapolation_value"] = 1.5
     target: list[Value | None]

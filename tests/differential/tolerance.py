@@ -79,8 +79,8 @@ def _perturb(data: np.ndarray, noise: float, numbers: np.random.Generator) -> np
     if data.dtype.kind != "f":
         return data
     factors = 1 + noise * numbers.uniform(-1, 1, data.shape)
-    # Large numbers are the fill values of masks, which are exact.
-    return np.asarray(data * np.where(np.abs(data) < 1e3, factors, 1), data.dtype)
+    # The largest fill values of masks absorb any score, so rounding cannot tell their keys apart.
+    return np.asarray(data * np.where(np.abs(data) < 1e5, factors, 1), data.dtype)
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
