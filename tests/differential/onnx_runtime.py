@@ -26,7 +26,8 @@ def run_all(serialized: bytes, runs: list[Feed]) -> list[list[np.ndarray] | None
         return results
     for index, feed in enumerate(runs):
         try:
-            results[index] = session.run(None, feed)
+            # BatchNormalization in training mode overwrites the statistics that it is given.
+            results[index] = session.run(None, {name: data.copy() for name, data in feed.items()})
         except Exception:
             continue
     return results
@@ -67,6 +68,12 @@ def _is_unreliable_on(node: onnx.NodeProto, values: Feed) -> bool:
             return not finite[1] and operands[1].shape[1] == 1
         case "BatchNormalization":  # It folds the mean into the bias, where infinities cancel.
             return len(node.output) > 1 and not all(finite[1:3])
+        case "BatchNormalization":  # In training mode, it scales before it subtracts the mean.
+            return len(node.output) > 1 and not finite[1]
+        case "Sigmoid" | "Softmax" | "LogSoftmax":  # Its float64 exponential clamps infinities.
+            return result.dtype == np.float64 and not finite[0]
+        case "QLinearMatMul" | "MatMulInteger":  # It leaves the output unwritten if K is 0.
+            return operands[0].size == 0
         case "ReduceMean":  # It gives 0 for the mean of nothing.
             return operands[0].size == 0
     return False

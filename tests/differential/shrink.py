@@ -11,6 +11,8 @@ from tests.differential.case import Case, Feed
 from tests.differential.onnx_runtime import all_values
 from tests.support import engine
 
+MAX_REDUCTIONS = 60
+
 
 def _without_unused(case: Case, model: onnx.ModelProto, runs: list[Feed]) -> Case:
     graph = model.graph
@@ -104,10 +106,11 @@ def _simpler_data(case: Case) -> Iterator[Case]:
 
 def shrink(case: Case, still_fails: Callable[[Case], bool]) -> Case:
     """Applies reductions, each of which makes the case smaller, until none keeps the failure."""
-    while True:
-        reductions = (_fewer_runs, _fewer_nodes, _simpler_data)
+    reductions = (_fewer_runs, _fewer_nodes, _simpler_data)
+    for _ in range(MAX_REDUCTIONS):
         candidates = (smaller for reduction in reductions for smaller in reduction(case))
         smaller = next(filter(still_fails, candidates), None)
         if smaller is None:
-            return case
+            break
         case = smaller
+    return case

@@ -80,7 +80,7 @@ def _perturb(data: np.ndarray, noise: float, numbers: np.random.Generator) -> np
         return data
     factors = 1 + noise * numbers.uniform(-1, 1, data.shape)
     # The largest fill values of masks absorb any score, so rounding cannot tell their keys apart.
-    return np.asarray(data * np.where(np.abs(data) < 1e5, factors, 1), data.dtype)
+    return np.asarray(data * np.where(np.abs(data) < 6e4, factors, 1), data.dtype)
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
