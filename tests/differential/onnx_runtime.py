@@ -68,7 +68,9 @@ def _is_unreliable_on(node: onnx.NodeProto, values: Feed) -> bool:
             return not finite[1] and operands[1].shape[1] == 1
         case "BatchNormalization":  # It folds the mean into the bias, where infinities cancel.
             return len(node.output) > 1 and not all(finite[1:3])
-        case "BatchNormalization":  # In training mode, it scales before it subtracts the mean.
+        case "InstanceNormalization":  # It scales before it subtracts the mean.
+            return not finite[1]
+        case "BatchNormalization":  # The same, in training mode.
             return len(node.output) > 1 and not finite[1]
         case "Sigmoid" | "Softmax" | "LogSoftmax":  # Its float64 exponential clamps infinities.
             return result.dtype == np.float64 and not finite[0]
