@@ -78,7 +78,8 @@ def _qdq_layer(g: Builder, x: Value) -> tuple[Value, int]:
     layer = Layer.draw(g, x)
     axis = int((layer.attributes is None) != g.miss())
     scales = layer.scales(g, [fixed(layer.weights.shape[axis])])
-    zeros = g.constant(g.numbers.integers(-3, 4, scales.shape) * g.pick(0, 1), np.int8)
+    offsets = g.numbers.integers(-3, 4, [fixed(dim) for dim in scales.shape])
+    zeros = g.constant(offsets * g.pick(0, 1), np.int8)
     weights = g.add("DequantizeLinear", layer.weights, scales, zeros, dtype=g.float, axis=axis)
     bias = g.operand([layer.channels]) if g.chance() else None
     if layer.attributes:

@@ -1,6 +1,6 @@
 """Reduces a failing case to a small one that fails the same comparison."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -31,7 +31,7 @@ def _without_unused(case: Case, model: onnx.ModelProto, runs: list[Feed]) -> Cas
 
 
 def _declaration(
-    name: str, data: np.ndarray, shape: list[int | None] | None
+    name: str, data: np.ndarray, shape: Sequence[int | None] | None
 ) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(data.dtype), shape)
 

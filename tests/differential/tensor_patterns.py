@@ -252,6 +252,8 @@ def _mask(g: Builder, scores: Value) -> Value:
         return seen
 
     if g.chance(0.4):
+        # Adding -1e4 leaves a score three decimals, so a softmax would magnify its last rounding.
+        fill = -30.0 if fill == -1e4 else fill
         return g.binary(
             "Add", scores, g.drawn(shape, g.float, lambda s: np.where(visible(s), 0, fill))
         )
