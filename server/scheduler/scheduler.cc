@@ -12,6 +12,10 @@ namespace {
 constexpr absl::Duration kWatchTick = absl::Milliseconds(10);
 // The watcher keeps ticking this long after the last step, so steady traffic need not wake it.
 constexpr int kIdleTicks = 50;
+// With more workers than CPUs, further steps of a Runnable that fills the CPUs would only add
+// arenas and spoil its batching. So they start at this interval, which still gets past a run that
+// is stuck.
+constexpr std::chrono::milliseconds kCrowdedStartInterval(100);
 
 // Unlike the wall clock, this does not count the time that other processes take.
 double ThreadCpuSeconds() {
@@ -97,6 +101,7 @@ void Scheduler::MakeReady(Active& active) {
   Runnable& runnable = *active.runnable;
   if (active.due) delayed_.erase({*active.due, &runnable});
   active.due.reset();
+  active.crowded = false;
   active.arrival = ++arrivals_;
   runnable.thread_seconds_ = std::max(runnable.thread_seconds_, virtual_time_);
   ready_.emplace(runnable.thread_seconds_, *active.arrival, &runnable);
@@ -126,10 +131,17 @@ std::shared_ptr<Runnable> Scheduler::BeginStep(int worker, double& charged_secon
     }
     Runnable& runnable = *std::get<Runnable*>(ready_.extract(ready_.begin()).value());
     ready_count_.store(static_cast<int>(ready_.size()), std::memory_order_relaxed);
-    // This may have been the only worker that was waiting for the delayed steps.
-    if (!ready_.empty() || !delayed_.empty()) step_scheduled_.Signal();
     Active& active = active_.at(&runnable);
     active.arrival.reset();
+    if (active.steps_in_progress >= capacity_ && now < active.last_start + kCrowdedStartInterval) {
+      active.crowded = true;
+      active.due = active.last_start + kCrowdedStartInterval;
+      delayed_.emplace(*active.due, &runnable);
+      continue;
+    }
+    // This may have been the only worker that was waiting for the delayed steps.
+    if (!ready_.empty() || !delayed_.empty()) step_scheduled_.Signal();
+    active.last_start = now;
     ++active.steps_in_progress;
     step_starts_[worker] = now;
     virtual_time_ = std::max(virtual_time_, runnable.thread_seconds_);
@@ -152,6 +164,7 @@ void Scheduler::EndStep(int worker, Runnable& runnable, double uncharged_seconds
     std::get<double>(node.value()) = runnable.thread_seconds_;
     ready_.insert(std::move(node));
   }
+  if (active.crowded) MakeReady(active);
   // Threads that no other model wanted leave no debt.
   if (active_.size() == 1) virtual_time_ = std::max(virtual_time_, runnable.thread_seconds_);
   if (--active.steps_in_progress == 0 && !active.arrival && !active.due) active_.erase(&runnable);

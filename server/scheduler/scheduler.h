@@ -64,6 +64,9 @@ class Scheduler {
     // At most one is set: its key in `delayed_`, or its place in the order of arrival in `ready_`.
     std::optional<Clock::time_point> due;
     std::optional<uint64_t> arrival;
+    Clock::time_point last_start;
+    // True if it is in `delayed_` only because its own steps fill the CPUs.
+    bool crowded = false;
   };
 
   // The threads' bodies.

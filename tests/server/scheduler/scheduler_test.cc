@@ -63,6 +63,22 @@ TEST(SchedulerTest, OnlyThreadsWithACpuAreGranted) {
   EXPECT_EQ(seen.get_future().get(), std::pair(2, 2));
 }
 
+TEST(SchedulerTest, StepsBeyondTheCpusStartSlowlyButGetPastAStuckOne) {
+  std::promise<Clock::time_point> second_started;
+  const std::shared_future<Clock::time_point> second_start = second_started.get_future();
+  std::atomic<int> steps = 0;
+  std::shared_ptr<Stub> stub;
+  Scheduler scheduler({.threads = 8}, /*capacity=*/1);
+  stub = std::make_shared<Stub>([&](StepContext&) {
+    if (++steps == 2) return second_started.set_value(Clock::now());
+    scheduler.Schedule(stub, kNow, 0);
+    second_start.wait();
+  });
+  const Clock::time_point start = Clock::now();
+  scheduler.Schedule(stub, kNow, 0);
+  EXPECT_GE(second_start.get() - start, std::chrono::milliseconds(100));
+}
+
 TEST(SchedulerTest, AbortExpiresWhatWaitsAndWhatComesLater) {
   Scheduler scheduler({.threads = 1}, 1);
   const auto stub = std::make_shared<Stub>([](StepContext&) { ADD_FAILURE(); });
