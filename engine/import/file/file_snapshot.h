@@ -18,8 +18,8 @@ namespace onnxd {
 // Not thread-safe, and it must outlive the files that it opens.
 class FileSnapshot {
  public:
-  // The name of the model's own file. External data goes by its location.
-  static constexpr std::string_view kModelFile = "";
+  // The name of the model's own file. External data goes by its location, which is never this.
+  static constexpr std::string_view kModelFile = ".";
 
   FileSnapshot();
   ~FileSnapshot();

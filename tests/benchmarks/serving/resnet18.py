@@ -9,7 +9,7 @@ from tests.support import engine
 def resnet18() -> onnx.ModelProto:
     random = np.random.default_rng(0)
     weights = {"classes": random.standard_normal((512, 1000), np.float32)}
-    nodes = []
+    nodes: list[str] = []
 
     def add(op: str, *inputs: str) -> str:
         nodes.append(f"v{len(nodes)} = {op} ({', '.join(inputs)})")
