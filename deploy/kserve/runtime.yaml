@@ -20,6 +20,7 @@ spec:
         - serve
         - --model-repository=/mnt/models
         - --model_name={{.Name}}
+        - --require-model
         - --http-port=8080
         - --grpc-port=9000
         - --max-connection-age-seconds=60

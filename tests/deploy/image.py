@@ -75,7 +75,7 @@ def try_image(root: Path, config: Any, volume: Path) -> None:
     with running(*enter, "tritonserver", "--demo"):
         eventually(lambda: fetch(ready), 30)
         address = f"127.0.0.1:{grpc}"
-        run(*enter, *config["Healthcheck"]["Test"][1:], "--server", address)
+        run(*enter, *config["Healthcheck"]["Test"][1:])
         assert "seven" in upload_and_infer([*enter, "onnxd"], address, Path("/opt/onnxd/share"))
     print("The health check, an upload and an inference work.")
 

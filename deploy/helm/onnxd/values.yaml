@@ -54,7 +54,7 @@ service:
 maxConnectionAgeSeconds: 60
 # How long a stopping pod goes on serving while routers learn that it is unready.
 drainSeconds: 5
-# How long a new pod may take to load its models.
+# How long a new pod may take to start. It is unready, but not restarted, while its models load.
 startupSeconds: 600
 
 # Serves the built-in digit classifier too.

@@ -41,6 +41,7 @@ spec:
           args:
             - serve
             - --model-repository=/models
+            - --require-model
             - --log-format=json
             - --max-connection-age-seconds={{ .Values.maxConnectionAgeSeconds }}
             - --drain-seconds={{ .Values.drainSeconds }}
@@ -66,8 +67,9 @@ spec:
             - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 8002}
           # The metrics port answers probes without TLS, for which the kubelet has no certificate.
+          # A pod without a model is unready, but must live on to take the first upload.
           startupProbe:
-            httpGet: {path: /v2/health/ready, port: metrics}
+            httpGet: {path: /v2/health/live, port: metrics}
             periodSeconds: 1
             failureThreshold: {{ .Values.startupSeconds }}
           readinessProbe:
