@@ -63,6 +63,9 @@ def write_licences(libraries: list[Path]) -> None:
     # ONNX is built from source, so conda has no record of it.
     shutil.copytree(ENVIRONMENT / "share" / "licenses" / "onnx", FOLDER / "licenses" / "libonnx")
     index.append("libonnx: Apache-2.0")
+    codebooks = (ROOT / "engine" / "ops" / "quantized" / "gguf_codebooks.h").read_text()
+    (FOLDER / "licenses" / "ggml.txt").write_text(codebooks.partition("#pragma")[0])
+    index.append("ggml's IQ codebooks: MIT")
     index.append(
         '\nThe demo model was trained on "Optical Recognition of Handwritten Digits" by\n'
         "E. Alpaydin and C. Kaynak (UCI Machine Learning Repository, 1998, CC BY 4.0)."
