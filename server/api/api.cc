@@ -81,7 +81,8 @@ class ServingApi final : public Api {
   }
 
   bool Ready() const override {
-    return started_ && !draining_ && (!options_.strict_readiness || registry_->AllReady());
+    return started_ && !draining_ && (!options_.strict_readiness || registry_->AllReady()) &&
+           (!options_.require_model || !registry_->Loaded().empty());
   }
 
   std::string MetricsText() const override {
@@ -146,6 +147,7 @@ class ServingApi final : public Api {
 
   void ServerMetadata(inference::ServerMetadataResponse& out) const override {
     DescribeServer(out);
+    out.set_name(options_.server_name);
   }
 
   absl::Status ModelMetadata(std::string_view name, std::string_view version,

@@ -36,6 +36,10 @@ struct ApiOptions {
   AccessOptions access;
   // Unready while any model's last load has failed.
   bool strict_readiness = false;
+  // Unready while no model is loaded.
+  bool require_model = false;
+  // As ServerMetadata gives it.
+  std::string server_name = "onnxd";
 };
 
 // Thread-safe. A `version` that is text is as the client sent it, and empty for the active one.

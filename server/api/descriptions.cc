@@ -73,7 +73,6 @@ void SetCompute(auto& out, int64_t count, const ComputeTimes& times) {
 }  // namespace
 
 void DescribeServer(inference::ServerMetadataResponse& out) {
-  out.set_name("onnxd");
   out.set_version(ServerVersion());
   for (const char* extension :
        {"classification", "model_repository", "model_repository(unload_dependents)",

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <string>
 
 namespace onnxd {
@@ -36,6 +37,12 @@ struct TransportOptions {
   std::chrono::milliseconds max_connection_age = std::chrono::seconds(300);
   // How long its gRPC calls may then go on. Zero is no limit.
   std::chrono::milliseconds connection_age_grace{0};
+  // Integer channel arguments of gRPC, which win over the settings above.
+  std::map<std::string, int> grpc_arguments;
+  // Of replies: from 0, for none, to 3.
+  int grpc_compression_level = 0;
+  // Off, a request with typed contents gets a typed reply.
+  bool raw_grpc_replies = false;
   // For each listener. They read and write sockets, and run the shortest models.
   int threads = 2;
 };

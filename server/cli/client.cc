@@ -21,10 +21,6 @@ namespace {
 
 using google::protobuf::Message;
 
-bool UsesTls(const ClientOptions& options) {
-  return options.tls || !options.ca_file.empty() || !options.certificate_file.empty();
-}
-
 absl::StatusOr<std::string> TokenFor(const ClientOptions& options, Privilege needed) {
   ASSIGN_OR_RETURN(std::string token, ReadToken(options.token_file, "ONNXD_ADMIN_TOKEN"));
   if (needed == Privilege::kAdmin) return token;
@@ -32,12 +28,28 @@ absl::StatusOr<std::string> TokenFor(const ClientOptions& options, Privilege nee
   return lesser.empty() ? token : lesser;
 }
 
+std::shared_ptr<grpc::ChannelCredentials> UnverifiedCredentials(const ClientOptions& options) {
+  namespace security = grpc::experimental;
+  security::TlsChannelCredentialsOptions tls;
+  tls.set_verify_server_certs(false);
+  tls.set_check_call_host(false);
+  tls.set_certificate_verifier(std::make_shared<security::NoOpCertificateVerifier>());
+  if (!options.certificate_file.empty()) {
+    constexpr unsigned kRereadSeconds = 60;
+    tls.set_identity_certificate_provider(
+        std::make_shared<security::FileWatcherCertificateProvider>(
+            options.key_file, options.certificate_file, kRereadSeconds));
+  }
+  return security::TlsCredentials(tls);
+}
+
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(
     const ClientOptions& options) {
   if (options.certificate_file.empty() != options.key_file.empty()) {
     return Invalid("a client certificate needs both --tls-cert-file and --tls-key-file");
   }
-  if (!UsesTls(options)) return grpc::InsecureChannelCredentials();
+  if (!options.UsesTls()) return grpc::InsecureChannelCredentials();
+  if (!options.verify_server) return UnverifiedCredentials(options);
   const auto read = [](const std::string& file) { return file.empty() ? "" : ReadTextFile(file); };
   grpc::SslCredentialsOptions tls;
   ASSIGN_OR_RETURN(tls.pem_root_certs, read(options.ca_file));
@@ -185,12 +197,12 @@ class GrpcClient final : public Client {
     return absl::UnavailableError(absl::StrFormat(
         "cannot reach a server at %s. Is `onnxd serve` running, with that as its gRPC port, and %s "
         "TLS? (%s)",
-        options_.server, UsesTls(options_) ? "with" : "without", same.message()));
+        options_.server, options_.UsesTls() ? "with" : "without", same.message()));
   }
 
   Endpoint EndpointAt(int http_port) const {
     return {.address = http_port == 0 ? "" : absl::StrCat(host_, ":", http_port),
-            .tls = UsesTls(options_),
+            .tls = options_.UsesTls(),
             .token = !token_.empty()};
   }
 

@@ -17,6 +17,8 @@
 namespace onnxd {
 
 struct ClientOptions {
+  bool UsesTls() const { return tls || !ca_file.empty() || !certificate_file.empty(); }
+
   std::string server = "127.0.0.1:8001";
   std::string token_file;
   // Any of the files turns it on too.
@@ -26,6 +28,8 @@ struct ClientOptions {
   std::string key_file;
   // For each call; zero is no limit.
   double timeout_seconds = 0;
+  // Off only for calls that send no secret.
+  bool verify_server = true;
 };
 
 // `flags`, followed by those that fill `options`.

@@ -7,6 +7,7 @@
 #include <limits>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -30,12 +31,14 @@ struct Converted {
 struct Flag {
   // "--name", "--name,--other-spelling", or "NAME" for a positional argument.
   std::string names;
-  // Holds the default, which the help shows. A bool takes no value, or "=true" or "=false".
+  // Holds the default, which the help shows. A bool needs no value, and a list may be repeated.
   std::variant<bool*, int*, int64_t*, double*, std::string*, std::vector<std::string>*,
-               Converted<int64_t>, Converted<double>, Converted<std::string>>
+               Converted<bool>, Converted<int64_t>, Converted<double>, Converted<std::string>,
+               Converted<std::vector<std::string>>>
       target;
   std::string help;
-  // Stands for the value in the help, such as "FILE". "SIZE" also allows units, as in 64MiB.
+  // Stands for the value in the help, such as "FILE". "SIZE" also allows units, as in 64MiB. A
+  // "FILE", "DIR" or "ADDRESS" must not be empty.
   std::string value_name;
   bool required = false;
   // A variable that gives the value if the flag is absent.
@@ -45,7 +48,7 @@ struct Flag {
   // For a number.
   double min = 0;
   double max = std::numeric_limits<double>::infinity();
-  // The heading under which the help lists it.
+  // The heading under which the help lists it; empty to leave it out.
   std::string group = "Options";
 };
 
@@ -73,7 +76,7 @@ inline Flag MicrosecondsFlag(std::string names, std::chrono::microseconds& targe
           .max = 1e6 * kMaxFlagSeconds};
 }
 
-// An enum, given by the name of its value.
+// An enum, given by a name of its value. The help shows the first name of the default.
 template <typename Enum>
 Flag ChoiceFlag(std::string names, Enum& target, std::string help,
                 const std::vector<std::pair<std::string, Enum>>& choices) {
@@ -85,7 +88,7 @@ Flag ChoiceFlag(std::string names, Enum& target, std::string help,
   }};
   for (const auto& [name, value] : choices) {
     flag.choices.push_back(name);
-    if (value == target) converted.initial = name;
+    if (value == target && converted.initial.empty()) converted.initial = name;
   }
   flag.target = std::move(converted);
   return flag;
@@ -103,6 +106,9 @@ struct Command {
   // Called once the flags are read; gives the exit code. It keeps the flags' targets alive.
   std::function<int()> run;
 };
+
+// "ONNXD_GRPC_PORT" for "grpc-port".
+std::string VariableOf(std::string_view flag_name);
 
 // Runs the command that `arguments` name, and gives the exit code. They exclude the program's name.
 int RunCommandLine(std::span<const Command> commands, std::vector<std::string> arguments);

@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "engine/base/guarded.h"
@@ -36,13 +37,27 @@ std::string WithoutBracketEscape(std::string text) {
   return text;
 }
 
+// The parser would read "010" as an octal number.
+std::string WithoutLeadingZeros(std::string text) {
+  while (text.size() > 1 && text[0] == '0' && absl::ascii_isdigit(text[1])) text.erase(0, 1);
+  return text;
+}
+
+// An unset shell variable must not turn off the token or the certificate that it was to name.
+std::string RefuseEmpty(const std::string& text) {
+  return text.empty() ? "expected a value, but it is empty" : "";
+}
+
 template <typename T>
 CLI::Option* AddOption(CLI::App& app, const Flag& flag, const Converted<T>& target) {
   CLI::Option* option = app.add_option_function<T>(flag.names, target.set, flag.help);
   if (flag.value_name == "SIZE") option->transform(CLI::AsSizeValue(true).description(""));
   if constexpr (std::is_arithmetic_v<T>) {
-    option->check(Within(flag.min, flag.max));
+    option->transform(WithoutLeadingZeros)->check(Within(flag.min, flag.max));
   } else {
+    if (flag.value_name == "FILE" || flag.value_name == "DIR" || flag.value_name == "ADDRESS") {
+      option->check(RefuseEmpty);
+    }
     option->transform(WithoutBracketEscape);
   }
   if constexpr (std::is_same_v<T, std::vector<std::string>>) {
@@ -66,6 +81,11 @@ CLI::Option* AddOption(CLI::App& app, const Flag& flag, bool* target) {
   return app.add_flag(flag.names, *target, flag.help);
 }
 
+CLI::Option* AddOption(CLI::App& app, const Flag& flag, const Converted<bool>& target) {
+  const auto set = [set = target.set](int64_t count) { set(count > 0); };
+  return app.add_flag_function(flag.names, set, flag.help)->take_last();
+}
+
 CLI::Option* AddFlag(CLI::App& app, const Flag& flag) {
   CLI::Option* option =
       std::visit([&](const auto& target) { return AddOption(app, flag, target); }, flag.target);
@@ -78,7 +98,11 @@ CLI::Option* AddFlag(CLI::App& app, const Flag& flag) {
 void ReadConfigFile(CLI::App& app, const std::string& path) {
   std::ostringstream text;
   text << std::ifstream(path).rdbuf();
-  std::istringstream stream{std::string(absl::StripPrefix(text.view(), "\xEF\xBB\xBF"))};
+  if (absl::StrContains(text.view(), '\0')) {
+    throw CLI::ValidationError(path, "expected UTF-8 text; save the file in that encoding");
+  }
+  std::istringstream stream(absl::StrReplaceAll(absl::StripPrefix(text.view(), "\xEF\xBB\xBF"),
+                                                {{"\r\n", "\n"}, {"\r", "\n"}}));
   app.allow_config_extras(CLI::config_extras_mode::error);
   try {
     app.parse_from_stream(stream);
@@ -101,22 +125,42 @@ std::optional<int> Parse(CLI::App& app, std::vector<std::string> arguments,
   }
 }
 
-// The parser silently skips a variable with an invalid value, so variables are turned into flags,
-// in front of those that override them. A list's flags would add to its variable, so there it is
-// left out.
+// Rewrites two spellings that the parser would misread: "--name=", for which it takes the next
+// argument as the value, and Triton's "--switch false". Only for a command without positionals.
+std::vector<std::string> NormalizeArguments(const CLI::App& app, std::vector<std::string> given) {
+  std::vector<std::string> arguments;
+  const auto is_switch = [&](const std::string& name) {
+    const CLI::Option* option = name.starts_with("--") ? app.get_option_no_throw(name) : nullptr;
+    return option != nullptr && option->get_items_expected_max() == 0;
+  };
+  for (std::string& argument : given) {
+    if (argument.starts_with("--") && argument.find('=') == argument.size() - 1) {
+      argument.pop_back();
+      arguments.insert(arguments.end(), {argument, ""});
+    } else if (!arguments.empty() && is_switch(arguments.back()) && !argument.empty() &&
+               !argument.starts_with('-')) {
+      arguments.back() += "=" + argument;
+    } else {
+      arguments.push_back(std::move(argument));
+    }
+  }
+  return arguments;
+}
+
+// The parser silently skips a variable with an invalid value, so a variable is turned into a flag,
+// unless that flag is given.
 void AddEnvironment(const CLI::Option& option, std::vector<std::string>& arguments) {
   const std::string& name = option.get_lnames().front();
-  const std::string variable =
-      "ONNXD_" + absl::AsciiStrToUpper(absl::StrReplaceAll(name, {{"-", "_"}}));
-  const char* value = std::getenv(variable.c_str());
-  if (value == nullptr || *value == '\0') return;
+  const auto gives_option = [&](const std::string& argument) {
+    return argument.starts_with("--") &&
+           option.check_lname(argument.substr(2, argument.find('=') - 2));
+  };
+  const char* value = std::getenv(VariableOf(name).c_str());
+  if (value == nullptr || std::ranges::any_of(arguments, gives_option)) return;
+  // An empty variable counts as unset, except where that would leave the server open.
+  if (*value == '\0' && !name.ends_with("token-file")) return;
   // Kubernetes sets variables such as ONNXD_METRICS_PORT=tcp://... for a Service of that name.
   if (name.ends_with("port") && std::string_view(value).starts_with("tcp://")) return;
-  const auto sets_option = [&](const std::string& argument) {
-    return argument.starts_with("--") && option.check_name(argument.substr(0, argument.find('=')));
-  };
-  const bool is_list = option.get_items_expected_max() > 1;
-  if (is_list && std::ranges::any_of(arguments, sets_option)) return;
   arguments.insert(arguments.begin(), "--" + name + "=" + value);
 }
 
@@ -141,6 +185,7 @@ int Run(const Command& command, std::vector<std::string> arguments) {
   for (std::string& argument : arguments) {
     if (!command.configurable && IsBracketed(argument)) argument.insert(0, " ");
   }
+  if (command.configurable) arguments = NormalizeArguments(app, std::move(arguments));
   if (const std::optional<int> code = Parse(app, std::move(arguments), config_path)) return *code;
   const absl::StatusOr<int> code = Guarded([&] { return absl::StatusOr<int>(command.run()); });
   if (code.ok()) return *code;
@@ -149,6 +194,10 @@ int Run(const Command& command, std::vector<std::string> arguments) {
 }
 
 }  // namespace
+
+std::string VariableOf(std::string_view flag_name) {
+  return "ONNXD_" + absl::AsciiStrToUpper(absl::StrReplaceAll(flag_name, {{"-", "_"}}));
+}
 
 int RunCommandLine(std::span<const Command> commands, std::vector<std::string> arguments) {
   CLI::App app("onnxd serves ONNX models on CPUs.", "onnxd");

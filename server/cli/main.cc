@@ -17,5 +17,6 @@ int main(int argc, char** argv) {
       onnxd::InferCommand(), onnxd::RunCommand(),   onnxd::BenchCommand(),
   };
   for (onnxd::Command& command : onnxd::AdminCommands()) commands.push_back(std::move(command));
+  commands.push_back(onnxd::HealthCommand());
   return onnxd::RunCommandLine(commands, std::move(arguments));
 }

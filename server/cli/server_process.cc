@@ -16,6 +16,7 @@
 #include "server/api/version.h"
 #include "server/cli/allocator.h"
 #include "server/cli/demo.h"
+#include "server/cli/output.h"
 #include "server/common/json_writer.h"
 #include "server/grpc/grpc_server.h"
 #include "server/http/transport/http_server.h"
@@ -61,17 +62,21 @@ void RaiseDescriptorLimit() {
 // The listeners that the settings allow.
 class Listeners {
  public:
-  absl::Status Start(Api& api, const TransportOptions& options) {
+  absl::Status Start(Api& api, const ServeSettings& settings) {
+    const TransportOptions& options = settings.transport;
     if (options.allow_http) {
-      ASSIGN_OR_RETURN(http_, HttpServer::Start(api, options, HttpRole::kRest));
+      ASSIGN_OR_RETURN(
+          http_, HttpServer::Start(api, OptionsOf(settings, net::Port::kRest), HttpRole::kRest));
       ports_["http"] = http_->port();
     }
     if (options.allow_metrics) {
-      ASSIGN_OR_RETURN(metrics_, HttpServer::Start(api, options, HttpRole::kMetrics));
+      ASSIGN_OR_RETURN(metrics_, HttpServer::Start(api, OptionsOf(settings, net::Port::kMetrics),
+                                                   HttpRole::kMetrics));
       ports_["metrics"] = metrics_->port();
     }
     if (options.allow_grpc) {
-      ASSIGN_OR_RETURN(grpc_, GrpcServer::Start(api, options, http_ ? http_->port() : 0));
+      ASSIGN_OR_RETURN(grpc_, GrpcServer::Start(api, OptionsOf(settings, net::Port::kGrpc),
+                                                http_ ? http_->port() : 0));
       ports_["grpc"] = grpc_->port();
     }
     return absl::OkStatus();
@@ -106,15 +111,18 @@ absl::Status Announce(const ServeSettings& s, const std::map<std::string, int>& 
   JsonWriter json;
   json.BeginObject();
   for (const auto& [name, port] : ports) {
-    absl::StrAppend(&addresses, " ", name, "=", JoinHostPort(s.transport.host, port));
+    const net::Port listener = name == "grpc"   ? net::Port::kGrpc
+                               : name == "http" ? net::Port::kRest
+                                                : net::Port::kMetrics;
+    absl::StrAppend(&addresses, " ", name, "=", JoinHostPort(OptionsOf(s, listener).host, port));
     json.Key(name).Int(port);
   }
   spdlog::info("ready:{}", addresses);
   if (s.demo && s.transport.allow_http) {
-    const bool everywhere = s.transport.host == "0.0.0.0" || s.transport.host == "::";
-    const std::string url =
-        (s.transport.tls.certificate_file.empty() ? "http://" : "https://") +
-        JoinHostPort(everywhere ? "localhost" : s.transport.host, ports.at("http"));
+    const std::string host = OptionsOf(s, net::Port::kRest).host;
+    const bool everywhere = host == "0.0.0.0" || host == "::";
+    const std::string url = (s.transport.tls.certificate_file.empty() ? "http://" : "https://") +
+                            JoinHostPort(everywhere ? "localhost" : host, ports.at("http"));
     std::cout << "\nPaste this into another terminal to have a digit read:\n\n"
               << DemoCommand(url) << "\n\n"
               << std::flush;
@@ -147,7 +155,7 @@ class Server {
                  Counted(threads, "thread"), HumanBytes(MemoryBudget()),
                  settings_.api.registry.root);
     ASSIGN_OR_RETURN(api_, Api::Create(settings_.api));
-    absl::Status status = listeners_->Start(*api_, settings_.transport);
+    absl::Status status = listeners_->Start(*api_, settings_);
     if (status.ok()) status = LoadModels();
     if (status.ok()) status = Announce(settings_, listeners_->ports());
     if (status.ok()) Drain(ServeUntil(Clock::time_point::max()));
@@ -236,7 +244,9 @@ class Server {
 
 int RunServer(ServeSettings& settings) {
   const StopSignals signals;
-  SetUpLogging(settings.log);
+  if (const absl::Status status = SetUpLogging(settings.log); !status.ok()) {
+    return Fail(status, kExitRefused, false);
+  }
   RaiseDescriptorLimit();
   const absl::Status status = Server(settings, signals).Run();
   LogEnd(status);

@@ -24,6 +24,12 @@ std::shared_ptr<FlowControl> NewFlowControl(Api& api, const TransportOptions& op
 
 void Configure(grpc::ServerBuilder& builder, const TransportOptions& options,
                const FlowControl& flow) {
+  // Where an argument is given twice, gRPC takes the first.
+  for (const auto& [key, value] : options.grpc_arguments) builder.AddChannelArgument(key, value);
+  if (options.grpc_compression_level > 0) {
+    builder.SetDefaultCompressionLevel(
+        static_cast<grpc_compression_level>(options.grpc_compression_level));
+  }
   const auto set_time = [&](const char* key, std::chrono::milliseconds time) {
     if (time.count() > 0)
       builder.AddChannelArgument(key, int(std::min<int64_t>(time.count(), kIntMax)));

@@ -35,7 +35,9 @@ RunControl ControlOf(const grpc::CallbackServerContext& context,
 // One request, parsed, for as long as the API borrows from it.
 struct ParsedRequest {
   absl::StatusOr<InferRequest> Decode(ByteBuffer& bytes, const RunControl& control,
-                                      int64_t max_request_bytes) {
+                                      const TransportOptions& options) {
+    always_raw = options.raw_grpc_replies;
+    const int64_t max_request_bytes = options.max_request_bytes;
     int64_t size = 0;
     ASSIGN_OR_RETURN(memory, Parse(bytes, message, MaxMessageBytes(max_request_bytes), &size));
     // It is parsed all the same, since a stream's refusal carries the request's id.
@@ -49,7 +51,7 @@ struct ParsedRequest {
   absl::StatusOr<ByteBuffer> Encode(const absl::StatusOr<InferResponse>& response,
                                     bool in_stream) const {
     RETURN_IF_ERROR(response.status());
-    return EncodeResponse(message, *response, in_stream);
+    return EncodeResponse(message, *response, in_stream, always_raw);
   }
 
   // Frees the inputs, which need not wait for a slow reader of the reply. Clear would keep them.
@@ -62,6 +64,7 @@ struct ParsedRequest {
   inference::ModelInferRequest message;
   Reservation memory;
   Reservation characters;
+  bool always_raw = false;
 };
 
 // Lets the TransferGate cancel a call whose client does not read its replies.
@@ -102,10 +105,7 @@ class ReplyWatch : public std::enable_shared_from_this<ReplyWatch> {
 class InferCall final : public grpc::ServerUnaryReactor {
  public:
   InferCall(Api& api, const RpcCall& call, ByteBuffer& out)
-      : api_(api),
-        context_(call.context),
-        max_request_bytes_(call.options.max_request_bytes),
-        out_(out) {}
+      : api_(api), context_(call.context), options_(call.options), out_(out) {}
 
   // A small reply that is ready at once gets gRPC's default reactor, which ends without a trip
   // through the thread pool. Other calls need this one, to hear of their cancellation and end.
@@ -125,7 +125,7 @@ class InferCall final : public grpc::ServerUnaryReactor {
  private:
   void Submit(ByteBuffer& in) {
     if (cancelled_) return Answer(absl::CancelledError("the client has gone"));
-    auto request = parsed_.Decode(in, ControlOf(context_, cancelled_), max_request_bytes_);
+    auto request = parsed_.Decode(in, ControlOf(context_, cancelled_), options_);
     if (!request.ok()) return Answer(request.status());
     api_.Infer(*std::move(request), std::bind_front(&InferCall::Answer, this));
   }
@@ -159,7 +159,7 @@ class InferCall final : public grpc::ServerUnaryReactor {
 
   Api& api_;
   grpc::CallbackServerContext& context_;
-  const int64_t max_request_bytes_;
+  const TransportOptions& options_;
   ByteBuffer& out_;
   ParsedRequest parsed_;
   std::atomic<bool> cancelled_ = false;
@@ -177,7 +177,7 @@ class InferStream final : public Stream {
   InferStream(Api& api, const RpcCall& call)
       : api_(api),
         control_(ControlOf(call.context, cancelled_)),
-        max_request_bytes_(call.options.max_request_bytes),
+        options_(call.options),
         ends_on_error_(absl::EqualsIgnoreCase(call.Header("triton_grpc_error"), "true")),
         watch_(std::make_shared<ReplyWatch>(call.context)) {}
 
@@ -230,7 +230,7 @@ class InferStream final : public Stream {
                    pending](const absl::StatusOr<InferResponse>& response) {
       Answer(*pending, response);
     };
-    auto request = pending->parsed.Decode(incoming_, control_, max_request_bytes_);
+    auto request = pending->parsed.Decode(incoming_, control_, options_);
     if (request.ok()) {
       api_.Infer(*std::move(request), std::move(answer));
     } else {
@@ -312,7 +312,7 @@ class InferStream final : public Stream {
   Api& api_;
   std::atomic<bool> cancelled_ = false;
   const RunControl control_;
-  const int64_t max_request_bytes_;
+  const TransportOptions& options_;
   const bool ends_on_error_;
   const std::shared_ptr<ReplyWatch> watch_;
   ByteBuffer incoming_;

@@ -214,8 +214,9 @@ InferRequest DecodeRequest(const ModelInferRequest& message) {
 }
 
 absl::StatusOr<grpc::ByteBuffer> EncodeResponse(const ModelInferRequest& request,
-                                                const InferResponse& response, bool in_stream) {
-  const bool raw = AnswersRaw(request, response);
+                                                const InferResponse& response, bool in_stream,
+                                                bool always_raw) {
+  const bool raw = always_raw || AnswersRaw(request, response);
   ASSIGN_OR_RETURN(const Reservation memory,
                    Reservation::Make(raw ? 0 : TypedFieldBytes(response)));
   ModelInferResponse message;

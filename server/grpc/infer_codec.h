@@ -16,9 +16,11 @@ namespace onnxd {
 InferRequest DecodeRequest(const inference::ModelInferRequest& message);
 
 // A ModelInferResponse or, `in_stream`, the ModelStreamInferResponse around it. The bytes share
-// the elements of large outputs, and count against the memory budget until they are freed.
+// the elements of large outputs, and count against the memory budget until they are freed. A typed
+// request gets a typed reply, unless `always_raw`.
 absl::StatusOr<grpc::ByteBuffer> EncodeResponse(const inference::ModelInferRequest& request,
-                                                const InferResponse& response, bool in_stream);
+                                                const InferResponse& response, bool in_stream,
+                                                bool always_raw);
 
 absl::StatusOr<grpc::ByteBuffer> EncodeStreamError(const inference::ModelInferRequest& request,
                                                    const absl::Status& error);

@@ -23,7 +23,7 @@ struct Fixture {
     const char* folder = std::getenv("ONNXD_FUZZ_MODELS");
     Require(folder != nullptr, "ONNXD_FUZZ_MODELS names a model repository");
     originals = folder;
-    SetUpLogging({.level = LogLevel::kOff});
+    SetUpLogging({.level = LogLevel::kOff}).IgnoreError();
     SetMemoryBudget(4 * kMemoryBudget);
     ApiOptions options{.registry = {.root = store, .poll_interval = {}},
                        .scheduler = {.threads = 2, .max_run_time = std::chrono::milliseconds(100)}};

@@ -12,7 +12,8 @@ Command UploadCommand();
 Command InferCommand();
 Command RunCommand();
 Command BenchCommand();
-// models, rollback, delete and health, from models_command.cc.
+Command HealthCommand();
+// models, rollback and delete, from models_command.cc.
 std::vector<Command> AdminCommands();
 
 }  // namespace onnxd

@@ -1,4 +1,4 @@
-// The subcommands that make one small call: models, rollback, delete and health.
+// The subcommands that make one small call: models, rollback and delete.
 #include <functional>
 
 #include "absl/strings/str_join.h"
@@ -103,13 +103,6 @@ absl::Status Delete(Client& client, const Settings& s) {
   return absl::OkStatus();
 }
 
-absl::Status Health(Client& client, const Settings&) {
-  ASSIGN_OR_RETURN(const bool ready, client.Ready());
-  if (!ready) return absl::FailedPreconditionError("the server is not ready");
-  PrintLine("ready");
-  return absl::OkStatus();
-}
-
 Flag NameFlag(Settings& s) {
   return {.names = "NAME", .target = &s.name, .help = "The model", .required = true};
 }
@@ -182,20 +175,10 @@ Examples:
           }};
 }
 
-Command HealthCommand() {
-  const auto s = std::make_shared<Settings>();
-  s->client.timeout_seconds = 5;
-  return {.name = "health",
-          .summary = "Ask a server whether it is ready.",
-          .details = "Exit codes: 0 ready, 1 not ready, 2 wrong usage, 3 no answer.",
-          .flags = WithClientFlags({}, s->client),
-          .run = [s] { return Call(*s, Privilege::kNone, Health); }};
-}
-
 }  // namespace
 
 std::vector<Command> AdminCommands() {
-  return {ModelsCommand(), RollbackCommand(), DeleteCommand(), HealthCommand()};
+  return {ModelsCommand(), RollbackCommand(), DeleteCommand()};
 }
 
 }  // namespace onnxd

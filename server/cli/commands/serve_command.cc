@@ -14,7 +14,7 @@ Command ServeCommand() {
       .summary = "Serve models over gRPC and REST.",
       .details = R"(Every setting can also come from a variable (ONNXD_GRPC_PORT=9000) or from the
 --config file (grpc-port = 9000). A flag wins over a variable, and that over the file.
-A SIZE may have a unit: 500MB, 2GiB.
+A SIZE may have a unit: 500MB, 2GiB. tritonserver's flags are taken too: see docs/migrating.md.
 
 Examples:
   onnxd serve --demo

@@ -1,10 +1,20 @@
 #include "server/cli/commands/serve_settings.h"
 
-#include <algorithm>
+#include <spdlog/spdlog.h>
+#include <unistd.h>
 
+#include <algorithm>
+#include <cstring>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "engine/base/memory.h"
 #include "engine/base/resources.h"
 #include "engine/base/status.h"
+#include "engine/base/text.h"
+#include "server/cli/commands/triton_flags.h"
 #include "server/cli/demo.h"
 #include "server/cli/token.h"
 
@@ -22,7 +32,7 @@ Flag NumberFlag(std::string names, decltype(Flag::target) target, std::string he
 std::vector<Flag> ModelFlags(ServeSettings& s) {
   RegistryOptions& r = s.api.registry;
   return {
-      {"--model-repository,--model-store,--model_path", &s.repositories,
+      {"--model-repository,--model-store,--model_path,--model-repo", &s.repositories,
        "Where models are kept: a repository, one model's folder, or an .onnx file; may be repeated",
        "DIR"},
       {"--model-name,--model_name", &r.model_name, "The name, if that is one model", "NAME"},
@@ -44,11 +54,11 @@ std::vector<Flag> ModelFlags(ServeSettings& s) {
       {"--model-config-name", &r.config_name,
        "Prefer a model's configs/NAME.pbtxt to its config.pbtxt", "NAME"},
       {"--triton-defaults", &r.config_defaults.triton_defaults,
-       "Where a config is silent, give a model Triton's max_batch_size and shapes"},
+       "Where a config is silent, use Triton's batch size and shapes; always send raw gRPC "
+       "replies"},
       {"--exit-on-error", &s.exit_on_error, "Exit if a model fails to load at the start"},
       {"--strict-readiness", &s.api.strict_readiness, "Be unready while a model fails to load"},
-      {"--strict-model-config,--disable-auto-complete-config", &s.ignored,
-       "Ignored: a config is always checked against its model, and never required"},
+      {"--require-model", &s.api.require_model, "Be unready while no model is loaded"},
   };
 }
 
@@ -138,12 +148,84 @@ std::vector<Flag> LogFlags(ServeSettings& s) {
                   {"warning", LogLevel::kWarning},
                   {"error", LogLevel::kError}}),
       ChoiceFlag("--log-format", s.log.format, "Of the lines on standard error",
-                 {{"text", LogFormat::kText}, {"json", LogFormat::kJson}}),
+                 {{"text", LogFormat::kText},
+                  {"json", LogFormat::kJson},
+                  {"default", LogFormat::kText},
+                  {"ISO8601", LogFormat::kText}}),
       NumberFlag("--log-verbose", &s.log.verbosity, "Above 0, the same as --log-level debug"),
   };
 }
 
+void FindRefusals(ServeSettings& s) {
+  const auto refuse_if = [&s](bool wrong, std::string message) {
+    if (wrong) s.refusals.push_back(std::move(message));
+  };
+  const TlsOptions& tls = s.transport.tls;
+  refuse_if(tls.certificate_file.empty() != tls.key_file.empty() ||
+                (tls.certificate_file.empty() && !tls.client_ca_file.empty()),
+            "TLS needs both --tls-cert-file and --tls-key-file");
+  const ListenerOverrides& own = s.overrides;
+  refuse_if((own.grpc_uses_tls || own.grpc_uses_mutual_tls) &&
+                (own.grpc_tls.certificate_file.empty() || own.grpc_tls.key_file.empty()),
+            "--grpc-use-ssl needs both --grpc-server-cert and --grpc-server-key");
+  refuse_if(own.grpc_uses_mutual_tls && own.grpc_tls.client_ca_file.empty(),
+            "--grpc-use-ssl-mutual needs --grpc-root-cert");
+  refuse_if(!s.transport.allow_grpc && !s.transport.allow_http,
+            "gRPC and REST cannot both be turned off");
+}
+
+void NoteUnknownVariables(ServeSettings& s) {
+  absl::flat_hash_set<std::string> known = {"ONNXD_CONFIG", "ONNXD_SERVER", "ONNXD_ADMIN_TOKEN",
+                                            "ONNXD_INFERENCE_TOKEN"};
+  for (const Flag& flag : ServeFlags(s)) {
+    known.insert(VariableOf(flag.names.substr(2, flag.names.find(',') - 2)));
+  }
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view name(*entry, std::strcspn(*entry, "="));
+    // Kubernetes sets such variables for each Service whose name starts with "onnxd".
+    const bool is_service_link = absl::StrContains(name, "_SERVICE_") ||
+                                 absl::StrContains(name, "_PORT_") ||
+                                 absl::StrContains(*entry, "=tcp://");
+    if (name.starts_with("ONNXD_") && !known.contains(name) && !is_service_link) {
+      s.Note(name, "there is no such setting");
+    }
+  }
+}
+
+void FindUnusedSettings(ServeSettings& s) {
+  const RegistryOptions& registry = s.api.registry;
+  if (!registry.startup_models.empty() && registry.control_mode != ControlMode::kExplicit) {
+    s.Note("--load-model", "every model is loaded unless --model-control-mode is explicit");
+  }
+  const ListenerOverrides& own = s.overrides;
+  if (!own.grpc_tls.certificate_file.empty() && !own.grpc_uses_tls && !own.grpc_uses_mutual_tls) {
+    s.Note("--grpc-server-cert", "--grpc-use-ssl is not set");
+  }
+  NoteUnknownVariables(s);
+}
+
 }  // namespace
+
+void ServeSettings::Note(std::string_view setting, std::string_view reason) {
+  notes.push_back(absl::StrCat(setting, " has no effect: ", reason));
+}
+
+TransportOptions OptionsOf(const ServeSettings& settings, net::Port listener) {
+  TransportOptions options = settings.transport;
+  const ListenerOverrides& own = settings.overrides;
+  const std::string& host = listener == net::Port::kRest   ? own.http_host
+                            : listener == net::Port::kGrpc ? own.grpc_host
+                                                           : own.metrics_host;
+  if (!host.empty()) options.host = host;
+  if (listener == net::Port::kRest && own.max_http_request_bytes > 0) {
+    options.max_request_bytes = own.max_http_request_bytes;
+  }
+  if (listener == net::Port::kGrpc && (own.grpc_uses_tls || own.grpc_uses_mutual_tls)) {
+    options.tls = own.grpc_tls;
+    if (!own.grpc_uses_mutual_tls) options.tls.client_ca_file.clear();
+  }
+  return options;
+}
 
 std::vector<Flag> ServeFlags(ServeSettings& settings) {
   std::vector<Flag> flags;
@@ -156,6 +238,7 @@ std::vector<Flag> ServeFlags(ServeSettings& settings) {
       flags.push_back(std::move(flag));
     }
   }
+  std::ranges::move(TritonFlags(settings), std::back_inserter(flags));
   return flags;
 }
 
@@ -166,14 +249,12 @@ absl::Status CompleteSettings(ServeSettings& s) {
   s.api.registry.root = s.repositories.front();
   s.api.registry.more_roots.assign(s.repositories.begin() + 1, s.repositories.end());
   TransportOptions& transport = s.transport;
-  const TlsOptions& tls = transport.tls;
-  if (tls.certificate_file.empty() != tls.key_file.empty() ||
-      (tls.certificate_file.empty() && !tls.client_ca_file.empty())) {
-    return Invalid("TLS needs both --tls-cert-file and --tls-key-file");
-  }
-  if (!transport.allow_grpc && !transport.allow_http) {
-    return Invalid("gRPC and REST cannot both be turned off");
-  }
+  FindRefusals(s);
+  if (!s.refusals.empty()) return Invalid("%s", absl::StrJoin(s.refusals, ". "));
+  FindUnusedSettings(s);
+  for (const std::string& note : s.notes) spdlog::warn("{}", note);
+  transport.raw_grpc_replies = s.api.registry.config_defaults.triton_defaults;
+
   AccessOptions& access = s.api.access;
   ASSIGN_OR_RETURN(access.admin_token, ReadToken(s.admin_token_file, "ONNXD_ADMIN_TOKEN"));
   ASSIGN_OR_RETURN(access.inference_token,

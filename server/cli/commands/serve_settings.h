@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -12,14 +13,30 @@
 #include "server/api/transport_options.h"
 #include "server/cli/command.h"
 #include "server/metrics/logging.h"
+#include "server/net/listener.h"
 
 namespace onnxd {
 
+// Triton's settings for one listener, which win over those for all. Empty or zero is unset.
+struct ListenerOverrides {
+  std::string http_host;
+  std::string grpc_host;
+  std::string metrics_host;
+  int64_t max_http_request_bytes = 0;
+  bool grpc_uses_tls = false;
+  bool grpc_uses_mutual_tls = false;
+  TlsOptions grpc_tls;
+};
+
 struct ServeSettings {
+  // Records that a setting has no effect, and why, for the log.
+  void Note(std::string_view setting, std::string_view reason);
+
   // CompleteSettings replaces the zeros here, and that of `memory_budget`, by what the process may
   // use.
   ApiOptions api{.scheduler = {.threads = 0}};
   TransportOptions transport{.max_request_bytes = 0};
+  ListenerOverrides overrides;
   LogOptions log;
 
   // The rest concern the process as a whole.
@@ -32,14 +49,19 @@ struct ServeSettings {
   std::chrono::milliseconds exit_timeout = std::chrono::seconds(20);
   std::string admin_token_file;
   std::string inference_token_file;
-  // The target of the flags that have no effect.
-  bool ignored = false;
+
+  // What the flags could not do. Any refusal stops the start.
+  std::vector<std::string> notes;
+  std::vector<std::string> refusals;
 };
 
 std::vector<Flag> ServeFlags(ServeSettings& settings);
 
-// Refuses settings that contradict each other, reads the tokens, sets the memory budget, and works
-// out the defaults that depend on the machine.
+// `settings.transport` with that listener's overrides.
+TransportOptions OptionsOf(const ServeSettings& settings, net::Port listener);
+
+// Refuses settings that cannot be followed, logs those that have no effect, reads the tokens, sets
+// the memory budget, and works out the defaults that depend on the machine.
 absl::Status CompleteSettings(ServeSettings& settings);
 
 }  // namespace onnxd
