@@ -38,6 +38,17 @@ void Refuse(const QueuedRequests& refused) {
   for (const auto& request : refused) request->sink->Finish(request->refusal);
 }
 
+// A trim walks the whole heap, so small models that are unloaded together share one a second.
+void TrimHeap(int64_t freed_bytes) {
+  using Clock = Runnable::Clock;
+  constexpr int64_t kAlwaysWorthIt = 1 << 20;
+  static std::atomic<Clock::time_point> next_trim;
+  const Clock::time_point now = Clock::now();
+  if (freed_bytes < kAlwaysWorthIt && now < next_trim.load()) return;
+  next_trim = now + std::chrono::seconds(1);
+  malloc_trim(0);
+}
+
 // A stateless graph can run a request twice without harm, which this relies on for failed batches,
 // for inline runs that prove long, and for runs that lacked memory.
 class GraphServable final : public Servable,
@@ -287,8 +298,9 @@ std::shared_ptr<Servable> MakeGraphServable(std::shared_ptr<const Model> model,
   return std::shared_ptr<GraphServable>(
       new GraphServable(std::move(model), std::move(config), scheduler, std::move(stats)),
       [](const GraphServable* unused) {
+        const int64_t bytes = unused->resident_bytes();
         delete unused;
-        malloc_trim(0);
+        TrimHeap(bytes);
       });
 }
 
