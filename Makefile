@@ -86,6 +86,11 @@ soak: build test-deps  ## Kill a server 200 times, watch its memory, and load it
 	SOAK_MINUTES=$(MINUTES) $(PYTHON) -m pytest -m slow -v -s tests/e2e/test_durability.py \
 	  tests/e2e/test_soak.py $(ARGS)
 
+.PHONY: test-faults
+test-faults: build test-deps  ## Fail each file-system call of the store in turn
+	$(BUILD) --target onnxd_failing_files
+	$(PYTHON) -m pytest -m slow -v tests/e2e/test_storage_faults.py $(ARGS)
+
 test-page: build  ## Drive the web page in the Chromium on PATH
 	@scripts/install-deps.sh clients
 	"$(CACHE)/venv-clients/bin/python" -m pytest -m slow -v tests/clients/test_page.py $(ARGS)

@@ -104,6 +104,8 @@ def test_a_run_waits_for_memory_within_its_deadline_while_small_ones_go_on(start
     patient = send(server, hold_request("m", 25, 1))
     wait_for_queue(server, 1)
     assert server.infer("small", {"x": np.ones((1, 3), np.float32)})["y"].sum() == 6
+    assert send(server, hold_request("m", 1, 1)).code() == grpc.StatusCode.OK
+    assert not patient.done()
     endless.cancel()
     assert patient.code() == grpc.StatusCode.OK
 

@@ -1,4 +1,4 @@
-"""Fails each file-system call of the store in turn. `make soak` runs the long form.
+"""Fails each file-system call of the store in turn. `make test-faults` runs the long form.
 
 After each failure nothing that was acknowledged is lost, nothing that was serving has stopped, no
 model is called bad or unknown, and the server comes back in step with the disk by itself.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <limits>
 #include <optional>
 
 #include "absl/base/thread_annotations.h"
@@ -31,6 +32,11 @@ constexpr unsigned kInlineRunsPerCost = 8;
 // again every 2 ms.
 constexpr int64_t kLargeShareOfBudget = 64;
 constexpr std::chrono::milliseconds kHoldBackTime{2};
+// Small inputs can ask for much memory too. So requests to the same model with at least half the
+// work of one that waits also hold back, but only for this long after each of its counted failures.
+constexpr std::chrono::milliseconds kSimilarHoldBackTime{500};
+
+constexpr double kAnyWork = std::numeric_limits<double>::max();
 
 double Seconds(std::chrono::duration<double> duration) { return duration.count(); }
 
@@ -95,8 +101,10 @@ class GraphServable final : public Servable,
       const Clock::time_point now = Clock::now();
       // Expired requests are answered in a step of their own, so that they wait for no run.
       queue_.ExpireFront(now, refused);
-      if (refused.empty() && MayStartRun(now)) {
-        run.emplace(queue_.TakeBatch(now, BatchLimit(context.idle_workers())));
+      QueuedRequests batch;
+      if (refused.empty()) batch = NextBatch(now, context.idle_workers());
+      if (!batch.empty()) {
+        run.emplace(std::move(batch));
         runs_.push_back(&*run);
         cost = costs_.Estimate(run->size(), run->work());
         left_waiting = queue_.size();
@@ -198,30 +206,43 @@ class GraphServable final : public Servable,
     if (!again) run.Reply(*stats_);
   }
 
-  bool MayStartRun(Clock::time_point now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (queue_.empty() || queue_.ReadyTime() > now) return false;
-    QueuedRequest& first = queue_.front();
-    const bool may_start =
-        first.memory_wait != nullptr ? first.memory_wait->TryBeginRetry() : !MustHoldBack(first);
-    hold_back_until_ = may_start ? Clock::time_point::min() : now + kHoldBackTime;
-    return may_start;
+  // Empty if nothing may start now.
+  QueuedRequests NextBatch(Clock::time_point now, int idle_workers)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (queue_.empty() || queue_.ReadyTime() > now) return {};
+    const double work_limit = WorkThatMayRun(now);
+    const auto may_run = [&](const QueuedRequest& request) {
+      return work_limit == kAnyWork || (request.work < work_limit && !IsLarge(request));
+    };
+    const QueuedRequest* first = queue_.Choose(now, may_run);
+    hold_back_until_ = first != nullptr ? Clock::time_point::min() : now + kHoldBackTime;
+    if (first == nullptr) return {};
+    return queue_.TakeBatch(*first, now, BatchLimit(*first, idle_workers), may_run);
   }
 
-  // Whether running this now could take the memory that an earlier request waits for.
-  bool MustHoldBack(const QueuedRequest& request) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (!MemoryWait::AnyInProcess()) return false;
-    const int64_t large = MemoryBudget() / kLargeShareOfBudget;
-    return memory_waits_ > 0 || request.input_bytes + last_output_bytes_ > large ||
-           model_->report().summary.activation_bytes > large / request.batch_size;
+  // A request with this much work or more could take the memory that an earlier one waits for.
+  double WorkThatMayRun(Clock::time_point now) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (!MemoryWait::AnyInProcess()) return kAnyWork;
+    const double by_outputs = LargeBytes() / std::max(output_bytes_per_work_, 1.0);
+    const bool hold_similar = memory_waits_ > 0 && now < hold_similar_until_;
+    return hold_similar ? std::min(by_outputs, waiting_work_ / 2) : by_outputs;
   }
 
-  // The most requests to merge, leaving a share of the queue for each idle worker.
-  int64_t BatchLimit(int idle_workers) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (!queue_.front().mergeable || queue_.size() == 1) return 1;
+  static int64_t LargeBytes() { return MemoryBudget() / kLargeShareOfBudget; }
+
+  bool IsLarge(const QueuedRequest& request) const {
+    return request.input_bytes > LargeBytes() ||
+           model_->report().summary.activation_bytes >
+               LargeBytes() / std::max<int64_t>(request.batch_size, 1);
+  }
+
+  // The most requests to merge with `first`, leaving a share of the queue for each idle worker.
+  int64_t BatchLimit(const QueuedRequest& first, int idle_workers)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (!first.mergeable || queue_.size() == 1) return 1;
     // Whoever sets a delay has decided that merging pays.
     if (policy_.delay.count() > 0) return policy_.max_batch_size;
-    return std::min(CeilDiv(queue_.size(), idle_workers),
-                    costs_.NextBatchLimit(queue_.front().work));
+    return std::min(CeilDiv(queue_.size(), idle_workers), costs_.NextBatchLimit(first.work));
   }
 
   static bool LackedMemory(const GraphRun& run) {
@@ -256,7 +277,11 @@ class GraphServable final : public Servable,
       stopped = stopped_;
       if (run.status().ok()) {
         costs_.Record(run.size(), run.work(), cpu_seconds);
-        last_output_bytes_ = run.output_bytes();
+        output_bytes_per_work_ = run.output_bytes() / run.work();
+      }
+      if (const MemoryWait* wait = run.front().memory_wait.get(); again && wait != nullptr) {
+        hold_similar_until_ = wait->counted_failure() + kSimilarHoldBackTime;
+        waiting_work_ = run.work();
       }
       if (again) RequeueSingly(run);
       next = PlanStep();
@@ -284,7 +309,11 @@ class GraphServable final : public Servable,
   // The time of the step that has been asked for, until it begins.
   std::optional<Clock::time_point> scheduled_for_ ABSL_GUARDED_BY(mutex_);
   Clock::time_point hold_back_until_ ABSL_GUARDED_BY(mutex_) = Clock::time_point::min();
-  int64_t last_output_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  // Of the latest run that succeeded.
+  double output_bytes_per_work_ ABSL_GUARDED_BY(mutex_) = 0;
+  // Of the latest request whose run lacked memory.
+  double waiting_work_ ABSL_GUARDED_BY(mutex_) = 0;
+  Clock::time_point hold_similar_until_ ABSL_GUARDED_BY(mutex_);
   // Not OK once the scheduler has been aborted.
   absl::Status stopped_ ABSL_GUARDED_BY(mutex_);
 };

@@ -31,13 +31,14 @@ class MemoryWait {
   bool TryBeginRetry();
 
   Clock::time_point retry_time() const { return retry_time_; }
+  // The last failure that counted toward giving up.
+  Clock::time_point counted_failure() const { return counted_failure_; }
 
  private:
   void EndRetry();
 
   std::atomic<int>& model_waits_;
   const Clock::time_point first_failure_ = Clock::now();
-  // The last failure that counted toward giving up.
   Clock::time_point counted_failure_ = Clock::time_point::min();
   int counted_failures_ = 0;
   Clock::duration backoff_{};

@@ -118,7 +118,7 @@ bool RequestQueue::LeavesMemoryForOthers() {
 
 void RequestQueue::Requeue(std::unique_ptr<QueuedRequest> request) {
   if (request->rank.second == 0) request->rank.second = ++arrivals_;
-  // The others hold back for a request that waits for memory, so it must not be behind them.
+  // Those that wait for memory come before every priority, which starts at 1.
   if (request->memory_wait != nullptr) request->rank.first = 0;
   input_bytes_ += request->input_bytes;
   const auto rank = request->rank;
@@ -147,29 +147,54 @@ void RequestQueue::ExpireFront(Clock::time_point now, QueuedRequests& refused) {
   while (!empty() && HasExpired(front(), now)) MoveOut(waiting_.begin(), refused);
 }
 
-RequestQueue::Clock::time_point RequestQueue::ReadyTime() const {
-  const QueuedRequest& first = front();
-  if (first.memory_wait != nullptr) return first.memory_wait->retry_time();
+RequestQueue::Waiting::const_iterator RequestQueue::FirstFresh() const {
+  return waiting_.lower_bound({1, 0});
+}
+
+RequestQueue::Clock::time_point RequestQueue::FreshReadyTime() const {
+  const auto fresh = FirstFresh();
+  if (fresh == waiting_.end()) return Clock::time_point::max();
+  const QueuedRequest& first = *fresh->second;
   if (policy_.delay.count() == 0 || !first.mergeable) return Clock::time_point::min();
   int64_t samples = 0;
-  for (const auto& [rank, request] : waiting_) {
-    samples += request->batch_size;
+  for (auto next = fresh; next != waiting_.end(); ++next) {
+    samples += next->second->batch_size;
     if (samples >= policy_.preferred_batch_size) return Clock::time_point::min();
   }
   return DeadlineAfter(first.arrival, policy_.delay);
 }
 
-QueuedRequests RequestQueue::TakeBatch(Clock::time_point now, int64_t max_requests) {
+RequestQueue::Clock::time_point RequestQueue::ReadyTime() const {
+  Clock::time_point time = FreshReadyTime();
+  for (auto next = waiting_.begin(), fresh = FirstFresh(); next != fresh; ++next) {
+    time = std::min(time, next->second->memory_wait->retry_time());
+  }
+  return time;
+}
+
+QueuedRequest* RequestQueue::Choose(Clock::time_point now, Filter may_run) {
+  const bool fresh_are_due = FreshReadyTime() <= now;
+  for (const auto& [rank, request] : waiting_) {
+    MemoryWait* const wait = request->memory_wait.get();
+    if (wait == nullptr && !fresh_are_due) break;
+    if (wait != nullptr ? wait->retry_time() <= now && wait->TryBeginRetry() : may_run(*request)) {
+      return request.get();
+    }
+  }
+  return nullptr;
+}
+
+QueuedRequests RequestQueue::TakeBatch(const QueuedRequest& first, Clock::time_point now,
+                                       int64_t max_requests, Filter may_run) {
   QueuedRequests batch;
-  auto next = MoveOut(waiting_.begin(), batch);
-  const QueuedRequest& first = *batch.front();
+  auto next = MoveOut(waiting_.find(first.rank), batch);
   if (!first.mergeable) return batch;
   int64_t samples = first.batch_size;
   while (next != waiting_.end() && std::ssize(batch) < max_requests &&
          samples < policy_.max_batch_size) {
     QueuedRequest& other = *next->second;
     if (!other.mergeable || samples + other.batch_size > policy_.max_batch_size ||
-        !CanMerge(first, other) || HasExpired(other, now)) {
+        !CanMerge(first, other) || !may_run(other) || HasExpired(other, now)) {
       ++next;
     } else {
       samples += other.batch_size;

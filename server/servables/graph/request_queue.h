@@ -8,6 +8,7 @@
 #include <memory>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "server/config/serving_config.h"
 #include "server/metrics/model_stats.h"
 #include "server/scheduler/scheduler_options.h"
@@ -57,16 +58,26 @@ class RequestQueue {
 
   // These need a queue that is not empty.
   QueuedRequest& front() const { return *waiting_.begin()->second; }
-  // When its next run should start. That is the minimum, unless the front request waits for a batch
-  // delay or for memory.
+  // When its next run should start. That is the minimum, unless requests wait for a batch delay or
+  // for memory.
   Clock::time_point ReadyTime() const;
-  // The front request, and up to `max_requests` in all that can be merged with it.
-  QueuedRequests TakeBatch(Clock::time_point now, int64_t max_requests);
+
+  using Filter = absl::FunctionRef<bool(const QueuedRequest&)>;
+
+  // A request that waits for memory and whose retry has begun with this call, or else the first one
+  // that is due and passes `may_run`. Null if there is none.
+  QueuedRequest* Choose(Clock::time_point now, Filter may_run);
+  // `first`, and up to `max_requests` in all that pass `may_run` and can be merged with it.
+  QueuedRequests TakeBatch(const QueuedRequest& first, Clock::time_point now, int64_t max_requests,
+                           Filter may_run);
 
  private:
   using Waiting = std::map<std::pair<uint64_t, uint64_t>, std::unique_ptr<QueuedRequest>>;
 
   Waiting::iterator MoveOut(Waiting::iterator position, QueuedRequests& to);
+  // The first request that does not wait for memory, and when its batch delay ends.
+  Waiting::const_iterator FirstFresh() const;
+  Clock::time_point FreshReadyTime() const;
   absl::Status CheckLimits();
   bool LeavesMemoryForOthers();
 
