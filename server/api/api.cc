@@ -2,9 +2,11 @@
 
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <optional>
 
 #include "absl/strings/numbers.h"
+#include "engine/base/memory.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "inference.pb.h"
@@ -34,6 +36,14 @@ absl::StatusOr<int64_t> ParseVersion(std::string_view name, std::string_view tex
                                           " has no version 0; they start at 1"));
 }
 
+// Stands for what nothing else counts: the program's code, thread stacks, and freed pages that
+// malloc has not returned yet. A budget of 512 MiB or less is left whole, since models need it
+// more.
+int64_t ProgramBytes() {
+  constexpr int64_t kHalfGiB = 512 << 20;
+  return std::clamp<int64_t>(MemoryBudget() - kHalfGiB, 0, kHalfGiB) / 8;
+}
+
 class ServingApi final : public Api {
  public:
   explicit ServingApi(ApiOptions options)
@@ -46,6 +56,7 @@ class ServingApi final : public Api {
   ~ServingApi() override { Abort(); }
 
   absl::Status Open() {
+    ASSIGN_OR_RETURN(program_memory_, Reservation::Make(ProgramBytes()));
     ASSIGN_OR_RETURN(registry_, Registry::Open(options_.registry, scheduler_));
     admin_.emplace(*registry_);
     return absl::OkStatus();
@@ -228,6 +239,7 @@ class ServingApi final : public Api {
   std::atomic<bool> draining_ = false;
   mutable absl::Mutex counts_mutex_;
   mutable ServerCounts counts_ ABSL_GUARDED_BY(counts_mutex_);
+  Reservation program_memory_;
   TransferGate transfers_;
   WorkerPool codec_threads_{std::max(options_.scheduler.threads, 2)};
   // Each uses those before it.
