@@ -105,9 +105,9 @@ void TransferGate::Remove(Transfer& transfer) {
     const absl::MutexLock lock(mutex_);
     if (transfer.is_reply_) {
       unsent_bytes_ -= transfer.bytes_;
-      if ((unsent_by_client_[transfer.client_] -= transfer.bytes_) == 0) {
-        unsent_by_client_.erase(transfer.client_);
-      }
+      int64_t& own = unsent_by_client_[transfer.client_];
+      own -= transfer.bytes_;
+      if (own == 0) unsent_by_client_.erase(transfer.client_);
       replies_.erase(transfer.position_);
     } else {
       if (!transfer.has_turn_) --waiting_;

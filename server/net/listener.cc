@@ -85,7 +85,11 @@ class AsioListener final : public Listener {
           absl::StrCat("cannot listen ", where, ": ", error.code().message()));
     }
     AwaitClients();
-    const int threads = kind_ == Port::kMetrics ? 1 : options_.threads;
+    // gRPC's handlers run on the library's threads, so it needs fewer here. Spare ones would cost
+    // each call a wake-up.
+    const int threads = kind_ == Port::kRest ? options_.threads
+                        : is_grpc            ? (options_.threads + 1) / 2
+                                             : 1;
     for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { io_.run(); });
     return absl::OkStatus();
   }
