@@ -1,4 +1,4 @@
-// The engine's tools for looking into a model file and mending it.
+// Tools for inspecting and repairing a model file.
 #pragma once
 
 #include "engine/import/constant_list.h"

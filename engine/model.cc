@@ -142,10 +142,10 @@ class LoadedModel final : public Model {
 
  private:
   struct Request {
-    // By input spec; null where it is left out.
+    // Indexed like the input specs; null for an omitted input.
     absl::InlinedVector<const Value*, 8> inputs;
     absl::InlinedVector<int, 8> outputs;
-    // By output spec; empty if the request names none.
+    // Indexed like the output specs; empty if the request names no outputs.
     absl::InlinedVector<bool, 32> wanted;
     bool overrides = false;
   };
@@ -218,7 +218,7 @@ class LoadedModel final : public Model {
   const SpecIndex input_index_;
   const SpecIndex output_index_;
   const std::unique_ptr<const Variant> folded_;
-  // Last, since its thread uses the other members.
+  // Declared last, since its thread uses the other members.
   mutable OnDemand<Variant> overridable_;
 };
 

@@ -19,11 +19,12 @@
 namespace onnxd {
 
 struct LoadOptions {
-  // Shared by all the models that should stay within one thread budget. With none, a run stays on
-  // the thread that calls it.
+  // The thread pool, shared by all the models that should stay within one thread budget. If null, a
+  // run stays on the calling thread.
   std::shared_ptr<ThreadPool> threads;
   ModelLimits limits;
-  // Off, the graph runs node for node as the file has it: slower, and an oracle for the rewrites.
+  // If false, the graph runs node for node as in the file. That is slower, and serves as the
+  // reference for testing the rewrites.
   bool rewrites = true;
   // Stops the load early, with the one finding "load-cancelled". The model does not keep it.
   RunControl control;
@@ -58,7 +59,7 @@ class Model {
                                 std::span<const std::string> outputs = {}) const = 0;
 
   // Blocks until the run ends. Inputs come in any order, may be borrowed, and are never written.
-  // Outputs borrow nothing. Values that a node cannot take, such as an index out of range, are
+  // Outputs own their memory. Values that a node cannot take, such as an index out of range, are
   // INVALID_ARGUMENT, and a run that would break the memory budget is RESOURCE_EXHAUSTED.
   virtual absl::StatusOr<std::vector<NamedValue>> Run(std::span<const NamedValue> inputs,
                                                       const RunOptions& options = {}) const = 0;
@@ -70,9 +71,9 @@ struct LoadResult {
   Report report;
 };
 
-// Reads the model at `path`, with the external data in its folder. Every failure is a finding, a
-// file that cannot be read among them. Check gives the findings that Load gives, short of running
-// out of memory while packing weights, and keeps nothing.
+// Reads the model at `path`, with the external data in its folder. Every failure is reported as a
+// finding, including an unreadable file. Check reports the same findings as Load, except for
+// running out of memory while packing weights, and does not keep the model.
 Report Check(const std::string& path, const LoadOptions& options = {});
 LoadResult Load(const std::string& path, const LoadOptions& options = {});
 
@@ -80,7 +81,7 @@ LoadResult Load(const std::string& path, const LoadOptions& options = {});
 LoadResult LoadBytes(std::string bytes, const LoadOptions& options = {});
 
 // The external-data files that the model names, relative to its folder, each once. Names that
-// would leave the folder are left out, as is everything if the file is not a model.
+// would leave the folder are left out. The list is empty if the file is not a model.
 std::vector<std::string> ExternalFiles(const std::string& path);
 
 }  // namespace onnxd

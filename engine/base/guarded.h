@@ -7,8 +7,8 @@
 
 namespace onnxd {
 
-// Calls a function that gives a Status or a StatusOr, and turns what it throws into a status. The
-// standard containers and protobuf throw when memory runs out; nothing else does.
+// Calls a function that returns a Status or a StatusOr, and converts any exception into a status.
+// The standard containers and protobuf throw when memory runs out; nothing else does.
 template <typename Function>
 auto Guarded(Function function) -> decltype(function()) {
   try {

@@ -12,10 +12,10 @@ struct ModelLimits {
   int64_t max_rank = 32;
   int64_t max_subgraph_depth = 24;
   int64_t max_function_depth = 32;
-  // How many bytes folded constants may add to those that they are computed from. What is left
-  // over is computed when the model runs.
+  // How many bytes constant folding may add beyond the size of its inputs. Nodes past this limit
+  // are computed at run time.
   int64_t max_folded_bytes = int64_t{1} << 30;
-  // Folding that is still going on after this long refuses the model.
+  // The model is refused if constant folding takes longer than this.
   int64_t max_folding_seconds = 60;
 };
 

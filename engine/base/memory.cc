@@ -40,7 +40,7 @@ class MemoryTracker {
     const absl::MutexLock lock(mutex_);
     if (!CanCover(Shortfall(bytes))) return false;
     for (Owners& owners : owners_) {
-      // Owners take turns, so that one does not always pay for the others.
+      // Rotate through the owners, so that the same one does not always lose its memory.
       for (size_t i = 0; i < owners.all.size(); ++i) {
         if (Take(bytes)) return true;
         auto next = owners.all.upper_bound(owners.last_released);
@@ -122,7 +122,8 @@ struct SpareBlocks::FreeList {
   static constexpr int64_t kMostBytes = 64 << 20;
   static constexpr size_t kMostBlocks = 16;
 
-  // The latest block that is large enough, and at most twice that. It may have no memory.
+  // The latest block that is large enough, and at most twice that. Returns an empty block if there
+  // is none.
   Block Take(int64_t bytes) {
     for (size_t i = blocks.size(); bytes >= kLeastBytes && i-- > 0;) {
       if (blocks[i].size() < bytes || blocks[i].size() / 2 > bytes) continue;

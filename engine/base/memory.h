@@ -44,15 +44,15 @@ class Reservation {
 };
 
 // Memory that can be freed at any time, such as idle arenas. Reservation::Make frees as much of it
-// as it needs, and none if all of it would not be enough. The callbacks run under a process-wide
-// mutex, so they must not reserve memory, nor create or destroy a Reclaimable.
+// as it needs, but frees nothing if even all of it would not be enough. The callbacks run under a
+// process-wide mutex, so they must not reserve memory, nor create or destroy a Reclaimable.
 class Reclaimable {
  public:
   // What is cheap to make again is freed first.
   enum class Cost : uint8_t { kLow, kHigh };
 
-  // `held` tells how many bytes could be freed now. `release` frees at least the bytes that it is
-  // asked for, or else all.
+  // `held` tells how many bytes could be freed now. `release` frees at least the requested bytes,
+  // or everything if it holds less.
   Reclaimable(Cost cost, std::function<int64_t()> held, std::function<void(int64_t)> release);
   // For memory of unknown size, which is freed all at once.
   Reclaimable(void (*release)(void*), void* owner);
@@ -96,8 +96,8 @@ class SpareBlocks {
 
   int64_t bytes() const;
 
-  // While it lives, this thread's Buffers come from `spares` and go back there. Inside another
-  // Use it does nothing.
+  // While a Use is alive, this thread's Buffers are allocated from `spares` and returned there. A
+  // nested Use has no effect.
   class Use {
    public:
     explicit Use(SpareBlocks& spares);

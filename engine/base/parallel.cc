@@ -4,7 +4,7 @@ namespace onnxd {
 
 void Parallel::ForRanges(int64_t count, int64_t grain, RangeBody body) {
   const int granted = workers();
-  // Two ranges a worker let the others make up for one that arrives late.
+  // Two ranges per worker, so that the other workers can make up for one that arrives late.
   const int64_t ranges = WorkersFor(granted == 1 ? 1 : 2 * granted, count, grain);
   if (ranges == 1) {
     RunRange(0, count, grain, 0, body);

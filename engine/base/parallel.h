@@ -27,7 +27,7 @@ class Parallel {
   virtual void For(int64_t tasks, absl::FunctionRef<void(int64_t task, int worker)> body) = 0;
 
   // True once the run is cancelled or past its deadline. Its results are then thrown away, so a
-  // long kernel may stop early. Any thread may ask; it costs a clock reading.
+  // long kernel may stop early. Any thread may call this; it costs one clock read.
   virtual bool Interrupted() const { return false; }
 
   // Cuts [0, count) into ranges of at least `grain` items. Choose a grain that takes some

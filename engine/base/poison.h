@@ -1,4 +1,4 @@
-// Tells AddressSanitizer of bounds that it cannot see, inside blocks that hold several things.
+// Tells AddressSanitizer of bounds that it cannot see, inside blocks that hold several allocations.
 // In other builds these do nothing.
 #pragma once
 

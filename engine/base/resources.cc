@@ -17,7 +17,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The process's cgroup and all its ancestors, since the tightest of them binds. A container may
+// The process's cgroup and all its ancestors, since the tightest limit applies. A container may
 // see its own group at the top of the mount, whatever /proc says, so missing folders are harmless.
 std::vector<fs::path> CgroupFolders(const fs::path& root, std::string_view v1_controller) {
   std::vector<fs::path> folders;

@@ -1,4 +1,5 @@
-// What this process may use. In a container that is the cgroup's share, not the machine.
+// The CPUs and memory available to this process. In a container these are the cgroup's limits, not
+// the machine's.
 #pragma once
 
 #include <cstdint>

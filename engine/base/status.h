@@ -1,5 +1,5 @@
-// Errors are values. The code that finds a fault says what was expected and what came; its callers
-// add where.
+// Errors are values. The code that detects an error says what was expected and what it got; its
+// callers add the location.
 #pragma once
 
 #include <string_view>

@@ -8,7 +8,8 @@
 
 namespace onnxd {
 
-// Each thread needs its own. Once it says to stop, return RunContext::CheckInterrupt().
+// Each thread needs its own meter. Once ShouldStop returns true, return
+// RunContext::CheckInterrupt().
 class WorkMeter {
  public:
   explicit WorkMeter(const Parallel& parallel) : parallel_(parallel) {}

@@ -16,7 +16,7 @@ using Attribute = std::variant<int64_t, float, std::string, Tensor, std::vector<
                                std::vector<float>, std::vector<std::string>, ValueInfo>;
 using Attributes = std::vector<std::pair<std::string, Attribute>>;
 
-// Null if there is none of that name and type.
+// Null if there is no attribute of that name and type.
 template <typename T>
 const T* FindAttribute(const Attributes& attributes, std::string_view name) {
   for (const auto& [key, attribute] : attributes) {

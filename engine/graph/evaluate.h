@@ -23,10 +23,10 @@ absl::Status Evaluate(const Operator& op, std::span<const Value* const> inputs,
                       std::span<Value* const> outputs, const RunEnvironment& environment,
                       std::span<const ValueInfo* const> declared = {});
 
-// The same for tensors (null where absent) and one output.
+// Evaluate for tensor inputs (null where absent) and a single output.
 absl::StatusOr<Tensor> Evaluate(const Operator& op, const std::vector<Tensor>& inputs,
                                 const RunEnvironment& environment);
-// On the calling thread, with no deadline.
+// Evaluates on the calling thread, with no deadline.
 absl::StatusOr<Tensor> Evaluate(const Operator& op, const std::vector<Tensor>& inputs);
 
 }  // namespace onnxd

@@ -8,7 +8,7 @@
 namespace onnxd {
 
 enum class Severity : uint8_t {
-  kWarning,  // Off the specification, with exactly one sensible reading. The model runs.
+  kWarning,  // Violates the spec but is unambiguous. The model runs.
   kError,    // The model is refused.
 };
 
@@ -25,7 +25,7 @@ struct Finding {
   std::string path;
   // What was expected and what was found.
   std::string message;
-  // For an error, what to do, if that is known. For a warning, the reading that was taken.
+  // For an error, what to do, if that is known. For a warning, how the model was interpreted.
   std::string advice;
 
   // "<place>: <message>. <Advice>."

@@ -16,14 +16,14 @@ namespace onnxd {
 absl::StatusOr<bool> FoldOperands(const Operator& op, const NodeOperands& operands,
                                   const RunEnvironment& environment);
 
-// The bytes of those values whose shapes are known.
+// The total size in bytes of the values whose shapes are known.
 int64_t StaticBytes(std::span<const ValueInfo* const> infos);
 
 // The memory and time that folding may take in one load. A node whose output is far larger than
 // its inputs, such as a large ConstantOfShape, is cheaper to run each time than to keep.
 class FoldingBudget {
  public:
-  // Folding also stops when `load` says to.
+  // `load` can also cancel folding.
   explicit FoldingBudget(const ModelLimits& limits, const RunControl& load = {})
       : bytes_left_(limits.max_folded_bytes),
         control_{std::min(load.deadline, RunControl::Clock::now() +

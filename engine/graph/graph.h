@@ -27,18 +27,19 @@ struct Node {
   std::string domain;
   int version = 0;
   // Names the node in messages and profiles: `node 41 "head/prob" (Softmax, opset 13)`. A node that
-  // replaces others takes the place of one of them.
+  // replaces others inherits the `place` of one of them.
   std::string place;
   ValueIds inputs;
   ValueIds outputs;
   OperatorPtr op;
-  // As the factory saw them, defaults included, for rewrites to read. Dropped after the rewrites.
+  // The attributes as the factory saw them, defaults included, for rewrites to read. Dropped after
+  // the rewrites.
   Attributes attributes;
   std::vector<std::shared_ptr<Subgraph>> subgraphs;
   // The names of the rewrite rules that shaped the node, for profiles. They are string literals.
   std::vector<std::string_view> rewrites;
 
-  // The operator as its own class; null if it is of another.
+  // The operator downcast to T; null if it is not a T.
   template <typename T>
   const T* As() const {
     return dynamic_cast<const T*>(op.get());
@@ -51,11 +52,11 @@ struct Node {
 struct Graph {
   // References stay valid as values are added.
   std::deque<ValueInfo> values;
-  // Each after the nodes that compute its inputs.
+  // In topological order.
   std::vector<Node> nodes;
   std::vector<ValueId> inputs;
   std::vector<ValueId> outputs;
-  // Symbols count down from here. A subgraph's symbols are its own.
+  // The next unused dimension symbol. Symbols count down, and each subgraph has its own.
   int64_t next_symbol = kUnknown - 1;
 
   ValueId AddValue(ValueInfo info = {});
@@ -98,7 +99,7 @@ class NodeOperands {
 
 // Adds the node's place, and the types of its inputs, to an error from its Infer.
 absl::Status AtNode(const Node& node, const NodeInfo& operands, const absl::Status& fault);
-// "; the inputs are float32[2,3] and int64[1]", or nothing for a node without inputs.
+// "; the inputs are float32[2,3] and int64[1]", or an empty string for a node without inputs.
 std::string DescribeInputs(const NodeInfo& operands);
 
 // Gives each unknown size of a tensor a new symbol, counting `next_symbol` down.

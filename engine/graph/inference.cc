@@ -10,7 +10,7 @@ namespace onnxd {
 namespace {
 
 // Holds a value's new info only until its last reader, so that the walk stays in the cache however
-// large the graph is. Constants are read where they stand.
+// large the graph is. Constants are read in place.
 class LiveInfos {
  public:
   explicit LiveInfos(const Graph& graph)

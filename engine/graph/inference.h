@@ -9,8 +9,8 @@
 
 namespace onnxd {
 
-// Sees each node once it is inferred. The operands are valid only during the call. An error stops
-// the inference.
+// Called for each node after it is inferred. The operands are valid only during the call. An error
+// stops the inference.
 using NodeVisitor = std::function<absl::Status(const Node&, const NodeOperands&)>;
 
 // Gives the infos of the graph's outputs. Sizes that remain unknown get symbols below every one in

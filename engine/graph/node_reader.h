@@ -25,7 +25,7 @@ class Subgraph;
 // needs no error handling and all its errors are reported together. An attribute in the file that
 // the factory never reads refuses the model.
 //
-// Inputs may be asked for their presence. Their types are kUndefined when an earlier node was
+// A factory may check which inputs are present. Input types are kUndefined when an earlier node was
 // refused, so checks on them belong in Infer.
 class NodeReader : public NodeInfo {
  public:
@@ -36,7 +36,8 @@ class NodeReader : public NodeInfo {
   NodeReader(const NodeInfo& node, int version, const Attributes& attributes,
              SubgraphImporter import_subgraph = nullptr);
 
-  // The opset in which this form of the operator appeared: one of those it was registered with.
+  // The opset in which this version of the operator appeared (ONNX's since_version). Always one of
+  // the registered versions.
   int version() const { return version_; }
 
   // True if the attribute is given or has a default. It does not count as reading.
@@ -70,7 +71,7 @@ class NodeReader : public NodeInfo {
   }
 
   // The node gets the outer values that the subgraph reads as further inputs, after its own and in
-  // the order in which the subgraphs were asked for.
+  // the order of the calls to Graph.
   std::shared_ptr<const Subgraph> Graph(std::string_view name, std::span<const ValueInfo> inputs);
 
   // Accepts an attribute that cannot change any result.

@@ -18,7 +18,7 @@
 
 namespace onnxd {
 
-// What is known of one node's inputs and outputs. Absent ones are null.
+// What is known of one node's inputs and outputs. Absent inputs and outputs are null.
 class NodeInfo {
  public:
   NodeInfo(std::span<const ValueInfo* const> inputs, std::span<ValueInfo* const> outputs)
@@ -47,11 +47,12 @@ class InferContext : public NodeInfo {
  public:
   using NodeInfo::NodeInfo;
 
-  // Takes the kind, type and shape, but never the content.
+  // Copies the kind, type and shape from `info`, but never the content.
   void set_output(int i, const ValueInfo& info);
   void set_output_shape(int i, Dims shape);
-  // After the shape: the elements of a short integer or bool output, as far as they are known. If
-  // they all are, the output is a constant, and a node with only such outputs never runs.
+  // Call this after setting the shape. Sets the elements of a short integer or bool output, as far
+  // as they are known. If they all are, the output is a constant, and a node with only such outputs
+  // never runs.
   absl::Status set_output_sizes(int i, const ValueInfo::Elements& elements);
 };
 
@@ -158,7 +159,7 @@ class Operator {
   // are still unknown after that are set by the kernel, through AllocateOutput or SetOutput.
   virtual absl::Status Infer(InferContext& ctx) const = 0;
 
-  // Infer has passed on these inputs, whose shapes are all known. Neither this nor the kernel is
+  // Infer has succeeded on these inputs, whose shapes are all known. Neither this nor the kernel is
   // called when every output is known to be empty. It must be cheap, and never packs weights.
   virtual Kernel Prepare(const PrepareContext& ctx) const = 0;
 
@@ -171,14 +172,14 @@ class Operator {
 
   virtual Folding folding() const { return Folding::kAtOnce; }
 
-  // The batch axis of `output`, given those of the inputs; nothing if the operator mixes samples.
-  // Every rank is known. Constants have not been bound.
+  // The batch axis of `output`, given the inputs' batch axes; nullopt if the operator mixes
+  // samples. Every rank is known. Constants have not been bound.
   virtual std::optional<int> BatchAxis(const BatchContext& ctx, int output) const;
   // The input that only gives the output's shape, and so may hold the batch size.
   virtual std::optional<int> ShapeOperand() const { return std::nullopt; }
 
-  // Arithmetic operations of one run, with all shapes known. By default one for each output
-  // element.
+  // The number of arithmetic operations in one run, with all shapes known. By default one for each
+  // output element.
   virtual double Flops(const NodeInfo& node) const;
 };
 

@@ -16,8 +16,8 @@ namespace onnxd {
 struct ValueSpec {
   std::string name;
   ValueKind kind = ValueKind::kTensor;
-  // An input that may be left out: one of an optional type, or an overridable initializer.
-  // An output that may come back as nothing.
+  // True for an input that may be omitted (one of an optional type, or an overridable initializer),
+  // and for an output that may have no value.
   bool optional = false;
   // An initializer that the graph also lists as an input.
   bool has_default = false;
@@ -41,7 +41,7 @@ struct ValueSpec {
 // axis, in proportion to the requests' batch sizes.
 struct Batching {
   bool rows_independent = false;
-  // If not: the input, output or node that prevents it.
+  // If batching is not possible: the input, output or node that prevents it.
   std::string obstacle;
 };
 
@@ -49,13 +49,13 @@ struct Batching {
 struct ModelSummary {
   std::string producer;
   int64_t ir_version = 0;
-  // By domain; the default one is "ai.onnx".
+  // Opset versions by domain. The default domain is "ai.onnx".
   std::map<std::string, int64_t> opsets;
   std::vector<ValueSpec> inputs;
   std::vector<ValueSpec> outputs;
-  // Nodes of each type as the file lists them, subgraphs included.
+  // The node count for each operator type, as in the file, subgraphs included.
   std::map<std::string, int64_t> operators;
-  // The elements of all constants, and their bytes once decoded.
+  // The total element count of all constants, and their size in bytes once decoded.
   int64_t parameters = 0;
   int64_t parameter_bytes = 0;
   // Estimates for one run with every dynamic dimension at 1; 0 if unknown.

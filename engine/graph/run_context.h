@@ -13,7 +13,7 @@
 
 namespace onnxd {
 
-// When a run should stop early.
+// The deadline and cancellation flag of a run.
 struct RunControl {
   using Clock = std::chrono::steady_clock;
 
@@ -48,7 +48,8 @@ class RunContext {
   const Tensor& input_tensor(int i) const { return inputs_[i]->tensor(); }
   Tensor& output_tensor(int i) { return outputs_[i]->tensor(); }
 
-  // The elements, aligned for their type and no more. Null for an absent input or output.
+  // Pointers to the elements, which are only guaranteed the alignment of their type. Null for an
+  // absent input or output.
   template <typename T>
   const T* input(int i) const {
     return has_input(i) ? input_tensor(i).data<T>() : nullptr;

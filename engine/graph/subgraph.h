@@ -8,7 +8,8 @@
 
 namespace onnxd {
 
-// How If, Loop and Scan reach the runtime, which lies above them.
+// The interface through which If, Loop and Scan run subgraphs. The runtime, a higher layer,
+// implements it.
 class SubgraphRunner {
  public:
   // Runs the graph any number of times, on one thread. It keeps its arena and its last plan, so the
@@ -18,7 +19,7 @@ class SubgraphRunner {
     virtual ~Session() = default;
 
     // The graph's inputs are `own` and then `captured`. It takes the values out of `own`, and may
-    // overwrite those that nothing else shares. The outputs borrow nothing.
+    // overwrite those that nothing else shares. The outputs own their memory.
     virtual absl::StatusOr<std::vector<Value>> Run(std::span<Value> own,
                                                    std::span<const Value> captured) = 0;
   };
@@ -29,8 +30,8 @@ class SubgraphRunner {
   virtual std::unique_ptr<Session> Open(const RunEnvironment& environment) const = 0;
 };
 
-// A graph in an attribute. It is closed: its inputs are its own, followed by the outer values that
-// it reads. Outer constants are shared with it, and are not among those.
+// A graph in an attribute. It is self-contained: its inputs are its formal inputs, followed by the
+// outer values that it reads. Outer constants are shared with it directly, and are not inputs.
 class Subgraph {
  public:
   Graph graph;

@@ -45,8 +45,8 @@ struct ValueInfo {
   bool is_static() const { return is_tensor() && has_rank && IsKnown(shape); }
 
   // The elements of an integer or bool tensor of at most kMaxSizes elements, each a number (which
-  // may be negative, as in a Reshape target), a symbol, or unknown. Nothing if even their count is
-  // unknown.
+  // may be negative, as in a Reshape target), a symbol, or unknown. Returns nullopt if even their
+  // count is unknown.
   std::optional<Elements> Sizes() const;
   static constexpr int64_t kMaxSizes = 64;
 
@@ -57,8 +57,8 @@ struct ValueInfo {
   std::string ToString() const;
 };
 
-// What is true of both values: the two branches of an If, or every iteration of a Loop. The kinds
-// and element types must agree.
+// Merges two infos, keeping only what holds for both: the two branches of an If, or every iteration
+// of a Loop. The kinds and element types must agree.
 absl::StatusOr<ValueInfo> EitherOf(const ValueInfo& a, const ValueInfo& b);
 
 }  // namespace onnxd

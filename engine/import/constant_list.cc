@@ -15,7 +15,8 @@ std::vector<Finding> ForEachConstant(const std::string& path, const ModelLimits&
   files.Discard();
   if (!ReadModel(path, files, model, file_log)) return file_log.Take();
 
-  // Each has a decoder and a log of its own, so that each tensor in a missing file says so.
+  // Each constant gets its own decoder and log, so that every tensor in a missing file reports the
+  // error.
   using Decode = absl::FunctionRef<Tensor(TensorDecoder&, FindingLog&)>;
   const auto report = [&](const std::string& name, const Place& place, std::string field,
                           Decode decode) {

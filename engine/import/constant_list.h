@@ -19,7 +19,7 @@ struct StoredConstant {
   // Where the values are stored: "raw_data", "float_data", "external_data", "sparse",
   // "value_ints"...
   std::string field;
-  // Null if it cannot be read, and then `findings` has an error.
+  // Null if the constant cannot be decoded; `findings` then has an error.
   Tensor tensor;
   std::vector<Finding> findings;
 };

@@ -5,8 +5,9 @@
 
 namespace onnxd {
 
-// The declared type. A size that is negative, or is a leading 0 at rank 2 or more, is how some
-// exporters write a dynamic one: it is read so, with a warning, and cleared in the proto.
+// Reads the declared type. Some exporters write a dynamic dimension as a negative size, or as a
+// leading 0 at rank 2 or more. Such a dimension is read as dynamic, with a warning, and cleared in
+// the proto.
 absl::StatusOr<ValueInfo> ReadDeclaredType(onnx::ValueInfoProto& declaration, const Place& place,
                                            FindingLog& log, const ValueInfo* actual = nullptr);
 
@@ -15,7 +16,7 @@ absl::StatusOr<ValueInfo> ReadDeclaredType(onnx::ValueInfoProto& declaration, co
 void CheckDeclaration(onnx::ValueInfoProto& declaration, const ValueInfo& actual,
                       bool is_model_output, const Place& place, FindingLog& log);
 
-// As a client sees the value: `info`, with the names of the declared sizes.
+// The value as a client sees it: `info`, plus the declared dimension names.
 ValueSpec MakeSpec(const onnx::ValueInfoProto& declaration, const ValueInfo& info);
 
 }  // namespace onnxd

@@ -28,7 +28,8 @@ class FindingLog {
   // `reading` says how the deviation is interpreted, which is also what a repaired file holds.
   void Warn(std::string_view code, const Place& place, std::string_view message,
             std::string_view reading);
-  // An error from a status. UNIMPLEMENTED and the statuses of limits have codes of their own.
+  // Logs a status as an error. UNIMPLEMENTED and limit violations get their own codes instead of
+  // `code`.
   void Fail(std::string_view code, const Place& place, const absl::Status& status);
 
   bool refused() const { return refused_; }

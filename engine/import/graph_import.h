@@ -1,4 +1,4 @@
-// Graphs: their initializers, inputs, lists of nodes and outputs.
+// Imports a graph: its initializers, inputs, nodes and outputs.
 #pragma once
 
 #include <memory>
@@ -20,8 +20,8 @@ void ImportConstants(ImportState& state, Scope& scope, onnx::GraphProto& proto, 
 // Appends the declared outputs to the scope's graph.
 void ImportOutputs(ImportState& state, Scope& scope, onnx::GraphProto& proto, const Place& place);
 
-// `inputs` say what the subgraph's own inputs will be. The outer values that it reads are appended
-// to `captured`. Null if it has errors, which are in the log.
+// `inputs` are the types and shapes of the subgraph's formal inputs. The outer values that it reads
+// are appended to `captured`. Null if it has errors, which are in the log.
 std::shared_ptr<Subgraph> ImportSubgraph(ImportState& state, Scope& outer, onnx::GraphProto& proto,
                                          std::span<const ValueInfo> inputs, bool unreachable,
                                          const Place& place, std::vector<ValueId>& captured);

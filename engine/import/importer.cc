@@ -75,7 +75,8 @@ class ModelImport {
           "ir-version-unknown", {"ir_version", "ir_version"},
           absl::StrCat("it must be from 1 to ", kMaxIrVersion, ", but is ", proto_.ir_version()),
           "The model is read as far as it uses what those versions define");
-      // The oldest that has functions with overloads, and that every current runtime reads.
+      // The oldest IR version that has functions with overloads, and that every current runtime
+      // reads.
       proto_.set_ir_version(10);
     }
     opsets_ = ReadOpsets(*proto_.mutable_opset_import(), {}, log_);
@@ -131,7 +132,7 @@ class ModelImport {
       } else {
         log_.Error("value-defined-twice", PlaceOf(field, values[i], i),
                    "it is listed twice, with different types");
-        // So that one large type is not compared again and again.
+        // Swap, so that one large type is not compared repeatedly.
         values.SwapElements(earlier->second, i);
       }
     }

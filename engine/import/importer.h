@@ -27,13 +27,13 @@ struct ImportOptions {
   // If set, the files are read through it. It is discarded unless the model has an initializer that
   // a request can override.
   FileSnapshot* files = nullptr;
-  // Once it says to stop, the import ends early, with findings that mean nothing.
+  // Cancels the import. The findings of a cancelled import are meaningless.
   RunControl control;
 };
 
 struct ImportedModel {
   Report report;
-  // The rest holds only if the model is not rejected.
+  // The members below are valid only if the model is not rejected.
   Graph graph;
   // For each of the graph's inputs, its index in the summary's, and its default if it has one.
   struct Feed {

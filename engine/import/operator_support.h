@@ -13,13 +13,13 @@ struct OperatorSupport {
   std::string_view name;
   // The opsets in which the supported forms appeared.
   std::vector<int> versions;
-  // Of the main input, in the newest of those forms.
+  // The types that the main input supports, in the newest of those versions.
   DTypeSet types;
   std::string_view note;
 };
 
 // The operators that have kernels, sorted by domain and name. Others that ONNX defines by a
-// function body run through that.
+// function body run by expanding that body.
 std::vector<OperatorSupport> SupportedOperators();
 
 }  // namespace onnxd

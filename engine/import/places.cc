@@ -35,7 +35,8 @@ Place AttributePlace(const Place& node_place, const onnx::NodeProto& node, int i
 }
 
 Place SubgraphPlace(const Place& node_place, const onnx::NodeProto& node, int index) {
-  // Every node inside keeps a copy, which for a million nodes deep down would take tens of GB.
+  // Every node in the subgraph keeps a copy of the text, which for a million deeply nested nodes
+  // would take tens of GB.
   constexpr size_t kLongest = 800;
   Place place =
       node_place.Part(node.attribute(index).name(), absl::StrCat("attribute[", index, "].g"));

@@ -15,8 +15,8 @@ Place ValuePlace(const Place& graph, std::string_view field, std::string_view na
 Place FunctionPlace(const onnx::FunctionProto& function, int index);
 Place NodePlace(const Place& owner, const onnx::NodeProto& node, int index, const Opsets& opsets);
 Place AttributePlace(const Place& node_place, const onnx::NodeProto& node, int index);
-// The graph in an attribute. Where the nodes around it have a long text, the outer ones are left
-// out.
+// The place of the subgraph in an attribute. If the text for the enclosing nodes is long, the
+// outermost ones are left out.
 Place SubgraphPlace(const Place& node_place, const onnx::NodeProto& node, int index);
 
 }  // namespace onnxd

@@ -1,4 +1,4 @@
-// The state of one import, and the names in force at each point of it.
+// The state of one import, and the value names in scope at each point of it.
 #pragma once
 
 #include <onnx/onnx_pb.h>
@@ -35,7 +35,7 @@ struct ImportState {
   FindingLog& log;
   TensorDecoder decoder;
   FoldingBudget folding;
-  // The load's own, without the limit on folding.
+  // The load's own deadline and cancellation flag, without the time limit on constant folding.
   RunControl control;
   ModelSummary& summary;
   // True to leave the model's proto whole, with every repair made in it.
@@ -46,16 +46,17 @@ struct ImportState {
   std::map<std::tuple<std::string, std::string, std::string>, LocalFunction> functions;
   FoldedWeights folded_weights;
   int64_t nodes = 0;
-  // Functions can make a million nodes of a small file, so nodes count against the memory budget
-  // while the model is read. They are reserved in blocks, and `unreserved_bytes` is the rest.
+  // Function expansion can turn a small file into a million nodes, so nodes count against the
+  // memory budget while the model is read. Memory is reserved in blocks; `unreserved_bytes` is the
+  // amount used since the last block.
   std::vector<Reservation> node_memory;
   int64_t unreserved_bytes = 0;
-  // What the bodies of all calls may add up to: a generous size for each node allowed.
+  // The remaining budget for expanded function bodies: a generous 1 KiB for each node allowed.
   int64_t expansion_bytes_left = MultiplySizes(limits.max_nodes, 1024);
   int64_t new_names = 0;
   int subgraph_depth = 0;
   int function_depth = 0;
-  // Set at a limit that would make everything after it a consequence.
+  // Set when a limit is hit after which all further findings would be follow-on errors.
   bool abandoned = false;
 
   void CountParameters(const Tensor& tensor) {
@@ -69,14 +70,14 @@ struct GraphDraft {
   Graph graph;
   // The values of the enclosing graph that this one reads, in the order of its last inputs.
   std::vector<ValueId> captured;
-  // The enclosing graph's values and symbols, and what stands for each here.
+  // Maps the enclosing graph's values and symbols to their counterparts in this graph.
   absl::flat_hash_map<ValueId, ValueId> adopted_values;
   absl::flat_hash_map<int64_t, int64_t> adopted_symbols;
-  // A map input is known by its keys; these are its values.
+  // A map input is represented by its keys tensor. This maps that to its values tensor.
   absl::flat_hash_map<ValueId, ValueId> map_values;
   // The labels of each ZipMap result.
   absl::flat_hash_map<ValueId, Tensor> class_labels;
-  // In a branch that a constant condition rules out, shapes need not fit.
+  // True in a branch that a constant condition rules out, where shape mismatches are tolerated.
   bool unreachable = false;
 
   // Adds an input that is like a value of the enclosing graph.
@@ -96,7 +97,8 @@ class Scope {
   Graph& graph() const { return draft_.graph; }
   const Opsets& opsets() const { return opsets_; }
 
-  // Looks outwards, and captures what it finds there. kNoValue is a function's omitted input.
+  // Looks up a name here and then in the enclosing scopes, capturing a value found in an outer
+  // graph. kNoValue is a function's omitted input.
   std::optional<ValueId> Find(std::string_view name);
   bool Defines(std::string_view name) const { return names_.contains(name); }
   void Define(std::string_view name, ValueId id) { names_[name] = id; }
@@ -105,7 +107,7 @@ class Scope {
   void Rename(std::string_view from, std::string_view to) {
     Define(to, names_.extract(from).mapped());
   }
-  // Gives a name a value until it is defined.
+  // Binds a name to a placeholder value until the name is defined.
   void Presume(std::string_view name, ValueId id) { presumed_[name] = id; }
 
   // What the file declares of this scope's values, by name.

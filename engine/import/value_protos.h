@@ -18,7 +18,7 @@ struct NamedValue {
 absl::StatusOr<NamedValue> ParseTensorProto(std::string_view bytes);
 absl::StatusOr<std::string> SerializeTensorProto(std::string_view name, const Tensor& tensor);
 
-// The same for a value of any kind: `spec` says whether the bytes are a TensorProto, a
+// Parses a value of any kind: `spec` says whether the bytes are a TensorProto, a
 // SequenceProto or an OptionalProto, which the bytes alone do not tell.
 absl::StatusOr<Value> ParseValueProto(const ValueSpec& spec, std::string_view bytes);
 absl::StatusOr<std::string> SerializeValueProto(const ValueSpec& spec, const Value& value);

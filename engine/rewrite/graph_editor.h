@@ -13,7 +13,7 @@
 namespace onnxd {
 
 // True for a node of that type. A type of another domain is spelled "com.microsoft.Gelu". The nodes
-// of old opsets that align their operands by an `axis` attribute are of no type, so that a rule
+// of old opsets that align their operands by an `axis` attribute match no type, so that a rule
 // may take "Add" to mean NumPy's broadcasting.
 bool IsOp(const Node& node, std::string_view type);
 
@@ -27,7 +27,7 @@ class GraphEditor {
   GraphEditor& operator=(const GraphEditor&) = delete;
   ~GraphEditor();
 
-  // Use only its values: its list of nodes is out of date until the editor is destroyed.
+  // Use only the graph's values: its node list is out of date until the editor is destroyed.
   Graph& graph() { return graph_; }
   const Graph& graph() const { return graph_; }
 
@@ -43,7 +43,7 @@ class GraphEditor {
   // Null for a graph input or a constant, or if the node is not of the given type.
   const Node* Producer(ValueId value) const;
   const Node* Producer(ValueId value, std::string_view type) const;
-  // Null unless exactly one input of one node reads the value, and it is no graph output.
+  // Null unless exactly one input of one node reads the value, and the value is not a graph output.
   const Node* SoleConsumer(ValueId value) const;
   // The number of node inputs and graph outputs that read the value.
   int64_t UseCount(ValueId value) const;
@@ -72,7 +72,7 @@ class GraphEditor {
 
   struct Inserted {
     Node node;
-    // The original node that it follows.
+    // The index of the original node that this node follows.
     int64_t position;
   };
   // An input of a node or, if `node` is kNone, an index into the graph's outputs.

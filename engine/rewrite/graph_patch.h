@@ -13,8 +13,9 @@
 
 namespace onnxd {
 
-// New nodes are inferred as they are added, so their outputs' infos can be read at once. Those of
-// AddOnnx are folded if their inputs are constants, so weights can be computed with them.
+// New nodes are inferred as they are added, so their outputs' infos can be read at once. Nodes
+// added with AddOnnx are folded if their inputs are constants, so weights can be computed with
+// them.
 //
 // If a step fails, as when Infer refuses the operands, the whole patch fails: that step and all
 // later ones return kNoValue, and the rule is not applied. So a rule needs no checks between steps.
@@ -36,12 +37,12 @@ class GraphPatch {
   ValueId Add(std::string_view op_type, ValueIds inputs, Args&&... args) {
     return Add(op_type, std::make_shared<T>(std::forward<Args>(args)...), std::move(inputs));
   }
-  // `x` itself if the permutation changes nothing.
+  // Adds a Transpose of `x`, or returns `x` itself for the identity permutation.
   ValueId Transposed(ValueId x, Dims permutation);
   // The newest version of an ai.onnx operator. Schema defaults are not added to the attributes.
   ValueId AddOnnx(std::string_view op_type, ValueIds inputs, Attributes attributes = {});
-  // Any node, such as a copy of one with other inputs. It gets `outputs` new values. With no `op`,
-  // the registry makes one from the node's domain, type and attributes.
+  // Adds any node, such as a copy of one with other inputs. It gets `outputs` new values. With no
+  // `op`, the registry makes one from the node's domain, type and attributes.
   ValueIds AddNode(Node node, int outputs = 1);
 
   // Whatever read `old_value` will read `new_value`, which must not depend on it. The two must

@@ -13,7 +13,8 @@ namespace onnxd {
 namespace {
 
 constexpr DTypeSet kHalfTypes = {DType::kFloat16, DType::kBFloat16};
-// The attribute that marks an implicit Cast. The importer drops a file's that start like this.
+// The attribute that marks an implicit Cast. The importer drops any attribute in a file whose name
+// starts with two underscores.
 constexpr std::string_view kImplicit = "__implicit";
 // A larger table stays in its half type, and only what is gathered from it is upcast.
 constexpr int64_t kMaxUpcastTableBytes = 1 << 20;
@@ -42,7 +43,7 @@ bool SelectsFromLargeInput(const Graph& graph, const Node& node) {
   return !table || table.byte_size() > kMaxUpcastTableBytes;
 }
 
-// Which value stands for which, for a pass that goes through the nodes in order.
+// Maps each replaced value to its replacement, for a pass that visits the nodes in order.
 class Replacements {
  public:
   explicit Replacements(const Graph& graph) : ids_(graph.values.size()) {
@@ -61,7 +62,7 @@ class Replacements {
 };
 
 // Exporters cast a half value to its own type, directly or by way of float32. In the file's types
-// that changes nothing, so it is no request to round.
+// that changes nothing, so it is not a request to round.
 void SkipIdentityCasts(Graph& graph) {
   Replacements replacements(graph);
   std::vector<ValueId> upcast_from(graph.values.size(), kNoValue);
@@ -211,7 +212,8 @@ class Float32Twins {
 
   Graph& graph_;
   const OperatorRegistry& operators_;
-  // Both are indexed by the ValueIds that the graph started with, which include every half value.
+  // Both vectors are indexed by the ValueIds that the graph started with, which include every half
+  // value.
   std::vector<bool> rounded_;
   std::vector<HalfValue> halves_;
   Replacements replacements_;

@@ -10,7 +10,8 @@
 
 namespace onnxd {
 
-// A Cast that the file does not have, from value `from` into value `to`. It is not inferred yet.
+// Makes an implicit Cast (one that is not in the model file) from value `from` into value `to`.
+// Shape inference has not run on it yet.
 absl::StatusOr<Node> MakeImplicitCast(Graph& graph, const OperatorRegistry& operators, ValueId from,
                                       DType type, ValueId to, const std::string& place);
 

@@ -27,7 +27,8 @@ class Pattern {
   // The same pattern, which also binds the matched value to `capture`.
   Pattern As(const Capture& capture) const;
   Pattern If(ValueTest test) const;
-  // The nodes of this part may have other readers, and then stay in the graph.
+  // The nodes that this subpattern matches may have other readers, in which case they stay in the
+  // graph.
   Pattern Shared() const;
 
   const PatternTerm& term() const { return *term_; }
@@ -59,14 +60,14 @@ Pattern AnyValue();
 Pattern Constant(const Capture& capture);
 // A constant of one element that equals `value`: exactly if that is a whole number, and otherwise
 // to five digits, or as rounded in a float16 or bfloat16 graph. It may have any rank, but the patch
-// fails if dropping it changes the result's.
+// fails if dropping it changes the rank of the result.
 Pattern Number(double value);
 
 class Match {
  public:
   Match(const GraphEditor& graph, const Node& root) : graph_(graph), root_(root) {}
 
-  // For walking further by hand.
+  // The graph, for rules that inspect nodes beyond the match.
   const GraphEditor& graph() const { return graph_; }
   const Node& root() const { return root_; }
 

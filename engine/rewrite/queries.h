@@ -16,17 +16,17 @@ ValueId InputOf(const Node& node, size_t input);
 // True if every input has a known rank. Otherwise Infer may not have checked the operands yet.
 bool HasRankedInputs(const GraphEditor& graph, const Node& node);
 
-// True if the two have the same sizes in every run.
+// True if the two shapes are equal in every run.
 bool SurelySame(Dims a, Dims b);
 bool SurelySame(const ValueInfo& a, const ValueInfo& b);
 
 // A list that older versions of an operator have as an attribute, and newer ones as an input.
-// Nothing if it is absent or not constant.
+// Returns nullopt if it is absent or not constant.
 std::optional<Shape> ListOf(const GraphEditor& graph, const Node& node, std::string_view attribute,
                             size_t input);
 
-// The `perm` of a Transpose, with its default filled in. Nothing for null, for another
-// operator, or if the rank is unknown.
+// The `perm` of a Transpose, with its default filled in. Returns nullopt for a null node, for
+// another operator, or if the rank is unknown.
 std::optional<Shape> PermutationOf(const GraphEditor& graph, const Node* node);
 
 // The identity permutation, and the one that swaps the last two axes.
@@ -47,8 +47,8 @@ struct Affine {
   std::vector<float> scale;
   std::vector<float> shift;
 };
-// Nothing unless the node is a BatchNormalization with constant statistics for so many channels.
-// Its activation is left out.
+// Returns nullopt unless the node is a BatchNormalization with constant statistics for the given
+// number of channels. A fused activation is not included.
 std::optional<Affine> AffineOfBatchNorm(const GraphEditor& graph, const Node& node,
                                         int64_t channels);
 

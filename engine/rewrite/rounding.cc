@@ -18,7 +18,8 @@ bool IsFloatValue(const Graph& graph, ValueId id) {
   return id != kNoValue && IsFloat(graph.values[id].dtype);
 }
 
-// The first of the inputs in which a small change can make the node's result jump, if it has any.
+// The index of the first input in which a small change can make the node's result jump, or nullopt
+// if there is none.
 std::optional<size_t> FirstSensitiveInput(const Graph& graph, const Node& node) {
   if (IsOneOf(node, {"Shape", "Size", "IsNaN"}) || !node.subgraphs.empty()) return std::nullopt;
   if (IsOneOf(node, {"Resize", "Upsample"})) return 1;

@@ -15,10 +15,10 @@ bool IsCast(const Node& node);
 bool OnlyMovesElements(const Node& node);
 
 // Indexed by ValueId. Skipping a rounding usually makes a result slightly more accurate. But
-// comparisons, Floor, casts to integers and the like turn that into another answer, so their inputs
-// are marked. So is the elementwise arithmetic that leads to them, as in sizes, positions and
-// masks, unless it follows a matmul, a reduction or the like, whose last bit differs between
-// runtimes anyway.
+// comparisons, Floor, casts to integers and the like can turn that small difference into a
+// different answer, so their inputs are marked. So is the elementwise arithmetic that leads to
+// them, as in sizes, positions and masks, unless it follows a matmul, a reduction or the like,
+// whose last bit differs between runtimes anyway.
 std::vector<bool> FindValuesToRound(const Graph& graph);
 
 }  // namespace onnxd

@@ -173,7 +173,8 @@ class Layout {
 
   Plan& plan_;
   FreeList free_;
-  // All by ValueId. A view's root is the value whose memory it lies in; others are their own.
+  // All indexed by ValueId. A view's root is the value that owns its memory; any other value is its
+  // own root.
   std::vector<ValueId> root_;
   std::vector<int> last_use_;
   std::vector<int> block_end_;  // Of a root: the last use of it or of any view of it.

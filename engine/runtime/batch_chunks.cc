@@ -53,7 +53,8 @@ absl::Status Place(const Tensor& part, int64_t first, int64_t count, int64_t bat
 absl::StatusOr<std::vector<Value>> RunChunks(Program::Lease& lease, std::span<const Value> inputs,
                                              int64_t batch_size, int64_t step) {
   std::vector<Value> outputs;
-  // The characters of the copies, until the outputs are complete and can count their own.
+  // Reserves memory for the copied strings, until the outputs are complete and hold their own
+  // reservations.
   std::vector<Reservation> characters;
   for (int64_t first = 0; first < batch_size; first += step) {
     const int64_t count = std::min(step, batch_size - first);
@@ -89,7 +90,8 @@ absl::StatusOr<std::vector<Value>> RunInChunks(Program::Lease& lease,
   if (step == batch_size) return lease.Run(inputs);
 
   absl::StatusOr<std::vector<Value>> outputs = RunChunks(lease, inputs, batch_size, step);
-  // A message should give the request's own shapes, and some graphs refuse a smaller batch.
+  // Rerun the whole batch: an error message should show the request's own shapes, and some graphs
+  // refuse a smaller batch.
   return absl::IsInvalidArgument(outputs.status()) ? lease.Run(inputs) : outputs;
 }
 

@@ -13,7 +13,8 @@ namespace onnxd {
 int64_t SamplesPerChunk(int64_t batch_size, int64_t arena_bytes, int workers,
                         int64_t memory_budget);
 
-// Gives what lease.Run gives, for a graph whose samples are proved independent (see Batching).
+// Returns the same result as lease.Run. The graph's samples must be proved independent (see
+// Batching).
 absl::StatusOr<std::vector<Value>> RunInChunks(Program::Lease& lease,
                                                std::span<const Value> inputs);
 

@@ -15,7 +15,8 @@ struct BatchDependence {
     kFixed,
     // `axis` is its batch axis, as BatchContext defines that. Its other sizes are fixed.
     kBatched,
-    // Its shape is known, and its content may depend on the batch size.
+    // A shape-like tensor, such as Shape's output: its own shape is known, but its elements may
+    // depend on the batch size.
     kSizes,
   };
 
@@ -23,11 +24,12 @@ struct BatchDependence {
   // sample's position in the batch, until a Gather uses it to look up the sample's own data.
   enum class Numbering : uint8_t {
     kNone,
-    // A fixed value whose elements are all in [0, extent).
+    // Batch-invariant offsets in [0, extent), such as Range(sequence length).
     kPositions,
     // Each element is its sample's index times `extent`, plus something in [0, extent).
     kSampleIndices,
-    // Along the last axis: the sample's index, and then elements that depend on that sample alone.
+    // GatherND index tuples. Along the last axis: the sample's index, and then elements that depend
+    // on that sample alone.
     kCoordinates,
     // The content depends on the indices in a way that the proof cannot follow.
     kLost,
@@ -61,11 +63,12 @@ struct ProofStep {
   bool Is(std::string_view op_type) const { return node.domain.empty() && node.op_type == op_type; }
 };
 
-// The state of a Range over the batch, or of a lookup in which each sample finds its own data.
-// Nothing for any other node.
+// Returns the output's dependence for Range(0, batch size, 1), or for a Gather or GatherND in which
+// each sample indexes only its own data. Otherwise nullopt.
 std::optional<BatchDependence> FollowSampleLookup(const ProofStep& step);
 
-// Adds the numbering and block size to the state of output 0, whose kind and axis are already set.
+// Adds the index pattern and block size to the state of output 0, whose kind and axis are already
+// set.
 void CarryNumbering(const ProofStep& step, BatchDependence& output);
 
 }  // namespace onnxd

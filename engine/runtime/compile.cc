@@ -97,7 +97,8 @@ class Compiler {
 
  private:
   // Rules do not fold a scale into weights that others read too, since that would copy them. They
-  // see only one ValueId's readers, so aliased constants pass for graph outputs while they run.
+  // see only one ValueId's readers, so aliased constants are marked as graph outputs while they
+  // run.
   void Rewrite(Graph& graph) const {
     const size_t outputs = graph.outputs.size();
     for (ValueId id = 0; id < std::ssize(graph.values); ++id) {

@@ -6,7 +6,8 @@ namespace onnxd {
 namespace {
 
 constexpr size_t kMostPlans = 64;
-// A burst of requests leaves a frame for each. Those that this many runs did not need are freed.
+// A burst of requests leaves one frame per request. Frames that go unused for this many runs are
+// freed.
 constexpr uint64_t kMostUsesIdle = 1024;
 
 int64_t BookkeepingBytes(const Plan& plan) {
@@ -98,7 +99,8 @@ void Program::FreeIdleFrames(int64_t bytes) {
 
 void Program::FreePlans(int64_t bytes) {
   const absl::MutexLock lock(mutex_);
-  // Folded constants may be shared with the graph or a run, so only the reservation is sure.
+  // Folded constants may be shared with the graph or a run, so only the plan's reservation is
+  // certain to be freed.
   while (bytes > 0 && !plans_.empty()) bytes -= TakeOldestPlan().reservation.bytes();
 }
 

@@ -39,7 +39,8 @@ class Program final : public SubgraphRunner {
     uint64_t last_use = 0;
   };
 
-  // The cached plan or null. If `frame` is null, it also gets an idle frame, if there is one.
+  // Returns the cached plan, or null. If `frame` is null, also moves an idle frame into it, if
+  // there is one.
   std::shared_ptr<const Plan> Acquire(const PlanKey& key, std::unique_ptr<Frame>& frame) const;
   absl::StatusOr<std::shared_ptr<const Plan>> Cache(const PlanKey& key, Plan plan) const;
   void Return(std::unique_ptr<Frame> frame) const;
@@ -51,12 +52,13 @@ class Program final : public SubgraphRunner {
   void FreePlans(int64_t bytes);
 
   const Graph& graph_;
-  // No memory is reserved while it is held.
+  // Never reserve memory while holding this mutex.
   mutable absl::Mutex mutex_;
   mutable absl::flat_hash_map<PlanKey, CachedPlan> plans_ ABSL_GUARDED_BY(mutex_);
-  // Counts the calls of Acquire. It is the clock of `last_use`.
+  // Counts the calls of Acquire. It is the logical clock for `last_use`.
   mutable uint64_t uses_ ABSL_GUARDED_BY(mutex_) = 0;
-  // The most recently used comes last, and is leased first: it may still be in the cache.
+  // The most recently used frame comes last, and is leased first, since it may still be in the CPU
+  // cache.
   mutable std::vector<IdleFrame> idle_frames_ ABSL_GUARDED_BY(mutex_);
   const Reclaimable reclaimable_frames_;
   const Reclaimable reclaimable_plans_;
@@ -67,8 +69,8 @@ class Program final : public SubgraphRunner {
 // graph was compiled for.
 class Program::Lease final : public SubgraphRunner::Session {
  public:
-  // `wanted` has a flag for each output of the graph, or is empty for all. The others come back
-  // empty, and nodes that only they need do not run. The arguments must outlive the lease.
+  // `wanted` has a flag for each output of the graph, or is empty for all. Unwanted outputs come
+  // back empty, and nodes that only they need do not run. The arguments must outlive the lease.
   Lease(const Program& program, const RunEnvironment& environment,
         std::span<const bool> wanted = {}, Profile* profile = nullptr)
       : program_(program), environment_(environment), wanted_(wanted), profile_(profile) {}

@@ -22,7 +22,7 @@ class Frame {
   absl::StatusOr<std::vector<Value>> Run(const Plan& plan, std::span<Value> inputs,
                                          const RunEnvironment& environment, Profile* profile);
 
-  // What it holds between runs.
+  // The memory that the frame holds between runs.
   int64_t bytes() const { return arena_.size() + spares_.bytes(); }
 
  private:
@@ -47,7 +47,7 @@ class Frame {
   std::vector<const Value*> inputs_;
   std::vector<Value*> outputs_;
   std::vector<const ValueInfo*> declared_;
-  // For the values whose shapes depend on data, which have no place in the arena.
+  // Reusable blocks for values with data-dependent shapes, which have no place in the arena.
   SpareBlocks spares_;
 };
 

@@ -19,7 +19,8 @@ namespace onnxd {
 template <typename T>
 class OnDemand {
  public:
-  // It must not throw. Calls never overlap. The control is cancelled when this object is destroyed.
+  // The function that makes the value. It must not throw. Calls never overlap. The control is
+  // cancelled when this object is destroyed.
   using Make = std::function<absl::StatusOr<std::shared_ptr<const T>>(const RunControl&)>;
 
   explicit OnDemand(Make make) : make_(std::move(make)) {}

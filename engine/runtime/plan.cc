@@ -8,12 +8,12 @@ namespace onnxd {
 namespace {
 
 // Values that follow from the shapes alone, such as position ids and masks, are computed once and
-// kept in the plan while they fit in this. Shape arithmetic always is.
+// kept in the plan up to this many bytes. Shape arithmetic is always folded.
 constexpr int64_t kFoldedBytesPerPlan = 1 << 20;
 
 bool WorthFolding(const Node& node, const NodeOperands& operands, int64_t& budget) {
   if (node.op->folding() == Folding::kNever || !operands.inputs_are_constant()) return false;
-  // Where only the kernel can tell the outputs' sizes, the inputs' stand in for them.
+  // Where only the kernel can tell the outputs' sizes, the inputs' sizes serve as the estimate.
   const int64_t bytes =
       operands.outputs_are_static() ? StaticBytes(operands.outputs) : StaticBytes(operands.inputs);
   if (bytes <= ValueInfo::kMaxSizes * ElementSize(DType::kInt64)) return true;

@@ -30,7 +30,7 @@ struct Step {
 // Immutable, and shared by the runs that use it. It points into its graph.
 struct Plan {
   std::vector<Step> steps;
-  // All by ValueId.
+  // These tables are all indexed by ValueId.
   std::vector<ValueInfo> infos;
   std::vector<Storage> storage;
   std::vector<Value> constants;

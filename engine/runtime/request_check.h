@@ -1,4 +1,4 @@
-// Holds a request against a model's inputs and outputs.
+// Validates a request against a model's inputs and outputs.
 #pragma once
 
 #include <span>
@@ -17,7 +17,8 @@ class SpecIndex {
   // `role` is "input" or "output".
   SpecIndex(const std::vector<ValueSpec>& specs, std::string_view role);
 
-  // INVALID_ARGUMENT, with the names that there are, for any other.
+  // Returns the spec's index. For an unknown name, returns INVALID_ARGUMENT and lists the valid
+  // names.
   absl::StatusOr<int> Find(std::string_view name) const;
 
  private:

@@ -9,9 +9,10 @@
 
 namespace onnxd {
 
-// The grant of a run that asks for `wanted` threads, or with 0 for an even share among `runs`,
-// itself included. Each grant needs its own plans, so there are few: the powers of two and
-// `capacity`. An even share rounds up, or else 33 runs would leave 31 of 64 threads idle.
+// The thread count granted to a run that asks for `wanted` threads. 0 asks for an even share among
+// `runs` runs, this one included. Each count needs its own plans, so only a few are used: the
+// powers of two and `capacity`. An even share rounds up, or else 33 runs would leave 31 of 64
+// threads idle.
 constexpr int ThreadGrant(int wanted, int runs, int capacity) {
   if (wanted >= capacity) return capacity;
   if (wanted > 0) return static_cast<int>(std::bit_floor(static_cast<unsigned>(wanted)));

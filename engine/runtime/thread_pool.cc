@@ -25,7 +25,7 @@ using Body = absl::FunctionRef<void(int64_t, int)>;
 constexpr std::chrono::microseconds kWorkerIdleTimeout(300);
 constexpr int kSpinsBetweenChecks = 64;
 
-// Counts the pool's threads that are in use. The counts order no other memory.
+// Counts the pool's threads that are in use. The counters do not synchronize any other memory.
 class ThreadBudget {
  public:
   explicit ThreadBudget(int capacity) : capacity_(capacity) {}
@@ -63,7 +63,7 @@ class ThreadBudget {
   std::atomic<int> runs_{0};
   // The sum of the runs' grants.
   std::atomic<int> granted_{0};
-  // Runs and their workers.
+  // The busy threads: the runs' own threads and their workers.
   std::atomic<int> busy_{0};
 };
 
@@ -103,7 +103,7 @@ class TaskQueue {
     std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 
-  // A worker's life in its slot.
+  // A worker's main loop while it holds its slot.
   void Serve(int worker) {
     // Orders this after the queue's construction for ThreadSanitizer, which cannot see into oneTBB.
     std::ignore = published_.load(std::memory_order_acquire);
@@ -131,8 +131,9 @@ class TaskQueue {
     if (slots_[worker].exchange(false)) budget_->RemoveWorker();
   }
 
-  // True if there were any. A claim is one subtraction, which never has to be retried however many
-  // workers compete. Those who come too late only drive the count below zero.
+  // Runs unclaimed tasks, and returns true if there were any. A claim is one subtraction, which
+  // never has to be retried however many workers compete. Those who come too late only drive the
+  // count below zero.
   bool RunTasks(int worker) {
     int64_t finished = 0;
     while (unclaimed_.load(std::memory_order_relaxed) > 0) {
@@ -170,7 +171,8 @@ class TaskQueue {
 struct ThreadPool::Shared {
   int threads;
   std::shared_ptr<ThreadBudget> budget;
-  // Holds only the workers. Runs stay outside it, so they never queue for one of its slots.
+  // The arena holds only the workers. The runs' own threads stay outside it, so they never queue
+  // for an arena slot.
   tbb::task_arena workers;
 };
 

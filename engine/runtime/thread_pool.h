@@ -10,8 +10,8 @@ namespace onnxd {
 struct RunControl;
 
 // One thread budget for runs and their kernels. A run stays on the thread that calls Execute, so
-// keep at most `threads` of those. Workers join a run up to its grant while the budget has idle
-// threads, and leave when other runs arrive. Idle workers sleep. Thread-safe.
+// call Execute from at most `threads` threads at once. Workers join a run up to its grant while the
+// budget has idle threads, and leave when other runs arrive. Idle workers sleep. Thread-safe.
 class ThreadPool {
  public:
   // 0 means AvailableCpus().
@@ -21,7 +21,7 @@ class ThreadPool {
   ~ThreadPool();
 
   int threads() const;
-  // How many of those can run at once: no more than the CPUs of the affinity mask.
+  // How many of the threads can run at once: no more than the CPUs of the affinity mask.
   int capacity() const;
 
   // Calls `run` on this thread, with the Parallel that its kernels are to use. Its workers() is the

@@ -45,7 +45,7 @@ enum class DType : uint8_t {
 };
 inline constexpr int kDTypeCount = 29;
 
-// Nothing for 0 and for numbers that ONNX does not define.
+// Returns nullopt for 0 and for numbers that ONNX does not define.
 std::optional<DType> DTypeFromOnnx(int64_t number);
 
 // "float32", "int64", "string".
@@ -119,7 +119,7 @@ template <typename First, typename... Rest>
 struct TypeList {
   static constexpr DTypeSet kSet = {DTypeOf<First>(), DTypeOf<Rest>()...};
 
-  // `type` must be in kSet: the importer sees to that for an operator's registered types.
+  // `type` must be in kSet: the importer guarantees that for an operator's registered types.
   template <typename Function>
   static decltype(auto) Visit(DType type, Function&& function) {
     if constexpr (sizeof...(Rest) > 0) {

@@ -63,7 +63,7 @@ float Decode(DType type, int bits) {
 
 uint8_t ToPowerOfTwo(double value, bool saturate, PowerRounding rounding) {
   if (std::isnan(value)) return kPowerNan;
-  // The type has no sign, and ONNX leaves negative numbers open.
+  // The type has no sign, and ONNX leaves the result for negative numbers unspecified.
   const double magnitude = std::abs(value);
   if (magnitude < 0x1p-127) return saturate ? 0 : kPowerNan;
   if (magnitude > 0x1p127) return saturate ? kPowerNan - 1 : kPowerNan;

@@ -25,12 +25,12 @@ inline constexpr int64_t kMaxElements = int64_t{1} << 48;
 constexpr bool IsKnown(int64_t size) { return size >= 0; }
 bool IsKnown(Dims shape);
 
-// Whether the sizes are equal, or different, in every run.
+// Whether the sizes are certain to be equal, or certain to differ, in every run.
 constexpr bool SurelyEqual(int64_t a, int64_t b) { return a == b && a != kUnknown; }
 constexpr bool SurelyDiffer(int64_t a, int64_t b) { return a != b && IsKnown(a) && IsKnown(b); }
 
 // Sum and product of two sizes. Where an operand is not known, neither is the result, unless the
-// other operand settles it. Overflow saturates, and the shape is then refused as too large.
+// other operand determines it. Overflow saturates, and the shape is then refused as too large.
 int64_t AddSizes(int64_t a, int64_t b);
 int64_t MultiplySizes(int64_t a, int64_t b);
 
@@ -43,7 +43,7 @@ absl::Status CheckElementCount(Dims shape);
 // Row-major, in elements.
 Shape Strides(Dims shape);
 
-// An axis in [-rank, rank), counted from the front.
+// Checks that `axis` is in [-rank, rank), and returns it as a non-negative index.
 absl::StatusOr<int> ResolveAxis(int64_t axis, int64_t rank);
 
 // NumPy's broadcasting.

@@ -19,13 +19,13 @@ namespace onnxd {
 // allocated them may write, and only until it hands the tensor on. Strings are std::string.
 //
 // A tensor either shares ownership of its elements, or borrows them: a kernel's inputs are usually
-// borrowed from an arena and end with the call. Call Owned() to keep one.
+// borrowed from an arena and are valid only during the call. Call Owned() to keep one.
 class Tensor {
  public:
-  // The null tensor, which stands for "none".
+  // The null tensor, which represents an absent tensor.
   Tensor() = default;
 
-  // Uninitialized, but for strings, which are empty. Counted against the memory budget.
+  // Allocates uninitialized elements; strings start empty. Counted against the memory budget.
   static absl::StatusOr<Tensor> Allocate(DType dtype, Dims shape);
   static absl::StatusOr<Tensor> Zeros(DType dtype, Dims shape);
 
@@ -88,10 +88,11 @@ class Tensor {
   double DoubleAt(int64_t index) const;
   Shape ToInts() const;
 
-  // The elements from `first` on, shared, in another shape that does not reach past their end.
+  // A view that shares the elements from `first` on, with a new shape that must not extend past
+  // their end.
   Tensor View(Dims shape, int64_t first = 0) const;
 
-  // Itself if it owns its elements, or else a copy.
+  // Returns this tensor if it owns its elements, or else a copy.
   absl::StatusOr<Tensor> Owned() const;
   absl::StatusOr<Tensor> Copy() const;
 
@@ -101,8 +102,8 @@ class Tensor {
   absl::Status ReserveCharacters() const;
   // The memory that this tensor's own characters take; 0 for other types.
   int64_t CharacterBytes() const;
-  // For strings that are no longer being written: a length that none exceeds. Allocated strings are
-  // measured only once, together with all those that a view leaves out.
+  // An upper bound on the length of the strings, which must no longer be written to. An allocation
+  // is measured only once and as a whole, including the strings outside this view.
   int64_t MaxStringLength() const;
 
   // "float32[2,3]".

@@ -24,8 +24,9 @@ absl::Status MakeItem(DType dtype, Tensor& item) {
 
 }  // namespace
 
-// The items of a sequence and of those made from it, each of which sees one range of the slots.
-// There are free slots at both ends, so a sequence can grow without disturbing the others.
+// Storage shared by a sequence and the sequences derived from it. Each sequence sees one range of
+// the slots. There are free slots at both ends, so a sequence can grow without disturbing the
+// others.
 struct Value::Slots {
   // All sequences lie in [first, last).
   Slots(std::vector<Tensor> all, Tensor* used_first, Tensor* used_last, Reservation memory)
@@ -96,7 +97,8 @@ absl::StatusOr<Value> Value::Spliced(int64_t position, int64_t erased,
                                      std::span<const Tensor> inserted) const {
   const std::span<const Tensor> own = items();
   const int64_t count = std::ssize(own) - erased + std::ssize(inserted);
-  // A sequence that grows at one end will probably go on, so that end gets as many slots again.
+  // A sequence that grows at one end will probably keep growing, so that end gets as many free
+  // slots as there are items.
   const bool grows = erased == 0;
   const int64_t free_before = grows && position == 0 ? count : count / 4;
   const int64_t free_after = grows && position == std::ssize(own) ? count : count / 4;

@@ -15,8 +15,9 @@ namespace onnxd {
 
 enum class ValueKind : uint8_t { kTensor, kSequence };
 
-// What flows along an edge of a graph: a tensor, a sequence of tensors, or nothing. An optional is
-// its content, or nothing. Copies are cheap and share the elements.
+// What flows along an edge of a graph: a tensor, a sequence of tensors, or no value. An ONNX
+// optional is represented by its content, or by no value if it is empty. Copies are cheap and share
+// the elements.
 class Value {
  public:
   Value() = default;
@@ -43,7 +44,7 @@ class Value {
   absl::StatusOr<Value> WithItem(int64_t position, Tensor item) const;
   absl::StatusOr<Value> WithoutItem(int64_t position) const;
 
-  // A value that borrows nothing.
+  // Returns a value that owns its memory, copying it if it is borrowed.
   absl::StatusOr<Value> Owned() const;
 
  private:
@@ -55,9 +56,10 @@ class Value {
   };
 
   static Value Viewing(DType dtype, std::span<const Tensor> items, std::shared_ptr<Slots> slots);
-  // Nothing unless the position is at an end, and the slot beyond that end is free.
+  // Returns nullopt unless the position is at an end of the sequence, and the slot beyond that end
+  // is free.
   std::optional<Value> GrowInPlace(int64_t position, const Tensor& item) const;
-  // A copy in new slots.
+  // Returns an edited copy of the sequence, in newly allocated slots.
   absl::StatusOr<Value> Spliced(int64_t position, int64_t erased,
                                 std::span<const Tensor> inserted) const;
 

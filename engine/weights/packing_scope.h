@@ -1,5 +1,6 @@
-// What the packers of one load share: its threads, and the weights that it has already packed.
-// Packers also run outside a load, on weights that a run computes. They then just pack.
+// State shared by all weight packing during one model load: its threads, and a cache of the weights
+// already packed. Packers also run outside a load, on weights that a run computes. They then pack
+// on the calling thread, without caching.
 #pragma once
 
 #include <any>
@@ -18,7 +19,7 @@
 
 namespace onnxd {
 
-// While it lives, it serves the packers that this thread calls.
+// An RAII scope that applies to every packer called on this thread during its lifetime.
 class PackingScope {
  public:
   // `threads` must outlive it.
@@ -30,16 +31,18 @@ class PackingScope {
   static bool IsActive();
   // The threads to pack on. Outside a scope, only the calling one.
   static Parallel& Threads();
-  // An error if the load has been cancelled. Those threads may then have left their work half done.
+  // Returns an error if the load has been cancelled. The packing threads may then have left their
+  // work half done.
   static absl::Status CheckInterrupt();
 
   // Lets PackOnce recognize the constant by its address, for as long as `constant` or a copy made
-  // from now on lives. The scope does not keep it alive. True if that address was already tracked.
+  // from now on lives. The scope does not keep it alive. Returns true if that address was already
+  // tracked.
   bool Track(Tensor& constant);
 
-  // Returns what `pack` makes of the weights at `source`. If those lie in a tracked constant, it is
-  // called once for each T and `layout`, which must list everything else that its result depends
-  // on.
+  // Returns the result of `pack` for the weights at `source`. If they lie in a tracked constant,
+  // `pack` is called only once for each T and `layout`, which must list everything else that its
+  // result depends on.
   template <typename T>
   static absl::StatusOr<T> PackOnce(const void* source, std::vector<int64_t> layout,
                                     absl::FunctionRef<absl::StatusOr<T>()> pack) {
@@ -59,12 +62,12 @@ class PackingScope {
     std::map<Key, std::any> packed;
   };
 
-  // Where the result for `key` is kept. Null if its source is not tracked.
+  // The cache slot for `key`. Null if its source is not tracked.
   static std::any* Find(Key key);
 
   Parallel& threads_;
   PackingScope* outer_;
-  // By the address of the first element.
+  // Keyed by the address of the constant's first element.
   std::map<const void*, Source> sources_;
 };
 

@@ -52,10 +52,11 @@ class WeightStore {
   }
 
  private:
-  // Bounds the comparisons for a model with many weights that differ only between the samples.
+  // Bounds the comparisons for a model with many weights that differ only in bytes that the
+  // fingerprint does not sample.
   static constexpr size_t kMaxCopiesPerFingerprint = 32;
 
-  // What the users of a copy own.
+  // One stored copy, owned jointly by its users.
   struct Entry {
     Entry(Fingerprint fingerprint, Memory bytes)
         : key(std::move(fingerprint)), memory(std::move(bytes)) {}
@@ -113,7 +114,8 @@ SharedWeights ShareWeights(const Buffer& packed) {
 }
 
 Tensor ShareWeights(const Tensor& constant) {
-  // A view may start anywhere, and whoever is handed it in place of a Buffer expects alignment.
+  // A view may start anywhere, but a caller that receives it in place of a Buffer expects
+  // alignment.
   if (!constant.owns_elements() || constant.dtype() == DType::kString ||
       !IsWorthSharing(constant.byte_size()) ||
       reinterpret_cast<uintptr_t>(constant.data()) % kAlignment != 0) {

@@ -1,6 +1,6 @@
-// The process's one store of weights. Nodes, subgraphs, models and versions whose weights have the
-// same bytes read one copy, which counts once against the memory budget. The store holds weak
-// references: a copy is freed with its last user. Thread-safe.
+// The process-wide store that deduplicates weights. Nodes, subgraphs, models and versions whose
+// weights have the same bytes read one copy, which counts once against the memory budget. The store
+// holds weak references: a copy is freed with its last user. Thread-safe.
 #pragma once
 
 #include <cstddef>
@@ -35,9 +35,9 @@ class SharedWeights {
   int64_t size_ = 0;
 };
 
-// The live copy that has the same bytes as `packed`, or else `packed` itself. Every byte of it must
-// have been written, padding included. Outside a PackingScope the store is skipped, since weights
-// that are packed during a run end with that run.
+// Returns the live copy that has the same bytes as `packed`, or else `packed` itself. Every byte of
+// `packed` must have been written, padding included. Outside a PackingScope the store is skipped,
+// since weights that are packed during a run are freed when that run ends.
 SharedWeights ShareWeights(const Buffer& packed);
 
 // The same for a constant that kernels read unpacked, such as an embedding table.

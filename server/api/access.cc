@@ -16,7 +16,7 @@
 namespace onnxd {
 namespace {
 
-// Digests have one length, so the time taken tells nothing of the token's.
+// Compares fixed-length digests, so that the time taken does not reveal the token's length.
 bool HasToken(const Caller& caller, std::string_view token) {
   constexpr std::string_view kScheme = "Bearer ";
   if (token.empty() || !absl::StartsWithIgnoreCase(caller.authorization, kScheme)) return false;
@@ -42,7 +42,7 @@ std::string WithoutPort(std::string_view address) {
   return std::string(address.substr(0, address.rfind(':')));
 }
 
-// Nothing if `host` is a name rather than an address.
+// Returns nullopt if `host` is a name rather than an IP address.
 std::optional<bool> IsLoopback(const std::string& host) {
   if (in_addr v4{}; inet_pton(AF_INET, host.c_str(), &v4) == 1) {
     return ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET;
@@ -54,7 +54,8 @@ std::optional<bool> IsLoopback(const std::string& host) {
   return std::nullopt;
 }
 
-// Any site can point a name of its own at 127.0.0.1, but it cannot do that to an address.
+// Guards against DNS rebinding: any site can point its own name at 127.0.0.1, but it cannot do that
+// with an IP address.
 bool IsOwnHost(const AccessOptions& options, const std::string& host) {
   const auto matches = [&](std::string_view name) { return absl::EqualsIgnoreCase(name, host); };
   return IsLoopback(host).has_value() || matches("localhost") ||

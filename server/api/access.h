@@ -1,4 +1,4 @@
-// Who may make which call. Both protocols ask here before they read a request's content.
+// Authorization. gRPC and REST both call this before they read a request's content.
 #pragma once
 
 #include <cstdint>
@@ -21,16 +21,16 @@ struct Caller {
   std::string peer;
   // "Bearer <token>".
   std::string authorization;
-  // Only where a browser can be the sender.
+  // The Host and Origin headers. Set only by transports that a browser can call.
   std::string host;
   std::string origin;
 };
 
-// An empty token is one that is not set.
+// An empty token means that the token is not set.
 struct AccessOptions {
   std::string inference_token;
   std::string admin_token;
-  // Names of this server, beside localhost, under which it takes admin calls that have no token.
+  // Host names, besides localhost, under which the server accepts admin calls without a token.
   std::vector<std::string> allowed_hosts;
 };
 

@@ -20,7 +20,7 @@ class Admin {
  public:
   explicit Admin(Registry& registry) : registry_(registry) {}
 
-  // For a unary verb, with the messages that it makes.
+  // Runs a unary verb. `request` and `response` must be of that verb's message types.
   absl::Status Call(const Caller& caller, const AdminVerb& verb,
                     const google::protobuf::Message& request, google::protobuf::Message& response);
 
@@ -32,7 +32,7 @@ class Admin {
                                                  std::unique_ptr<Upload> upload,
                                                  const RunControl& control);
 
-  // Triton's calls, whose messages are those of inference.proto.
+  // Triton's model control calls, whose messages are defined in inference.proto.
   absl::Status Load(const Caller& caller, std::string_view name, const LoadOverrides& overrides);
   absl::Status Unload(const Caller& caller, std::string_view name);
 

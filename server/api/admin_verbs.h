@@ -23,13 +23,13 @@ namespace onnxd {
 struct AdminVerb {
   struct Route {
     std::string_view method;
-    // {name} and {version} fill the request's fields of those names. The JSON body of a POST fills
-    // its other fields.
+    // {name} and {version} in the path fill the request's fields of those names. The JSON body of a
+    // POST fills its other fields.
     std::string_view path;
   };
   // Uploads and checks stream files, so each transport has code of its own for them.
   enum class Kind : uint8_t { kUnary, kUpload, kCheck };
-  // It may block. `audit` already has the action and the model's name.
+  // A handler may block. `audit` already has the action and the model's name.
   using Handler =
       std::function<absl::Status(Registry& registry, const google::protobuf::Message& request,
                                  google::protobuf::Message& response, AuditRecord& audit)>;
@@ -41,9 +41,10 @@ struct AdminVerb {
   // The action in the audit log. Empty for a call that is not logged.
   std::string_view audit_name;
   Kind kind = Kind::kUnary;
-  // For kUnary.
+  // Set only for kUnary verbs.
   Handler handler;
-  // Two fields of the request that a REST body may not both set, if there are such.
+  // The names of two request fields that a REST body may not both set. Empty if there is no such
+  // pair.
   std::array<std::string_view, 2> exclusive_fields;
 
   std::unique_ptr<google::protobuf::Message> NewRequest() const;

@@ -1,6 +1,6 @@
-// What each call means. A protocol authorizes the caller, translates, calls this, and translates
-// back. Descriptions of models come as the messages of inference.proto, which are the schema of the
-// REST bodies too.
+// The protocol-independent server API. gRPC and REST each authorize the caller, decode the request,
+// call this, and encode the result. Descriptions of models come as the messages of inference.proto,
+// which are the schema of the REST bodies too.
 #pragma once
 
 #include <cstdint>
@@ -34,7 +34,7 @@ struct ApiOptions {
   RegistryOptions registry;
   SchedulerOptions scheduler;
   AccessOptions access;
-  // Unready while any model's last load has failed.
+  // If set, the server reports not ready while any model's last load has failed.
   bool strict_readiness = false;
   // Unready while no model is loaded.
   bool require_model = false;
@@ -42,7 +42,7 @@ struct ApiOptions {
   std::string server_name = "onnxd";
 };
 
-// Thread-safe. A `version` that is text is as the client sent it, and empty for the active one.
+// Thread-safe. A `version` string is passed as the client sent it; empty means the active version.
 class Api {
  public:
   // Reads no model yet, so that the listeners can answer liveness probes while models load.
@@ -50,11 +50,11 @@ class Api {
   // Waits for background tasks. Every inference callback must have been called.
   virtual ~Api() = default;
 
-  // Loads the first models and turns ready. The status names those that failed.
+  // Loads the startup models and marks the server ready. The status names the models that failed.
   virtual absl::Status Start() = 0;
-  // Turns unready for good. Calls are still served.
+  // Marks the server not ready, permanently. Calls are still served.
   virtual void BeginDrain() = 0;
-  // Ends queued and running inference, and refuses more, with UNAVAILABLE.
+  // Fails queued, running and future inference requests with UNAVAILABLE.
   virtual void Abort() = 0;
 
   // Call it about ten times a second.
@@ -65,7 +65,7 @@ class Api {
   virtual TransferGate& transfers() = 0;
   virtual WorkerPool& codec_threads() = 0;
 
-  // Comes before any other call. Refused admin calls are logged.
+  // Call this before any other method. Refused admin calls are logged.
   virtual absl::Status Authorize(const Caller& caller, Privilege needed) const = 0;
 
   // Privilege::kNone.
@@ -74,14 +74,14 @@ class Api {
   // In Prometheus's text format, version 0.0.4.
   virtual std::string MetricsText() const = 0;
 
-  // Privilege::kInference. These never wait for a load.
+  // Privilege::kInference. The calls below never wait for a load.
 
   // Calls `done` once: on another thread or, for a refusal or a very short run, before it returns.
   virtual void Infer(InferRequest request, InferCallback done) = 0;
-  // Comes before a call below that names a model. It calls `then` at once unless the store has a
-  // version that is not loaded yet, as just after an upload to another replica. Then it does so on
-  // another thread, when that has loaded or about 250 ms have passed, or with UNAVAILABLE if too
-  // many are waiting.
+  // Call this before any method below that names a model. It calls `then` at once, unless the store
+  // has a version that is not loaded yet (as just after an upload to another replica). In that case
+  // `then` runs on another thread, once the version has loaded or about 250 ms have passed. `then`
+  // gets UNAVAILABLE if too many calls are waiting.
   virtual void AwaitModel(const std::string& name, std::string_view version,
                           std::function<void(const absl::Status&)> then) = 0;
   // The version that a request would get. NOT_FOUND or UNAVAILABLE if there is none.
@@ -93,7 +93,8 @@ class Api {
                                      inference::ModelMetadataResponse& out) = 0;
   virtual absl::Status ModelConfig(std::string_view name, std::string_view version,
                                    inference::ModelConfig& out) = 0;
-  // An empty name means every model, and an empty version every version. Every part is present.
+  // An empty name means every model, and an empty version every version. Every submessage of the
+  // response is set.
   virtual absl::Status ModelStatistics(std::string_view name, std::string_view version,
                                        inference::ModelStatisticsResponse& out) = 0;
   virtual void RepositoryIndex(bool ready_only, inference::RepositoryIndexResponse& out) const = 0;
@@ -101,8 +102,8 @@ class Api {
   // Privilege::kAdmin.
 
   virtual Admin& admin() = 0;
-  // For work that blocks, as admin calls do. Runs `task` on a thread of its own, or gives
-  // UNAVAILABLE and drops it if too many are running.
+  // For work that blocks, as admin calls do. Runs `task` on a thread of its own, or drops it and
+  // returns UNAVAILABLE if too many tasks are running.
   virtual absl::Status InBackground(std::function<void()> task) = 0;
 };
 

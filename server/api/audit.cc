@@ -9,7 +9,7 @@
 namespace onnxd {
 namespace {
 
-// Quoted, with the quotes inside escaped, so that users' text cannot pass for another field.
+// Quoted, with the quotes inside escaped, so that users' text cannot forge another field.
 std::string Escaped(std::string_view text) {
   const std::string quoted = Quoted(text);
   return JsonWriter().String(quoted.substr(1, quoted.size() - 2)).Take();

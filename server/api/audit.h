@@ -9,9 +9,9 @@
 namespace onnxd {
 
 struct AuditRecord {
-  // "delete".
+  // The verb, such as "delete".
   std::string action;
-  // Empty if the call names none.
+  // Empty if the call names no model.
   std::string model;
   // What a successful call did, as key=value pairs. It must hold no text from a user.
   std::string details;

@@ -16,7 +16,8 @@
 
 namespace onnxd {
 
-// Thread-safe. Both Run calls give UNAVAILABLE, and drop their arguments, if too much is going on.
+// Thread-safe. Run and RunShared drop their arguments and return UNAVAILABLE beyond the limits of
+// 64 threads and 1024 waiters.
 class Background {
  public:
   using Clock = std::chrono::steady_clock;
@@ -27,9 +28,9 @@ class Background {
   // Runs `task` on a new thread.
   absl::Status Run(std::function<void()> task);
 
-  // Calls `then` after a run of `task` that starts after this call. Calls with one key share runs.
-  // With a deadline, the first Tick after it calls `then` if the run has not ended. Deadlines must
-  // come in rising order.
+  // Calls `then` after a run of `task` that starts after this call. Calls with the same key share
+  // runs. With a deadline, the first Tick after it calls `then` if the run has not ended. Deadlines
+  // must come in rising order.
   absl::Status RunShared(const std::string& key, std::function<void()> task,
                          std::function<void()> then,
                          std::optional<Clock::time_point> deadline = {});
@@ -37,7 +38,7 @@ class Background {
   void Tick(Clock::time_point now);
 
  private:
-  // Empty once it has been called. mutex_ guards it.
+  // A waiting callback, emptied once it has been called. Guarded by mutex_.
   using Waiter = std::shared_ptr<std::function<void()>>;
 
   absl::Status StartThread(std::function<void()> task) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -47,7 +48,7 @@ class Background {
 
   absl::Mutex mutex_;
   int threads_ ABSL_GUARDED_BY(mutex_) = 0;
-  // Has a key for as long as a thread serves it.
+  // The waiters by key. A key is present for as long as a thread serves it.
   std::map<std::string, std::vector<Waiter>> waiters_ ABSL_GUARDED_BY(mutex_);
   std::deque<std::pair<Clock::time_point, Waiter>> deadlines_ ABSL_GUARDED_BY(mutex_);
 };

@@ -9,7 +9,7 @@
 namespace onnxd {
 namespace {
 
-// Tools choose their behaviour by Triton's names for ONNX.
+// Triton's names for ONNX, because client tools choose their behaviour by them.
 constexpr std::string_view kPlatform = "onnxruntime_onnx";
 constexpr std::string_view kBackend = "onnxruntime";
 

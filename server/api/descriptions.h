@@ -14,7 +14,7 @@ namespace onnxd {
 
 void DescribeServer(inference::ServerMetadataResponse& out);
 
-// All but the list of versions.
+// Fills in all of the model metadata except the list of versions.
 void DescribeTensors(const ModelVersion& version, inference::ModelMetadataResponse& out);
 
 // A ZipMap output's labels are the parameter "class_labels.<output>", as a JSON array.

@@ -1,4 +1,4 @@
-// An inference call, apart from how it travelled.
+// An inference call, independent of its transport.
 #pragma once
 
 #include <functional>
@@ -13,7 +13,7 @@ namespace onnxd {
 struct InferResponse {
   // The version that answered.
   ModelVersionPtr model;
-  // In the order asked for. An optional output that came back as nothing is left out.
+  // In the requested order. An optional output that has no value is left out.
   std::vector<InferOutput> outputs;
 };
 

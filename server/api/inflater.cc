@@ -21,7 +21,7 @@ absl::Status Inflater::Feed(std::string_view input, absl::FunctionRef<bool(std::
   stream.avail_in = input.size();
   std::array<char, 32 << 10> out;
   do {
-    // gzip files may be joined end to end.
+    // A gzip stream may consist of several concatenated members.
     if (ended_ && stream.avail_in == 0) break;
     if (ended_) inflateReset(&stream);
     stream.next_out = reinterpret_cast<Bytef*>(out.data());

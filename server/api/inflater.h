@@ -17,7 +17,7 @@ class Inflater {
   ~Inflater();
 
   // Calls `use` with each part of what `input` decompresses to, until that returns false.
-  // INVALID_ARGUMENT, in zlib's words, for corrupt data.
+  // Returns INVALID_ARGUMENT, with zlib's message, for corrupt data.
   absl::Status Feed(std::string_view input, absl::FunctionRef<bool(std::string_view)> use);
 
   // Whether the input so far ends where a compressed stream does.

@@ -171,7 +171,7 @@ std::string ReportText(const v1::UploadModelResponse& result, const ReportView& 
   if (!view.upload_command.empty()) {
     absl::StrAppend(&text, "\nServe it:\n\n", Printable(view.upload_command), "\n");
   }
-  // Not indented, so that they work as pasted.
+  // The snippets are not indented, so that they work as pasted.
   return absl::StrCat(text, "\nCall it with curl:\n\n", curl, "\n\nOr from Python:\n\n",
                       PythonSnippet(view.name, report.summary().inputs(), view.endpoint), "\n");
 }

@@ -12,7 +12,7 @@ namespace onnxd {
 struct ReportView {
   // What the first line calls the model: its file, or its name.
   std::string subject;
-  // The name under which the snippets call it.
+  // The model name that the example snippets use.
   std::string name;
   Endpoint endpoint;
   // For a model that was only checked: the command that has to come before the snippets.
@@ -23,11 +23,11 @@ struct ReportView {
 
 // `result` is that of an upload, or of a check if it has no version.
 std::string ReportText(const v1::UploadModelResponse& result, const ReportView& view);
-// The same as JSON, into an open object.
+// Writes the same content as ReportText, as members of an open JSON object.
 void WriteResultMembers(const v1::UploadModelResponse& result, const ReportView& view,
                         JsonWriter& json);
 
-// The parts of those. "runs with 2 warnings", "is rejected for 1 problem".
+// The verdict as a phrase: "runs with 2 warnings", "is rejected for 1 problem".
 std::string VerdictText(const FindingProtos& findings);
 // Errors first, grouped by code, and each line indented.
 std::string FindingsText(const FindingProtos& findings, bool all);

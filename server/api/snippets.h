@@ -1,4 +1,4 @@
-// Ready-made calls to a model, with zeros for its inputs.
+// Example client calls (snippets) for a model, with zeros as inputs.
 #pragma once
 
 #include <map>
@@ -13,10 +13,10 @@ namespace onnxd {
 
 // How a client reaches the server's REST port.
 struct Endpoint {
-  // Empty if there is no such port.
+  // Empty if the REST port is off.
   std::string address = "127.0.0.1:8000";
   bool tls = false;
-  // The snippets then send $ONNXD_INFERENCE_TOKEN.
+  // If set, the snippets send $ONNXD_INFERENCE_TOKEN.
   bool token = false;
 };
 
@@ -30,13 +30,13 @@ class ExampleShapes {
   std::map<std::string, int64_t> named_sizes_;
 };
 
-// Both are empty if the protocol cannot carry one of the inputs.
+// Both snippets are empty if the protocol cannot carry one of the inputs.
 std::string CurlSnippet(std::string_view model, const ValueSpecProtos& inputs,
                         const Endpoint& endpoint);
 std::string PythonSnippet(std::string_view model, const ValueSpecProtos& inputs,
                           const Endpoint& endpoint);
 
-// One word for a POSIX shell.
+// Quotes `text` as one word for a POSIX shell.
 std::string ShellWord(std::string_view text);
 
 }  // namespace onnxd

@@ -18,16 +18,18 @@ using namespace std::chrono_literals;
 constexpr int kSmallLane = 0;
 constexpr int kLargeLane = 1;
 
-// A connection with no request in the queue may join it up to the second limit.
+// kMaxWaiting limits the queue. A connection with no request in the queue may still join it, up to
+// the second, higher limit.
 constexpr int kMaxWaiting = 256;
 constexpr int kMaxWaitingFirstRequests = 384;
 
 // Moving less than this does not count as progress.
 constexpr int64_t kProgressBytes = 256 << 10;
-// While others wait, a request loses its claim if it makes no progress for this long. It goes on,
-// but the next one starts beside it.
+// While others wait, a request loses its claim if it makes no progress for this long. The request
+// continues, but the next one is admitted alongside it.
 constexpr auto kSlowSenderTime = 500ms;
-// The same for a request that is queued or running, if no other of its lane is answered meanwhile.
+// The same timeout for a request that is queued or running. It applies only if no other request in
+// its lane is answered meanwhile.
 constexpr auto kSlowModelTime = 5s;
 // While memory is short, a transfer is ended if it makes no progress for this long.
 constexpr auto kStallTime = 5s;
@@ -198,11 +200,12 @@ bool TransferGate::Fits(const Transfer& request) const {
   const bool is_small = request.lane_ == kSmallLane;
   const int64_t in_transit = BytesInTransit();
   if (in_transit > (is_small ? budget / 4 * 3 : budget / 2)) return false;
-  // What claimants have already allocated counts twice here, which errs on the safe side.
+  // Memory that admitted requests have already allocated counts twice here, which errs on the safe
+  // side.
   if (claimed + request.bytes_ <= (is_small ? std::min(budget / 8, free / 2) : free / 4 * 3))
     return true;
-  // Waiting is pointless unless another transfer will free memory. The estimate may be too high,
-  // and otherwise the request is refused when it reserves memory.
+  // Waiting is pointless unless another transfer will free memory. So admit the request: the
+  // estimate may be too high, and if it is not, the request is refused when it reserves memory.
   return claimed == 0 && (is_small || in_transit <= budget / 16);
 }
 

@@ -1,4 +1,5 @@
-// Shares the memory budget among the large requests and replies of all connections.
+// Admission control: divides the memory budget among the large requests and replies of all
+// connections.
 //
 // A Reservation refuses what does not fit, so large requests that arrive together would fail each
 // other. Instead each waits here for its turn, and its transport reads no more of it until then.
@@ -32,7 +33,7 @@ class TransferGate {
   // transfer was destroyed. It must not block.
   using Notify = std::function<void()>;
 
-  // An HTTP body up to this size needs no transfer.
+  // An HTTP body up to this size bypasses the gate.
   static constexpr int64_t kLargeBytes = 64 << 10;
 
   // A request, from its arrival until its reply is encoded, or a reply until it has been sent.
@@ -73,19 +74,19 @@ class TransferGate {
     std::atomic<bool> received_ = false;
     std::atomic<int64_t> moved_bytes_ = 0;
 
-    // The gate's mutex guards the rest.
+    // The members below are guarded by the gate's mutex.
     std::list<Transfer*>::iterator position_;
 
     int lane_ = 0;
-    // Whether `bytes_` is set aside for it.
+    // Whether `bytes_` is counted in the gate's `claimed_bytes_`.
     bool has_claim_ = false;
     Clock::time_point last_progress_;
     int64_t bytes_at_last_progress_ = 0;
   };
 
-  // Queues a request that needs about `working_bytes` to be parsed, run and answered. It may have
-  // its turn at once, and then `notify` is not called for that. `client` is the peer's address.
-  // UNAVAILABLE if too many are waiting.
+  // Queues a request that needs about `working_bytes` to be parsed, run and answered. If the
+  // request is admitted at once, `notify` is not called for the admission. `client` is the peer's
+  // address. UNAVAILABLE if too many are waiting.
   absl::StatusOr<std::unique_ptr<Transfer>> Receive(std::string_view client, int64_t working_bytes,
                                                     Notify notify);
 
@@ -101,7 +102,7 @@ class TransferGate {
 
  private:
   void Remove(Transfer& transfer);
-  // Gives turns while memory allows, and adds their transfers to `admitted`.
+  // Admits waiting requests while memory allows, and appends their transfers to `admitted`.
   void Admit(std::vector<Transfer*>& admitted) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Transfer* NextInLane(int lane) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool Fits(const Transfer& request) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -111,11 +112,12 @@ class TransferGate {
   void DropClaim(Transfer& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   absl::Mutex mutex_;
-  // Each in order of arrival.
+  // Both lists are in order of arrival.
   std::list<Transfer*> requests_ ABSL_GUARDED_BY(mutex_);
   std::list<Transfer*> replies_ ABSL_GUARDED_BY(mutex_);
   int waiting_ ABSL_GUARDED_BY(mutex_) = 0;
-  // By lane.
+  // The memory set aside for admitted requests, by lane. Requests that need at most 1/32 of the
+  // budget use the small lane, and the others the large lane.
   std::array<int64_t, 2> claimed_bytes_ ABSL_GUARDED_BY(mutex_) = {};
   int64_t unsent_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::flat_hash_map<std::string, int64_t> unsent_by_client_ ABSL_GUARDED_BY(mutex_);

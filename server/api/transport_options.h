@@ -19,7 +19,7 @@ struct TlsOptions {
 // The settings of the gRPC, REST and metrics listeners.
 struct TransportOptions {
   std::string host = "127.0.0.1";
-  // Port 0 takes any free one.
+  // Port 0 picks any free port.
   int http_port = 8000;
   int grpc_port = 8001;
   int metrics_port = 8002;
@@ -29,13 +29,14 @@ struct TransportOptions {
   // For gRPC and REST. The metrics port never has TLS.
   TlsOptions tls;
 
-  // For a request that is held in memory, once decompressed. Uploads have their own limit.
+  // The size limit, after decompression, of a request that is held in memory. Uploads have their
+  // own limit.
   int64_t max_request_bytes = int64_t{256} << 20;
   // How long a connection may have no request, or a transfer make no progress. Zero is no limit.
   std::chrono::milliseconds idle_timeout = std::chrono::seconds(120);
   // After this long a client is asked to reconnect. Zero is never.
   std::chrono::milliseconds max_connection_age = std::chrono::seconds(300);
-  // How long its gRPC calls may then go on. Zero is no limit.
+  // How long gRPC calls may continue after max_connection_age. Zero is no limit.
   std::chrono::milliseconds connection_age_grace{0};
   // Integer channel arguments of gRPC, which win over the settings above.
   std::map<std::string, int> grpc_arguments;
@@ -43,7 +44,7 @@ struct TransportOptions {
   int grpc_compression_level = 0;
   // Off, a request with typed contents gets a typed reply.
   bool raw_grpc_replies = false;
-  // For each listener. They read and write sockets, and run the shortest models.
+  // Network threads per listener. They read and write sockets, and run the fastest models inline.
   int threads = 2;
 };
 

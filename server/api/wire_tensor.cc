@@ -130,7 +130,7 @@ absl::StatusOr<Tensor> TensorFromRaw(DType dtype, Dims shape, std::string_view b
   }
   ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(dtype, shape));
   if (dtype == DType::kBool) {
-    // Kernels rely on 0 and 1.
+    // Kernels rely on bools being exactly 0 or 1.
     std::ranges::transform(bytes, tensor.mutable_data<bool>(), [](char byte) { return byte != 0; });
   } else {
     std::ranges::copy(bytes, tensor.mutable_data<char>());

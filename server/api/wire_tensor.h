@@ -18,24 +18,27 @@ namespace onnxd {
 std::string_view DatatypeName(DType dtype);
 absl::StatusOr<DType> ParseDatatype(std::string_view name);
 
-// Protobuf's strings must be UTF-8, which the names in a model need not be. A name that is stays as
-// it is, since clients send it back.
+// Protobuf's strings must be UTF-8, which the names in a model need not be. A name that is valid
+// UTF-8 is returned unchanged, since clients send it back.
 std::string WireName(std::string_view name);
 
-// `pattern` with its dynamic dimension set to the most that `count` elements fill. If there are
-// several, a leading one is the batch and becomes 1. Nothing if that leaves more than one.
+// Returns `pattern` with its dynamic dimension set to the largest size that `count` elements fill.
+// If several dimensions are dynamic, a leading one is taken as the batch and set to 1. Returns
+// nullopt if more than one is still dynamic.
 std::optional<Shape> ShapeForCount(Shape pattern, int64_t count);
 
-// The elements in a shape that a client sent. Refuses negative sizes and absurd shapes.
+// The element count of a shape that a client sent. Refuses negative dimensions, and an excessive
+// rank or count.
 absl::StatusOr<int64_t> CountWireElements(Dims shape);
 
-// Allocates the tensor, once `shape` proves to have the `count` elements that came.
+// Checks that `shape` has `count` elements, the number received, and then allocates the tensor.
 absl::StatusOr<Tensor> AllocateWireTensor(DType dtype, Dims shape, int64_t count);
 
 // Checks the shape and the byte count. The tensor borrows `bytes` if they are aligned for its type.
 absl::StatusOr<Tensor> TensorFromRaw(DType dtype, Dims shape, std::string_view bytes);
 
-// Counts the characters of the string tensors among `inputs`, which the tensors themselves do not.
+// Reserves memory for the characters of the string tensors among `inputs`, which the tensors do not
+// count against the budget themselves.
 absl::StatusOr<Reservation> ReserveCharacters(std::span<const NamedValue> inputs);
 
 // WriteRaw and AppendRaw write RawSize bytes.

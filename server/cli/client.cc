@@ -235,7 +235,7 @@ class GrpcClient final : public Client {
       });
     }
     const bool unreadable = !sent.ok() && !absl::IsAborted(sent);
-    // The server must not take a part of the files for the whole.
+    // Cancel the call, so that the server does not treat a partial upload as complete.
     if (unreadable) context.TryCancel();
     if (sent.ok()) writer.WritesDone();
     const absl::Status status = FromGrpc(writer.Finish());
@@ -253,7 +253,8 @@ class GrpcClient final : public Client {
 }  // namespace
 
 std::vector<Flag> WithClientFlags(std::vector<Flag> flags, ClientOptions& options) {
-  // A command that works without a server by default must not be sent to one by a variable.
+  // A command that works without a server by default must not be sent to one by an environment
+  // variable.
   const bool optional = options.server.empty();
   const std::vector<Flag> more = {
       {"--server", &options.server, optional ? "Have this server do it" : "The server's gRPC port",

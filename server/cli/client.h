@@ -21,7 +21,7 @@ struct ClientOptions {
 
   std::string server = "127.0.0.1:8001";
   std::string token_file;
-  // Any of the files turns it on too.
+  // Setting any of the TLS files also turns TLS on.
   bool tls = false;
   std::string ca_file;
   std::string certificate_file;
@@ -32,7 +32,7 @@ struct ClientOptions {
   bool verify_server = true;
 };
 
-// `flags`, followed by those that fill `options`.
+// Returns `flags`, followed by the flags that fill `options`.
 std::vector<Flag> WithClientFlags(std::vector<Flag> flags, ClientOptions& options);
 
 // A failed call has the server's status, or UNAVAILABLE if there is no server.
@@ -47,7 +47,8 @@ class Client {
     v1::UploadModelResponse result;
     Endpoint endpoint;
   };
-  // With no name, a check. Shows its progress if standard error is a terminal.
+  // Uploads the files, or only checks them if `name` is empty. Shows progress if standard error is
+  // a terminal.
   virtual absl::StatusOr<Sent> Send(const ModelFiles& files, std::string_view name) = 0;
   // Calls the unary RPC whose request has this type, in the service of its .proto file.
   virtual absl::Status Call(const google::protobuf::Message& request,

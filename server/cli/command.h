@@ -18,10 +18,11 @@ inline constexpr int kExitRefused = 1;
 inline constexpr int kExitUsage = 2;
 inline constexpr int kExitServerFailed = 3;
 
-// Keeps every duration within what the clocks can add.
+// The upper bound of duration flags, so that adding one to a time point cannot overflow.
 inline constexpr double kMaxFlagSeconds = 1e6;
 
-// A flag's target that has another type than the parser reads, such as a duration or an enum.
+// A flag target whose type differs from the type that the parser reads, such as a duration or an
+// enum.
 template <typename Parsed>
 struct Converted {
   Parsed initial;
@@ -41,11 +42,11 @@ struct Flag {
   // "FILE", "DIR" or "ADDRESS" must not be empty.
   std::string value_name;
   bool required = false;
-  // A variable that gives the value if the flag is absent.
+  // An environment variable that supplies the value if the flag is absent.
   std::string environment;
-  // For a string: the values allowed, if not all are.
+  // The allowed values of a string flag. Empty allows any.
   std::vector<std::string> choices;
-  // For a number.
+  // The allowed range of a numeric flag.
   double min = 0;
   double max = std::numeric_limits<double>::infinity();
   // The heading under which the help lists it; empty to leave it out.
@@ -98,7 +99,7 @@ struct Command {
   std::string name;
   // One line.
   std::string summary;
-  // Ends the help, line for line: examples and exit codes.
+  // Printed verbatim at the end of the help: examples and exit codes.
   std::string details;
   std::vector<Flag> flags;
   // If set, every flag can also come from ONNXD_FLAG_NAME, or else from the TOML file of --config.
@@ -110,7 +111,8 @@ struct Command {
 // "ONNXD_GRPC_PORT" for "grpc-port".
 std::string VariableOf(std::string_view flag_name);
 
-// Runs the command that `arguments` name, and gives the exit code. They exclude the program's name.
+// Runs the command that `arguments` name, and returns the exit code. `arguments` excludes the
+// program's name.
 int RunCommandLine(std::span<const Command> commands, std::vector<std::string> arguments);
 
 }  // namespace onnxd

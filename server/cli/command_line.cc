@@ -61,7 +61,7 @@ CLI::Option* AddOption(CLI::App& app, const Flag& flag, const Converted<T>& targ
     option->transform(WithoutBracketEscape);
   }
   if constexpr (std::is_same_v<T, std::vector<std::string>>) {
-    // A named list takes one value each time, and so leaves the positional arguments alone.
+    // A list flag takes one value per occurrence, so that it does not swallow positional arguments.
     if (option->nonpositional()) option->allow_extra_args(false);
     if (target.initial.size() == 1) option->default_str(target.initial.front());
   } else {
@@ -112,7 +112,8 @@ void ReadConfigFile(CLI::App& app, const std::string& path) {
   }
 }
 
-// Gives the exit code if the program should end here: after the help, or a mistake.
+// Returns the exit code if the program should end here: after printing the help, or on a usage
+// error.
 std::optional<int> Parse(CLI::App& app, std::vector<std::string> arguments,
                          const std::string& config_path = {}) {
   try {

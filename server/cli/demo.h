@@ -1,4 +1,4 @@
-// The demo model, which is part of the program.
+// The demo model, which is embedded in the binary.
 #pragma once
 
 #include <string>
@@ -10,7 +10,8 @@ namespace onnxd {
 
 inline constexpr std::string_view kDemoName = "digits";
 
-// A path that reads as the model for as long as this process lives. Nothing is written to disk.
+// A path from which the model can be read for as long as this process lives. No file is written to
+// disk.
 absl::StatusOr<std::string> DemoModelPath();
 
 // A shell command that asks the REST server at `url` to read a handwritten seven.

@@ -16,11 +16,12 @@ struct LocalModelOptions {
   bool json = false;
 };
 
-// `flags`, among those that fill `options`.
+// Returns `flags` together with the flags that fill `options`: MODEL, --threads and --json.
 std::vector<Flag> WithLocalModelFlags(std::vector<Flag> flags, LocalModelOptions& options);
 
 struct LocalModel {
-  // Null if it did not load. The reason is then printed, and the command ends with `exit_code`.
+  // Null if the model did not load. The reason is then printed, and the command ends with
+  // `exit_code`.
   std::shared_ptr<const Model> model;
   int exit_code = 0;
   int threads = 0;

@@ -12,8 +12,9 @@ namespace onnxd {
 // Maps a file's path within the upload to its local path.
 using ModelFiles = std::map<std::string, Path>;
 
-// A file brings its external data. A model's folder, or the newest version in it, also brings
-// config.pbtxt, the labels that it names, and every test_data_set_N.
+// Collects the files to upload. For a model file, that includes its external data. For a model's
+// folder, or the newest version in it, it also includes config.pbtxt, the label files that it
+// names, and every test_data_set_N.
 absl::StatusOr<ModelFiles> CollectModelFiles(const Path& path);
 
 absl::Status NoSuchFile(const Path& path);

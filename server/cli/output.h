@@ -13,13 +13,15 @@ namespace onnxd {
 
 Flag JsonFlag(bool& json);
 
-// Says why on standard error and, with `json`, as {"error": ...} on standard output. Gives `code`.
+// Prints the error to standard error and, with `json`, as {"error": ...} to standard output.
+// Returns `code`.
 int Fail(const absl::Status& status, int code, bool json);
 
-// For a failed call: kExitRefused if the server understood and said no, or else kExitServerFailed.
+// Fail for a failed RPC. Returns kExitRefused if the server rejected the request, or else
+// kExitServerFailed.
 int FailCall(const absl::Status& status, bool json);
 
-// Gives the exit code for the verdict.
+// Prints the result, and returns the exit code for its verdict.
 int PrintResult(const v1::UploadModelResponse& result, const ReportView& view, bool json);
 int PrintResult(const Report& report, const ReportView& view, bool json);
 

@@ -36,7 +36,7 @@ class StopSignals {
     sigaddset(&signals_, SIGTERM);
     sigaddset(&signals_, SIGINT);
     pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
-    // A closed pipe or a file-size limit is an error of one write, not the end of the server.
+    // A closed pipe or a file-size limit should fail one write, not kill the server.
     std::signal(SIGPIPE, SIG_IGN);
     std::signal(SIGXFSZ, SIG_IGN);
   }
@@ -82,14 +82,14 @@ class Listeners {
     return absl::OkStatus();
   }
 
-  // By "grpc", "http" and "metrics".
+  // The ports, keyed by "grpc", "http" and "metrics".
   const std::map<std::string, int>& ports() const { return ports_; }
 
   void Tick() {
     if (grpc_) grpc_->Tick();
   }
 
-  // Metrics and probes are served until the rest has ended.
+  // Metrics and probes are served until the other listeners have shut down.
   void Shutdown(std::chrono::system_clock::time_point deadline) {
     const auto rest = std::async(std::launch::async, [&] {
       if (http_) http_->Shutdown(deadline);
@@ -184,7 +184,7 @@ class Server {
     return settings_.exit_on_error ? status : absl::OkStatus();
   }
 
-  // Gives the signal that ended it sooner, or 0.
+  // Serves until `end`. Returns the signal that stopped it sooner, or 0.
   int ServeUntil(Clock::time_point end) {
     for (milliseconds left = kTick; left.count() > 0;) {
       Tick();
@@ -194,7 +194,7 @@ class Server {
     return 0;
   }
 
-  // Routers go on sending requests for a while after they are told that a pod is ending.
+  // Load balancers keep sending requests for a while after they learn that a pod is terminating.
   void Drain(int signal) {
     api_->BeginDrain();
     if (signal != SIGTERM) return;
@@ -223,7 +223,7 @@ class Server {
     }
   }
 
-  // No client waits for what is still running, so it is not worth more than a moment.
+  // No client is waiting for the work that is still running, so wait only briefly for it.
   void StopThreads(const absl::Status& status) {
     constexpr milliseconds kMaxTime{250};
     auto stopping = std::async(std::launch::async, [this] {

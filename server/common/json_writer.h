@@ -22,8 +22,8 @@ class JsonWriter {
   JsonWriter& Bool(bool value) { return Raw(value ? "true" : "false"); }
   JsonWriter& Int(int64_t value);
   JsonWriter& Uint(uint64_t value);
-  // The shortest text that reads back the same. As in Triton and Python, what is not finite is
-  // NaN, Infinity or -Infinity.
+  // The shortest text that reads back the same. As in Triton and Python, non-finite values are
+  // written as NaN, Infinity or -Infinity.
   JsonWriter& Float(float value);
   JsonWriter& Double(double value);
 

@@ -27,7 +27,7 @@ namespace pb = google::protobuf;
 constexpr int kMaxNesting = 32;
 constexpr int kMaxSyntaxErrors = 20;
 
-// By the numbers of inference::DataType.
+// Indexed by the values of inference::DataType.
 constexpr std::array kConfigTypes = {
     DType::kUndefined, DType::kBool,    DType::kUint8,   DType::kUint16, DType::kUint32,
     DType::kUint64,    DType::kInt8,    DType::kInt16,   DType::kInt32,  DType::kInt64,
@@ -46,8 +46,8 @@ class SyntaxErrors final : public pb::io::ErrorCollector {
                             .substr(0, 300)));
   }
 
-  // Unknown fields come as warnings. They are mistakes, but for those in a section that is not
-  // read.
+  // Protobuf reports unknown fields as warnings. Treat them as errors, except in sections that
+  // onnxd does not read.
   void RecordWarning(int line, pb::io::ColumnNumber column, absl::string_view message) override {
     if (!absl::StrContains(message, "\"inference.Unread\"")) RecordError(line, column, message);
   }

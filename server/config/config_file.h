@@ -12,12 +12,12 @@ namespace onnxd {
 
 enum class ConfigSyntax : uint8_t { kText, kJson };
 
-// Nothing if it cannot be parsed. `model_name` is what its `name` must be, or empty for any. What
-// the file leaves out of a tensor stays unset: kUndefined, or `any_rank`.
+// Returns nullopt if `text` cannot be parsed. The config's `name` must equal `model_name`, unless
+// that is empty. Tensor fields that the file omits stay unset: kUndefined, or `any_rank`.
 std::optional<ServingConfig> ParseConfig(std::string_view text, ConfigSyntax syntax,
                                          std::string_view model_name, FileFindings& findings);
 
-// The number of Triton's DataType; 0 for a type that it lacks.
+// The number of Triton's DataType; 0 for a type that Triton lacks.
 int ConfigTypeNumber(DType dtype);
 // "TYPE_FP32".
 std::string ConfigTypeName(DType dtype);

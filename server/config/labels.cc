@@ -13,10 +13,10 @@
 namespace onnxd {
 namespace {
 
-// For all of a version's outputs together, which may all name one file.
+// The limit for all of a version's outputs together, since they may all name the same file.
 constexpr int64_t kMaxLabelBytes = 128 << 20;
 
-// Takes what the labels cost off `bytes_left`, and reads no further once that is below zero.
+// Subtracts the labels' memory from `bytes_left`, and stops reading once that is below zero.
 void ReadOutputLabels(const Path& file, TensorConfig& output, int64_t& bytes_left,
                       FileFindings& findings, UsedFiles& files) {
   const auto afford = [&](int64_t bytes) {

@@ -40,7 +40,7 @@ struct VersionPolicy {
   std::vector<int64_t> versions;
 };
 
-// Zero means "not set" throughout.
+// In every field, zero means "not set".
 struct DynamicBatching {
   std::vector<int> preferred_batch_sizes;
   int64_t max_queue_delay_microseconds = 0;
@@ -55,19 +55,19 @@ struct ServingConfig {
   // graph's shapes.
   bool from_file = false;
   int max_batch_size = 0;
-  // What clients are shown. In a loaded version both lists are complete and agree with the graph.
-  // Overridable initializers are there only if the file lists them, and a file that lists outputs
-  // hides the others.
+  // The inputs and outputs that clients see. In a loaded version both lists are complete and agree
+  // with the graph. Overridable initializers are there only if the file lists them, and a file that
+  // lists outputs hides the others.
   std::vector<TensorConfig> inputs;
   std::vector<TensorConfig> outputs;
   VersionPolicy version_policy;
   std::optional<DynamicBatching> dynamic_batching;
   std::string default_model_filename;
-  // Shown to clients, who keep their own notes here. None changes how the model runs.
+  // Free-form parameters, passed through to clients. They do not affect how the model runs.
   std::map<std::string, std::string> parameters;
 };
 
-// What stands in for the settings that a config leaves out. See triton_defaults.h.
+// Server-wide defaults for the settings that a config omits. See triton_defaults.h.
 struct ConfigDefaults {
   bool triton_defaults = false;
   // Triton's default-max-batch-size, or -1 if it is not set. Setting it also turns the defaults on.

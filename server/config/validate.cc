@@ -121,7 +121,7 @@ class ListFitter {
         absl::StrCat("Write: ", side_, " [ ", Line(spec), " ]"));
   }
 
-  // Gives what is wrong, or nothing.
+  // Returns a description of the mismatch, or an empty string if the shape fits.
   std::string FitShape(const ValueSpec& spec, TensorConfig& tensor) const {
     if (tensor.any_rank) {
       TensorConfig whole = FromGraph(spec);

@@ -78,7 +78,7 @@ class UploadStream final : public Stream {
       return Invalid("expected the %d bytes that were announced, but %d came", total_bytes_,
                      upload_->bytes());
     }
-    // A broken stream ends its reads just as a complete one does. Only a write tells them apart.
+    // To the reader, a broken stream looks like a complete one. Only a write tells them apart.
     receiving_ = false;
     StartSendInitialMetadata();
     return absl::OkStatus();

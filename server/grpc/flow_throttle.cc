@@ -26,7 +26,8 @@ constexpr size_t kPrefaceBytes = 24;
 constexpr size_t kFrameHeaderBytes = 9;
 constexpr uint32_t kLow31Bits = 0x7fffffff;
 
-// A request takes its size three times: as it arrived, parsed, and for its outputs.
+// A request needs three times its size: for the received bytes, the parsed message, and the
+// outputs.
 constexpr int64_t kWorkingBytesPerByte = 3;
 constexpr int64_t kUsualCompressionRatio = 4;
 
@@ -206,7 +207,7 @@ bool FlowThrottle::OnLibraryFrame(const FrameHeader& header, uint32_t word) {
   Stream& stream = found->second;
   if (header.type == kWindowUpdate) return OnWindowUpdate(header.stream, stream, word & kLow31Bits);
   if (header.type == kHeaders) stream.response_started = true;
-  // The reply has been encoded, and counts for itself from here on.
+  // The reply has been encoded, and its memory is accounted for separately from here on.
   if (header.type == kData && stream.missing_bytes == 0) EndTransfer(stream);
   if (header.type == kResetStream ||
       (header.type == kHeaders && (header.flags & kEndStream) != 0)) {
@@ -216,7 +217,7 @@ bool FlowThrottle::OnLibraryFrame(const FrameHeader& header, uint32_t word) {
 }
 
 // A request joins the queue here, when the library asks for more of it. So the requests that a
-// stream is not reading yet take nobody's turn.
+// stream is not reading yet do not hold up other requests.
 bool FlowThrottle::OnWindowUpdate(uint32_t id, Stream& stream, uint32_t increment) {
   if (stream.transfer == nullptr && stream.message_bytes > shared_.initial_window &&
       stream.missing_bytes > stream.window) {
@@ -242,7 +243,8 @@ void FlowThrottle::Poll() {
     if (stream.window > 0) {
       stalled.push_back(id);
     } else {
-      // It is the server that has stopped reading. The request queues again when that changes.
+      // The server has stopped reading, so the client is not at fault. The request queues again
+      // when reading resumes.
       EndTransfer(stream);
     }
   }

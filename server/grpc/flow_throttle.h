@@ -26,12 +26,14 @@ namespace onnxd {
 // What all connections of one server share.
 struct FlowControl {
   TransferGate& gate;
-  // What a client may send on a new stream unasked. Smaller messages need no turn.
+  // The bytes that a client may send on a new stream before any WINDOW_UPDATE. Smaller messages
+  // bypass the gate.
   int64_t initial_window = 0;
   // A message over `max_message_bytes` is refused unread. The refusal quotes `max_request_bytes`.
   int64_t max_message_bytes = 0;
   int64_t max_request_bytes = 0;
-  // The bytes that the library holds for all connections, less those of requests that have a turn.
+  // The bytes that the library holds for all connections, excluding requests that the gate has
+  // admitted.
   std::atomic<int64_t> ungated_bytes = 0;
 };
 
@@ -50,21 +52,22 @@ class FlowThrottle {
   FlowThrottle& operator=(const FlowThrottle&) = delete;
   ~FlowThrottle() { Clear(); }
 
-  // Gives how many of the client's `bytes` form whole frames. Pass those on to the library, and
+  // Returns how many of the client's `bytes` form whole frames. Pass those on to the library, and
   // offer the rest again with what follows. An error ends the connection.
   absl::StatusOr<size_t> FromClient(std::string_view bytes);
-  // `pieces` are whole frames from the library. Adds those that the client may have to `out`.
+  // `pieces` are whole frames from the library. Appends the frames that are not withheld to `out`.
   void FromLibrary(const std::vector<std::string_view>& pieces, std::vector<std::string_view>& out);
 
   // Releases the requests whose turn has come, and refuses those that have stalled.
   void Poll();
-  // Refuses the requests that are still arriving or, without `with_turn`, only those that have no
-  // turn. False if there were none.
+  // Refuses the requests that are still arriving. Requests that the gate has admitted are included
+  // only if `with_turn` is set. Returns false if no request was refused.
   bool RefuseIncomplete(const absl::Status& reason, bool with_turn);
-  // The connection has ended.
+  // Call this when the connection has ended.
   void Clear();
 
-  // Frames of this class's own, to be sent after all that the calls above have passed on.
+  // The frames that the throttle itself generated. Send them after all frames that the calls above
+  // have passed on.
   std::string TakeFramesForClient() { return std::exchange(for_client_, {}); }
   std::string TakeFramesForLibrary();
   bool has_frames_for_library() const { return !for_library_.empty() && !in_header_block_; }
@@ -76,7 +79,8 @@ class FlowThrottle {
  private:
   struct Stream {
     Reservation memory;
-    // What the client may still send, and what the library has granted beyond that.
+    // The flow-control window that the client has left, and the further window that the library has
+    // granted but the throttle withholds.
     int64_t window = 0;
     int64_t withheld = 0;
     bool response_started = false;

@@ -23,7 +23,7 @@ using Callback = absl::AnyInvocable<void(absl::Status)>;
 // The small read buffer holds the largest frame. The large one is used while reads fill the buffer.
 constexpr size_t kSmallBuffer = FlowThrottle::kMaxFrameBytes + 1024;
 constexpr size_t kLargeBuffer = 128 << 10;
-// A connection that holds no more than this is always read, so that probes get through.
+// A connection that buffers no more than this is always read, so that health probes get through.
 constexpr int64_t kAlwaysAllowedBytes = 64 << 10;
 constexpr auto kPauseTime = 10ms;
 // At shutdown, how long a connection without calls has to heed the library's GOAWAY.
@@ -69,8 +69,8 @@ Slice CountedSlice(Block block, size_t size, std::shared_ptr<HeldBytes> held) {
   return Slice(grpc_slice_new_with_user_data(owner->block.data.get(), size, release, owner));
 }
 
-// Reading happens on the socket's strand. Writing starts on the library's threads, which spares
-// each reply a change of thread, so a mutex guards it and the throttle.
+// Reading happens on the socket's strand. Writing starts on the library's threads, which saves a
+// thread switch per reply, so a mutex guards the write state and the throttle.
 class GrpcConnection final : public net::Connection,
                              public std::enable_shared_from_this<GrpcConnection> {
  public:
@@ -227,7 +227,7 @@ class GrpcConnection final : public net::Connection,
     ContinueReading();
   }
 
-  // On the strand.
+  // Call this on the strand.
   void TakeThrottleFrames() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (throttle_->has_frames_for_library()) {
       ready_.Append(Slice::FromCopiedBuffer(throttle_->TakeFramesForLibrary()));
@@ -300,7 +300,7 @@ class GrpcConnection final : public net::Connection,
   const std::shared_ptr<HeldBytes> held_;
   const std::function<void(std::unique_ptr<GrpcEndpoint>)> accept_;
 
-  // These belong to the strand.
+  // These members are accessed only on the strand.
   Block buffer_{kSmallBuffer};
   size_t unread_ = 0;
   // Whole frames that the library has not been given yet.
@@ -312,12 +312,12 @@ class GrpcConnection final : public net::Connection,
   bool draining_ = false;
 
   absl::Mutex mutex_;
-  // Set from Start on.
+  // Null until Start.
   std::unique_ptr<FlowThrottle> throttle_ ABSL_GUARDED_BY(mutex_);
   // Views of the library's write and of own_frames_.
   std::vector<std::string_view> outgoing_ ABSL_GUARDED_BY(mutex_);
   std::deque<std::string> own_frames_ ABSL_GUARDED_BY(mutex_);
-  // Whether ContinueWriting is due, which then calls on_written_.
+  // Whether a call of ContinueWriting is pending. That call will invoke on_written_.
   bool writing_ ABSL_GUARDED_BY(mutex_) = false;
   Callback on_written_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;

@@ -20,10 +20,10 @@ std::shared_ptr<net::Connection> NewGrpcConnection(
     std::unique_ptr<net::Socket> socket, std::shared_ptr<FlowControl> flow,
     std::function<void(std::unique_ptr<GrpcEndpoint>)> accept);
 
-// While this holds, connections that hold more than a little are not read.
+// While this is true, reading pauses on connections that buffer more than 64 KiB.
 bool ReceiveBuffersAreFull(const FlowControl& flow);
 
-// Makes the connection that holds the most ungated bytes give them up. `connections` are all from
+// Makes the connection that holds the most ungated bytes release them. `connections` are all from
 // NewGrpcConnection.
 void ShedLargestBuffer(std::span<const std::shared_ptr<net::Connection>> connections);
 

@@ -15,7 +15,7 @@ namespace {
 constexpr int kIntMax = std::numeric_limits<int>::max();
 
 std::shared_ptr<FlowControl> NewFlowControl(Api& api, const TransportOptions& options) {
-  // The 256 requests that may wait for their turn then hold an eighth of the budget.
+  // With this window, the 256 requests that may wait for admission hold an eighth of the budget.
   const int64_t initial_window = std::clamp<int64_t>(MemoryBudget() / 2048, 64 << 10, 4 << 20);
   return std::make_shared<FlowControl>(api.transfers(), initial_window,
                                        MaxMessageBytes(options.max_request_bytes),
@@ -47,7 +47,7 @@ void Configure(grpc::ServerBuilder& builder, const TransportOptions& options,
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES,
                              static_cast<int>(flow.initial_window));
-  // Parse decompresses instead, within the memory budget.
+  // Parse (messages.h) decompresses messages instead of the library, within the memory budget.
   builder.AddChannelArgument(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0);
   // Clients queue further calls themselves.
   const int64_t max_streams =

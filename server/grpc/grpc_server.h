@@ -22,7 +22,7 @@ class GrpcServer {
   // Updates health watches, and ends stalled uploads. Call it about ten times a second.
   virtual void Tick() = 0;
   // Stops listening, ends streams once they are answered, and waits for the calls in progress.
-  // Those that are left at the deadline are cancelled.
+  // Calls still running at the deadline are cancelled.
   virtual void Shutdown(std::chrono::system_clock::time_point deadline) = 0;
 };
 

@@ -80,7 +80,7 @@ class WatchStream final : public Stream {
   grpc::ByteBuffer request_;
   grpc::ByteBuffer response_;
   absl::Mutex mutex_;
-  // Set once the request has come.
+  // Set once the request has arrived.
   std::optional<bool> is_known_ ABSL_GUARDED_BY(mutex_);
   ServingStatus sent_ ABSL_GUARDED_BY(mutex_) = HealthCheckResponse::UNKNOWN;
   bool writing_ ABSL_GUARDED_BY(mutex_) = false;

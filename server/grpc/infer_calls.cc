@@ -40,7 +40,8 @@ struct ParsedRequest {
     const int64_t max_request_bytes = options.max_request_bytes;
     int64_t size = 0;
     ASSIGN_OR_RETURN(memory, Parse(bytes, message, MaxMessageBytes(max_request_bytes), &size));
-    // It is parsed all the same, since a stream's refusal carries the request's id.
+    // An oversized request is still parsed, since a refusal on a stream must carry the request's
+    // id.
     if (size > max_request_bytes) return RequestTooLarge(size, max_request_bytes);
     InferRequest request = DecodeRequest(message);
     ASSIGN_OR_RETURN(characters, ReserveCharacters(request.inputs));
@@ -73,8 +74,8 @@ class ReplyWatch : public std::enable_shared_from_this<ReplyWatch> {
   explicit ReplyWatch(grpc::CallbackServerContext& context)
       : peer_(PeerOf(context)), context_(&context) {}
 
-  // The library does not say how much of a reply has been sent, so it gets a second for each 10 MB
-  // that the client has to read, up to and including this reply.
+  // The library does not say how much of a reply has been sent, so the reply is allowed one second
+  // for each 10 MB that the client has to read, up to and including this reply.
   absl::StatusOr<std::unique_ptr<Transfer>> Track(TransferGate& gate, int64_t bytes,
                                                   int64_t bytes_ahead = 0) {
     return gate.Send(
@@ -108,7 +109,8 @@ class InferCall final : public grpc::ServerUnaryReactor {
       : api_(api), context_(call.context), options_(call.options), out_(out) {}
 
   // A small reply that is ready at once gets gRPC's default reactor, which ends without a trip
-  // through the thread pool. Other calls need this one, to hear of their cancellation and end.
+  // through the thread pool. Other calls need this one, to be notified of cancellation and
+  // completion.
   static grpc::ServerUnaryReactor* Start(std::unique_ptr<InferCall> self, ByteBuffer& in) {
     if (IsSlowToParse(in)) {
       self->api_.codec_threads().Run([call = self.get(), &in] { call->Submit(in); });
@@ -166,7 +168,7 @@ class InferCall final : public grpc::ServerUnaryReactor {
   // Set for a large reply.
   std::shared_ptr<ReplyWatch> watch_;
   std::unique_ptr<Transfer> transfer_;
-  // Only this thread touches the two after it.
+  // Only the starting thread touches the next two members.
   const std::thread::id starter_ = std::this_thread::get_id();
   bool starting_ = true;
   std::optional<grpc::Status> answered_at_once_;
@@ -275,8 +277,8 @@ class InferStream final : public Stream {
 
   static int64_t PendingBytesLimit() { return MemoryBudget() / 8; }
 
-  // Back pressure: the next request is read only if the stream's requests and replies, with those
-  // still to be computed, stay under the limit with its reply.
+  // Back pressure: the next request is read only if the stream's requests and replies stay under
+  // the memory limit, counting the replies still to be computed and the next request's reply.
   bool MayReadMore() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (pending_.size() >= (largest_reply_bytes_ == 0 ? starting_limit_ : kMaxPending))
       return false;
@@ -319,14 +321,15 @@ class InferStream final : public Stream {
 
   absl::Mutex mutex_;
   std::deque<std::shared_ptr<Pending>> pending_ ABSL_GUARDED_BY(mutex_);
-  // Of the recent replies. It is 0 until one has succeeded, and until then only starting_limit_
-  // requests run at once. That limit rises with each Tick, for a model that is slow to answer.
+  // The size of the largest recent reply. It is 0 until a request has succeeded, and until then
+  // only starting_limit_ requests run at once. That limit rises with each Tick, for a model that is
+  // slow to answer.
   int64_t largest_reply_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t starting_limit_ ABSL_GUARDED_BY(mutex_) = 2;
   bool reading_ ABSL_GUARDED_BY(mutex_) = false;
   bool writing_ ABSL_GUARDED_BY(mutex_) = false;
   bool finished_ ABSL_GUARDED_BY(mutex_) = false;
-  // Set once no more is to be read: the status to end with.
+  // The status to finish the stream with. Once it is set, no more requests are read.
   std::optional<absl::Status> ending_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -11,7 +11,7 @@ namespace onnxd {
 grpc::ServerUnaryReactor* StartInferCall(Api& api, RpcCall& call, grpc::ByteBuffer& request,
                                          grpc::ByteBuffer& response);
 
-// ModelStreamInfer. Requests run side by side, and are answered in their order.
+// ModelStreamInfer. Requests run concurrently, and are answered in the order of arrival.
 std::shared_ptr<Stream> NewInferStream(Api& api, const RpcCall& call);
 
 }  // namespace onnxd

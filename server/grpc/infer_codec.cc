@@ -159,7 +159,7 @@ class SliceWriter {
     return absl::OkStatus();
   }
 
-  // With a number above 0, all that was written becomes that field of an outer message.
+  // If `outer_field` is above 0, everything written is wrapped as that field of an outer message.
   absl::StatusOr<grpc::ByteBuffer> Finish(int outer_field) {
     int64_t size = 0;
     for (const grpc::Slice& slice : slices_) size += slice.size();
@@ -176,7 +176,8 @@ class SliceWriter {
 };
 
 bool AnswersRaw(const ModelInferRequest& request, const InferResponse& response) {
-  // A typed field can take ten bytes for each, so very large outputs go raw whatever came.
+  // A typed field can take ten bytes per element, so very large outputs are sent raw even if the
+  // request used typed fields.
   constexpr int64_t kMaxTypedBytes = 64 << 20;
   int64_t bytes = 0;
   for (const InferOutput& output : response.outputs) {

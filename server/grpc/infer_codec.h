@@ -12,12 +12,12 @@ class ModelInferRequest;
 
 namespace onnxd {
 
-// The result borrows from `message`. Faults go to InferRequest::malformed.
+// The result borrows from `message`. Decoding errors are stored in InferRequest::malformed.
 InferRequest DecodeRequest(const inference::ModelInferRequest& message);
 
-// A ModelInferResponse or, `in_stream`, the ModelStreamInferResponse around it. The bytes share
-// the elements of large outputs, and count against the memory budget until they are freed. A typed
-// request gets a typed reply, unless `always_raw`.
+// Encodes a ModelInferResponse, wrapped in a ModelStreamInferResponse if `in_stream` is set. The
+// bytes share the elements of large outputs, and count against the memory budget until they are
+// freed. A typed request gets a typed reply, unless `always_raw`.
 absl::StatusOr<grpc::ByteBuffer> EncodeResponse(const inference::ModelInferRequest& request,
                                                 const InferResponse& response, bool in_stream,
                                                 bool always_raw);

@@ -82,8 +82,8 @@ void AddDescriptions(Api& api, Router& router) {
       [&api](auto& in, auto& out) { return api.ModelStatistics(in.name(), in.version(), out); });
 }
 
-// Gives the model's name. For KServe's clients, which send it in the other field, it also fills the
-// response's name.
+// Returns the model's name. For KServe's clients, which send it in the other field, it also fills
+// the response's name.
 std::string NameOf(const auto& request, auto& response) {
   if (!request.model_name().empty()) return request.model_name();
   response.set_model_name(request.repository_name());

@@ -19,7 +19,7 @@ using google::protobuf::FieldDescriptor;
 using google::protobuf::internal::WireFormatLite;
 using google::protobuf::io::CodedInputStream;
 
-// What a parsed field takes beside its content.
+// The memory overhead of a parsed field, beyond its content.
 constexpr int64_t kFieldBytes = 64;
 
 // An upper estimate of what the message will take once parsed. Two bytes on the wire can become a
@@ -142,7 +142,8 @@ absl::StatusOr<grpc::ByteBuffer> Decompress(const grpc::ByteBuffer& bytes, int64
 }  // namespace
 
 grpc::Status ToGrpc(const absl::Status& status) {
-  // Clients take 8 kB of metadata, and a byte of the message can take three there.
+  // Clients accept 8 kB of metadata, and percent-encoding can turn each byte of the message into
+  // three.
   constexpr size_t kMaxBytes = 2500;
   std::string message(status.message());
   if (message.size() > kMaxBytes) {

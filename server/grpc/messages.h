@@ -11,10 +11,10 @@
 
 namespace onnxd {
 
-// Shortens a message that clients would drop for its length.
+// Converts a status, truncating a message so long that clients would drop it.
 grpc::Status ToGrpc(const absl::Status& status);
 
-// For a call that needs no token, or whose request is only a name.
+// The size limit for a call that needs no token, or whose request is only a name.
 inline constexpr int64_t kMaxProbeBytes = 4096;
 
 // The largest message that is read at all. One just over --max-request-bytes is read, so that a
@@ -27,16 +27,17 @@ absl::Status RequestTooLarge(int64_t bytes, int64_t max_request_bytes);
 bool IsSlowToParse(const grpc::ByteBuffer& bytes);
 
 // Decompresses the message if need be, and refuses it if it then has more than `max_bytes`. Empties
-// `bytes`. The reservation stands for the memory of `message`, and `parsed_bytes` gets its
-// size once decompressed.
+// `bytes`. The returned reservation accounts for the memory of `message`, and `parsed_bytes` gets
+// its size once decompressed.
 absl::StatusOr<Reservation> Parse(grpc::ByteBuffer& bytes, google::protobuf::Message& message,
                                   int64_t max_bytes, int64_t* parsed_bytes = nullptr);
 
-// Uninitialized bytes. If they are many, they count against the budget until the library frees
-// them.
+// Allocates uninitialized bytes. A slice over 4 KiB counts against the memory budget until the
+// library frees it.
 absl::StatusOr<grpc::Slice> AllocateSlice(int64_t size);
 
-// These fail only for a message of more than a few kilobytes.
+// Serialization can fail only for a message over 4 KiB: at the memory budget, or at gRPC's 2 GiB
+// limit.
 absl::StatusOr<grpc::Slice> SerializeToSlice(const google::protobuf::Message& message);
 absl::StatusOr<grpc::ByteBuffer> Serialize(const google::protobuf::Message& message);
 

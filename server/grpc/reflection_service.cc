@@ -1,4 +1,4 @@
-// Server reflection. The library's own cannot be made to ask for a token, and keeps threads
+// Server reflection. The library's own service cannot be made to require a token, and keeps threads
 // polling.
 #include <google/protobuf/descriptor.pb.h>
 
@@ -58,7 +58,8 @@ class ReflectionStream final : public Stream {
  public:
   void Begin() override { Read(); }
 
-  // Tools keep this stream open for as long as they run. One that is being answered is left alone.
+  // Tools keep this stream open for as long as they run. A stream that is being answered is left
+  // alone.
   void Drain() override {
     if (ClaimCall()) Finish({grpc::StatusCode::UNAVAILABLE, "the server is stopping"});
   }
@@ -70,7 +71,7 @@ class ReflectionStream final : public Stream {
     reading_ = true;
   }
 
-  // Of a read's end and Drain, only the first may go on with the call.
+  // A completed read and Drain can race. Only the first of them may continue the call.
   bool ClaimCall() {
     const absl::MutexLock lock(mutex_);
     return std::exchange(reading_, false);

@@ -1,4 +1,4 @@
-// The table of RPCs. None can be added without the privilege that it needs.
+// The table of RPCs. Every RPC must be registered with the privilege that it requires.
 #pragma once
 
 #include <grpcpp/grpcpp.h>
@@ -20,7 +20,7 @@ namespace onnxd {
 
 struct RpcCall {
   grpc::CallbackServerContext& context;
-  // Its peer is filled in for admin calls only.
+  // `caller.peer` is filled in for admin calls only.
   Caller caller;
   const TransportOptions& options;
 
@@ -38,8 +38,8 @@ class Stream : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer
                public std::enable_shared_from_this<Stream> {
  public:
   virtual void Begin() = 0;
-  // These two come from any thread, even after Finish. Drain asks it to end soon, and Tick comes
-  // about ten times a second.
+  // Drain and Tick may be called from any thread, even after Finish. Drain asks the stream to end
+  // soon, and Tick is called about ten times a second.
   virtual void Drain() {}
   virtual void Tick() {}
 
@@ -71,7 +71,7 @@ class Router final : public grpc::Service {
   // background.
   void AddSimple(std::string path, Privilege needed, SimpleHandler handler);
 
-  // The same, for `handle(caller, request, response)` with parsed messages.
+  // Like AddSimple, but calls `handle(caller, request, response)` with parsed messages.
   template <typename Request, typename Response, typename Handle>
   void Add(std::string path, Privilege needed, Handle handle) {
     AddSimple(std::move(path), needed,
@@ -106,7 +106,7 @@ class Router final : public grpc::Service {
   bool draining_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
-// Each is in the file of its name.
+// Each service is defined in its own file, such as inference_service.cc.
 void AddInferenceService(Api& api, Router& router);
 void AddAdminService(Api& api, int http_port, Router& router);
 void AddHealthService(Api& api, Router& router);

@@ -16,8 +16,8 @@ namespace {
 
 using State = VersionSet::State;
 
-// What Find gave this thread since any model last changed, so that a request takes no lock. The
-// pointers are weak, so an idle thread keeps no unloaded model alive.
+// A per-thread cache of Find's results, valid until any model changes, so that a request takes no
+// lock. The pointers are weak, so an idle thread keeps no unloaded model alive.
 struct FindCache {
   const Catalog* catalog = nullptr;
   uint64_t generation = 0;
@@ -27,7 +27,7 @@ struct FindCache {
 
 struct NotLoaded {
   std::string why;
-  // Whether it may load with no help, so that clients should try again.
+  // Whether the model may still load without intervention, so that clients should retry.
   bool transient = false;
 };
 
@@ -115,7 +115,8 @@ absl::StatusOr<StoredModel> Catalog::Read(std::string_view name, const Override&
   const auto extra = options_.extra_models.find(std::string(name));
   absl::StatusOr<StoredModel> stored = override.files ? StoredModel{} : repositories_.Read(name);
   if (override.files != nullptr) {
-    // Its files are staged in the repository, and go out of reach with it.
+    // The override's files are staged in the repository, so they are unavailable whenever the
+    // repository is.
     ASSIGN_OR_RETURN(const FileInfo staged, Stat(override.files->path()));
     if (!staged.is_folder()) return absl::UnavailableError("its staged files are out of reach");
     ASSIGN_OR_RETURN(stored->source, ReadModelFolder(name, override.files->path()));
@@ -166,7 +167,7 @@ absl::StatusOr<ModelVersionPtr> Catalog::FindUncached(std::string_view name,
   };
   const std::shared_ptr<CatalogEntry> entry = Lookup(name);
   if (entry == nullptr) return unknown("is not found; " + SomeLoadedNames());
-  // Read first, since a load publishes its state and only then stops counting as one.
+  // Read this first, since a load publishes its state before it clears loading().
   const int64_t loading = entry->served.loading();
   const std::shared_ptr<const State> state = entry->served.state();
   const auto loaded = state->loaded.find(version == 0 ? state->active : version);
@@ -213,7 +214,8 @@ std::vector<ModelVersionPtr> Catalog::Loaded(std::string_view name) const {
 bool Catalog::AllReady() const {
   return std::ranges::all_of(Entries(), [](const auto& entry) {
     const std::shared_ptr<const State> state = entry->served.state();
-    // Replicas share their store, so an outage of it would take all of them out of service.
+    // Replicas share their store, so failing readiness on a store outage would take all of them out
+    // of service.
     return std::ranges::all_of(state->failures, [&](const auto& failure) {
       return state->active != 0 && failure.second.retry.transient();
     });

@@ -19,7 +19,7 @@
 
 namespace onnxd {
 
-// What a Load call put in the place of the model's config or folder.
+// The config or folder that a Load call supplied in place of the model's own.
 struct Override {
   std::optional<std::string> config_json;
   std::shared_ptr<StagingFolder> files;
@@ -36,13 +36,14 @@ class CatalogEntry {
 
   const std::string name;
   VersionSet served;
-  // Whether it should be loaded.
+  // Whether the model should be loaded.
   std::atomic<bool> wanted;
 
  private:
   friend class Catalog;
 
-  // The per-model lock. A LockedEntry holds it across calls, where the analysis cannot follow.
+  // The per-model lock. A LockedEntry holds it across calls, which Clang's thread-safety analysis
+  // cannot follow.
   absl::Mutex change_mutex_;
   // Set, under that lock, once the entry has left the catalog.
   bool forgotten_ = false;
@@ -65,21 +66,22 @@ class Catalog {
   Catalog(const RegistryOptions& options, const Repositories& repositories,
           const VersionLoader& loader, const std::atomic<bool>& stopping);
 
-  // Makes the entry if there is none. With `wait` off, the result is empty if the lock is taken.
+  // Locks the model's entry, creating it if needed. If `wait` is false and the lock is taken, the
+  // result is empty.
   LockedEntry Lock(std::string_view name, bool wait = true);
 
-  // Brings the model in step with the disk, and forgets it if it is not there. Gives what kept it
-  // from being read, and not what kept it from loading.
+  // Syncs the model with the disk, and drops its entry if it is no longer there. Returns errors in
+  // reading the store, but not load failures.
   absl::Status Update(LockedEntry& model, VersionSet::UpdateOptions options = {});
 
   absl::StatusOr<StoredModel> Read(std::string_view name, const Override& override = {}) const;
 
-  // Those on disk, and those known.
+  // The names of the models on disk and of the models in the catalog.
   std::vector<std::string> Names() const;
-  // Those with a failed load that is due to be tried again.
+  // The names of the models whose failed load is due for a retry.
   std::vector<std::string> NamesToRetry() const;
 
-  // As Registry's.
+  // These lookups behave like the Registry methods of the same names.
   absl::StatusOr<ModelVersionPtr> Find(std::string_view name, int64_t version) const;
   std::vector<ModelVersionPtr> Loaded(std::string_view name) const;
   bool AllReady() const;

@@ -30,7 +30,7 @@ void Registry::ApplyRetention(LockedEntry& model, const Store& store) {
   int64_t excess = std::ssize(stored->source.versions) - options_.keep_versions;
   for (const auto& [version, source] : stored->source.versions) {
     if (excess-- <= 0) break;
-    // What was copied in by hand, or is damaged, is left for a person to decide on.
+    // Versions that were copied in by hand, or are damaged, are never deleted automatically.
     if (state->loaded.contains(version) || version == stored->pin ||
         !ReadManifest(source.folder).ok() ||
         !FindDamage(source.folder, {.cancelled = &stopping_}).empty()) {

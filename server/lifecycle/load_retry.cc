@@ -28,7 +28,7 @@ LoadRetry LoadRetry::After(std::span<const Finding> findings, Clock::duration lo
   next.failures_ = failures_ + 1;
   next.time_ = Clock::now() + std::max<Clock::duration>(backoff, kWaitPerLoadTime * load_time);
   if (lacked_memory) {
-    // The mark only falls, so that the ups and downs of traffic do not set off one try after
+    // The threshold only falls, so that fluctuating traffic does not trigger one retry after
     // another.
     next.memory_mark_ = MemoryInUse() - MemoryBudget() / 64;
     if (memory_mark_ != 0) next.memory_mark_ = std::min(next.memory_mark_, memory_mark_);

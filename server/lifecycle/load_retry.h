@@ -13,24 +13,24 @@ class LoadRetry {
  public:
   using Clock = std::chrono::steady_clock;
 
-  // Never: the fault is in the model.
+  // Never retries: the error is in the model itself.
   LoadRetry() = default;
 
-  // The plan after a load that took `load_time` and gave `findings`, where this was the plan
-  // before.
+  // Returns the retry plan that follows this one, after a load that took `load_time` and gave
+  // `findings`.
   LoadRetry After(std::span<const Finding> findings, Clock::duration load_time) const;
 
-  // Whether the failure is the server's trouble, and so will be tried again.
+  // Whether the failure is transient (caused by the server, not the model), and so will be retried.
   bool transient() const { return failures_ > 0; }
   int failures() const { return failures_; }
 
   bool IsDue() const;
 
  private:
-  // Transient ones in a row.
+  // The number of consecutive transient failures.
   int failures_ = 0;
   Clock::time_point time_;
-  // A load that lacked memory is due sooner, once the memory in use is below this.
+  // A load that ran out of memory is retried early once memory use drops below this.
   int64_t memory_mark_ = 0;
 };
 

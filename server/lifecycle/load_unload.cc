@@ -30,7 +30,8 @@ absl::Status Registry::Load(std::string_view name, const LoadOverrides& override
   }
   LockedEntry model = catalog_->Lock(name);
   if (override.config_json || override.files) {
-    // Checked on the side first, so that what is served stays whichever versions the files bring.
+    // Validate the override before applying it, so that a bad one leaves the served versions
+    // untouched, even if it has other version numbers.
     const absl::StatusOr<StoredModel> stored = catalog_->Read(name, override);
     if (!stored.ok()) return UpdateAfter(model, stored.status());
     for (const CheckedVersion& checked :

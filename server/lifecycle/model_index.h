@@ -24,23 +24,24 @@ struct IndexEntry {
   // 0 for a model that has no version.
   int64_t version = 0;
   ModelState state = ModelState::kUnavailable;
-  // "unloaded", or why the last load failed. A version can be READY beside a failed reload.
+  // "unloaded", or why the last load failed. A version stays READY if a reload fails, and this then
+  // holds that error.
   std::string reason;
-  // Whether requests that name no version get this one, and whether a rollback says so.
+  // `active`: it serves the requests that name no version. `pinned`: a rollback has pinned it.
   bool active = false;
   bool pinned = false;
-  // Of model.onnx; empty unless the version was uploaded.
+  // The hash of model.onnx; empty unless the version was uploaded.
   std::string sha256;
-  // Of all the version's files.
+  // The total size of the version's files.
   int64_t bytes = 0;
-  // When they were last written, in seconds since 1970.
+  // The latest modification time of those files, in Unix seconds.
   int64_t modified = 0;
   // From the last attempt to load it.
   std::vector<Finding> findings;
 };
 
 // Adds one model's entries. `stored` is empty if the disk does not have the model, and `served` is
-// null if it is not known yet.
+// null if the catalog has no entry for it yet.
 void AddToIndex(const std::string& name, const StoredModel& stored, const VersionSet* served,
                 std::vector<IndexEntry>& index);
 

@@ -54,7 +54,7 @@ absl::StatusOr<int64_t> Registry::ChangePin(
   model->set_override({});
   RETURN_IF_ERROR(catalog_->Update(model, std::move(update)));
   const auto after = model->served.state();
-  // An acknowledged rollback is in force, which it is not if the config could not be read.
+  // Acknowledge a rollback only if it took effect. It has not if the config could not be read.
   if (after->active == 0 || after->pin != version) RETURN_IF_ERROR(LoadFailure(model));
   return after->active;
 }

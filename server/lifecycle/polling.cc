@@ -1,4 +1,4 @@
-// What the registry does unasked: the first loads, polls, retries, and removing leftovers.
+// The registry's background work: the startup loads, polls, retries, and removing leftovers.
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -23,7 +23,7 @@ using Clock = std::chrono::steady_clock;
 constexpr std::chrono::milliseconds kRetryInterval{1000};
 constexpr std::chrono::minutes kLeftoverInterval{1};
 
-// False if it was told to stop.
+// Returns false if a stop was requested.
 bool Sleep(Clock::duration time, const std::stop_token& stop) {
   absl::Mutex mutex;
   absl::CondVar stopped;
@@ -71,8 +71,8 @@ absl::Status Registry::Start() {
     LockedEntry model = catalog_->Lock(name);
     const auto state = model->served.state();
     if (state->active != 0 && state->failures.empty()) continue;
-    // A load takes more memory than its model keeps, so models that did not fit side by side may
-    // fit one after the other.
+    // A load takes more memory than its model keeps, so models that did not fit when loaded
+    // concurrently may fit when loaded one at a time.
     const auto lacked_memory = [](const auto& each) {
       return HasMemoryShortage(each.second.findings);
     };
@@ -113,7 +113,7 @@ void Registry::RunInBackground(const std::stop_token& stop) {
   Clock::time_point next_poll =
       Polls() ? Clock::now() + options_.poll_interval : Clock::time_point::max();
   Clock::time_point next_cleaning = Clock::now() + kLeftoverInterval;
-  // A newer replica may have moved a store on to its own format. What is loaded goes on serving.
+  // A newer replica may have upgraded a store's format. Loaded models keep serving.
   const auto format_is_known = [](const Store& store) {
     const absl::Status status = store.CheckFormat();
     return status.ok() || absl::IsUnavailable(status);

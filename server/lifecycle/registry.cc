@@ -1,4 +1,4 @@
-// The registry's lookups, and the helpers that its changes share.
+// The registry's lookups, and the helpers shared by upload, delete, pin and load.
 #include "server/lifecycle/registry.h"
 
 #include <algorithm>

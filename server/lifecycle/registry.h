@@ -1,4 +1,4 @@
-// The models that a server offers, kept in step with the store on disk.
+// The models that a server offers, kept in sync with the store on disk.
 #pragma once
 
 #include <atomic>
@@ -29,13 +29,13 @@ struct LoadedVersion;
 struct LockedEntry;
 
 struct UploadResult {
-  // With the verdict kRejected, nothing was stored.
+  // If the verdict is kRejected, no version was stored.
   Report report;
-  // 0 if it was rejected, and for a check.
+  // 0 if the upload was rejected, and for a check.
   int64_t version = 0;
   // The active version already had this content.
   bool unchanged = false;
-  // Of model.onnx.
+  // The hash of model.onnx.
   std::string sha256;
 };
 
@@ -44,7 +44,7 @@ struct UploadResult {
 struct LoadOverrides {
   // A ModelConfig as JSON, used in place of config.pbtxt.
   std::optional<std::string> config_json;
-  // Contents by "<version>/<file>", used in place of the model's folder.
+  // File contents keyed by "<version>/<file>", used in place of the model's folder.
   std::map<std::string, std::string> files;
 };
 
@@ -63,12 +63,12 @@ class Registry {
 
   // polling.cc
 
-  // Loads the first models, and then polls and retries in the background. The status names the
+  // Loads the startup models, and then polls and retries in the background. The status names the
   // models that failed, for --exit-on-error; the others are served all the same.
   absl::Status Start();
-  // Does for one model what a poll does. It blocks for as long as loading the model takes.
+  // Polls one model now. Blocks for as long as loading the model takes.
   void Refresh(std::string_view name);
-  // Stops the loads in progress, and any that come later. What is loaded stays.
+  // Cancels the loads in progress and all later ones. Loaded models stay loaded.
   void StopLoading();
 
   // Lookups, which never wait for a load.
@@ -81,41 +81,46 @@ class Registry {
   std::vector<ModelVersionPtr> Loaded(std::string_view name = {}) const;
   // Whether the last load of some model failed.
   bool AnyLoadFailing() const;
-  // For --strict-readiness: whether none did, apart from transient failures of models that serve.
+  // For --strict-readiness: true if no model's last load failed, ignoring transient failures of
+  // models that still serve a version.
   bool AllReady() const;
   // After Find failed: whether the store holds something new for this model, as it does just after
   // an upload to another replica. If so, call Refresh and then Find again. Reads a few folders.
   bool ChangedOnDisk(std::string_view name) const;
-  // As Loaded, but with the versions that are not loaded too. Reads the store's folders.
+  // Like Loaded, but includes versions that are not loaded. Reads the store's folders.
   std::vector<IndexEntry> Index(std::string_view name = {}) const;
 
-  // Apart from BeginUpload and BeginCheck, the rest block for as long as loading a model takes.
-  // Keep them off the network's threads.
+  // Apart from BeginUpload and BeginCheck, the methods below block for as long as loading a model
+  // takes. Keep them off the network's threads.
 
   // upload_version.cc
 
   // RESOURCE_EXHAUSTED if too many are in progress, and INVALID_ARGUMENT for a bad name.
   absl::StatusOr<std::unique_ptr<Upload>> BeginUpload(std::string_view name);
   absl::StatusOr<std::unique_ptr<Upload>> BeginCheck();
-  // Checks the files. Those from BeginUpload are then, unless rejected, made durable and served
-  // before this returns. A rejection is a result, not an error. `control` stops the checking.
+  // Checks the uploaded files. If they came from BeginUpload and pass, they are stored durably and
+  // served before this returns. A rejection is a result, not an error. `control` stops the
+  // checking.
   absl::StatusOr<UploadResult> Commit(std::unique_ptr<Upload> upload, RunControl control = {});
 
   // delete_version.cc
 
-  // Removes a version from the store or, with 0, the whole model. Gives the versions removed.
+  // Removes a version from the store or, if `version` is 0, the whole model. Returns the versions
+  // removed.
   absl::StatusOr<std::vector<int64_t>> Delete(std::string_view name, int64_t version = 0);
 
   // pin_version.cc
 
-  // Makes a version the active one until the next upload or Unpin; 0 is the one before the active
-  // one. If it does not load, nothing changes. Both give the version that is now active.
+  // Makes a version active until the next upload or Unpin; 0 means the version before the active
+  // one. If the version fails to load, nothing changes. Pin and Unpin return the version that is
+  // now active.
   absl::StatusOr<int64_t> Pin(std::string_view name, int64_t version = 0);
   absl::StatusOr<int64_t> Unpin(std::string_view name);
 
   // load_unload.cc
 
-  // A bad model gives INVALID_ARGUMENT with its findings, and what was served stays.
+  // An invalid model returns INVALID_ARGUMENT with its findings, and the versions already loaded
+  // keep serving.
   absl::Status Load(std::string_view name, const LoadOverrides& overrides = {});
   absl::Status Unload(std::string_view name);
 
@@ -123,12 +128,13 @@ class Registry {
   Registry(RegistryOptions options, Repositories repositories, Scheduler& scheduler);
 
   bool Polls() const;
-  // The store that changes to this model go to, if the name and the control mode allow any.
+  // The store that receives changes to this model. Fails if the name or the control mode allows no
+  // changes.
   absl::StatusOr<const Store*> StoreToChange(std::string_view name) const;
-  // Catalog::Update, for callers that name a model: NOT_FOUND says that there is none.
+  // Catalog::Update for callers that name a model. Returns NOT_FOUND if there is no such model.
   absl::Status UpdateNamed(LockedEntry& model, bool retry = false);
-  // Gives `outcome` back. Whoever locks an entry must update it, which also forgets a name that
-  // turned out to be no model.
+  // Updates the entry, and returns `outcome` unchanged. Whoever locks an entry must update it,
+  // because that also drops the entry of a name that is not a model.
   absl::Status UpdateAfter(LockedEntry& model, absl::Status outcome);
   // Why the model's last load failed, if it did.
   static absl::Status LoadFailure(const LockedEntry& model);
@@ -142,7 +148,8 @@ class Registry {
   void UpdateUnlessBusy(const std::vector<std::string>& names);
   void RemoveLeftovers();
 
-  // With no store, for files that will not be published, it stages wherever it can.
+  // Starts an upload in a staging folder. If `store` is null (the files will not be published), the
+  // folder goes in the first store if that is writable, or else in the temporary directory.
   absl::StatusOr<std::unique_ptr<Upload>> Stage(std::string_view name, const Store* store);
   absl::StatusOr<UploadResult> Publish(Upload& upload, const Store& store, LoadedVersion loaded,
                                        UploadResult result);
@@ -157,7 +164,8 @@ class Registry {
   const std::unique_ptr<const Repositories> repositories_;
   const std::unique_ptr<const VersionLoader> loader_;
   const std::unique_ptr<Catalog> catalog_;
-  // Shared with each upload in progress, which may outlive the registry.
+  // Counts the uploads in progress. Shared with each of them, since an upload may outlive the
+  // registry.
   const std::shared_ptr<std::atomic<int64_t>> uploads_ = std::make_shared<std::atomic<int64_t>>(0);
   std::jthread background_;
 };

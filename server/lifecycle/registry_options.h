@@ -23,10 +23,10 @@ struct RegistryOptions {
   // A store or Triton repository (made if it is missing), a folder of version folders, a folder
   // that holds one .onnx file, or such a file. The last three hold one model and take no uploads.
   std::string root;
-  // Names that one model. By default it is named after the file or folder.
+  // The model's name if `root` holds a single model. Defaults to the name of the file or folder.
   std::string model_name;
-  // Models served beside the store's from files elsewhere, such as the demo: the path by the name.
-  // A model of the same name in the store takes its place.
+  // Models served from files outside the store, such as the demo, as a map from name to path. A
+  // model of the same name in the store takes precedence.
   std::map<std::string, std::string> extra_models;
 
   ControlMode control_mode = ControlMode::kAuto;
@@ -34,8 +34,8 @@ struct RegistryOptions {
   std::vector<std::string> startup_models;
   // Zero turns polling off.
   std::chrono::milliseconds poll_interval{1000};
-  // Above zero, an upload deletes its model's uploaded versions but for this many newest and those
-  // that are being served.
+  // If above zero, each upload deletes the model's older uploaded versions, keeping this many of
+  // the newest and any that are being served.
   int64_t keep_versions = 0;
 
   UploadLimits upload_limits;

@@ -1,4 +1,4 @@
-// What a server would make of a repository, found out without serving or changing it.
+// Checks a repository as a server would load it, without serving or changing it.
 #pragma once
 
 #include <cstdint>
@@ -23,7 +23,7 @@ std::vector<CheckedVersion> CheckVersions(const StoredModel& stored, const Versi
                                           const RunControl& control = {});
 
 struct CheckedRepository {
-  // Those that concern no one model.
+  // Findings about the repository itself rather than one model.
   std::vector<Finding> findings;
   std::vector<CheckedVersion> versions;
 };

@@ -19,7 +19,7 @@ bool IsWorthRetrying(const std::vector<Finding>& findings, const Upload& upload,
          (others_memory > MemoryBudget() / 32 && upload.bytes() < MemoryBudget());
 }
 
-// An acknowledged version serves, unless the client is told why it does not.
+// An upload is acknowledged only if its version is serving, or the client is told why it is not.
 absl::Status CheckServed(const VersionSet::State& state, UploadResult& result) {
   if (state.loaded.contains(result.version) || state.active > result.version) {
     return absl::OkStatus();
@@ -77,7 +77,7 @@ absl::StatusOr<UploadResult> Registry::Commit(std::unique_ptr<Upload> upload, Ru
     ASSIGN_OR_RETURN(store, repositories_->StoreFor(name));
   }
   RETURN_IF_ERROR(WriteManifest(upload->folder().path(), upload->manifest()));
-  // The config.pbtxt at the top of the model's folder will hold for this version too.
+  // The config.pbtxt at the top of the model's folder will apply to this version too.
   const ModelFolder staged{.name = name,
                            .folder = keep ? store->layout().root() / name : Path(),
                            .in_store = keep,

@@ -14,7 +14,7 @@ namespace {
 
 constexpr int64_t kMaxConfigBytes = 4 << 20;
 
-// Both are empty if the version has no config.
+// Both fields are empty if the version has no config.
 struct ConfigLocation {
   Path folder;
   // Relative to the folder.
@@ -42,9 +42,9 @@ absl::StatusOr<ConfigLocation> FindConfig(const ModelFolder& model, int64_t vers
 }
 
 struct VersionConfig {
-  // The default if there is none, and nothing if it cannot be read.
+  // The default config if the version has none, and nullopt if the config cannot be read.
   std::optional<ServingConfig> config;
-  // What findings call it, and where its labels are.
+  // The config's name in findings, and the folder of its label files.
   std::string name;
   Path folder;
 };
@@ -84,7 +84,7 @@ VersionConfig ReadConfig(const VersionRequest& request, std::string_view config_
   return read;
 }
 
-// They are errors if the model has no other version.
+// Misnumbered version folders are errors if the model has no other version.
 void ReportMisnumbered(const ModelFolder& model, std::vector<Finding>& list) {
   constexpr std::string_view kMessage = "this folder is not a version";
   constexpr std::string_view kAdvice = "Rename it: versions start at 1, with no zero in front";
@@ -113,12 +113,13 @@ LoadedVersion VersionLoader::Load(const VersionRequest& request) const {
 
   std::vector<Finding>& findings = loaded.report.findings;
   if (const absl::Status stopped = request.control.Check(); !stopped.ok()) {
-    // Whatever was found after the stop may be its effect.
+    // Findings made after a cancellation may be caused by the cancellation.
     loaded.servable = nullptr;
     findings.clear();
     FileFindings(kModelFile, findings).Error("load-cancelled", "the load was stopped");
   } else if (loaded.servable != nullptr && loaded.files.Changed()) {
-    // It may be a mix of two models, or not what was verified.
+    // The files changed during the load, so the result may mix two models, or differ from what was
+    // verified.
     loaded.servable = nullptr;
     FileFindings(kModelFile, findings)
         .Error("store-unreadable", "the version's files changed while they were being read");

@@ -1,4 +1,4 @@
-// From the files of one version to a model that can be served. Start-up, polling, uploads and
+// Loads the files of one version into a model that can be served. Start-up, polling, uploads and
 // checks all take this one path.
 #pragma once
 
@@ -21,16 +21,17 @@ struct VersionRequest {
   int64_t version = 0;
   // Takes the place of config.pbtxt.
   std::optional<std::string> config_json;
-  // Off for files that were hashed a moment ago, as they arrived.
+  // Whether to verify the files against their manifest. False for an upload, whose files were just
+  // hashed on arrival.
   bool verify = true;
   bool run_samples = false;
-  // Off, only the report is wanted, and no servable comes back.
+  // If false, only the report is produced, and no servable.
   bool serve = true;
-  // Off, an error in the config ends the load, and the model's own faults go unreported.
+  // If false, an error in the config ends the load, and errors in the model itself go unreported.
   bool report_everything = true;
-  // Those of an earlier load of this version, if there was one.
+  // The statistics of an earlier load of this version, if there was one.
   std::shared_ptr<ModelStats> stats;
-  // Stops the load.
+  // Cancels the load.
   RunControl control;
 };
 
@@ -61,7 +62,8 @@ class VersionLoader {
 // Empty if neither has a config.
 Path ConfigFolder(const ModelFolder& model, int64_t version);
 
-// What the version's config says, unchecked. The default if it cannot be read.
+// Reads the version's config without validating it. Returns the default config if it cannot be
+// read.
 ServingConfig PeekConfig(const VersionRequest& request);
 
 }  // namespace onnxd

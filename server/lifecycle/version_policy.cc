@@ -15,7 +15,8 @@ void SelectVersions(const ModelFolder& model, const VersionPolicy& policy, int64
     if (policy.kind == kSpecific && std::ranges::count(policy.versions, version) == 0) continue;
     if (policy.kind == kLatest) {
       if (served >= policy.latest_count) return;
-      // If the pinned version is damaged, fall back to older ones: the newer were rolled back.
+      // If the pinned version fails to load, fall back only to older ones, since the newer ones
+      // were rolled back.
       if (pinned && version > pin && served == 0) continue;
     }
     if (take(version)) ++served;

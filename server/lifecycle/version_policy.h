@@ -9,8 +9,9 @@
 
 namespace onnxd {
 
-// Offers `take` the versions that should be served, the active one first. Where the policy asks for
-// the latest and `take` says that one cannot be served, the next older is offered in its place.
+// Calls `take` with each version that should be served, the active one first. If the policy asks
+// for the latest versions and `take` reports that one cannot be served, the next older version is
+// tried instead.
 void SelectVersions(const ModelFolder& model, const VersionPolicy& policy, int64_t pin,
                     absl::FunctionRef<bool(int64_t version)> take);
 

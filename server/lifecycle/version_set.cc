@@ -44,7 +44,8 @@ class VersionSet::Updater {
                      return served;
                    });
     if (!policy.ok()) next_.failures[0] = Unreadable(model_.name_, policy.status());
-    // The policy may come from the very config that is broken, so it unloads nothing.
+    // The policy may come from the very config that is broken, so do not unload any version because
+    // of it.
     if (next_.failures.contains(leading)) {
       for (const auto& loaded : before_->loaded) {
         if (loaded.first <= leading && next_.stored.contains(loaded.first)) {
@@ -53,7 +54,7 @@ class VersionSet::Updater {
       }
       if (next_.active == 0 && !next_.loaded.empty()) next_.active = next_.loaded.rbegin()->first;
     }
-    // Loading version 0 gives the findings that say why the policy takes none.
+    // Loading version 0 gives the findings that say why the policy selects no version.
     if (next_.loaded.empty() && next_.failures.empty()) {
       NoteFailure(model_.loader_.Load(Request(0)), {});
     }
@@ -74,7 +75,7 @@ class VersionSet::Updater {
     return {.model = stored_.source,
             .version = version,
             .config_json = stored_.config_json,
-            // A broken config that all versions share should not have each of them read.
+            // If all versions share a broken config, avoid reading every version's model.
             .report_everything = next_.failures.empty(),
             .stats = model_.StatsOf(version),
             .control = {.cancelled = &model_.stopping_}};
@@ -110,7 +111,8 @@ class VersionSet::Updater {
   }
 
   void Load(int64_t version) {
-    // Lookups learn of the new versions at the first load, so that they do not call them unknown.
+    // Publish the stored versions when the first load starts, so that lookups do not report them as
+    // unknown.
     if (model_.loading_.exchange(version) == 0) {
       State meanwhile = *before_;
       meanwhile.stored = next_.stored;

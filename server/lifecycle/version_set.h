@@ -19,18 +19,18 @@
 
 namespace onnxd {
 
-// Its changes need the model's lock (see Catalog). The const methods are thread-safe, and never
-// wait for a load.
+// The non-const methods require the per-model lock (see Catalog). The const methods are
+// thread-safe, and never wait for a load.
 class VersionSet {
  public:
   struct UpdateOptions {
     // Versions that failed are tried again even though their files have not changed.
     bool retry = false;
-    // Already loaded, from files that are now this version's.
+    // A version that is already loaded, from files that have since been published as that version.
     std::optional<LoadedVersion> prepared;
   };
 
-  // What a load read. It would give the same again while this holds.
+  // The inputs of a load. While they are unchanged, reloading would give the same result.
   struct Origin {
     VersionSource source;
     std::optional<std::string> config_json;
@@ -50,25 +50,26 @@ class VersionSet {
     };
 
     std::map<int64_t, Loaded> loaded;
-    // Under 0 if the model has no version to load, or its folder cannot be read.
+    // Load failures by version. The key is 0 if the model has no version to load, or its folder
+    // cannot be read.
     std::map<int64_t, Failure> failures;
     std::set<int64_t> stored;
     int64_t pin = 0;
     int64_t active = 0;
   };
 
-  // `stopping` stops its loads. It and the loader must outlive the set.
+  // Setting `stopping` cancels the set's loads. `stopping` and `loader` must outlive the set.
   VersionSet(std::string name, const VersionLoader& loader, const std::atomic<bool>& stopping);
 
   // Loads what is missing or has changed, and then swaps to it in one step. A version that fails to
   // load leaves the one before it serving.
   void Update(const StoredModel& stored, UpdateOptions options);
-  // Serves nothing. `stored` still tells "not loaded" from "unknown".
+  // Unloads every version. `stored` is still used to tell "not loaded" from "unknown".
   void Clear(const StoredModel& stored);
-  // Keeps serving, and records why the store gave no answer.
+  // Records why the store could not be read. The loaded versions keep serving.
   void NoteUnreadable(const absl::Status& why);
 
-  // What an earlier load of the version has counted, or null. It needs the model's lock too.
+  // The statistics from an earlier load of the version, or null. Requires the per-model lock.
   std::shared_ptr<ModelStats> StatsOf(int64_t version);
 
   std::shared_ptr<const State> state() const;
@@ -81,14 +82,14 @@ class VersionSet {
  private:
   class Updater;
 
-  // Both replace the state. Publish also logs the difference, and ends the loading.
+  // Both methods replace the state. Publish also logs the difference, and resets loading() to 0.
   void Publish(State next);
   void Set(State next);
 
   const std::string name_;
   const VersionLoader& loader_;
   const std::atomic<bool>& stopping_;
-  // Of each stored version that has ever been loaded. The model's lock guards it.
+  // The statistics of each stored version that has ever been loaded. Guarded by the per-model lock.
   std::map<int64_t, std::shared_ptr<ModelStats>> stats_;
   std::atomic<int64_t> loading_ = 0;
   mutable absl::Mutex mutex_;

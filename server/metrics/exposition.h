@@ -1,5 +1,5 @@
-// The text of /metrics. It is made from the models that are loaded, so a series ends with its
-// version, and no client can add one.
+// The text of /metrics. It is made from the models that are loaded, so a time series disappears
+// when its version is unloaded, and clients cannot create new series.
 #pragma once
 
 #include <array>

@@ -80,7 +80,7 @@ void ModelStats::RecordFailure(const absl::Status& status, std::chrono::nanoseco
 }
 
 void ModelStats::RecordRun(int64_t batch_size, const ComputeTimes& compute) {
-  // Clients choose the sizes, so large ones share entries.
+  // Clients choose the batch sizes, so large sizes share entries to bound the table.
   constexpr int64_t kLargestExact = 256;
   if (batch_size > kLargestExact) batch_size = std::bit_ceil(static_cast<uint64_t>(batch_size));
   Shard& shard = ThisThreadsShard();

@@ -1,4 +1,4 @@
-// What one version of a model has done. ModelStatistics and /metrics both read it.
+// The statistics of one model version. ModelStatistics and /metrics both read them.
 #pragma once
 
 #include <array>
@@ -27,7 +27,7 @@ struct DurationHistogram {
                                                 5e-3,  1e-2, 2.5e-2, 5e-2, 0.1,  0.25,
                                                 0.5,   1.0,  2.5,    5.0,  10.0, 30.0};
 
-  // Not cumulative. The last is for what is above every bound.
+  // The count in each bucket, not cumulative. The last bucket holds the values above every bound.
   std::array<int64_t, kBoundsSeconds.size() + 1> counts{};
   std::chrono::nanoseconds sum{0};
 
@@ -63,7 +63,8 @@ struct ModelTotals {
   std::chrono::nanoseconds failure_time{0};
   std::chrono::system_clock::time_point last_request;
 
-  // Of the requests that succeeded. Each counts the whole of a run that it shared.
+  // Totals over the successful requests. A request in a batch is charged the whole time of the
+  // batch's run.
   int64_t successes = 0;
   // The sum of their batch sizes.
   int64_t rows = 0;
@@ -79,14 +80,14 @@ struct ModelTotals {
   int64_t waiting = 0;
 };
 
-// It outlives a reload or an unload of its version. Thread-safe.
+// A version's statistics, which survive its reload or unload. Thread-safe.
 class ModelStats {
  public:
   void RecordSuccess(int64_t batch_size, std::chrono::nanoseconds total,
                      std::chrono::nanoseconds queue, const ComputeTimes& compute);
   void RecordFailure(const absl::Status& status, std::chrono::nanoseconds total);
   void RecordRun(int64_t batch_size, const ComputeTimes& compute);
-  // A change, since during a reload two queues count here.
+  // Takes a delta rather than a total, because during a reload two queues report here.
   void AddWaiting(int64_t requests) { waiting_.fetch_add(requests, std::memory_order_relaxed); }
 
   ModelTotals Totals() const;

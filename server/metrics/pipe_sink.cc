@@ -111,7 +111,7 @@ class PipeSink final : public spdlog::sinks::sink {
 
 std::shared_ptr<spdlog::sinks::sink> NewPipeSink(int descriptor) {
   const auto sink = std::make_shared<PipeSink>(descriptor);
-  // It is never joined, since a stalled reader would then keep the process from ending.
+  // The thread is never joined, since a stalled reader would then keep the process from ending.
   std::thread([sink] { sink->WriteForever(); }).detach();
   return sink;
 }

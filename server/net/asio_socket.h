@@ -1,4 +1,4 @@
-// Socket, on Asio. Only listener.cc includes this.
+// The Asio implementation of Socket. Only listener.cc includes this.
 #pragma once
 
 #include <poll.h>
@@ -92,7 +92,7 @@ class AsioSocket final : public Socket {
       vectors[i] = {const_cast<char*>(pieces[i].data()), pieces[i].size()};
     }
     const msghdr message{.msg_iov = vectors.data(), .msg_iovlen = count};
-    // An error shows again in the Write that follows.
+    // Errors are ignored here: the Write that follows reports them.
     return std::max<ssize_t>(
         sendmsg(socket_.native_handle(), &message, MSG_DONTWAIT | MSG_NOSIGNAL), 0);
   }
@@ -102,7 +102,8 @@ class AsioSocket final : public Socket {
                        [this, done = std::move(done)](ErrorCode error) mutable {
                          if (error || !socket_.is_open()) return done(false);
                          pollfd state{.fd = socket_.native_handle(), .events = POLLRDHUP | POLLIN};
-                         // With no event, a Read has taken the bytes.
+                         // No pending event means that a Read has consumed the bytes, so keep
+                         // watching.
                          if (poll(&state, 1, 0) == 0) return WatchForHangUp(std::move(done));
                          done(state.revents != POLLIN);
                        });
@@ -131,7 +132,7 @@ class AsioSocket final : public Socket {
   bool is_open() const override { return socket_.is_open(); }
 
  private:
-  // For one system call.
+  // The most buffers passed to one system call.
   static constexpr size_t kMaxPieces = 128;
 
   struct IoHandler {

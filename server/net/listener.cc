@@ -27,8 +27,8 @@ using Acceptor = asio::basic_socket_acceptor<Tcp, Strand>;
 constexpr auto kMinIdleTime = 50ms;
 constexpr auto kAcceptRetryTime = 10ms;
 
-// Each port has its own share of the descriptors, so that none can take those of the other ports or
-// of the store. A connection's buffers take memory too, so the budget also bounds their number.
+// Each port gets its own quota of file descriptors, so that no port can starve the other ports or
+// the store. A connection's buffers take memory too, so the budget also bounds their number.
 size_t MaxConnections(Port port) {
   constexpr int64_t kBudgetBytesEach = 512 << 10;
   rlimit files{.rlim_cur = 1024};
@@ -50,7 +50,7 @@ class SpareDescriptor {
   void Acquire() {
     if (descriptor_ < 0) descriptor_ = open("/", O_PATH | O_CLOEXEC);
   }
-  // False if there was none to give up.
+  // Returns false if there was no spare descriptor to close.
   bool Release() { return descriptor_ >= 0 && close(std::exchange(descriptor_, -1)) == 0; }
 
  private:
@@ -136,7 +136,7 @@ class AsioListener final : public Listener {
   void Bind(int port) {
     const std::string_view host = absl::StripSuffix(absl::StripPrefix(options_.host, "["), "]");
     const auto found = Tcp::resolver(io_).resolve(host, absl::StrCat(port), Tcp::resolver::passive);
-    // A name such as localhost has an address of each kind, and most clients try both.
+    // A name such as localhost has both an IPv4 and an IPv6 address, and most clients try both.
     Tcp::endpoint address = *found.begin();
     for (const auto& entry : found) {
       if (entry.endpoint().address().is_v4()) address = entry.endpoint();
@@ -212,7 +212,7 @@ class AsioListener final : public Listener {
         if (!ok) return connection->Close();
         socket->CancelTimer();
         connection->Start();
-        // That may have cancelled the timer of an earlier Drain.
+        // CancelTimer above may have cancelled the timer of an earlier Drain.
         if (stopping_) connection->Drain();
       });
     });
@@ -256,14 +256,14 @@ class AsioListener final : public Listener {
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
 
   asio::io_context io_;
-  // These belong to the acceptor's strand.
+  // These members are accessed only on the acceptor's strand.
   Acceptor acceptor_{asio::make_strand(io_)};
   Timer retry_timer_{acceptor_.get_executor()};
   std::optional<TlsContext> tls_;
   SpareDescriptor spare_;
   uint64_t last_id_ = 0;
 
-  // Last, so that they have ended before the rest is destroyed.
+  // Declared last, so that the threads are joined before the other members are destroyed.
   std::vector<std::jthread> threads_;
 };
 

@@ -21,11 +21,11 @@ class Connection {
   explicit Connection(std::unique_ptr<Socket> socket) : socket_(std::move(socket)) {}
   virtual ~Connection() = default;
 
-  // Comes after the TLS handshake, if there is one.
+  // Called after the TLS handshake, if there is one.
   virtual void Start() = 0;
   // The server is stopping: close as soon as no request is in progress.
   virtual void Drain() = 0;
-  // May come more than once, and before Start.
+  // May be called more than once, and before Start.
   virtual void Close() = 0;
 
   Socket& socket() const { return *socket_; }
@@ -33,7 +33,7 @@ class Connection {
   Clock::time_point idle_since() const { return idle_since_.load(std::memory_order_relaxed); }
 
  protected:
-  // Marks a connection that must not be closed for another.
+  // The idle_since() of a busy connection, which must not be closed to make room for a new one.
   static constexpr Clock::time_point kBusy = Clock::time_point::max();
 
   void set_idle_since(Clock::time_point time) {

@@ -32,7 +32,7 @@ class Socket {
 
   virtual ~Socket() = default;
 
-  // These six may be called from any thread.
+  // The next six methods may be called from any thread.
 
   // Runs `task` on the strand. Dispatch runs it at once if this thread is on the strand.
   virtual void Post(Task task) = 0;
@@ -47,8 +47,8 @@ class Socket {
   // which must stay valid until the callback. A write needs at least one byte.
   virtual void Read(std::span<char> buffer, IoCallback done) = 0;
   virtual void Write(std::span<const std::string_view> pieces, IoCallback done) = 0;
-  // Sends what the kernel takes at once, which with TLS is nothing. Any thread may call it, but not
-  // during a Write or Close.
+  // Sends as much as the kernel accepts without blocking; with TLS it always sends 0 bytes. Any
+  // thread may call it, but not during a Write or Close.
   virtual size_t TryWrite(std::span<const std::string_view> pieces) = 0;
 
   // Calls `done(true)` if the peer hangs up, or `done(false)` if it sends bytes or Close is called.
@@ -57,9 +57,9 @@ class Socket {
   // Runs `task` at `time`, unless the timer is set again or the socket is closed first.
   virtual void SetTimer(Clock::time_point time, Task task) = 0;
 
-  // Sends the end of the stream. Later reads give raw bytes, even with TLS.
+  // Half-closes the connection. Later reads give raw bytes, even with TLS.
   virtual void ShutDownSending() = 0;
-  // Reads and writes in progress end with 0.
+  // Reads and writes in progress complete with 0 bytes.
   virtual void Close() = 0;
   virtual bool is_open() const = 0;
 };

@@ -45,7 +45,7 @@ absl::StatusOr<std::shared_ptr<SSL_CTX>> Build(const TlsOptions& options, bool f
   SSL_CTX_set_options(context, SSL_OP_NO_RENEGOTIATION | SSL_OP_NO_TICKET);
   SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
   SSL_CTX_set_num_tickets(context, 0);
-  // An encrypted key is an error, not a question on the terminal.
+  // An encrypted key is an error, not a password prompt on the terminal.
   SSL_CTX_set_default_passwd_cb(context, [](char*, int, int, void*) { return 0; });
   if (SSL_CTX_use_certificate_chain_file(context, options.certificate_file.c_str()) != 1) {
     return Unusable("certificate", options.certificate_file);

@@ -16,7 +16,8 @@ class TlsContext {
  public:
   static absl::StatusOr<TlsContext> Create(const TlsOptions& options, bool for_grpc);
 
-  // If the changed files cannot be used, as when only the key is written yet, the old ones stay.
+  // The context for a new connection. If the changed files cannot be used, as when only the key has
+  // been written so far, the previous context is kept.
   ssl_ctx_st* Current();
 
  private:

@@ -9,7 +9,8 @@ namespace onnxd {
 
 class StepContext;
 
-// Owns its queue, and the lock on that. The scheduler holds no lock while it calls these.
+// A Runnable owns its request queue and that queue's lock. The scheduler holds no lock while it
+// calls these methods.
 class Runnable {
  public:
   using Clock = std::chrono::steady_clock;
@@ -21,15 +22,15 @@ class Runnable {
   // may come when there is nothing to do.
   virtual void Step(StepContext& context) = 0;
 
-  // Fails the requests that are cancelled or late, and stops the runs that nobody waits for. Unless
-  // `reason` is OK it does so for all of them, and no more steps come. It is called every 10 ms
-  // while a step is scheduled or in progress.
+  // Fails cancelled and expired requests, and stops runs that no client is waiting for. If `reason`
+  // is not OK, fails and stops all of them, and no more steps follow. Called every 10 ms while a
+  // step is scheduled or in progress.
   virtual void Expire(Clock::time_point now, const absl::Status& reason) = 0;
 
  private:
   friend class Scheduler;
 
-  // The thread time that it has had. The scheduler's mutex guards it.
+  // The thread time that this Runnable has used. Guarded by the scheduler's mutex.
   double thread_seconds_ = 0;
 };
 

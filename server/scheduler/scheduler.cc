@@ -165,7 +165,7 @@ void Scheduler::EndStep(int worker, Runnable& runnable, double uncharged_seconds
     ready_.insert(std::move(node));
   }
   if (active.crowded) MakeReady(active);
-  // Threads that no other model wanted leave no debt.
+  // A model is not penalized later for thread time that no other model wanted.
   if (active_.size() == 1) virtual_time_ = std::max(virtual_time_, runnable.thread_seconds_);
   if (--active.steps_in_progress == 0 && !active.arrival && !active.due) active_.erase(&runnable);
 }

@@ -1,4 +1,4 @@
-// The worker threads, and which model gets the next one.
+// The worker threads, and the choice of which model a free worker serves next.
 #pragma once
 
 #include <atomic>
@@ -33,21 +33,22 @@ class Scheduler {
 
   const SchedulerOptions& options() const { return options_; }
 
-  // Asks for one Step, no sooner than `when`. A Runnable has at most one step scheduled, so of two
-  // calls the earlier time holds. `cost_seconds` is the expected duration, or 0 if unknown. After
-  // Abort this calls Expire instead, so the caller must not hold the lock that Expire takes.
+  // Asks for one Step, no sooner than `when`. A Runnable has at most one step scheduled, so if this
+  // is called twice the earlier time wins. `cost_seconds` is the expected duration, or 0 if
+  // unknown. After Abort this calls Expire instead, so the caller must not hold the lock that
+  // Expire takes.
   void Schedule(std::shared_ptr<Runnable> runnable, Clock::time_point when, double cost_seconds);
 
   // Whether a worker is idle and no step waits for one. A run of microseconds may then go on the
   // caller's thread without jumping the queue. Takes no lock.
   bool HasIdleWorker() const;
-  // Counts such a run in BusySeconds.
+  // Adds the time of a run on the caller's thread to BusySeconds.
   void AddBusyTime(Clock::duration time);
 
   // Whether a step that began before `time` is still in progress.
   bool HasStepOlderThan(Clock::time_point time) const;
 
-  // Ends all work, now and from now on, with UNAVAILABLE.
+  // Fails all current and future work with UNAVAILABLE.
   void Abort();
 
   int64_t RunsInProgress() const { return runs_.load(std::memory_order_relaxed); }
@@ -69,7 +70,7 @@ class Scheduler {
     bool crowded = false;
   };
 
-  // The threads' bodies.
+  // The threads' main loops.
   void Work(int worker);
   void Watch();
 
@@ -89,13 +90,13 @@ class Scheduler {
   absl::CondVar step_scheduled_;
   absl::CondVar watch_needed_;
   absl::flat_hash_map<Runnable*, Active> active_ ABSL_GUARDED_BY(mutex_);
-  // By thread time, and then by arrival.
+  // The Runnables with a step ready, ordered by thread time and then by arrival.
   std::set<std::tuple<double, uint64_t, Runnable*>> ready_ ABSL_GUARDED_BY(mutex_);
   std::set<std::pair<Clock::time_point, Runnable*>> delayed_ ABSL_GUARDED_BY(mutex_);
-  // When each worker's step began; the maximum if it has none.
+  // When each worker's step began; time_point::max() for an idle worker.
   std::vector<Clock::time_point> step_starts_ ABSL_GUARDED_BY(mutex_);
-  // The thread time of the Runnable that was chosen last. One that was idle starts from here, so
-  // that it cannot save up.
+  // The thread time of the Runnable that was chosen last. A Runnable that was idle resumes from
+  // this value, so that it cannot accumulate credit while idle.
   double virtual_time_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t arrivals_ ABSL_GUARDED_BY(mutex_) = 0;
   int idle_ticks_left_ ABSL_GUARDED_BY(mutex_) = 0;
@@ -106,7 +107,7 @@ class Scheduler {
 
   std::atomic<int> runs_ = 0;
   std::atomic<int> granted_threads_ = 0;
-  // On a cache line of its own, since every inline run writes it and reads those above.
+  // On a cache line of its own, since every inline run writes it and reads the members above.
   alignas(64) std::atomic<Clock::rep> busy_ticks_ = 0;
 
   std::vector<std::thread> threads_;
@@ -120,7 +121,7 @@ class StepContext {
   // The workers that have no run, this one included.
   int idle_workers() const;
 
-  // Calls `run` with the value for RunOptions::threads, and gives the CPU seconds that it took on
+  // Calls `run` with the value for RunOptions::threads, and returns the CPU seconds that it took on
   // this thread. Send replies afterwards, so that a client's next request finds the threads free.
   // `cost_seconds` is as for Schedule, and `waiting` counts the requests left in the step's queue.
   double RunWithThreads(double cost_seconds, int64_t waiting,

@@ -13,7 +13,8 @@ constexpr double kSecondsPerThread = 10e-6;
 
 int ThreadsToGrant(const ThreadDemand& demand) {
   const int64_t idle_share = (demand.threads - demand.granted) / (demand.waiting + 1);
-  // Workers leave an earlier run as later ones arrive, so this much becomes free in any case.
+  // Workers leave an earlier run as later ones arrive, so an even share of the threads will become
+  // free in any case.
   const int64_t even_share = demand.threads / (demand.runs + demand.waiting + 1);
   auto threads = static_cast<double>(std::max(idle_share, even_share));
   if (demand.cost_seconds > 0) threads = std::min(threads, demand.cost_seconds / kSecondsPerThread);

@@ -6,7 +6,7 @@
 namespace onnxd {
 
 struct ThreadDemand {
-  // Of the whole pool.
+  // The size of the whole thread pool.
   int threads = 1;
   // The other runs in progress, and the threads that were granted to them together.
   int runs = 0;
@@ -17,9 +17,9 @@ struct ThreadDemand {
   double cost_seconds = 0;
 };
 
-// The run's share of the idle threads or, if that is more, its even share of the pool. A short run
-// gets fewer, since waking a thread would cost more than it saves. The result is a power of two or
-// the whole pool, because the engine makes a plan for each count.
+// Returns the larger of the run's portion of the idle threads and an equal split of the whole pool.
+// A short run gets fewer, since waking a thread would cost more than it saves. The result is a
+// power of two or the whole pool, because the engine makes a plan for each count.
 int ThreadsToGrant(const ThreadDemand& demand);
 
 }  // namespace onnxd

@@ -15,20 +15,22 @@ namespace onnxd {
 
 using Parameter = std::variant<bool, int64_t, uint64_t, double, std::string_view>;
 
-// These take each parameter that came with a request. Unknown ones are ignored, but for those whose
-// neglect would give wrong answers: sequences and shared memory.
+// Call one of these for each parameter of a request. Unknown parameters are ignored, except
+// sequence and shared-memory parameters, which are refused because ignoring them would give wrong
+// answers.
 absl::Status CheckInputParameter(std::string_view key, const Parameter& value);
 
 struct RequestedOutput {
   std::string name;
-  // Above 0: the output becomes that many strings, "value:index[:label]", highest first.
+  // If above 0, the output is replaced by its top classes: this many "value:index[:label]" strings,
+  // highest first.
   int64_t classification = 0;
 
   absl::Status SetParameter(std::string_view key, const Parameter& value);
 };
 
-// What it borrows (tensors' elements, the cancellation flag) must last until it has been
-// answered. The protocol counts those bytes against the memory budget, with a Reservation.
+// Everything that the request borrows (tensor data, the cancellation flag) must stay valid until it
+// has been answered. The protocol counts those bytes against the memory budget, with a Reservation.
 struct InferRequest {
   std::string model_name;
   // As sent. Empty means the active version.
@@ -43,8 +45,8 @@ struct InferRequest {
   std::chrono::microseconds timeout{0};
   // The transport's deadline, and a flag that it sets when the client has gone.
   RunControl control;
-  // Why the rest of the request could not be decoded, if so. Api::Infer answers with this, and
-  // counts it against the model.
+  // The error from decoding the request, if any. Api::Infer replies with it, and counts it as a
+  // failure of the model.
   absl::Status malformed;
 
   absl::Status SetParameter(std::string_view key, const Parameter& value);
@@ -55,7 +57,7 @@ inline constexpr std::string_view kClassLabelsParameter = "class_labels";
 
 struct InferOutput {
   std::string name;
-  // Its type has a DatatypeName, and it borrows nothing.
+  // Always of a type that has a DatatypeName, and never borrows its data.
   Tensor tensor;
   // For a ZipMap output, the labels of its columns as a JSON array. It lives as long as the model.
   std::string_view class_labels;

@@ -15,12 +15,12 @@ namespace onnxd {
 
 class Scheduler;
 
-// What is the same for every model of a server.
+// The options that all models of a server share.
 struct ServableOptions {
   LoadOptions load;
   ConfigDefaults config_defaults;
-  // It must outlive the servables. With none, models can only be checked, and their samples run on
-  // the calling thread.
+  // The scheduler must outlive the servables. If null, models can only be checked, and their
+  // samples run on the calling thread.
   Scheduler* scheduler = nullptr;
 };
 
@@ -29,21 +29,21 @@ struct ServableSource {
   const ModelFolder& model;
   // If the model has no such version, that is a finding.
   int64_t version = 0;
-  // As the file has it. Nothing if it could not be parsed; the model is then still checked.
+  // The config as parsed from the file. nullopt if parsing failed; the model is then still checked.
   std::optional<ServingConfig> config;
   // The config's name in findings, and the folder of the files that it names.
   std::string_view config_name;
   Path config_folder;
   bool run_samples = false;
-  // Off, only the report is wanted.
+  // If false, only the report is produced.
   bool serve = true;
   std::shared_ptr<ModelStats> stats;
-  // Stops the load.
+  // Cancels the load.
   RunControl control;
 };
 
-// `report` comes with the findings about the config, and gains the others. Each file is added to
-// `files` before it is read. The result is null if there is an error, or `serve` is off.
+// On entry `report` holds the findings about the config; the load adds its own. Each file is added
+// to `files` before it is read. The result is null if there is an error, or `serve` is off.
 std::shared_ptr<Servable> LoadServable(ServableSource source, const ServableOptions& options,
                                        Report& report, UsedFiles& files);
 

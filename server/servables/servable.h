@@ -1,4 +1,4 @@
-// What every kind of model offers the server. load_servable.h says how one is made.
+// The interface between the server and every kind of model. load_servable.h says how one is made.
 #pragma once
 
 #include <chrono>
@@ -14,7 +14,7 @@
 namespace onnxd {
 
 struct InferResult {
-  // In the order asked for. An optional output that came back as nothing is left out.
+  // In the requested order. An optional output that has no value is left out.
   std::vector<InferOutput> outputs;
 
   // For the statistics.

@@ -8,7 +8,7 @@
 namespace onnxd {
 
 bool IsMemoryShortage(std::string_view message) {
-  // The words of engine/base/memory.cc and engine/base/guarded.h.
+  // Matches the error messages of engine/base/memory.cc and engine/base/guarded.h.
   return absl::StrContains(message, " allows are in use") ||
          absl::StrContains(message, "the system refused ") ||
          absl::StrContains(message, "the system ran out of memory");

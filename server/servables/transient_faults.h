@@ -1,4 +1,4 @@
-// Tells the server's own passing trouble from a fault in a model or a request.
+// Distinguishes transient server failures from errors in a model or a request.
 #pragma once
 
 #include <span>

@@ -42,13 +42,14 @@ absl::StatusCode CodeFor(int error) {
   }
 }
 
-// Reading needs no space, so a file system that says otherwise is failing.
+// Reading needs no disk space, so a disk-full error on a read means that the file system is
+// failing.
 absl::Status AsReadError(const absl::Status& error) {
   return absl::IsResourceExhausted(error) ? absl::UnavailableError(error.message()) : error;
 }
 
 int64_t Nanoseconds(const timespec& time) {
-  // A file can be given any time, and one after the year 2262 wraps around.
+  // A file can have any timestamp, and one after the year 2262 wraps around.
   return static_cast<int64_t>(static_cast<uint64_t>(time.tv_sec) * 1'000'000'000 + time.tv_nsec);
 }
 
@@ -181,7 +182,7 @@ absl::Status SyncPath(const Path& path) {
 
 absl::Status EnsureFolder(const Path& path) {
   if (mkdir(path.c_str(), 0777) != 0 && errno != EEXIST) return FileError("create", path);
-  // Even if it was there: the call that made it may have failed to sync.
+  // Sync even if the folder existed: the call that created it may have failed to sync.
   return SyncPath(path.parent_path());
 }
 

@@ -1,4 +1,4 @@
-// Files, as the store needs them: errors as values, and writes that survive a crash.
+// File operations for the store: errors are returned as statuses, and writes survive a crash.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@ namespace onnxd {
 using Path = std::filesystem::path;
 
 // "cannot <action> <file>: <reason>" for errno. A full disk is RESOURCE_EXHAUSTED, a missing file
-// NOT_FOUND, one that may not be touched FAILED_PRECONDITION, and any other error UNAVAILABLE. It
+// NOT_FOUND, a permission error FAILED_PRECONDITION, and any other error UNAVAILABLE. It
 // gives the file's name without its folders, since these messages reach clients.
 absl::Status FileError(std::string_view action, const Path& path);
 
@@ -32,7 +32,7 @@ struct FileInfo {
   int64_t bytes = 0;
   uint64_t device = 0;
   uint64_t inode = 0;
-  // Since 1970.
+  // Nanoseconds since the Unix epoch.
   int64_t modified_ns = 0;
   int64_t status_changed_ns = 0;
   // A hash of the permissions, the owner and the number of hard links.
@@ -43,7 +43,8 @@ struct FileInfo {
   bool operator==(const FileInfo&) const = default;
 };
 
-// A missing file is a result, and an error means that nothing is known. Stat follows links.
+// A missing file is not an error: it gives FileType::kMissing. An error means that the file's state
+// is unknown. Stat follows symlinks.
 absl::StatusOr<FileInfo> Stat(const Path& path);
 absl::StatusOr<FileInfo> StatLink(const Path& path);
 
@@ -66,8 +67,8 @@ class File {
   // Whoever writes must call this: NFS and quotas report a failed write only here.
   absl::Status Close();
 
-  // An exclusive lock among threads, processes and hosts, which ends with this object or its
-  // process. The file must be open for writing.
+  // Takes an exclusive lock across threads, processes and hosts, which is released when this object
+  // is destroyed or the process exits. The file must be open for writing.
   absl::Status Lock();
   bool TryLock();
 
@@ -84,7 +85,8 @@ absl::Status ReadInPieces(const Path& path,
 absl::StatusOr<std::string> ReadFile(const Path& path, int64_t max_bytes);
 absl::Status WriteFile(const Path& path, std::string_view bytes);
 
-// Text as editors save it, without a byte-order mark and with "\n" for every kind of line end.
+// Normalizes text from an editor: drops the byte-order mark, and converts every kind of line ending
+// to "\n".
 absl::StatusOr<std::string> CleanText(std::string_view bytes);
 absl::StatusOr<std::string> ReadTextFile(const Path& path);
 
@@ -96,14 +98,15 @@ absl::Status EnsureFolder(const Path& path);
 // the same file system that nobody else is using.
 absl::Status ReplaceFile(const Path& path, std::string_view bytes, const Path& scratch);
 
-// These follow links. They take an error for "no", so nothing may be unloaded on their word.
+// These follow symlinks, and return false on an I/O error, so never unload a model based on their
+// result.
 bool IsFile(const Path& path);
 bool IsFolder(const Path& path);
 
 // The names in a folder, sorted.
 absl::StatusOr<std::vector<std::string>> ListFolder(const Path& path);
 
-// Removes what it can, and follows no link.
+// Removes a directory tree, ignoring errors. Does not follow symlinks.
 void RemoveTree(const Path& path);
 
 }  // namespace onnxd

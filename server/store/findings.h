@@ -1,4 +1,4 @@
-// Findings about the files around a model, in the form of the importer's.
+// Findings about a model's other files, such as its config and labels, in the importer's format.
 #pragma once
 
 #include <span>

@@ -23,8 +23,8 @@ std::string_view Stem(std::string_view onnx_file) {
   return onnx_file.substr(0, onnx_file.size() - kOnnxSuffix.size());
 }
 
-// Whether the entry is a folder or may be one: a link whose target is out of reach, or something
-// that cannot be examined.
+// Whether the entry is a folder or may be one: a symlink whose target is unavailable, or an entry
+// whose stat fails.
 bool MayBeFolder(const Path& path) {
   const absl::StatusOr<FileInfo> info = Stat(path);
   if (!info.ok() || info->is_folder()) return true;
@@ -110,7 +110,7 @@ absl::StatusOr<ModelFolder> ReadModelAt(std::string_view name, const Path& path)
 
 StoreLayout::StoreLayout(const Path& root, std::string model_name)
     : model_name_(std::move(model_name)) {
-  // Links stay unresolved, since Kubernetes updates a volume by pointing one elsewhere.
+  // Symlinks stay unresolved, since Kubernetes updates a volume by retargeting a symlink.
   std::error_code ignored;
   root_ = std::filesystem::absolute(root, ignored);
   while (root_.has_relative_path() && (!root_.has_filename() || root_.filename() == ".")) {

@@ -30,11 +30,12 @@ struct VersionSource {
 
 struct ModelFolder {
   std::string name;
-  // Holds the config.pbtxt and labels of the versions that have none of their own. May be empty.
+  // Holds the config.pbtxt and labels of the versions that have none of their own. The path may be
+  // empty.
   Path folder;
   // Whether that folder is <root>/<name>, the only place that the store changes.
   bool in_store = false;
-  // With those that cannot be examined just now, which are not taken for deleted.
+  // Includes versions whose stat failed, so that an I/O error is not mistaken for a deletion.
   std::map<int64_t, VersionSource> versions;
   // Folders whose names are digits but no version number, such as "0" and "007".
   std::vector<std::string> misnumbered;
@@ -53,7 +54,7 @@ absl::StatusOr<ModelFolder> ReadModelAt(std::string_view name, const Path& path)
 // One repository. Thread-safe.
 class StoreLayout {
  public:
-  // `model_name` is for a root that holds one model under no name of its own; it may be empty.
+  // `model_name` names the model when the root is itself a single model. It may be empty.
   StoreLayout(const Path& root, std::string model_name);
 
   const Path& root() const { return root_; }
@@ -82,7 +83,7 @@ class StoreLayout {
 };
 
 // The .onnx file of a version. `preferred` is the config's default_model_filename, or empty.
-// `used` gains the file, and those whose appearance would change the answer.
+// Records in `used` the chosen file, and the absent paths whose creation would change the choice.
 absl::StatusOr<Path> FindModelFile(const VersionSource& source, std::string_view preferred,
                                    UsedFiles* used = nullptr);
 
@@ -92,7 +93,7 @@ struct VersionSize {
   int64_t modified = 0;
 };
 
-// Of the files that can be examined, for listings.
+// The total size and latest modification time, for the model index. Skips files whose stat fails.
 VersionSize SizeOf(const VersionSource& source);
 
 }  // namespace onnxd

@@ -32,7 +32,7 @@ class Sha256 {
   Sha256();
 
   void Add(std::string_view bytes);
-  // Ends the hash.
+  // Finalizes the hash, and returns it in hex.
   std::string Hex();
 
  private:
@@ -44,8 +44,8 @@ absl::Status WriteManifest(const Path& folder, const Manifest& manifest);
 // NOT_FOUND for a version that was not uploaded but copied into place.
 absl::StatusOr<Manifest> ReadManifest(const Path& folder);
 
-// One error for each file that is not as the folder's manifest says. Reads them all, unless
-// `control` stops it, and adds them to `used`.
+// Returns one error for each file that does not match the folder's manifest. Reads every file,
+// unless `control` cancels it, and adds each to `used`.
 std::vector<Finding> FindDamage(const Path& folder, const RunControl& control = {},
                                 UsedFiles* used = nullptr);
 

@@ -18,7 +18,7 @@ constexpr size_t kMaxPathBytes = 1024;
 constexpr size_t kMaxPathDepth = 16;
 constexpr size_t kMaxVersionDigits = 18;
 
-// What is wrong with one part of a path, or nothing.
+// Describes what is wrong with one path component, or returns an empty string if it is valid.
 std::string_view FlawOf(std::string_view name) {
   if (name.empty()) return "is empty";
   if (name.size() > kMaxNameBytes) return "is longer than 255 bytes";

@@ -1,4 +1,4 @@
-// The names that clients may choose. None of them can lead out of the store.
+// Validates the names that clients may choose, so that no name can escape the store's directory.
 #pragma once
 
 #include <cstdint>
@@ -16,10 +16,12 @@ inline constexpr std::string_view kRecordPrefix = ".onnxd";
 // 1 to 255 bytes of UTF-8 with no slash, backslash or control character, and no dot in front.
 absl::Status CheckModelName(std::string_view name);
 
-// A relative path that stays in its folder and names no record, without its "./" and "//".
+// Normalizes a relative path by removing "./" and "//". Fails if the path leaves its folder or
+// names one of the store's records.
 absl::StatusOr<std::string> CleanRelativePath(std::string_view path);
 
-// The number of a version folder: above 0, and with no sign or zero in front.
+// Parses a version folder's name: a number above 0, with no sign or leading zero. Otherwise
+// nullopt.
 std::optional<int64_t> VersionOfFolder(std::string_view name);
 
 // Whether a file is named like a model, in any letter case, and is not hidden.

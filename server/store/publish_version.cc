@@ -55,8 +55,8 @@ absl::StatusOr<Store::Published> Store::Publish(std::string_view name, const Sta
   if (!VersionOfFolder(absl::StrCat(version))) {
     return Invalid("model %s has no version number left after %d", Quoted(name), highest);
   }
-  // The number is spent first and the pin cleared last, so a crash in between skips a number or
-  // leaves the rollback in force.
+  // The version number is recorded as used first and the pin cleared last, so a crash in between
+  // skips a number or leaves the rollback in force.
   RETURN_IF_ERROR(WriteRecord(locked, {.highest = version, .pin = pin}));
   RETURN_IF_ERROR(EnsureFolder(folder));
   const Path target = folder / absl::StrCat(version);

@@ -70,7 +70,7 @@ absl::StatusOr<StoredModel> Repositories::Read(std::string_view name) const {
   for (size_t i = 1; i < stores_.size(); ++i) {
     absl::StatusOr<StoredModel> next = stores_[i].Read(name);
     if (best.ok() && next.ok()) return InBoth(name, *holder, stores_[i]);
-    // A repository that is out of reach does not hold up the models of the others.
+    // An unavailable repository does not block the models of the other repositories.
     if (next.ok() || absl::IsNotFound(best.status())) {
       best = std::move(next);
       holder = &stores_[i];
@@ -90,7 +90,7 @@ absl::StatusOr<const Store*> Repositories::StoreFor(std::string_view name) const
     if (!absl::IsNotFound(status)) unreadable.Update(status);
   }
   if (holder != nullptr) return holder;
-  // The model may be in the one that cannot be read.
+  // The model may be in the repository that cannot be read.
   RETURN_IF_ERROR(unreadable);
   return &stores_.front();
 }

@@ -20,7 +20,7 @@ class Repositories {
 
   const std::vector<Store>& stores() const { return stores_; }
 
-  // The names that may be models, in the roots that can be listed. A name may come twice.
+  // The names that may be models, in the roots that can be listed. The list may contain duplicates.
   std::vector<std::string> Names() const;
 
   // NOT_FOUND if no repository has the model, and ALREADY_EXISTS if two do.

@@ -10,7 +10,8 @@
 namespace onnxd {
 namespace {
 
-// The root's fingerprint does not show changes inside its folders, or behind its links.
+// The root's stat data does not reflect changes in subfolders or symlink targets, so cached
+// listings expire.
 constexpr std::chrono::seconds kMaxAge{1};
 
 // Two changes within one tick of the file system's clock leave the same fingerprint. So a listing
@@ -24,7 +25,7 @@ absl::Status OutOfReach(std::string_view why) {
   return absl::UnavailableError(absl::StrCat("the model repository is out of reach: ", why));
 }
 
-// `was_one_model` is the answer to keep if an I/O error leaves that open.
+// `was_one_model` is the previous answer, which is kept if an I/O error prevents deciding.
 RootListing Classify(const Path& root, const std::vector<std::string>& names, bool was_one_model) {
   RootListing listing;
   const bool has_records = std::ranges::binary_search(names, kRecordPrefix);
@@ -42,7 +43,8 @@ RootListing Classify(const Path& root, const std::vector<std::string>& names, bo
     if (name == kConfigFile) {
       listing.one_model = !is_folder;
     } else if (VersionOfFolder(name) && (is_folder || info->type == FileType::kMissing)) {
-      // A repository may hold a model named "1", but not with a model file right inside.
+      // A numeric folder that directly holds an .onnx file is a version folder, so the root is one
+      // model. Otherwise it may be a model named "1".
       const absl::StatusOr<std::vector<std::string>> inside = ListFolder(root / name);
       listing.one_model = inside.ok() ? std::ranges::any_of(*inside, HasOnnxSuffix) : was_one_model;
     }

@@ -1,4 +1,4 @@
-// What the top of a model repository holds.
+// Lists the top level of a model repository.
 #pragma once
 
 #include <chrono>
@@ -16,8 +16,8 @@ namespace onnxd {
 struct RootListing {
   // Whether the root is itself one model: a file, or a folder of version folders.
   bool one_model = false;
-  // Both are sorted. An entry that cannot be examined is taken for what its name suggests, so that
-  // the error shows when it is read.
+  // Both lists are sorted. An entry whose stat fails is classified by its name, so that the error
+  // surfaces when the entry is read.
   std::vector<std::string> folders;
   std::vector<std::string> onnx_files;
 };
@@ -28,8 +28,8 @@ class RootLister {
  public:
   explicit RootLister(Path root) : root_(std::move(root)) {}
 
-  // UNAVAILABLE if the root is out of reach, as a volume may be: missing, unreadable, or replaced
-  // by an empty folder such as its mount point. That never means that its models were deleted.
+  // Returns UNAVAILABLE if the root is missing, unreadable, or replaced by an empty folder, as
+  // happens when a volume is unmounted. That never means that its models were deleted.
   absl::StatusOr<std::shared_ptr<const RootListing>> Get(bool may_reuse = true);
 
  private:
@@ -39,7 +39,8 @@ class RootLister {
 
   absl::Mutex mutex_;
   std::shared_ptr<const RootListing> listing_ ABSL_GUARDED_BY(mutex_);
-  // The root as it was just before that listing, and when it was first seen so.
+  // The root's fingerprint just before the cached listing, and when that fingerprint was first
+  // seen.
   FileInfo info_ ABSL_GUARDED_BY(mutex_);
   Clock::time_point unchanged_since_ ABSL_GUARDED_BY(mutex_);
   Clock::time_point reusable_until_ ABSL_GUARDED_BY(mutex_);

@@ -27,7 +27,7 @@ class StagingFolder {
   File lock_;
 };
 
-// Takes `victim` out of sight in one durable step, by renaming it into `parent`, and then removes
+// Hides `victim` in one durable step, by renaming it into `parent`, and then removes
 // it. It needs no free space.
 absl::Status Discard(const Path& victim, const Path& parent);
 

@@ -1,4 +1,4 @@
-// The changes to a store, and its records. docs/store.md describes the format.
+// Reads and changes a model store and its records. docs/store.md describes the format.
 #pragma once
 
 #include <cstdint>
@@ -17,15 +17,15 @@ namespace onnxd {
 
 // What the store remembers about a name, even after its model is deleted.
 struct ModelRecord {
-  // No number up to this one is given out again.
+  // The highest version number used so far. Numbers up to it are never reused.
   int64_t highest = 0;
-  // 0 for none.
+  // The pinned version, or 0 if there is no pin.
   int64_t pin = 0;
 
   bool operator==(const ModelRecord&) const = default;
 };
 
-// A model as the disk has it at one moment.
+// A snapshot of a model's state on disk.
 struct StoredModel {
   ModelFolder source;
   int64_t pin = 0;
@@ -33,7 +33,7 @@ struct StoredModel {
   std::optional<std::string> config_json;
 };
 
-// Every change is durable when it returns, and whole or absent after a crash. Changes are
+// Every change is durable when it returns, and atomic across a crash. Changes are
 // serialized among all the threads and processes that share the folder.
 class Store {
  public:
@@ -43,7 +43,8 @@ class Store {
 
   // Refuses a store that a newer release wrote.
   absl::Status CheckFormat() const;
-  // FAILED_PRECONDITION, with the reason, if it is read-only, and UNAVAILABLE if out of reach.
+  // Returns FAILED_PRECONDITION, with the reason, if the store is read-only, and UNAVAILABLE if it
+  // cannot be accessed.
   absl::Status CheckWritable() const;
 
   // NOT_FOUND if there is no such model.
@@ -58,20 +59,21 @@ class Store {
   absl::StatusOr<Published> Publish(std::string_view name, const StagingFolder& staged,
                                     const Manifest& manifest) const;
 
-  // Version 0 is the whole model. Gives the versions removed.
+  // Deletes a version, or the whole model if `version` is 0. Returns the versions removed.
   absl::StatusOr<std::vector<int64_t>> Delete(std::string_view name, int64_t version) const;
 
   // Version 0 clears the pin.
   absl::Status SetPin(std::string_view name, int64_t version) const;
 
  private:
-  // The store's lock, and a model as it stands under it.
+  // The store's lock, and the model's state as read under that lock.
   struct LockedModel {
     File lock;
     ModelFolder model;
     ModelRecord record;
 
-    // The last version number that is spent. Versions that were copied into place spend theirs too.
+    // The highest version number used so far, counting versions that were copied into place rather
+    // than uploaded.
     int64_t HighestNumber() const;
   };
 
@@ -85,7 +87,7 @@ class Store {
   StoreLayout layout_;
 };
 
-// NOT_FOUND, with the versions that there are, unless the model has this one.
+// Returns NOT_FOUND, listing the existing versions, unless the model has this version.
 absl::Status CheckHasVersion(const ModelFolder& model, int64_t version);
 
 }  // namespace onnxd

@@ -15,16 +15,16 @@ namespace onnxd {
 struct UploadLimits {
   int64_t max_upload_bytes = int64_t{16} << 30;
   int64_t max_upload_files = 10'000;
-  // In progress at one time, checks included.
+  // The most concurrent uploads, checks included.
   int64_t max_uploads = 16;
 };
 
 class StagingFolder;
 
-// The files of one model on their way in: model.onnx, and optionally its external data,
-// config.pbtxt, label files and test_data_set_N/{input,output}_N.pb. Destroying it removes whatever
-// was not published. One thread at a time may use it. Its calls write to disk, but wait for nothing
-// else. After a failure, every call gives that failure again.
+// The files of one model while they are being uploaded: model.onnx, and optionally its external
+// data, config.pbtxt, label files and test_data_set_N/{input,output}_N.pb. Destroying it removes
+// whatever was not published. One thread at a time may use it. Its calls write to disk, but wait
+// for nothing else. After a failure, every call gives that failure again.
 class Upload {
  public:
   // Made by Registry::BeginUpload and Registry::BeginCheck. `slot` is held until the end.
@@ -38,16 +38,16 @@ class Upload {
   // Refuses at once an upload whose announced total size is over the limit.
   absl::Status Announce(int64_t total_bytes);
 
-  // Ends the current file and starts another. INVALID_ARGUMENT for a path that came before, or that
-  // is not a plain relative path.
+  // Ends the current file and starts another. INVALID_ARGUMENT for a duplicate path, or one that is
+  // not a plain relative path.
   absl::Status BeginFile(std::string_view path);
 
   // Adds to the current file, which is model.onnx if none was begun. RESOURCE_EXHAUSTED past a
   // limit, or if the disk is full.
   absl::Status Append(std::string_view bytes);
 
-  // Ends the last file. If there is no model.onnx but one other .onnx file at the top, that takes
-  // the name. The registry calls this.
+  // Ends the last file. If there is no model.onnx but one other .onnx file at the top level, that
+  // file is renamed to model.onnx. The registry calls this.
   absl::Status Finish();
 
   // Empty for a check.
@@ -55,7 +55,8 @@ class Upload {
   int64_t bytes() const { return bytes_; }
   const Manifest& manifest() const { return manifest_; }
   StagingFolder& folder() { return *folder_; }
-  // Keeps the files beyond the upload, which is of no more use then.
+  // Hands over the staging folder, so that the files outlive the upload. The upload cannot be used
+  // afterwards.
   absl::StatusOr<std::unique_ptr<StagingFolder>> ReleaseFolder();
 
  private:

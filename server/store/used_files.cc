@@ -7,8 +7,9 @@ namespace {
 
 bool ContentDiffers(const FileInfo& a, const FileInfo& b) {
   if (a.inode != b.inode || a.bytes != b.bytes || a.modified_ns != b.modified_ns) return true;
-  // `cp -p` can rewrite a file and put its old time back, but not its status change time. That one
-  // also moves with a chmod, a chown or a backup's hard link, which leave the content alone.
+  // `cp -p` can rewrite a file and put its old time back, but not its status change time. The
+  // status change time also moves with a chmod, a chown or a backup's hard link, which leave the
+  // content alone.
   return a.status_changed_ns != b.status_changed_ns && a.attributes == b.attributes;
 }
 

@@ -11,8 +11,8 @@ namespace onnxd {
 // The files that a load read or looked for, each with the fingerprint that it had beforehand.
 class UsedFiles {
  public:
-  // Call it before reading the file. That a file is missing is recorded too. Of a folder, only its
-  // being one counts.
+  // Call this before reading the file. A missing file is recorded too. For a folder, only the fact
+  // that it is a folder is recorded.
   absl::StatusOr<FileInfo> Add(const Path& path);
   // A folder whose list of entries matters. `info` is from before it was listed.
   void AddListing(const Path& folder, const FileInfo& info);
@@ -20,8 +20,8 @@ class UsedFiles {
   // Follows a rename of a folder that holds some of the files.
   void Move(const Path& from, const Path& to);
 
-  // Whether any has changed, appeared or gone. One that cannot be examined counts as unchanged,
-  // since an I/O error says nothing about it.
+  // Whether any file has changed, appeared or disappeared. A file whose stat fails counts as
+  // unchanged, since an I/O error says nothing about its content.
   bool Changed() const;
 
  private:

@@ -13,7 +13,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Nothing if the key is absent.
+// Returns nullopt if the key is absent.
 absl::StatusOr<std::optional<std::string>> Entry(const onnx::TensorProto& tensor,
                                                  std::string_view key) {
   std::optional<std::string> value;

@@ -16,7 +16,7 @@ class TensorProto;
 
 namespace onnxd {
 
-// The tensor's `location` as a plain relative path; nothing if it would leave the model's folder.
+// The tensor's `location` as a plain relative path; nullopt if it would leave the model's folder.
 std::optional<std::string> ExternalLocation(const onnx::TensorProto& tensor);
 
 class ExternalData {
@@ -30,8 +30,8 @@ class ExternalData {
   ExternalData(std::filesystem::path model_path, FileSnapshot& files)
       : model_path_(std::move(model_path)), files_(files) {}
 
-  // Where the tensor's `bytes` bytes are, valid until the next call. Nothing, with an error in
-  // the log, if they are not all there. A bad file is reported for the first tensor in it only.
+  // Locates the tensor's `bytes` bytes of data. The result is valid until the next call. Returns
+  // nullopt and logs an error if any are missing. A bad file is reported only for its first tensor.
   std::optional<Slice> Locate(const onnx::TensorProto& tensor, std::string_view type, int64_t bytes,
                               const Place& place, FindingLog& log);
 

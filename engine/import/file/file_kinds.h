@@ -12,8 +12,8 @@ struct FileKind {
   // Completes "the file is ...".
   std::string_view name;
   std::string_view advice;
-  // True for what a failed download or an unopened archive leaves in the place of any file. Its
-  // signature is long enough not to turn up in weights by chance.
+  // True for a kind that a failed download or an unextracted archive can leave in place of any
+  // file. Its signature is long enough not to occur in weights by chance.
   bool is_wrapper = false;
 };
 

@@ -11,7 +11,7 @@
 namespace onnxd {
 namespace {
 
-// For each model. Files beyond both limits are opened again by their paths.
+// Limits per model. Files beyond both limits are reopened by path.
 constexpr int64_t kMostCopiedBytes = 1 << 20;
 constexpr int kMostOpenFiles = 8;
 // A long read goes in pieces, each hashed while it is still in the cache.
@@ -37,7 +37,7 @@ struct FileSnapshot::File {
   int64_t size = 0;
   // A copy in memory or an open descriptor, unless the limits were reached.
   std::optional<InputFile> kept;
-  // By offset and length. Both imports make the same reads.
+  // The hash of each read, keyed by offset and length. Both imports make the same reads.
   absl::flat_hash_map<std::pair<int64_t, int64_t>, size_t> hashes;
 };
 

@@ -24,10 +24,10 @@ class FileSnapshot {
   FileSnapshot();
   ~FileSnapshot();
 
-  // Reads stop when `control` says to. Set it for each import.
+  // `control` cancels reads. Set it for each import.
   void set_control(const RunControl& control) { control_ = control; }
 
-  // For a first import.
+  // Opens and records a file during the first import.
   absl::StatusOr<InputFile> Open(std::string_view name, const std::filesystem::path& path);
   // Forgets everything, and stops hashing. For a model that will never be imported again.
   void Discard();

@@ -16,8 +16,8 @@ class InputFile {
  public:
   using Reader = std::function<absl::Status(int64_t offset, int64_t bytes, void* to)>;
 
-  // NOT_FOUND if nothing is at the path, and INVALID_ARGUMENT if something else than a file is.
-  // Every other failure, here and in Read, may pass and is UNAVAILABLE.
+  // NOT_FOUND if nothing is at the path, and INVALID_ARGUMENT if the path is not a regular file.
+  // Every other failure, here and in Read, may be transient and is UNAVAILABLE.
   static absl::StatusOr<InputFile> Open(const std::filesystem::path& path);
 
   InputFile(int64_t size, Reader read) : size_(size), read_(std::move(read)) {}
@@ -27,7 +27,7 @@ class InputFile {
   absl::Status Read(int64_t offset, int64_t bytes, void* to) const {
     return read_(offset, bytes, to);
   }
-  // Up to `bytes` from the start; nothing if that fails.
+  // Returns up to `bytes` bytes from the start of the file, or an empty string if the read fails.
   std::string Head(int64_t bytes) const;
 
  private:

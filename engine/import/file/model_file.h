@@ -1,4 +1,5 @@
-// From bytes to a ModelProto, or to a finding that says what the bytes are instead.
+// Parses bytes into a ModelProto, or reports a finding that says what kind of file they are
+// instead.
 #pragma once
 
 #include <string>
@@ -24,7 +25,7 @@ struct UnreadWeights {
 
 // False, with an error in the log, unless `model` now holds a graph.
 bool ParseModel(std::string_view bytes, onnx::ModelProto& model, FindingLog& log);
-// Without `unread`, the proto is whole.
+// If `unread` is null, all weights are read into the proto.
 bool ReadModel(const std::string& path, FileSnapshot& files, onnx::ModelProto& model,
                FindingLog& log, UnreadWeights* unread = nullptr);
 

@@ -13,7 +13,7 @@ using google::protobuf::io::CodedInputStream;
 
 enum WireType : uint32_t { kVarint = 0, kFixed64 = 1, kSized = 2, kFixed32 = 5 };
 
-// From a model to its graph, to an initializer, to its raw_data.
+// The field numbers that lead from a model to its graph, to an initializer, to its raw_data.
 constexpr std::array<uint32_t, 3> kPath = {onnx::ModelProto::kGraphFieldNumber,
                                            onnx::GraphProto::kInitializerFieldNumber,
                                            onnx::TensorProto::kRawDataFieldNumber};
@@ -62,7 +62,7 @@ bool Skim(CodedInputStream& in, int64_t end, size_t depth, std::string& out,
       WritePaddedLength(out.size() - inner, &out[inner - kLengthBytes]);
       continue;
     }
-    // Of two raw_data fields the later one holds, which is left to the parser.
+    // If raw_data appears twice, the later field wins. Leave that case to the parser.
     if (on_path && skipped.back().bytes > 0) return false;
     if (on_path && number >= kWorthSkipping) {
       skipped.back() = {start, static_cast<int64_t>(number)};

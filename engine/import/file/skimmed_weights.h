@@ -20,11 +20,11 @@ struct FileRange {
 struct SkimmedModel {
   // A serialized model that lacks the large raw_data fields of its main graph's initializers.
   std::string bytes;
-  // One for each of those initializers; empty where nothing was left out.
+  // One range for each initializer of the main graph; empty if its raw_data was not skipped.
   std::vector<FileRange> raw_data;
 };
 
-// Nothing if the file is not plainly well formed. It must be under 2 GiB.
+// Returns nullopt unless the file is plainly well formed. The file must be under 2 GiB.
 std::optional<SkimmedModel> SkimModel(const InputFile& file);
 
 }  // namespace onnxd

@@ -39,8 +39,8 @@ std::string_view FormName(AttributeForm form) {
   }
 }
 
-// Writers that know only proto3 leave zeros out, and others write every scalar field. So a zero
-// says nothing, unless it is all there is.
+// Writers that know only proto3 leave zeros out, and others write every scalar field. So a field
+// that holds zero is ignored, unless no other field is set.
 std::vector<AttributeForm> FilledForms(const Proto& attribute) {
   std::vector<AttributeForm> forms;
   const auto note = [&forms](bool filled, AttributeForm form) {

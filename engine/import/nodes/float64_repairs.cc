@@ -15,7 +15,8 @@ namespace {
 using enum DType;
 
 bool Applies(const ImportState& state, const Scope& scope) {
-  // A repair stays in a function's body, where another call may bring other types.
+  // Function bodies are not repaired: the repair would persist, and another call may bring other
+  // types.
   return state.repairs_float64 && !scope.in_function && CanAddCast(scope);
 }
 

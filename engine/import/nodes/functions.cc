@@ -24,8 +24,8 @@ bool RefersToArguments(const NodeList& nodes) {
   });
 }
 
-// Puts the call's attributes in the place of references to them, and drops references to those that
-// it leaves out. `bytes_left` bounds the copies, which nested calls could double again and again.
+// Replaces attribute references with the call's attributes, and drops references to attributes that
+// the call omits. `bytes_left` bounds the copies, which nested calls could grow exponentially.
 void Substitute(NodeList& nodes, const Arguments& arguments, int64_t& bytes_left) {
   for (onnx::NodeProto& node : nodes) {
     auto& attributes = *node.mutable_attribute();
@@ -157,7 +157,8 @@ void IndexFunctions(ImportState& state, onnx::ModelProto& model, const Opsets& m
       if (entry->second.proto->SerializeAsString() == proto.SerializeAsString()) continue;
       state.log.Error("function-defined-twice", place,
                       "an earlier function has the same domain and name, and another body");
-      // The later one takes its place, so that one large function is not compared again and again.
+      // The later definition replaces the earlier one, so that one large function is not compared
+      // repeatedly.
     }
     entry->second = {&proto, place, ReadOpsets(*proto.mutable_opset_import(), place, state.log)};
     InheritOpsets(model_opsets, entry->second.opsets);

@@ -1,5 +1,5 @@
-// Calls of functions: the model's own, and those that ONNX or onnxd define operators by. A call is
-// replaced by the function's nodes.
+// Inlines function calls: model-local functions, and the function bodies that define some ONNX and
+// onnxd operators.
 #pragma once
 
 #include <optional>
@@ -25,12 +25,12 @@ struct FunctionCall {
   std::span<const ValueId> inputs;
 };
 
-// These give a value for each of the call's outputs, or none at all after an error in the log.
+// These return a value for each of the call's outputs, or an empty list after logging an error.
 ValueIds ExpandLocalFunction(ImportState& state, Scope& caller, const FunctionCall& call,
                              LocalFunction& function);
 ValueIds ExpandFunctionOperator(ImportState& state, Scope& caller, const FunctionCall& call,
                                 const FunctionOperator& function);
-// Nothing if the schema has no body for this call.
+// Returns nullopt if the schema has no body for this call.
 std::optional<ValueIds> ExpandSchemaFunction(ImportState& state, Scope& caller,
                                              const FunctionCall& call,
                                              const onnx::OpSchema& schema);

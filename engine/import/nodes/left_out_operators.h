@@ -14,7 +14,7 @@ struct LeftOutReason {
   std::string_view advice;
 };
 
-// Nothing for an operator that is supported, or that onnxd has never heard of.
+// Returns nullopt for an operator that is supported, or that is unknown to onnxd.
 std::optional<LeftOutReason> FindLeftOutOperator(std::string_view domain, std::string_view name);
 
 }  // namespace onnxd

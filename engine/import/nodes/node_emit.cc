@@ -11,8 +11,8 @@
 namespace onnxd {
 namespace {
 
-// Stands for a node that does not fit its inputs, in a branch that is never taken. Exporters write
-// such branches for the shapes that a model was not traced with.
+// A placeholder for a node whose input shapes are invalid, in a branch that is never taken.
+// Exporters write such branches for the shapes that a model was not traced with.
 class Unreachable final : public Operator {
  public:
   Unreachable(absl::Status error, std::vector<ValueInfo> outputs)

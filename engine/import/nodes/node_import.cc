@@ -26,7 +26,7 @@ class NodeImport {
   NodeImport(ImportState& state, Scope& scope, onnx::NodeProto& proto, const Place& place)
       : state_(state), log_(state.log), scope_(scope), proto_(proto), place_(place) {}
 
-  // A value for each output, or none at all after an error in the log.
+  // Returns a value for each output, or an empty list after logging an error.
   ValueIds Run(NodeList& added) {
     const std::string domain(CanonicalDomain(proto_.domain()));
     const auto function = state_.functions.find({domain, proto_.op_type(), proto_.overload()});
@@ -60,7 +60,7 @@ class NodeImport {
     if (Is(kOnnxDomain, "Constant")) return ImportConstant();
     if (Is(kOnnxDomain, "Identity")) return valid_ ? node_.inputs : ValueIds();
     if (Is(kOnnxDomain, "CastLike") && valid_) {
-      // Only the type of its second input matters. Cut off from that value, the node can be folded.
+      // Only the type of the second input matters. Dropping that input lets the node be folded.
       const DType type = graph().values[node_.inputs[1]].dtype;
       const absl::StatusOr<Tensor> empty = Tensor::Allocate(type, Shape{0});
       if (empty.ok()) node_.inputs[1] = graph().AddConstant(*empty);

@@ -52,8 +52,8 @@ class NodeRepair {
     return id == kNoValue ? nullptr : &scope_.graph().values[id];
   }
 
-  // Null unless the input is a constant. A repair stays in a function's body, so there it must be
-  // one that no call can change.
+  // Null unless the input is a constant. A repair to a function's body persists across calls, so
+  // there the constant must be the same in every call.
   const Tensor* FixedInput(int index) const {
     const ValueInfo* input = Input(index);
     if (input == nullptr || !input->constant) return nullptr;
@@ -75,7 +75,7 @@ class NodeRepair {
                         "They agree, so one is kept");
       } else {
         state_.log.Error("attribute-ambiguous", place, "it is given twice, with different values");
-        // So that one large attribute is not compared again and again.
+        // Swap, so that one large attribute is not compared repeatedly.
         node_.mutable_attribute()->SwapElements(earlier, index);
       }
       return false;

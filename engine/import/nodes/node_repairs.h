@@ -1,5 +1,5 @@
-// Repairs of nodes that are off the specification, mostly by being written for another opset than
-// the one that their model imports.
+// Repairs nodes that violate the specification, mostly because they were written for another opset
+// than the one that their model imports.
 #pragma once
 
 #include "engine/import/nodes/node_order.h"

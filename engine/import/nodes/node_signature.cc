@@ -145,7 +145,7 @@ bool CheckArity(const Signature& signature, const onnx::NodeProto& node,
     }
     const size_t formal = std::min<size_t>(i, schema->inputs().size() - 1);
     if (schema->inputs()[formal].GetOption() == onnx::OpSchema::Optional) continue;
-    // Opset 11 requires these placeholders, which every later opset lets go.
+    // Opset 11 requires these placeholders, which are optional in every later opset.
     if (schema->Name() == "Resize" && version == 11 && i > 0) continue;
     refuse(absl::StrCat("input ", i, " (", InputParameter(*schema, i).name,
                         ") is required, but is left out"));

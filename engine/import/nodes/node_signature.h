@@ -1,4 +1,4 @@
-// Which operator a node is, and whether its operands fit it.
+// Resolves a node's operator, and checks the node's operands against it.
 #pragma once
 
 #include <optional>
@@ -13,18 +13,18 @@ class OpSchema;
 
 namespace onnxd {
 
-// At least one of the two is set. With no spec, the schema has a function body.
+// At least one of the spec and the schema is set. With no spec, the schema has a function body.
 struct Signature {
   const onnx::OpSchema* schema = nullptr;
   const OperatorSpec* spec = nullptr;
   int version = 1;
 };
 
-// Nothing, with an error in the log, for an operator that onnxd cannot run.
+// Returns nullopt and logs an error for an operator that onnxd cannot run.
 std::optional<Signature> ResolveOperator(const Scope& scope, const onnx::NodeProto& node,
                                          const Place& place, FindingLog& log);
 
-// Both log every error, and are false if there was one. Absent inputs are null.
+// Both checks log every error, and return false if there was one. Absent inputs are null.
 bool CheckArity(const Signature& signature, const onnx::NodeProto& node,
                 std::span<const ValueInfo* const> inputs, const Place& place, FindingLog& log);
 bool CheckInputTypes(const Signature& signature, const onnx::NodeProto& node,
@@ -32,11 +32,12 @@ bool CheckInputTypes(const Signature& signature, const onnx::NodeProto& node,
 
 inline bool IsHalf(DType type) { return type == DType::kFloat16 || type == DType::kBFloat16; }
 
-// The type through which an operator that lacks `type` serves it exactly, or with one rounding at
-// the end; `type` itself if the operator has it; nothing if there is none.
+// The type in which the operator computes `type`: `type` itself if it has a kernel for it, or else
+// a wider type that gives the exact result or rounds once at the end. Returns nullopt if there is
+// no such type.
 std::optional<DType> ComputeType(const OperatorSpec& spec, DType type);
 
-// The types of the typed input that run, natively or through ComputeType.
+// The types that the operator's typed input supports, natively or through ComputeType.
 DTypeSet ServedTypes(const OperatorSpec& spec, const onnx::OpSchema* schema);
 
 }  // namespace onnxd

@@ -18,11 +18,11 @@ std::string_view CanonicalDomain(std::string_view domain);
 // "ai.onnx" for the default domain.
 std::string_view DomainName(std::string_view domain);
 
-// The newest opset whose operators are known; nothing for a domain that onnxd does not know. The
-// registry itself answers for any future opset, with definitions that may no longer hold.
+// The newest opset whose operators are known; nullopt for a domain that onnxd does not know. ONNX's
+// schema registry itself answers for any future opset, with definitions that may no longer hold.
 std::optional<int64_t> MaxOpset(std::string_view domain);
 
-// By canonical domain.
+// Opset versions, keyed by canonical domain.
 using Opsets = std::map<std::string, int64_t, std::less<>>;
 
 // Warns of a domain that is imported at two opsets, and gives all its entries the higher one.

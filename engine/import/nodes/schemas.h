@@ -13,7 +13,8 @@ class OpSchema;
 
 namespace onnxd {
 
-// The form that an operator has in an opset, its first form, and its newest; null if there is none.
+// An operator's schema in the given opset, its first schema, and its newest. Null if there is no
+// such schema.
 const onnx::OpSchema* FindSchema(const std::string& domain, const std::string& name, int64_t opset);
 const onnx::OpSchema* FirstSchema(const std::string& domain, const std::string& name);
 const onnx::OpSchema* NewestSchema(const onnx::OpSchema& schema);
@@ -21,7 +22,7 @@ const onnx::OpSchema* NewestSchema(const onnx::OpSchema& schema);
 // The schema of the same operator, in any opset, that has this attribute; null if none has.
 const onnx::OpSchema* SchemaWithAttribute(const onnx::OpSchema& schema, const std::string& name);
 
-// The formal parameter that an actual one falls to, the last being variadic.
+// The formal parameter that an actual input or output maps to. The last one may be variadic.
 struct Parameter {
   std::string_view name;
   // Parameters with the same constraint have the same type.

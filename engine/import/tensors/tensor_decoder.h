@@ -26,8 +26,8 @@ class TensorDecoder {
         limits_(limits),
         log_(log) {}
 
-  // The null tensor, with an error in the log, if the proto has no safe reading. After a warning,
-  // the proto is rewritten in the standard form.
+  // Returns the null tensor and logs an error if the proto cannot be decoded safely. After a
+  // warning, the proto is rewritten in the standard form.
   Tensor Decode(onnx::TensorProto& proto, const Place& place);
   Tensor Decode(onnx::SparseTensorProto& proto, const Place& place);
 

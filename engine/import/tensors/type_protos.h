@@ -9,7 +9,7 @@ class TypeProto;
 
 namespace onnxd {
 
-// Sizes that are not plain numbers are kUnknown.
+// Dimensions that are not plain numbers become kUnknown.
 absl::StatusOr<ValueInfo> ReadType(const onnx::TypeProto& type);
 void WriteType(const ValueInfo& info, onnx::TypeProto& type);
 

@@ -19,7 +19,7 @@ HWY_BEFORE_NAMESPACE();
 namespace onnxd::simd::HWY_NAMESPACE {
 namespace {
 
-// The scratch memory of one call. With no memory it only counts the bytes.
+// The scratch memory of one call. Given a null pointer, it only counts the bytes.
 class Workspace {
  public:
   Workspace(const AttentionSizes& sizes, const AttentionPartition& partition, std::byte* memory)
@@ -60,8 +60,8 @@ class Workspace {
   float* workers_;
 };
 
-// Combines one head's key parts, each weighted by its share of the softmax's denominator. False if
-// a result is not finite, as when a query sees no key.
+// Combines one head's key parts, each weighted by its fraction of the softmax denominator. Returns
+// false if a result is not finite, as when a query sees no key.
 bool MergeKeyParts(const AttentionArgs& args, const Workspace& workspace, int64_t head,
                    int64_t parts) {
   const AttentionSizes& sizes = args.sizes;
@@ -100,7 +100,7 @@ void AttendByKeyParts(const AttentionArgs& args, const AttentionPartition& parti
               }
             });
   if (parallel.Interrupted()) return;
-  // The grain also keeps the merge to the workers that have scratch memory.
+  // The grain size also limits the merge to the workers that have scratch memory.
   constexpr int64_t kMinMergedFloats = 1 << 14;
   const int64_t heads = partition.tasks / parts;
   const int64_t grain =

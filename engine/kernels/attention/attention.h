@@ -39,19 +39,19 @@ struct ScoreMask {
   float fill = 0;
 };
 
-// Where one sample's queries stand among its keys.
+// The position of one sample's queries relative to its keys.
 struct SequenceExtent {
   // The position of the first query, which may be negative. Key k is at position k.
   int64_t first_query = 0;
-  // The keys from this one on are padding. They and their values are not read, except to report
-  // the scores from before the masks.
+  // Keys from this index on are padding. Padding keys and values are not read, except to output the
+  // pre-mask scores.
   int64_t valid_keys = kMaxElements;
   // The masks' column for key 0.
   int64_t first_mask_column = 0;
 };
 
-// Which rows of weights are all 0, where a plain softmax gives NaN. A query with no key in its
-// window always gets such a row.
+// Selects which rows of attention weights become all 0 where a plain softmax would give NaN. A
+// query with no key in its window always gets a zero row.
 enum class ZeroRows : uint8_t {
   kNone,
   kFullyMasked,  // Every score is minus infinity, or every element of a bias is.
@@ -65,7 +65,7 @@ struct ScoreOutput {
   float* data = nullptr;
   int64_t keys = 0;
   ScoreStage stage = ScoreStage::kScaled;
-  // What stage kMasked reports for padding and for keys outside the window.
+  // The score that stage kMasked reports for padding and for keys outside the window.
   float hidden = -std::numeric_limits<float>::infinity();
 };
 
@@ -92,13 +92,14 @@ struct AttentionArgs {
   // Optional. Like `edit_scores`, it is called from several threads.
   std::function<SequenceExtent(int64_t sample)> extent;
 
-  // Optional, for a mask that is too large to store. It gets one query's scores from `first_key`
-  // on, before the other masks.
+  // Optional callback for a mask that is too large to store. It receives one query's scores from
+  // `first_key` on, before the other masks.
   std::function<void(int64_t head, int64_t position, int64_t first_key, std::span<float> scores)>
       edit_scores;
   // Applied in this order.
   absl::InlinedVector<ScoreMask, 2> masks;
-  // Optional: for each head, one more score that takes its share of the softmax but has no value.
+  // Optional attention sinks: one extra logit per head, which adds to the softmax denominator but
+  // has no value vector.
   const float* sinks = nullptr;
   ZeroRows zero_rows = ZeroRows::kNone;
 

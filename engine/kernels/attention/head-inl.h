@@ -47,7 +47,8 @@ struct HeadScratch {
 
 class Head {
  public:
-  // Covers part `key_part` of `key_parts` of the keys that the head's queries see.
+  // Splits the keys visible to the head's queries into `key_parts` ranges, and covers range
+  // `key_part`.
   Head(const AttentionArgs& args, int64_t index, const HeadScratch& scratch, int64_t key_part = 0,
        int64_t key_parts = 1)
       : args_(args),
@@ -84,7 +85,8 @@ class Head {
     RunBlock(first, rows, args_.output.At(sample_, head_, first), args_.output.row_stride, states);
   }
 
-  // Writes them to `output` instead, and what it takes to merge key parts to `states`.
+  // Writes the results to `output` instead, and the softmax states needed to merge key parts to
+  // `states`.
   void RunBlock(int64_t first, int64_t rows, float* output, int64_t output_stride,
                 SoftmaxState* states) const {
     // Keys that no query of the block sees are left out of both matmuls.
@@ -136,7 +138,7 @@ class Head {
   // One query of a block.
   struct Row {
     int64_t query;
-    // Those that it sees, and their scores.
+    // The keys visible to this query, and their scores.
     KeyRange keys;
     float* scores;
     // The largest masked score. Like RowPeak, it may miss a NaN.
@@ -152,7 +154,8 @@ class Head {
             std::clamp(position + args_.right_window + 1, keys_.begin, keys_.end)};
   }
 
-  // The keys to score so as to cover `seen`. Packed keys can only be entered at a panel's start.
+  // The range of keys to score in order to cover `seen`. With packed keys, the range must start on
+  // a panel boundary.
   KeyRange ScoredKeys(KeyRange seen) const {
     if (scores_all_keys_) return packed_;
     if (in_place_) return seen;
@@ -191,7 +194,7 @@ class Head {
     return mask.At(sample_, head_, query) + (extent_.first_mask_column + key) * mask.column_stride;
   }
 
-  // Also sets the rows' peaks.
+  // Applies the masks, and sets each row's `peak`.
   void Mask(std::span<Row> block) const {
     if (args_.edit_scores) {
       for (const Row& row : block) {
@@ -277,7 +280,7 @@ class Head {
     }
   }
 
-  // Copies one query's scores to the scores output, if that is of this stage.
+  // Copies one query's scores to the scores output, if `stage` is the requested stage.
   HWY_INLINE void Report(ScoreStage stage, int64_t query, KeyRange keys, const float* scores,
                          float factor = 1) const {
     const ScoreOutput& out = args_.scores;
@@ -296,12 +299,12 @@ class Head {
   SequenceExtent extent_;
   bool in_place_;
   bool is_partial_;
-  // The scores output needs those of hidden keys too.
+  // True if the scores output also needs the scores of masked-out keys.
   bool scores_all_keys_;
-  // Minus infinity if there is none.
+  // The head's sink logit, or minus infinity if it has no sink.
   float sink_;
   float* scores_;
-  // The keys that this object covers, and those of `packed_keys_`.
+  // The keys that this object covers, and the keys held in `packed_keys_`.
   KeyRange keys_;
   KeyRange packed_;
   PackedB packed_keys_;

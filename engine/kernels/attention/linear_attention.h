@@ -1,4 +1,4 @@
-// Linear attention, in which a state S of [key_size, value_size] stands for all the past tokens:
+// Linear attention, in which a state S of [key_size, value_size] summarizes all the past tokens:
 //   S = exp(decay) * S
 //   S += key * (rate * (value - S' * key))'    or, without a rate,  S += key * value'
 //   output = scale * S' * query
@@ -17,7 +17,7 @@ struct LinearAttentionToken {
   // Optional. One number for each element of the key, or one for all if `decay_step` is 0.
   const float* decay;
   int64_t decay_step;
-  // Optional. One number.
+  // Optional scalar.
   const float* rate;
 };
 

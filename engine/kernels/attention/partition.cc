@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t kMaxInPlaceQueries = 2;
 // Shorter key parts would spend more on merging and on waking threads than they save.
 constexpr int64_t kMinPartKeys = 256;
-// With uneven tasks, this many for each thread keep the threads equally busy.
+// Tasks vary in size; this many per thread balances the load.
 constexpr int64_t kTasksPerWorker = 4;
 
 // Work is counted in multiplications. An exponential costs about 16.

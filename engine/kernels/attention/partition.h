@@ -21,24 +21,24 @@ struct AttentionPartition {
   // With one or two queries, as in decoding, packing the keys and values would cost more than it
   // saves, so they are read in place.
   bool in_place = false;
-  // The queries whose scores are computed together.
+  // The number of queries whose scores are computed together.
   int64_t block_queries = 1;
   // Query part p takes the blocks p, p + query_parts and so on, which balances a causal mask.
   int64_t query_parts = 1;
   // Above 1 only if `in_place`. Each part takes a range of the keys, and the results are merged.
   int64_t key_parts = 1;
   int64_t tasks = 0;
-  // The fewest tasks that are worth handing to a thread.
+  // The minimum number of tasks worth handing to a thread.
   int64_t grain = 1;
-  // The threads that take part. Only these need scratch memory.
+  // The number of threads used. Only these threads need scratch memory.
   int workers = 1;
-  // Long enough to check for cancellation between blocks.
+  // True if the call is long enough to check for cancellation between blocks.
   bool is_long = false;
 };
 
 inline constexpr int64_t kMaxBlockQueries = 96;
 
-// What the partition depends on besides the sizes.
+// The hardware parameters that the partition depends on.
 struct AttentionHardware {
   int workers;
   // The rows of one GEMM tile.

@@ -48,7 +48,7 @@ HWY_INLINE void AddWeightedRows(const float* weights, const float* rows, int64_t
   });
 }
 
-// output = the sum of weights[k] * (row k). Four rows at a time share a load and a store of it.
+// output = the sum of weights[k] * (row k). Takes four rows per load and store of `output`.
 HWY_INLINE void SumWeightedRows(const float* weights, const float* rows, int64_t stride,
                                 int64_t count, int64_t size, float* output) {
   std::fill_n(output, size, 0.0f);
@@ -74,7 +74,7 @@ HWY_INLINE float AddBias(const float* bias, int64_t step, int64_t count, float* 
   return hn::ReduceMax(d, peak);
 }
 
-// Applies a mask that has a condition, whose elements for these scores start at `condition`. The
+// Applies a Where mask. `condition` points to the condition of the first score. The
 // scores have space for whole vectors.
 HWY_INLINE void FillWhere(const ScoreMask& mask, const bool* condition, int64_t count,
                           float* scores) {

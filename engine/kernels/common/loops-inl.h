@@ -16,7 +16,7 @@ HWY_BEFORE_NAMESPACE();
 namespace onnxd::simd::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
-// The count of a step that fills its vector. That of a last, shorter step is a size_t.
+// The `count` passed for a full vector. A final partial vector passes a size_t instead.
 struct AllLanes {};
 
 // Calls body(index, count) for each vector of floats in [0, size).
@@ -57,7 +57,7 @@ HWY_INLINE V Padded(V v, size_t count, V filler) {
   return hn::IfThenElse(hn::FirstN(hn::DFromV<V>(), count), v, filler);
 }
 
-// NaN if either operand is.
+// The maximum, or NaN if either operand is NaN.
 template <class V>
 HWY_INLINE V MaxOrNan(V a, V b) {
   return hn::IfThenElse(hn::Or(hn::Gt(a, b), hn::IsNaN(a)), a, b);

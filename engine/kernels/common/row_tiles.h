@@ -6,7 +6,8 @@
 
 namespace onnxd::simd {
 
-// Rows shared out evenly among tiles, since a tile of one or two rows takes as long as one of four.
+// Distributes rows evenly among tiles, since a tile of one or two rows takes as long as one of
+// four.
 struct RowTiles {
   RowTiles(int64_t rows, int64_t most)
       : count(CeilDiv(rows, most)), least(rows / count), longer(rows % count) {}
@@ -15,7 +16,7 @@ struct RowTiles {
 
   int64_t count;
   int64_t least;
-  // This many tiles come first, and have one more row.
+  // The number of leading tiles that have one extra row.
   int64_t longer;
 };
 

@@ -9,8 +9,8 @@
 
 namespace onnxd::simd {
 
-// Lays arrays out in one block of scratch memory. With no memory it only counts, so the same code
-// can first size the block and then cut it up. Sizes too large to allocate saturate.
+// Lays arrays out in one block of scratch memory. Given a null pointer it only counts bytes, so the
+// same code can first size the block and then partition it. Sizes too large to allocate saturate.
 class ScratchLayout {
  public:
   explicit ScratchLayout(std::byte* memory = nullptr) : memory_(memory) {}

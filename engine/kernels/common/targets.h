@@ -10,7 +10,7 @@ namespace onnxd::simd {
 // target bits. Kernels run on the first.
 std::vector<int64_t> UsableTargets();
 
-// "AVX2".
+// The target's name, such as "AVX2".
 std::string_view TargetName(int64_t target);
 
 }  // namespace onnxd::simd

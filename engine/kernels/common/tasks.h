@@ -1,4 +1,4 @@
-// Ways to cut a kernel's work into tasks.
+// Ways to partition a kernel's work into tasks.
 #pragma once
 
 #include <cstddef>
@@ -8,16 +8,16 @@
 
 namespace onnxd::simd {
 
-// Like Parallel::ForRanges, but each worker starts on a share of its own: the first worker on the
-// start of [0, count), and so on. From one node to the next it then finds its part of an image in
-// its own cache, which matters because reading another core's can be slower than reading memory.
-// Shares are taken in shrinking ranges, and a worker that is done takes from the others'. Worker
-// numbers and interruption are as for ForRanges.
+// Like Parallel::ForRanges, but each worker starts on its own fixed slice: the first worker at the
+// start of [0, count), and so on. From one node to the next, a worker then finds its part of an
+// image in its own cache, which matters because reading another core's cache can be slower than
+// reading memory. A slice is consumed in shrinking ranges, and a worker that finishes steals work
+// from the others. Worker indices and interruption are as for ForRanges.
 void ForShares(Parallel& parallel, int64_t count, int64_t grain, Parallel::RangeBody body);
 
 // Runs parts that each need `bytes` of scratch memory, until the run is interrupted. With
-// `one_per_worker`, each worker takes whole parts. Otherwise the parts run in turn, and the workers
-// share each through the Parallel that the body is given. `scratch` holds PartsScratchBytes.
+// `one_per_worker`, each worker takes whole parts. Otherwise the parts run sequentially, each
+// parallelized through the Parallel passed to the body. `scratch` holds PartsScratchBytes.
 void RunParts(Parallel& parallel, int64_t parts, bool one_per_worker, std::byte* scratch,
               int64_t bytes, absl::FunctionRef<void(int64_t, std::byte*, Parallel&)> body);
 int64_t PartsScratchBytes(int workers, int64_t parts, bool one_per_worker, int64_t bytes);

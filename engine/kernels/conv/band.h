@@ -7,7 +7,7 @@
 
 namespace onnxd::simd {
 
-// Some outputs of an axis, seen as a whole axis whose input starts at `top`.
+// A contiguous range of an axis's outputs, viewed as a whole axis whose input starts at `top`.
 struct Band {
   Band(const WindowAxis& whole, int64_t first, int64_t count)
       : top(std::clamp<int64_t>(whole.start(first), 0, whole.input)),

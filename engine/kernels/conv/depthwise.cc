@@ -15,7 +15,7 @@ namespace onnxd::simd {
 struct DepthwiseLine {
   WindowAxis x;
   int64_t channels;
-  // The lines of the input that lie under the window, padding left out.
+  // The input lines under the window, excluding padding.
   const float* in;
   int64_t lines;
   int64_t line_stride;
@@ -48,11 +48,12 @@ namespace {
 using D = hn::ScalableTag<float>;
 constexpr int64_t kLanes = hn::MaxLanes(D());
 
-// Neighbouring outputs share their inputs. Seven sums and a line of seven taps fit 16 registers.
+// Neighbouring outputs share their inputs. Seven accumulators and a line of seven taps fit in 16
+// registers.
 constexpr int kPixels = 7;
 
-// kPixels outputs from `pixel` on, with at least a vector of channels. At most half a window at
-// either end may be padding.
+// Computes kPixels outputs starting at `pixel`. Needs at least one full vector of channels. At most
+// half a window at either end may be padding.
 template <class AnyD, int kTaps, int kStride>
 void ConvolvePixels(const DepthwiseLine& line, int64_t pixel) {
   using V = hn::Vec<AnyD>;
@@ -74,7 +75,7 @@ void ConvolvePixels(const DepthwiseLine& line, int64_t pixel) {
   const int64_t line_stride = line.line_stride;
 
   for (int64_t next = 0; next < channels; next += lanes) {
-    // The last step may go over some channels again.
+    // The last step may recompute some channels.
     const int64_t c = std::min(next, channels - lanes);
     V sums[kPixels];
     const V bias = biases ? hn::LoadU(d, biases + c) : hn::Zero(d);
@@ -104,7 +105,8 @@ void ConvolvePixels(const DepthwiseLine& line, int64_t pixel) {
   }
 }
 
-// Any window, for `kVectors` vectors of channels from `c` on, of one pixel.
+// The generic path for any window: computes `kVectors` vectors of channels of one pixel, starting
+// at channel `c`.
 template <int kVectors, class AnyD>
 HWY_INLINE void ConvolveChannels(AnyD d, const DepthwiseLine& line, int64_t pixel,
                                  WindowAxis::Taps taps, int64_t c) {
@@ -148,7 +150,7 @@ void ConvolvePixel(const DepthwiseLine& line, int64_t pixel) {
 
 using PixelsKernel = void (*)(const DepthwiseLine&, int64_t);
 
-// Null for an uncommon window.
+// Returns null if the window has no specialized kernel.
 template <class AnyD>
 PixelsKernel KernelFor(const WindowAxis& x) {
   const int64_t overhang = std::max(x.pad_begin, x.start(x.output - 1) + x.kernel - x.input);
@@ -163,7 +165,7 @@ void ConvolveLineOnTarget(const DepthwiseLine& line) {
   if (line.channels < kLanes) kernel = KernelFor<hn::Full128<float>>(line.x);
   if (kernel != nullptr && line.end - line.begin >= kPixels && line.channels >= 4) {
     for (int64_t pixel = line.begin; pixel < line.end; pixel += kPixels) {
-      // The last step may go over some pixels again.
+      // The last step may recompute some pixels.
       kernel(line, std::min(pixel, line.end - kPixels));
     }
   } else {
@@ -196,7 +198,7 @@ class DepthwiseFilter final : public Filter {
            Parallel& parallel) const override {
     const WindowAxis y = shape.axes.size() == 2 ? shape.axes[0] : WindowAxis();
     const WindowAxis& x = shape.axes.back();
-    // Lines are cut into pieces, for the sake of long sequences.
+    // Lines are split into pieces of this many pixels, so that long sequences can be parallelized.
     constexpr int64_t kPiece = 252;
     const int64_t pieces = CeilDiv(x.output, kPiece);
     const int64_t work = std::min(kPiece, x.output) * packed_.size() / 4;

@@ -25,7 +25,7 @@ bool ReadsPadding(const WindowAxis& axis) {
   return axis.pad_begin > 0 || Extent(axis) > axis.input;
 }
 
-// Copies the image into one that has the extents as its sizes.
+// Copies the image into a padded one, whose size along each axis is Extent(axis).
 void Pad(const ConvShape& shape, int64_t channels, const float* in, float* padded,
          Parallel& parallel) {
   const WindowAxis& last = shape.axes.back();
@@ -109,8 +109,8 @@ class DirectFilter final : public Filter {
   bool AddsInPlace() const override { return true; }
 
  private:
-  // A large image is padded a band at a time, so that the copy stays in cache. This gives the
-  // outputs in a band, along the first axis, or 0 if the image is taken whole.
+  // A large image is padded a band at a time, so that the copy stays in cache. Returns the number
+  // of outputs per band along the first axis, or 0 to process the image whole.
   int64_t BandLines(const ConvShape& shape, int workers) const {
     if (std::ranges::none_of(shape.axes, ReadsPadding) || shape.in_pixels() == 0) return 0;
     const WindowAxis& cut = shape.axes[0];
@@ -129,7 +129,7 @@ class DirectFilter final : public Filter {
   int64_t BandBytes(ConvShape shape, int64_t lines) const {
     shape.batch = 1;
     shape.axes[0].output = lines;
-    shape.axes[0].pad_begin = 1;  // The most memory goes to a band that has padding.
+    shape.axes[0].pad_begin = 1;  // A padded band needs the most memory.
     return Scratch(*this, shape, nullptr).layout.bytes();
   }
 
@@ -182,7 +182,8 @@ class DirectFilter final : public Filter {
     for (size_t i = shape.axes.size(); i-- > 0;) {
       const WindowAxis& axis = shape.axes[i];
       rows = Repeat(scratch.row_offsets, rows, axis.output, axis.stride * pitch);
-      // Neighbouring pixels are one run of memory, which makes few channels efficient too.
+      // Neighbouring pixels are contiguous in memory, so one segment covers them, which is
+      // efficient even with few channels.
       const bool one_run = i + 1 == shape.axes.size() && axis.dilation == 1 && weights_.groups == 1;
       if (!one_run) {
         segments = Repeat(scratch.segments, segments, axis.kernel, axis.dilation * pitch);
@@ -194,7 +195,8 @@ class DirectFilter final : public Filter {
     args.segments = {scratch.segments, static_cast<size_t>(segments)};
   }
 
-  // All the groups take their turn on a few rows, whose pixels then stay in cache.
+  // Runs every group on one small block of rows before moving on, so that those pixels stay in
+  // cache.
   void RunGroups(const GemmArgs& args, Parallel& parallel) const {
     const int64_t block = 16 * TileRows();
     const int64_t group_floats = PackedSize(args.b.k, args.b.columns);
@@ -218,7 +220,7 @@ class DirectFilter final : public Filter {
     });
   }
 
-  // Only its sizes are used.
+  // Only the dimensions are used, not the data.
   ConvWeights weights_;
   SharedWeights packed_;
 };

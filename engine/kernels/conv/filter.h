@@ -15,7 +15,7 @@
 
 namespace onnxd::simd {
 
-// Weights as ONNX has them: [groups * outputs, inputs, taps], or for a transposed convolution
+// Weights in ONNX's layout: [groups * outputs, inputs, taps], or for a transposed convolution
 // [groups * inputs, outputs, taps].
 struct ConvWeights {
   int64_t in_channels() const { return groups * inputs; }
@@ -29,11 +29,11 @@ struct ConvWeights {
   int64_t taps = 1;
 };
 
-// The output is not empty.
+// The geometry of one convolution. The output must not be empty.
 struct ConvShape {
   int64_t in_pixels() const { return batch * Product(axes, &WindowAxis::input); }
   int64_t out_pixels() const { return batch * Product(axes, &WindowAxis::output); }
-  // Whether each output pixel reads the input pixel at its own place, and no other.
+  // Whether each output pixel reads the input pixel at the same position, and no other.
   bool is_pointwise() const {
     return std::ranges::all_of(axes, [](const WindowAxis& axis) {
       return axis.kernel == 1 && axis.stride == 1 && axis.pad_begin == 0 &&
@@ -49,17 +49,17 @@ struct ConvShape {
 struct ConvOperands {
   const float* in = nullptr;
   float* out = nullptr;
-  // Either may be null.
+  // The bias and the residual may each be null.
   const float* bias = nullptr;
   const float* residual = nullptr;
   Activation activation;
   std::byte* scratch = nullptr;
-  // If not null, a filter sets it when NaN or infinity may have reached outputs whose windows hold
-  // neither. The caller must then call Filter::RunNonFinite.
+  // If not null, the filter sets this flag when NaN or infinity may have spread to outputs whose
+  // windows are all finite. The caller must then call Filter::RunNonFinite.
   std::atomic<bool>* saw_non_finite = nullptr;
 };
 
-// Packed weights. Immutable, and good for any image size.
+// Packed weights. Immutable, and valid for any image size.
 class Filter {
  public:
   virtual ~Filter() = default;
@@ -74,7 +74,7 @@ class Filter {
     return absl::OkStatus();
   }
 
-  // Whether the residual may be the output itself.
+  // Whether the residual may alias the output.
   virtual bool AddsInPlace() const { return false; }
 };
 
@@ -83,10 +83,11 @@ using FilterOr = absl::StatusOr<std::shared_ptr<const Filter>>;
 // Any convolution, as a GEMM that reads the image in place.
 FilterOr PackDirect(const ConvWeights& weights);
 
-// One input and one output a group, over one or two axes. It takes no residual.
+// Depthwise: one input and one output channel per group, in 1-D or 2-D. A residual is not
+// supported.
 FilterOr PackDepthwise(const ConvWeights& weights);
 
-// Any transposed convolution. It takes no residual.
+// Any transposed convolution. A residual is not supported.
 FilterOr PackTransposed(const ConvWeights& weights);
 
 }  // namespace onnxd::simd

@@ -10,7 +10,7 @@ namespace onnxd::simd {
 namespace {
 
 // The transforms can also overflow on finite inputs near the largest float. Dividing those by a
-// power of two leaves them room, and changes no digit.
+// power of two gives headroom and is exact.
 constexpr float kHeadroom = 4096;
 
 }  // namespace

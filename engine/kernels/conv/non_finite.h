@@ -1,9 +1,10 @@
 // Exact handling of NaN and infinity for a convolution that mixes neighbouring windows.
 //
 // Winograd's transforms spread one such input over a whole tile of outputs, and turn infinities
-// into NaN. The kernel only reports that it met one, which costs almost nothing. The convolution
-// is then run again on the finite inputs, and the others are added to the windows that hold them.
-// Their products depend only on the weights' signs, so the weights themselves need not be kept.
+// into NaN. The kernel only reports that it saw a non-finite value, which costs almost nothing. The
+// convolution is then run again on the finite inputs, and the non-finite inputs are added to the
+// outputs whose windows contain them. Their products depend only on the weights' signs, so the
+// weights themselves need not be kept.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +21,7 @@ class NonFiniteFallback {
   // The weights must be finite, and have two spatial axes.
   static absl::StatusOr<NonFiniteFallback> Make(const ConvWeights& weights);
 
-  // Computes the whole output again. `filter` is packed from the same weights, and does not add its
+  // Computes the whole output again. `filter` is packed from the same weights, and must not add its
   // residual in place.
   absl::Status Run(const Filter& filter, const ConvShape& shape, const ConvOperands& operands,
                    Parallel& parallel) const;
@@ -28,7 +29,7 @@ class NonFiniteFallback {
  private:
   // An input in a window that is NaN or infinite.
   struct Term {
-    // The position of its weight among those of one output channel.
+    // The index of the matching weight within one output channel's weights.
     int64_t weight;
     float value;
   };
@@ -37,13 +38,13 @@ class NonFiniteFallback {
       : sizes_(sizes), signs_(std::move(signs)) {}
 
   // Lists the terms of one group in the window of an output pixel, and returns their count. A NaN
-  // decides the result, so it ends the list as its only term.
+  // decides the result, so it is then returned as the only term.
   int64_t FindTerms(const ConvShape& shape, const float* in, int64_t pixel, int64_t group,
                     Term* terms) const;
-  // 0, an infinity or NaN.
+  // Returns 0, an infinity or NaN.
   float SumOfTerms(const Term* terms, int64_t count, int64_t channel) const;
 
-  // Its data is not used.
+  // Only the dimensions are used, not the data.
   ConvWeights sizes_;
   // -1, 0 or 1 as int8, in the layout of the weights.
   SharedWeights signs_;

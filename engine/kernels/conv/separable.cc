@@ -12,14 +12,14 @@
 namespace onnxd::simd {
 namespace {
 
-// Each image is cut into bands of output lines, and each band is worked through in steps.
+// Each image is partitioned into bands of output lines, and each band is processed in steps.
 struct Plan {
   Plan(const SeparableConv& conv, const ConvShape& shape, int workers) {
     const WindowAxis& y = shape.axes[0];
     const WindowAxis& x = shape.axes[1];
     const double line_floats =
         static_cast<double>(conv.channels) * (static_cast<double>(y.stride) * x.input + x.output);
-    // A step must have enough pixels to be worth reading the 1x1 weights for.
+    // A step must have enough pixels to amortize reading the 1x1 weights.
     const auto cached = static_cast<int64_t>(CacheFloats() / (2 * line_floats));
     const int64_t most = std::max(cached, CeilDiv(16 * TileRows(), x.output));
     // The first stage is done twice for the lines that two bands share.
@@ -33,7 +33,7 @@ struct Plan {
     step_inputs = std::min(y.input, (step - 1) * y.stride + y.span());
   }
 
-  // If false, the workers share each stage of a whole image.
+  // If false, each stage runs on a whole image, parallelized across the workers.
   bool one_per_worker;
   int64_t bands;
   int64_t step;

@@ -1,5 +1,5 @@
-// A depthwise convolution together with the 1x1 convolutions before and after it. They take turns
-// on a few lines at a time, so the wide images between them never leave the cache.
+// A depthwise convolution together with the 1x1 convolutions before and after it. The stages are
+// interleaved a few lines at a time, so the large intermediate activations never leave the cache.
 #pragma once
 
 #include <cstdint>
@@ -28,7 +28,7 @@ class SeparableConv {
 
   // `shape` is that of the depthwise stage, and has two axes.
   int64_t ScratchBytes(const ConvShape& shape, int workers) const;
-  // Of the operands, the bias and the activation are not used. The residual goes to the last 1x1
+  // The bias and the activation in `operands` are ignored. The residual goes to the last 1x1
   // stage.
   void Run(const ConvShape& shape, const ConvOperands& operands, Parallel& parallel) const;
 };

@@ -1,6 +1,6 @@
-// A transposed convolution as GEMM and col2im. The GEMM gives the "parts": what each input pixel
-// adds through each tap. Each output pixel then sums the parts that land on it. No multiplication
-// is spent on the zeros between strides, and the weights are read once.
+// A transposed convolution as GEMM and col2im. The GEMM gives the "parts": the contribution of each
+// input pixel through each tap. Each output pixel then sums the parts that land on it. No
+// multiplication is spent on the zeros between strides, and the weights are read once.
 #include <algorithm>
 #include <numeric>
 #include <utility>
@@ -30,8 +30,8 @@ int64_t InverseModulo(int64_t value, int64_t modulus) {
   return (inverse + modulus) % modulus;
 }
 
-// Fills in the parts that land on outputs [first, first + count), where the parts of inputs start
-// with those of input `origin`.
+// Fills in the parts that land on outputs [first, first + count), given that the buffer of parts
+// starts at input `origin`.
 PoolResizeAxis Overlaps(const WindowAxis& axis, int64_t first, int64_t count, int64_t origin,
                         int64_t input_pitch, int64_t tap_pitch, PixelWindow* windows) {
   const int64_t common = std::gcd(axis.stride, axis.dilation);
@@ -82,12 +82,12 @@ class TransposedFilter final : public Filter {
   }
 
  private:
-  // So that the parts stay in cache, a large image is cut along its first axis. Small ones are
-  // taken several at a time.
+  // To keep the parts in cache, a large image is split into bands along its first axis. Small
+  // images are processed several at a time.
   struct Bands {
     int64_t images;
     int64_t outputs;
-    // The most that a band reads, along the first axis.
+    // The maximum number of inputs that a band reads along the first axis.
     int64_t inputs;
     int64_t per_image;
     int64_t count;
@@ -214,7 +214,7 @@ class TransposedFilter final : public Filter {
     Activate(activation, out, size, out);
   }
 
-  // Only its sizes are used.
+  // Only the dimensions are used, not the data.
   ConvWeights weights_;
   SharedWeights packed_;
 };

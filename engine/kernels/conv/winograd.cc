@@ -75,7 +75,7 @@ class WinogradFilter final : public Filter {
   }
 
  private:
-  // The tiles of all the images, cut into blocks. Each block reads all the weights.
+  // The tiles of all the images, partitioned into blocks. Each block reads all the weights.
   struct Blocks {
     int64_t down;
     int64_t across;
@@ -91,7 +91,8 @@ class WinogradFilter final : public Filter {
   Blocks BlocksOf(const ConvShape& shape, int workers) const {
     Blocks blocks = {CeilDiv(shape.axes[0].output, tile_), CeilDiv(shape.axes[1].output, tile_)};
     blocks.tiles = shape.batch * blocks.down * blocks.across;
-    // Small blocks stay in cache, but large weights need many tiles to be worth fetching.
+    // Small blocks stay in cache, but large weights need many tiles per block to amortize loading
+    // them.
     const int64_t tile_floats =
         Positions(size_) * std::max(weights_.in_channels(), weights_.out_channels());
     const int64_t weight_floats = packed_.size() / static_cast<int64_t>(sizeof(float));
@@ -107,7 +108,7 @@ class WinogradFilter final : public Filter {
     return blocks;
   }
 
-  // Some of the output channels.
+  // A contiguous range of output channels.
   struct Slice {
     int64_t first;
     int64_t count;
@@ -132,7 +133,7 @@ class WinogradFilter final : public Filter {
       stride = SpreadStride(tiles * std::max(weights.in_channels(), weights.out_channels()));
       zeros = layout.Take<float>(weights.in_channels());
       // When one thread takes the positions in order, each GEMM may overwrite the inputs of the
-      // last.
+      // previous one.
       const int64_t lead = blocks.one_per_worker ? 1 : positions;
       products = layout.Take<float>((lead + positions) * stride);
       inputs = products == nullptr ? nullptr : products + lead * stride;
@@ -261,7 +262,7 @@ class WinogradFilter final : public Filter {
     }
   }
 
-  // Only its sizes are used.
+  // Only the dimensions are used, not the data.
   ConvWeights weights_;
   int tile_;
   int size_;
@@ -316,8 +317,8 @@ FilterOr PackWinograd(const ConvWeights& weights, int tile, int64_t stride) {
 
 ConvCost CostOf3x3(const ConvWeights& weights, int64_t images, int64_t height, int64_t width,
                    int tile, int64_t stride) {
-  // A core multiplies a panel's width each cycle, and fetching a weight takes as long as using it
-  // for up to 16 rows. A transform takes about three cycles for each vector that it stores.
+  // A core does PanelWidth() multiplications per cycle, and loading a weight takes as long as using
+  // it for up to 16 rows. A transform takes about three cycles for each vector that it stores.
   const ConvWeights used = tile == 0 ? weights : WithWideGroups(weights);
   const int64_t per_weight = tile == 0 ? 9 : Positions(SizeOf(tile, stride));
   const int64_t floats = per_weight * used.groups * PackedSize(used.inputs, used.outputs);

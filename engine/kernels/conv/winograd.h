@@ -12,7 +12,7 @@
 
 namespace onnxd::simd {
 
-// Whether there are enough channels.
+// Whether the weights have enough channels for the Winograd kernels.
 bool FitsWinograd(const ConvWeights& weights);
 
 // The weights must be finite.

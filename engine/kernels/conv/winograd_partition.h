@@ -9,25 +9,25 @@
 namespace onnxd::simd {
 
 struct WinogradWork {
-  // Of all the images.
+  // The total number of tiles over all images.
   int64_t tiles;
   // A block of tiles reads all the weights, so it should hold at least `least_block_tiles`. With
-  // more than `most_block_tiles` it leaves the cache.
+  // more than `most_block_tiles` it no longer fits in cache.
   int64_t least_block_tiles;
   int64_t most_block_tiles;
-  // The GEMMs of a block, one for each position of a transformed tile.
+  // The number of GEMMs per block: one for each position of a transformed tile.
   int64_t positions;
-  // How finely the output channels can be split.
+  // The maximum number of slices that the output channels can be split into.
   int64_t most_slices;
 };
 
 struct WinogradPartition {
   int64_t blocks;
-  // Slices of the output channels.
+  // The number of slices of the output channels.
   int64_t slices;
-  // If true, a worker does all three steps for one block and slice. If false, the blocks run in
-  // turn: the workers share the input transform, then the GEMMs of every position and slice, and
-  // then the output transform.
+  // If true, a worker does all three steps for one block and slice. If false, the blocks run
+  // sequentially, and each step is parallelized: the input transform, then the GEMMs of every
+  // position and slice, and then the output transform.
   bool one_per_worker;
 };
 

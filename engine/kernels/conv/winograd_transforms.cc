@@ -23,7 +23,8 @@ using V = hn::Vec<D>;
 constexpr int64_t kLanes = hn::MaxLanes(D());
 constexpr int kVectors = kWinogradChannels / kLanes;
 
-// The positions are too many streams for the hardware to follow.
+// Prefetch distance. Each position is a memory stream, and there are too many for the hardware
+// prefetcher.
 constexpr int64_t kFetchAhead = 2 * kWinogradChannels;
 
 constexpr float kA = 0.625f;
@@ -111,7 +112,7 @@ template <int kSize>
 void InputTile(const float* const* pixels, int64_t channels, float* transformed, int64_t stride) {
   const D d;
   for (int64_t next = 0; next < channels; next += kWinogradChannels) {
-    // The last step may go over some channels again.
+    // The last step may recompute some channels.
     const int64_t c = std::min(next, channels - kWinogradChannels);
     V half_done[kSize][kSize][kVectors];
     ONNXD_ROLLED for (int x = 0; x < kSize; ++x) {
@@ -119,7 +120,7 @@ void InputTile(const float* const* pixels, int64_t channels, float* transformed,
         V line[kSize];
         ONNXD_UNROLLED for (int y = 0; y < kSize; ++y) {
           line[y] = hn::LoadU(d, pixels[y * kSize + x] + c + v * kLanes);
-          // For the next tile.
+          // Prefetch for the next tile.
           if (v == 0)
             __builtin_prefetch(pixels[y * kSize + x] + c + (kSize == 4 ? 2 : 4) * channels);
         }

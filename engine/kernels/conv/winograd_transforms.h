@@ -1,4 +1,4 @@
-// The three transforms of Winograd's algorithm, for winograd.cc alone. A tile's windows cover
+// The three transforms of Winograd's algorithm, used only by winograd.cc. A tile's windows cover
 // `size` by `size` pixels, and its transform has as many positions, each a vector of channels,
 // `position_stride` floats apart. Sizes 4 and 6 are for stride 1, and 5 is for stride 2.
 #pragma once
@@ -32,7 +32,8 @@ struct OutputTile {
 void TransformOutput(int size, const float* transformed, int64_t position_stride,
                      const OutputTile& output);
 
-// From a panel of [inputs, 9, PanelWidth()] to one of [inputs, PanelWidth()] for each position.
+// Transforms a panel of [inputs, 9, PanelWidth()] into a panel of [inputs, PanelWidth()] for each
+// position.
 void TransformWeights(int size, const float* panel, int64_t inputs, float* transformed,
                       int64_t position_stride);
 

@@ -75,7 +75,7 @@ HWY_INLINE V FastExp(D d, V x) {
   return hn::Mul(ExpOfRemainder(d, x, hn::Sub(rounded, rounder)), PowerOfTwo(d, rounded));
 }
 
-// As accurate, over the whole range of float, subnormal results included.
+// As accurate as FastExp, but over the whole range of float, subnormal results included.
 template <class D, class V>
 HWY_INLINE V FullExp(D d, V x) {
   x = Between(x, hn::Set(d, -105.0f), hn::Set(d, 89.0f));
@@ -90,7 +90,8 @@ HWY_INLINE V FullExp(D d, V x) {
 // Beyond this the normal distribution's tail is far below float's resolution.
 inline constexpr float kNormalTailEnd = 9.0f;
 
-// The chance that a standard normal variable exceeds t, for t in [0, kNormalTailEnd], within 1e-7.
+// The probability that a standard normal variable exceeds t, for t in [0, kNormalTailEnd], within
+// 1e-7.
 template <class D, class V>
 HWY_INLINE V NormalTail(D d, V t) {
   const V log2 = Polynomial(d, t, -2.33494245e-6f, 3.37377377e-5f, -1.61293483e-4f, -1.91704286e-4f,

@@ -1,4 +1,4 @@
-// The functions that kernels can apply to their results while those are still in cache.
+// The activations that kernels can apply to their results while those are still in cache.
 #pragma once
 
 #include <cstdint>
@@ -39,7 +39,7 @@ struct Activation {
 
   constexpr bool is_none() const { return kind == Kind::kNone; }
 
-  // Clamps cost a kernel two instructions. It applies the other kinds in a second sweep.
+  // A clamp costs a kernel two instructions. Kernels apply the other kinds in a second pass.
   constexpr bool is_clamp() const { return kind == Kind::kRelu || kind == Kind::kClip; }
   constexpr bool needs_sweep() const { return !is_none() && !is_clamp(); }
   // The bounds of a clamp; infinite for the other kinds.
@@ -58,7 +58,8 @@ struct Activation {
 // `in` and `out` are the same or do not overlap.
 void Activate(const Activation& activation, const float* in, int64_t count, float* out);
 
-// In place, on `rows` runs of `columns` elements that start `stride` elements apart.
+// Applies the activation in place to `rows` rows of `columns` elements that start `stride` elements
+// apart.
 void ActivateRows(const Activation& activation, float* data, int64_t rows, int64_t columns,
                   int64_t stride);
 

@@ -69,7 +69,7 @@ int64_t TruncateFloats(const float* from, int64_t count, void* target) {
   return i;
 }
 
-// For pairs that C++ converts as ONNX does. The compiler vectorizes the loop.
+// For pairs of types that C++ converts as ONNX does. The compiler vectorizes the loop.
 template <typename From, typename To>
 int64_t ConvertPlainly(const void* from, int64_t count, void* to) {
   using Stored = std::conditional_t<std::is_same_v<To, bool>, uint8_t, To>;
@@ -83,9 +83,10 @@ constexpr int Pair(DType from, DType to) {
   return static_cast<int>(from) * kDTypeCount + static_cast<int>(to);
 }
 
-// The conversions that models do in bulk. Returns how many elements it did, which may be none.
+// Vectorized paths for the common conversions. Returns the number of elements converted, which may
+// be 0.
 int64_t ConvertVectors(DType from_type, const void* from, int64_t count, DType to_type, void* to) {
-  // Highway's stand-in for float16 instructions does not keep infinity and NaN.
+  // Highway's emulation of float16 instructions does not preserve infinity and NaN.
   constexpr bool kHasFloat16 = HWY_TARGET <= HWY_AVX2 || HWY_ARCH_ARM_A64;
   using enum DType;
   const auto* floats = static_cast<const float*>(from);
@@ -139,7 +140,8 @@ namespace {
 
 HWY_EXPORT(ConvertVectors);
 
-// Other pairs go through a type that holds the source exactly, a piece at a time.
+// Other pairs of types go through an intermediate type that holds the source exactly, a chunk at a
+// time.
 constexpr int64_t kPiece = 512;
 
 template <typename To, typename From, typename Function>
@@ -195,7 +197,7 @@ void Narrow(const From* from, int64_t count, DType type, void* to, Narrowing nar
       return ToMinifloat(type, x, narrowing.saturate, narrowing.rounding);
     });
   }
-  // Integers of 8, 4 or 2 bits: keep those bits, and spread the sign over the byte.
+  // Integers of 8, 4 or 2 bits: keep those bits, and sign-extend to a byte.
   const int mask = (1 << StoredBits(type)) - 1;
   const int sign = IsSignedInteger(type) ? (mask + 1) / 2 : 0;
   Map<uint8_t>(from, count, to,

@@ -8,15 +8,16 @@
 
 namespace onnxd::simd {
 
-// These matter only for the 8-bit float types.
+// Cast options that apply only to the 8-bit float types.
 struct Narrowing {
   bool saturate = true;
   PowerRounding rounding = PowerRounding::kUp;
 };
 
-// Between any two types but the string and complex ones, as ONNX's Cast. Where that leaves a float
-// undefined as an integer: NaN becomes 0, and the rest is clamped to the range of the target and
-// of the signed type of its width (at least int32), and then loses its high bits.
+// Converts between any two types except string and complex, like ONNX's Cast. Where Cast leaves
+// float-to-integer conversion undefined, NaN becomes 0. Other values are clamped to the combined
+// range of the target type and the signed type of the same width (at least int32), and then
+// truncated to the target's width.
 void Convert(DType from_type, const void* from, int64_t count, DType to_type, void* to,
              Narrowing narrowing = {});
 

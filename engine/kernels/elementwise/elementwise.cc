@@ -21,7 +21,7 @@ using D = hn::ScalableTag<float>;
 using V = hn::Vec<D>;
 constexpr int64_t kLanes = hn::MaxLanes(D());
 
-// One row of an operand. One that repeats an element reads it from a vector's worth of copies, so
+// One row of an operand. A broadcast element is read from a buffer holding one vector of copies, so
 // that a single loop with no branches serves every kind of broadcasting.
 template <typename T>
 class RowReader {
@@ -153,8 +153,8 @@ HWY_INLINE V ExpMinusOne(V x) {
                         hn::Sub(FastExp(d, x), hn::Set(d, 1.0f)));
 }
 
-// sin(x + turn * pi), for a turn of 0 or 1/2 and |x| up to 2^20. The remainder by pi needs the
-// digits of doubles.
+// sin(x + turn * pi), for a turn of 0 or 1/2 and |x| up to 2^20. Range reduction modulo pi needs
+// double precision.
 template <class Doubles>
 HWY_INLINE auto TurnedSine(Doubles d, hn::Vec<Doubles> x, double turn) {
   const hn::RebindToUnsigned<Doubles> words;
@@ -163,7 +163,7 @@ HWY_INLINE auto TurnedSine(Doubles d, hn::Vec<Doubles> x, double turn) {
   const auto halves = hn::MulAdd(x, hn::Set(d, std::numbers::inv_pi), hn::Set(d, turn));
   const auto rounded = hn::Add(halves, rounder);
   const auto n = hn::Sub(hn::Sub(rounded, rounder), hn::Set(d, turn));
-  // The first part of pi is short, so that its product is exact.
+  // The high part of pi has few significant bits, so that its product with n is exact.
   auto r = hn::NegMulAdd(n, hn::Set(d, 0x1.921fb544p+1), x);
   r = hn::NegMulAdd(n, hn::Set(d, 0x1.0b4611a626331p-33), r);
   const auto series = Polynomial(d, hn::Mul(r, r), 1.0f / 6227020800, -1.0f / 39916800,

@@ -6,8 +6,8 @@
 
 namespace onnxd::simd {
 
-// A rectangle of a broadcast operation. The output is dense, and may be the very memory of an
-// operand that is dense too.
+// A 2-D block of a broadcast operation. The output is dense, and may alias an operand that is also
+// dense.
 struct ElementBlock {
   // Element (row, column) is at data + row * row_stride + column * step, where step is 0 or 1.
   struct Operand {
@@ -39,8 +39,8 @@ void Binary(BinaryKind kind, const ElementBlock& block);
 enum class Comparison : uint8_t { kEqual, kLess, kLessOrEqual, kGreater, kGreaterOrEqual };
 void Compare(Comparison comparison, const ElementBlock& block);
 
-// Operand 0 is bool, and chooses operand 1 where it is true, and else operand 2. Those are of any
-// type of four bytes.
+// Where: operand 0 is bool, and selects operand 1 if true and operand 2 if false. Operands 1 and 2
+// may have any 4-byte type.
 void Select(const ElementBlock& block);
 
 // The functions that are not activations of activation.h.

@@ -1,4 +1,4 @@
-// What recurrent layers do to one sample between their GEMMs.
+// The elementwise gate arithmetic of recurrent layers, applied to one sample between GEMMs.
 #pragma once
 
 #include <array>
@@ -8,7 +8,7 @@
 
 namespace onnxd::simd {
 
-// One of the functions that ONNX lets a gate have.
+// One of the gate activations that ONNX allows.
 struct GateFunction {
   enum class Kind : uint8_t {
     kActivation,
@@ -23,7 +23,7 @@ struct GateFunction {
   void Apply(float* values, int64_t count) const;
 
   Kind kind = Kind::kActivation;
-  // Its alpha and beta serve the other kinds too.
+  // The other kinds also keep their alpha and beta here.
   Activation activation;
 };
 
@@ -35,16 +35,16 @@ struct RecurrentCell {
   // `peepholes` may be null.
   void StepLstm(float* gates, const float* peepholes, float* c, float* h) const;
 
-  // Activates the update and reset gates, and gives `state` times the reset gate. The two may be
-  // the same array.
+  // Activates the update and reset gates, and writes `state` times the reset gate to `reset_state`.
+  // `state` and `reset_state` may be the same array.
   void ResetGru(float* gates, const float* state, float* reset_state) const;
-  // `recurrence` is the state's share of the candidate.
+  // `recurrence` is the hidden state's contribution to the candidate.
   void StepGru(float* gates, const float* recurrence, float* h) const;
 
   int64_t size = 0;
   // f, g and h of the specification.
   std::array<GateFunction, 3> functions;
-  // Bounds the gates' sums.
+  // The clip threshold for the gates' pre-activations.
   float clip = Activation::kInfinity;
   bool couples_input_and_forget = false;
 

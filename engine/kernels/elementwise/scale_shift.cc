@@ -33,7 +33,8 @@ HWY_INLINE void ScaleShiftRun(const float* in, int64_t count, const float* scale
   if (activation.needs_sweep()) Activate(activation, out, count, out);
 }
 
-// A run is all the channels if they are innermost, and otherwise all of one channel.
+// A run is a contiguous range: all the channels if they are innermost, and otherwise one channel's
+// elements.
 void ScaleShiftRuns(const float* in, AxisSplit split, const float* scale, const float* shift,
                     const Activation& activation, float* out, int64_t begin, int64_t end) {
   for (int64_t run = begin; run < end; ++run) {

@@ -1,4 +1,4 @@
-// Cuts a GEMM into tasks, and each task into blocks that stay in cache.
+// Partitions a GEMM into tasks, and each task into blocks that stay in cache.
 #include "engine/kernels/gemm/gemm.h"
 
 #include <algorithm>
@@ -17,10 +17,10 @@ namespace {
 
 // The multiplications between two checks for an interruption: some tens of milliseconds.
 constexpr double kMaxUncheckedWork = 1 << 30;
-// The same in floats packed.
+// The number of floats packed between two such checks.
 constexpr int64_t kMaxUncheckedFloats = 1 << 24;
 
-// The largest multiple of `unit` that cuts `count` into even parts of about `most`.
+// The largest multiple of `unit` that splits `count` into even parts of about `most`.
 int64_t EvenStep(int64_t count, int64_t most, int64_t unit) {
   if (count <= most) return count;
   return RoundUp(CeilDiv(count, CeilDiv(count, std::max(most, unit))), unit);
@@ -46,7 +46,7 @@ GemmArgs SliceOfK(const GemmArgs& args, int64_t first, int64_t count) {
   return slice;
 }
 
-// What the length of a slice of K must be a multiple of.
+// The length of a slice of K must be a multiple of this value.
 int64_t UnitOfK(const GemmArgs& args) {
   return args.segments.size() <= 1 ? 16 : args.b.k / std::ssize(args.segments);
 }
@@ -190,7 +190,8 @@ void Gemm(const GemmArgs& args, Parallel& parallel) {
   const GemmPartition partition(
       {args.rows, args.b.k, args.b.columns, TileRows(), PanelWidth(), CacheFloats()},
       parallel.workers());
-  // Each range may be too short to check for itself, while their sum is long.
+  // Each range may be too short to check for interruption itself, even though the whole GEMM is
+  // long.
   const bool is_long = static_cast<double>(args.rows) * args.b.columns * args.b.k > 1 << 26;
   ForShares(parallel, partition.items(), partition.grain, [&](int64_t begin, int64_t end, int) {
     while (begin < end && !(is_long && parallel.Interrupted())) {

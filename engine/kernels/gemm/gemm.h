@@ -15,11 +15,11 @@
 namespace onnxd::simd {
 
 // How many columns of B make a panel, and how many rows of A are multiplied at once. Both depend on
-// the SIMD target, so packed data is good only for the target that packed it.
+// the SIMD target, so packed data is valid only for the target that packed it.
 int64_t PanelWidth();
 int64_t TileRows();
 
-// B as it lies in memory: element (i, j) is data[i * k_stride + j * column_stride]. Packing is
+// Unpacked B: element (i, j) is data[i * k_stride + j * column_stride]. Packing is
 // fast when either stride is 1.
 struct MatrixB {
   const float* data;
@@ -29,7 +29,7 @@ struct MatrixB {
   int64_t column_stride;
 };
 
-// B in panels, each [K, PanelWidth()], the last one padded with zeros. It owns nothing.
+// B in panels, each [K, PanelWidth()], the last one padded with zeros. A non-owning view.
 struct PackedB {
   // `first` must be a multiple of PanelWidth().
   PackedB Columns(int64_t first, int64_t count) const {
@@ -45,10 +45,11 @@ struct PackedB {
   int64_t panel_stride = 0;
 };
 
-// The floats that PackB writes, rounded up so that what follows them stays aligned.
+// The number of floats that PackB writes, rounded up so that what follows them stays aligned.
 int64_t PackedSize(int64_t k, int64_t columns);
 
-// Zeroes what that rounding adds. PackB leaves it unwritten, and ShareWeights would compare it.
+// Zeroes the alignment padding that PackedSize adds. PackB leaves it unwritten, and ShareWeights
+// would compare it.
 void ZeroPackedTail(int64_t k, int64_t columns, float* memory);
 
 // `memory` has PackedSize floats, and is best aligned to kAlignment.
@@ -56,7 +57,8 @@ PackedB PackB(const MatrixB& b, float* memory);
 // Stops early once the run is interrupted.
 PackedB PackB(const MatrixB& b, float* memory, Parallel& parallel);
 
-// A constant B with memory of its own. Copies share it. During a load, so do all equal matrices.
+// A packed constant B that owns its memory. Copies share that memory, as do all equal matrices
+// packed during a load.
 struct PackedWeights : PackedB {
   static absl::StatusOr<PackedWeights> Pack(const MatrixB& b);
 
@@ -65,7 +67,7 @@ struct PackedWeights : PackedB {
 
 struct Epilogue {
   float alpha = 1;
-  // One for each column, or null.
+  // One bias per column, or null.
   const float* bias = nullptr;
   // [rows, columns], or null. It may be C itself, to accumulate.
   const float* residual = nullptr;
@@ -84,19 +86,22 @@ struct GemmArgs {
   Epilogue epilogue;
 
   // For convolutions, whose A is never stored as a matrix. If given, row i starts at
-  // a + row_offsets[i], and is made of equally long pieces at `segments` from that start.
+  // a + row_offsets[i], and consists of equal-length segments, at the offsets in `segments` from
+  // that start.
   const int64_t* row_offsets = nullptr;
   std::span<const int64_t> segments;
 
-  // The panel that the caller will use next, if it does not follow the last of B. Only a hint.
+  // The panel that the caller will use next, if it does not follow the last of B. Only a prefetch
+  // hint.
   const float* next_b = nullptr;
 
-  // The same GEMM for some of the rows, or some of the columns (from a whole panel on).
+  // The same GEMM restricted to a range of rows, or to a range of columns that starts on a panel
+  // boundary.
   GemmArgs Rows(int64_t first, int64_t count) const;
   GemmArgs Columns(int64_t first, int64_t count) const;
 };
 
-// On the calling thread, for use inside a task. Neither form needs scratch memory.
+// Runs on the calling thread, for use inside a task. Neither overload needs scratch memory.
 void Gemm(const GemmArgs& args);
 // Small GEMMs stay on the calling thread. Large ones stop early once the run is interrupted.
 void Gemm(const GemmArgs& args, Parallel& parallel);

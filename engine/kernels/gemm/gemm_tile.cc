@@ -23,16 +23,17 @@ using D = hn::ScalableTag<float>;
 using V = hn::Vec<D>;
 constexpr int64_t kLanes = hn::MaxLanes(D());
 constexpr int64_t kWidth = 2 * kLanes;
-// Twelve sums fill 16 registers. With 32 the limit is the row pointers, and 16 sums hide latency.
+// With 16 vector registers, 12 accumulators fill them. With 32, the row pointers are the limit, and
+// 16 accumulators are enough to hide latency.
 constexpr int kMaxRows = HWY_TARGET <= HWY_AVX3 || HWY_ARCH_ARM_A64 ? 8 : 6;
 
 int64_t GetPanelWidth() { return kWidth; }
 int64_t GetTileRows() { return kMaxRows; }
 
-// Tiles that follow one another, down a panel or along some rows. Kernels read it from memory as
-// they go, which leaves every register to the inner loop.
+// A sequence of tiles, down one panel or across one group of rows. Kernels read this struct from
+// memory as they go, which leaves every register to the inner loop.
 struct TileRun {
-  // What the tiles of a block share.
+  // Fields common to all tiles of a block.
   const int64_t* segments;
   const int64_t* segments_end;
   int64_t segment_length;
@@ -51,7 +52,7 @@ struct TileRun {
   // Less than the tile's width only in the last panel.
   int64_t columns;
 
-  // From one tile to the next.
+  // The increments from one tile to the next.
   int64_t row_step;
   int64_t column_step;
 
@@ -65,7 +66,8 @@ struct TileRun {
 // `columns` is a multiple of kWidth.
 HWY_INLINE void Advance(TileRun& run, int64_t rows, int64_t columns) {
   run.rows += rows;
-  asm("" : "+m"(run.rows));  // Otherwise GCC does this and the next line in a vector, slowly.
+  asm(""
+      : "+m"(run.rows));  // Stops GCC from vectorizing this update and the next, which is slower.
   run.b += (columns >> std::countr_zero(uint64_t{kWidth})) * run.panel_stride;
   run.c += rows * run.c_stride + columns;
   Epilogue& epilogue = run.epilogue;
@@ -73,7 +75,7 @@ HWY_INLINE void Advance(TileRun& run, int64_t rows, int64_t columns) {
   if (epilogue.residual != nullptr) epilogue.residual += rows * epilogue.residual_stride + columns;
 }
 
-// Memory serves several streams faster than one. A tall tile has few loads to spare for them.
+// Memory serves several streams faster than one. A tall tile has few loads to spare for prefetches.
 constexpr int Streams(int64_t rows) { return rows < kMaxRows ? 4 : 2; }
 
 // A wider panel uses up more cache lines in each step.
@@ -126,7 +128,7 @@ HWY_INLINE void Finish(V (&sums)[kRows][kVectors], const TileRun& run) {
                     HWY_ATTR { hn::StoreU(sum, d, c + r * stride + v * kLanes); });
 }
 
-// Finish, for a tile with fewer columns than its vectors hold. `sums` is [rows, kWidth].
+// Like Finish, for a tile with fewer columns than its vectors hold. `sums` is [rows, kWidth].
 HWY_NOINLINE void FinishNarrow(const float* sums, int rows, const TileRun& run) {
   const D d;
   const Epilogue& epilogue = run.epilogue;
@@ -173,7 +175,8 @@ HWY_INLINE void Accumulate(V (&sums)[kRows][kVectors], const char* const (&rows)
     const V a = hn::Set(d, *reinterpret_cast<const float*>(rows[r] + at));
     ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
 #if HWY_TARGET <= HWY_AVX2
-      // Left to choose among the three forms, GCC moves sums between registers.
+      // Inline assembly, because GCC moves accumulators between registers when it may choose among
+      // the three FMA forms.
       asm volatile("vfmadd231ps %2, %1, %0"
                    : "+v"(sums[r][v].raw)
                    : "v"(a.raw), "v"(weights[v].raw));
@@ -195,7 +198,7 @@ template <int kRows, int kVectors>
 HWY_NOINLINE void MultiplyTiles(TileRun& run, int64_t tiles) {
   const D d;
   for (; tiles > 0; --tiles) {
-    // Nothing of `run` is worth a register or a copy on the stack.
+    // A compiler barrier: no field of `run` is worth a register or a copy on the stack.
     asm volatile("" ::: "memory");
     if constexpr (kVectors == 2) {
       if (run.epilogue.residual != nullptr) {
@@ -232,7 +235,7 @@ HWY_NOINLINE void MultiplyTiles(TileRun& run, int64_t tiles) {
         ONNXD_UNROLLED for (int i = 0; i < 4; ++i) {
           Accumulate(sums, rows, k + i * kFloat, b + i * kWidth, run.panel_stride);
         }
-        // Otherwise GCC works out again, after the loop, where these have got to.
+        // Otherwise GCC recomputes the final values of these variables after the loop.
         asm("" : "+r"(k), "+r"(b), "+r"(fetch));
       }
       ONNXD_ROLLED for (; k < end; k += kFloat, b += kWidth) {
@@ -269,8 +272,8 @@ TileKernel KernelFor(int64_t rows, int64_t columns) {
   return (columns <= kLanes ? kHalfKernels : kWholeKernels)[rows - 1];
 }
 
-// The next `tiles` tiles, of `rows` rows each, prefetch `bytes` bytes from `from` on, for each step
-// along K. Returns where that ends.
+// Makes the next `tiles` tiles, of `rows` rows each, prefetch `bytes` bytes per step along K,
+// starting at `from`. Returns the end of the prefetched range.
 const char* PlanPrefetch(TileRun& run, const void* from, int64_t bytes, int64_t k_count,
                          int64_t rows, int64_t tiles) {
   run.fetch = static_cast<const char*>(from);
@@ -311,7 +314,8 @@ void RunRowsOutermost(const GemmArgs& args, TileRun& run) {
 void RunPanelsOutermost(const GemmArgs& args, TileRun& run) {
   const RowTiles tiles(args.rows, kMaxRows);
   int64_t column = 0;
-  // One or two rows have too few sums to keep the multipliers busy, so they take several panels.
+  // One or two rows have too few accumulators to keep the FMA units busy, so they process several
+  // panels at once.
   const auto take_panels = [&](int64_t panels, TileKernel kernel) {
     run.row_step = 0;
     run.column_step = panels * kWidth;

@@ -9,11 +9,11 @@ namespace onnxd::simd {
 
 inline constexpr int64_t kMaxBlockRows = 384;
 
-// A part of the GEMM that stays in cache. Its `segments` are never empty.
+// A cache-sized block of the GEMM. `args.segments` must not be empty.
 struct GemmBlock {
   const GemmArgs& args;
-  // With many rows or a small B, a few rows meet every panel before the next rows are read.
-  // Otherwise each panel meets every row while the next panel is fetched.
+  // The loop order. True, for many rows or a small B: each row tile of A is multiplied by all
+  // panels of B. False: each panel is multiplied by all rows, while the next panel is prefetched.
   bool rows_outermost;
 };
 

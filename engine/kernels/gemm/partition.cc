@@ -8,7 +8,7 @@
 namespace onnxd::simd {
 namespace {
 
-// The multiplications of the smallest task: a few microseconds.
+// The number of multiplications in the smallest task: a few microseconds.
 constexpr double kMinTaskWork = 1 << 17;
 
 // Reading a weight costs as much as using it for a few rows.
@@ -18,7 +18,7 @@ double WorkOf(int64_t rows, int64_t k, int64_t columns) {
 
 // The time of the busiest thread for each step along K, in multiplications.
 double BlockCost(GemmAxis main, GemmAxis other, int64_t bands, int64_t threads) {
-  // Fetching an element of A or B from a shared cache takes as long as about 8 multiplications.
+  // Loading an element of A or B from a shared cache takes as long as about 8 multiplications.
   constexpr double kFetchCost = 8;
   const auto extent = [](GemmAxis axis, int64_t parts) {
     return static_cast<double>(std::min(axis.size, CeilDiv(axis.units(), parts) * axis.unit));
@@ -36,8 +36,8 @@ int64_t GemmAxis::Start(int64_t part, int64_t parts) const {
 
 int64_t ChooseBands(GemmAxis main, GemmAxis other, int64_t threads) {
   if (threads <= 2) return 1;
-  // Without bands a thread finds its part of the last node's output in its own cache, so they must
-  // save at least an eighth.
+  // Without bands a thread finds its part of the previous node's output in its own cache, so bands
+  // must cut the cost by at least 1/8.
   double best_cost = BlockCost(main, other, 1, threads) * 7 / 8;
   int64_t best = 1;
   const int64_t most = std::min(threads, other.units());
@@ -60,8 +60,9 @@ bool IsWorthSplitting(int64_t rows, int64_t k, int64_t columns) {
 
 GemmPartition::GemmPartition(const Sizes& sizes, int workers) {
   const double tasks = std::max(WorkOf(sizes.rows, sizes.k, sizes.columns) / kMinTaskWork, 1.0);
-  // Every task reads the whole of the operand that is not cut. Rows that a worker wrote itself are
-  // the cheaper to read, as long as they are enough to hide the fetching of B.
+  // Every task reads all of the operand that is not partitioned. Splitting by rows is cheaper,
+  // since a worker reads rows that it wrote itself, provided there are enough rows to hide the
+  // latency of loading B.
   const int64_t enough_rows = 8 * sizes.tile_rows;
   by_rows = sizes.rows >= std::min(sizes.columns, enough_rows * workers);
   const GemmAxis rows = {sizes.rows, sizes.tile_rows};
@@ -74,7 +75,8 @@ GemmPartition::GemmPartition(const Sizes& sizes, int workers) {
   const bool b_stays_cached = sizes.columns * sizes.k <= sizes.cache_floats / 2;
   const int64_t least_for_b = by_rows && !b_stays_cached ? enough_rows / main.unit : 1;
   const auto smallest_task = static_cast<int64_t>(std::ceil(static_cast<double>(items()) / tasks));
-  // A thread's share is cut further only into ranges that are long beside the cost of taking one.
+  // A thread's slice is subdivided only into ranges that are long compared with the cost of
+  // claiming one.
   const int64_t whole_share = std::max(smallest_task, items() / workers);
   grain = std::min(std::max(8 * smallest_task, least_for_b), whole_share);
 }

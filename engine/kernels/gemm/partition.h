@@ -5,19 +5,20 @@
 
 namespace onnxd::simd {
 
-// The rows or the columns of C, which may be cut at multiples of `unit`.
+// The rows or the columns of C, which may be split at multiples of `unit`.
 struct GemmAxis {
   int64_t units() const { return (size + unit - 1) / unit; }
-  // Where part `part` of `parts` nearly equal ones starts. Part `parts` starts at `size`.
+  // The start of part `part` when the axis is split into `parts` nearly equal parts. Part `parts`
+  // starts at `size`.
   int64_t Start(int64_t part, int64_t parts) const;
 
   int64_t size;
   int64_t unit;
 };
 
-// Threads share out the `main` axis. This returns into how many bands to cut the `other` one as
-// well: more than 1 if the main axis is too short for them all, or if squarer blocks would save
-// much of the reading of A and B. With 1 or 2 threads it is 1. Both axes are not empty.
+// The `main` axis is split across threads. Returns the number of bands to split the `other` axis
+// into as well: more than 1 if the main axis is too short to occupy every thread, or if squarer
+// blocks would save many reads of A and B. Returns 1 for 1 or 2 threads. Neither axis may be empty.
 int64_t ChooseBands(GemmAxis main, GemmAxis other, int64_t threads);
 
 struct GemmBlockRange {
@@ -34,13 +35,13 @@ struct GemmPartition {
     int64_t rows;
     int64_t k;
     int64_t columns;
-    // Of the machine: TileRows(), PanelWidth() and CacheFloats().
+    // Hardware parameters: TileRows(), PanelWidth() and CacheFloats().
     int64_t tile_rows;
     int64_t panel_width;
     int64_t cache_floats;
   };
 
-  // C is not empty.
+  // C must not be empty.
   GemmPartition(const Sizes& sizes, int workers);
 
   int64_t items() const { return bands * main.units(); }
@@ -54,7 +55,7 @@ struct GemmPartition {
   GemmAxis main;
   GemmAxis other;
   int64_t bands;
-  // The fewest items that are worth a range of their own.
+  // The minimum number of items per range.
   int64_t grain;
 };
 

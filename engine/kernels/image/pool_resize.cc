@@ -23,14 +23,14 @@ struct SourceLine {
   float weight;
 };
 
-// A run of output pixels along the last axis.
+// A contiguous range of output pixels along the last axis.
 struct PixelRun {
   std::span<const SourceLine> lines;
   std::span<const PixelWindow> windows;
   int64_t step;
   int64_t channels;
   const float* bias;
-  // The output holds the result of earlier lines.
+  // True if the output already holds the partial result of earlier lines.
   bool resume;
 };
 
@@ -42,7 +42,7 @@ namespace onnxd::simd::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 namespace {
 
-// Channels [first, first + kVectors * lanes) of one pixel.
+// Computes channels [first, first + kVectors * lanes) of one pixel.
 template <bool kMax, int kVectors, class D, typename T>
 HWY_INLINE void CombineChannels(D d, const PixelRun& run, const PixelWindow& window, const T* in,
                                 int64_t first, T* out) {
@@ -137,7 +137,7 @@ namespace {
 
 constexpr int kLinesAtOnce = 64;
 
-// Pixels [first, first + count) of output line `line`, counted over all the images.
+// Computes pixels [first, first + count) of output line `line`, counted over all the images.
 void ComputePartOfLine(const PoolResize& args, int64_t line, int64_t first, int64_t count,
                        const void* in, void* out) {
   const size_t outer_axes = args.axes.size() - 1;

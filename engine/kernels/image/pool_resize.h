@@ -1,6 +1,6 @@
-// Makes each pixel of a channels-last image from a window of pixels of another: their largest
-// value, or a weighted sum. Pooling, resizing and the overlap of a transposed convolution are all
-// this.
+// Computes each pixel of a channels-last image as the maximum or a weighted sum of a window of
+// input pixels. Pooling, resizing and the col2im step of a transposed convolution all use this
+// kernel.
 #pragma once
 
 #include <cstdint>
@@ -24,7 +24,7 @@ struct PixelWindow {
 struct PoolResizeAxis {
   // One for each output position.
   std::span<const PixelWindow> windows;
-  // From one pixel of a window to the next.
+  // The stride between the pixels of a window.
   int64_t step = 0;
 };
 
@@ -36,11 +36,11 @@ struct PoolResize {
   DType dtype = DType::kFloat32;
   int64_t images = 1;
   int64_t image_stride = 0;
-  // At least one.
+  // There must be at least one axis.
   std::span<const PoolResizeAxis> axes;
   int64_t channels = 1;
 
-  // For sums.
+  // Used only for weighted sums.
   const float* bias = nullptr;
   Activation activation;
 };

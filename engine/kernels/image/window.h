@@ -40,7 +40,7 @@ struct WindowAxis {
 
 using WindowAxes = absl::InlinedVector<WindowAxis, 3>;
 
-// Of one field over all the axes.
+// The product of one field over all the axes.
 inline int64_t Product(const WindowAxes& axes, int64_t WindowAxis::* field) {
   int64_t product = 1;
   for (const WindowAxis& axis : axes) product *= axis.*field;

@@ -6,7 +6,7 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "engine/kernels/int8/depthwise.cc"
 #include "hwy/foreach_target.h"
-// After foreach_target.h.
+// Must be included after foreach_target.h.
 #include "engine/kernels/common/registers.h"
 #include "engine/kernels/int8/panel-inl.h"
 
@@ -18,8 +18,8 @@ using namespace int8;
 
 constexpr hn::Rebind<uint8_t, decltype(kInts)> kFewBytes;
 
-// The weights are int32, [K, columns padded to whole strips]. `load` gives the lanes of one
-// vector from as many 8-bit values.
+// The weights are int32, [K, columns padded to whole strips]. `load` upcasts 8-bit values to fill
+// the lanes of one vector.
 template <int kVectors, typename Load>
 HWY_INLINE void SumChannels(const Int8Block& block, int64_t column, int32_t* sums, Load load) {
   const PackedInt8& b = *block.args.b;

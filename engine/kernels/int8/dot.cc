@@ -1,5 +1,6 @@
-// The int8 GEMM on CPUs with VNNI, which adds four products straight into 32 bits. The
-// instruction is written out, because it comes and goes apart from Highway's targets.
+// The int8 GEMM on CPUs with VNNI, which adds four products straight into 32 bits. It uses inline
+// assembly because VNNI is independent of the Highway target: an AVX2 or AVX-512 CPU may or may not
+// have it.
 #include <array>
 #include <utility>
 
@@ -37,7 +38,7 @@ HWY_INLINE void AddDots(Bytes x, Weights weights, Ints& sums) {
 }
 #endif
 
-// A tile's sums take three quarters of the registers.
+// The accumulators take three quarters of the registers.
 constexpr int kMostRows = 6;
 constexpr int kMostPanels = HWY_TARGET <= HWY_AVX3 ? 2 : 1;
 
@@ -46,7 +47,7 @@ struct DotTile {
   int64_t a_stride;
   const int8_t* weights;
   int64_t quads;
-  // Each step fetches a little of the next panel.
+  // Each step prefetches a little of the next panel.
   const int8_t* ahead;
   int64_t ahead_step;
   int32_t* out;

@@ -12,15 +12,15 @@ namespace {
 
 // The multiplications between two checks for an interruption: some tens of milliseconds at most.
 constexpr int64_t kMaxUncheckedWork = int64_t{1} << 30;
-// A smaller GEMM never checks.
+// A smaller GEMM never checks for interruption.
 constexpr double kMinCheckedWork = 1e8;
 
-// An odd number of cache lines, so that the rows of a block do not compete for the same sets.
+// An odd number of cache lines, so that the rows of a block do not compete for the same cache sets.
 int64_t StagedStride(int64_t a_width) {
   return (CeilDiv(a_width + kInt8StripColumns, kAlignment) | 1) * kAlignment;
 }
 
-// A block of A takes up to half of the second-level cache.
+// A block of A takes up to half of the L2 cache.
 int64_t MaxBlockRows(int64_t a_width) {
   const int64_t fitting = CacheFloats() * int64_t{sizeof(float)} / 2 / StagedStride(a_width);
   return std::clamp(fitting / kInt8TileRows * kInt8TileRows, kInt8TileRows, kInt8MaxBlockRows);
@@ -30,13 +30,13 @@ Int8GemmShape ShapeOf(const Int8GemmArgs& args) {
   return {args.rows, args.b->k, args.b->columns, args.b->depthwise};
 }
 
-// One thread's copy of a block's rows.
+// The size of one thread's copy of a block's rows.
 int64_t StagedBytes(const Int8GemmShape& shape) {
   const int64_t width = shape.a_width();
   return std::min(MaxBlockRows(width), RoundUp(shape.rows, kInt8TileRows)) * StagedStride(width);
 }
 
-// That copy, followed by space for its high bits.
+// The size of that staged copy, plus space for its high bits.
 int64_t ThreadBytes(const Int8GemmShape& shape) {
   return StagedBytes(shape) * (1 + sizeof(HighBits) / 4);
 }
@@ -167,7 +167,8 @@ void Int8Gemm(const Int8GemmArgs& args, std::byte* scratch, Parallel& parallel) 
   };
   if (partition.threads == 1) return Serial().For(partition.tasks(), multiply);
   if (partition.threads == parallel.workers()) return parallel.For(partition.tasks(), multiply);
-  // Any worker may turn up, so the slots belong to tasks that each take blocks until none is left.
+  // Any worker may pick up a task, so scratch slots belong to tasks, not workers. Each task claims
+  // blocks until none is left.
   std::atomic<int64_t> next = 0;
   parallel.For(partition.threads, [&](int64_t slot, int) {
     for (int64_t task = next++; task < partition.tasks(); task = next++) multiply(task, slot);

@@ -1,16 +1,18 @@
 // The exact GEMM of two int8 or uint8 matrices, with their zero points subtracted. Its epilogue
 // stores the int32 sums, scales them to float32, or requantizes them.
 //
-// B is cut into "quads": four consecutive rows of a panel of columns. VNNI multiplies a quad
+// B is split into "quads": four consecutive rows of a panel of columns. VNNI multiplies a quad
 // exactly, in one step. Without it, x86 is fastest with an instruction that adds neighbouring
-// products in 16 bits and saturates. That is used only where the weights prove that it cannot:
+// products in 16 bits and saturates. That instruction is used only where the weights rule out
+// saturation:
 //  - In each 16-bit lane, the positive weights may add up to 128 and the negative ones to -128,
 //    since 255 * 128 fits. A quad that breaks the bound is stored as two quads of half the size.
 //  - Two or four quads that keep the bound together are added in 16 bits and upcast once, which
 //    saves a quarter or more of the multiplications. Packing looks for such pairs and fours.
 //
 // After a ReLU few activations reach 128. It then pays to split A instead of B: without their high
-// bits the bound is twice as wide, so nearly all quads join, and the few high bits are added apart.
+// bits the bound is twice as wide, so nearly all quads can be grouped, and the few high bits are
+// added separately.
 #pragma once
 
 #include <cstdint>
@@ -37,10 +39,11 @@ struct Int8Matrix {
   int64_t column_stride;
 };
 
-// What A is likely to hold, as uint8. It affects only the speed.
+// A hint about the range of A's values, as uint8. It affects only the speed.
 enum class Int8Spread : uint8_t { kAny, kMostlySmall };
 
-// Four products at a time into 32 bits, which needs VNNI, or two at a time into 16.
+// kDots sums four products at a time into 32 bits, which needs VNNI. kPairs sums two at a time into
+// 16 bits.
 enum class Int8Method : uint8_t { kDots, kPairs };
 
 Int8Method FastestInt8Method();
@@ -51,11 +54,11 @@ struct PackedInt8 {
   static absl::StatusOr<PackedInt8> Pack(const Int8Matrix& b, Int8Spread a = Int8Spread::kAny,
                                          Int8Method method = FastestInt8Method());
   // For depthwise convolution: a row of A is then K pixels, which `locate` finds, and each
-  // column of B meets only the same channel of those.
+  // column of B is multiplied only by the matching channel of those pixels.
   static absl::StatusOr<PackedInt8> PackDepthwise(const Int8Matrix& b);
 
-  // A run of quads: first the fours, then the pairs, then those that stand alone. For
-  // Int8Method::kDots they all stand alone, in order.
+  // A contiguous range of quads: first the groups of four, then the pairs, then the single quads.
+  // For Int8Method::kDots all quads are single, in order.
   struct Panel {
     int64_t quads() const { return 4 * fours + 2 * pairs + singles; }
 
@@ -70,18 +73,19 @@ struct PackedInt8 {
   bool was_signed = true;
   bool depthwise = false;
   Int8Method method = Int8Method::kPairs;
-  // Whether the quads need A's high bits taken out.
+  // Whether the quads require A's high bits to be split off.
   bool splits_a = false;
   std::vector<Panel> panels;
   SharedWeights weights;
   // For each quad, as uint32: the row of B at which it starts.
   SharedWeights quad_rows;
-  // If `splits_a`, each panel has one quad for every four rows. This is where, as uint32.
+  // If `splits_a`, each panel has one quad for every four rows. This table gives the position of
+  // each such quad, as uint32.
   SharedWeights quad_places;
   std::vector<int32_t> column_sums;
 };
 
-// One value for each column, one for all of them, or none.
+// One value per column, a single value for all columns, or empty.
 template <typename T>
 struct PerColumn {
   const T* data = nullptr;
@@ -95,9 +99,9 @@ struct Int8Epilogue {
   PerColumn<int32_t> int_bias;
   PerColumn<float> b_scales;
   PerColumn<float> bias;
-  // For int8 and uint8, only a clamp.
+  // For int8 and uint8 outputs, this must be a clamp.
   Activation activation;
-  // For int8 and uint8.
+  // The output's quantization, for int8 and uint8.
   Int8Quantization output;
 
   // Laid out like C: float32 for a float32 C, and otherwise 8-bit. In that case the GEMM's result
@@ -120,7 +124,7 @@ struct Int8GemmArgs {
   Int8Quantization a_quantization;
 
   const PackedInt8* b = nullptr;
-  // Of B's own type.
+  // B's zero points, in B's own element type.
   PerColumn<uint8_t> b_zeros;
 
   void* c = nullptr;
@@ -131,7 +135,8 @@ struct Int8GemmArgs {
 inline constexpr int64_t kGatherSlack = 32;
 
 struct Int8GemmShape {
-  // The bytes that a row of A takes while it is multiplied. Depthwise, it is a list of addresses.
+  // The bytes that a row of A takes while it is multiplied. For a depthwise B, the row is a list of
+  // addresses.
   int64_t a_width() const { return depthwise ? k * int64_t{sizeof(uint8_t*)} : k; }
 
   int64_t rows;
@@ -140,7 +145,8 @@ struct Int8GemmShape {
   bool depthwise = false;
 };
 
-// Also enough for fewer rows or columns. Only the threads that would have work count.
+// The scratch size, which is also enough for fewer rows or columns. Only threads that would have
+// work are counted.
 int64_t Int8GemmScratchBytes(const Int8GemmShape& shape, int workers);
 
 // Sums wrap around at 32 bits. Large GEMMs stop early once the run is interrupted.

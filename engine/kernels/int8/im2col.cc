@@ -25,18 +25,19 @@ int64_t InputLine(const WindowAxes& axes, int64_t line, int64_t tap) {
   return input + line * weight;
 }
 
-// Copies `count` runs in whole steps, since short runs are too many for a call each.
+// Copies `count` contiguous ranges in fixed-size steps, since a memcpy call for each short range
+// would cost too much.
 void CopyRuns(const uint8_t* from, int64_t from_stride, int64_t bytes, int64_t count, uint8_t* to,
               int64_t to_stride) {
   for (int64_t i = 0; i < count; ++i, from += from_stride, to += to_stride) {
     for (int64_t done = 0; done < bytes; done += kGatherSlack) {
       std::memcpy(to + done, from + done, kGatherSlack);
-      asm("");  // Keeps the loop from becoming a call.
+      asm("");  // Keeps the loop from becoming a memcpy call.
     }
   }
 }
 
-// The taps along the last axis, for `count` neighbouring output pixels of one line.
+// Gathers the taps along the last axis for `count` neighbouring output pixels of one line.
 void GatherAlongLine(const Int8Images images, const WindowAxis axis, const uint8_t* line,
                      int64_t first, int64_t count, uint8_t* to, int64_t stride) {
   const int64_t channels = images.channels;
@@ -50,7 +51,7 @@ void GatherAlongLine(const Int8Images images, const WindowAxis axis, const uint8
     const uint8_t* from = taps.count == 0 ? nullptr : line + at * images.pixel_stride;
     const int64_t runs = dense ? std::min<int64_t>(taps.count, 1) : taps.count;
     const int64_t bytes = dense ? taps.count * channels : channels;
-    // How many pixels from this one on meet no padding, and can safely be read in whole steps.
+    // How many pixels from this one on touch no padding, and can safely be read in whole steps.
     int64_t inner = 0;
     if (taps.count == axis.kernel) {
       const int64_t room = images.end - from - axis.span() * images.pixel_stride - kGatherSlack;
@@ -72,8 +73,9 @@ void GatherAlongLine(const Int8Images images, const WindowAxis axis, const uint8
   }
 }
 
-// Cuts `count` output pixels from `first` on into runs along the last axis. Calls `visit` for each
-// run and each tap of the other axes, with the input line that they read, or null for padding.
+// Splits `count` output pixels from `first` on into contiguous ranges along the last axis. Calls
+// `visit` for each range and each tap of the other axes, with the input line that they read, or
+// null for padding.
 template <typename Visit>
 void ForLines(const Int8Images& images, const WindowAxes& axes, int64_t first, int64_t count,
               Visit visit) {

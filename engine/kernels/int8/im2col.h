@@ -8,14 +8,14 @@
 
 namespace onnxd::simd {
 
-// Channels-last images, of which a run of `channels` in each pixel is read.
+// Channels-last images, of which `channels` consecutive channels of each pixel are read.
 struct Int8Images {
   const uint8_t* data;
   // The end of the whole array.
   const uint8_t* end;
   int64_t pixel_stride;
   int64_t channels;
-  // What the padding holds.
+  // The padding value.
   uint8_t zero;
 };
 
@@ -24,8 +24,8 @@ struct Int8Images {
 void GatherPatches(const Int8Images& images, const WindowAxes& axes, int64_t first, int64_t count,
                    uint8_t* to, int64_t stride);
 
-// Copies nothing, but writes where tap t of output pixel `first + i` lies to `to[t * stride + i]`.
-// It leaves alone the places of taps that fall on padding.
+// Writes the address of tap t of output pixel `first + i` to `to[t * stride + i]`, without copying
+// pixels. Entries for taps that fall on padding are left unchanged.
 void LocatePatches(const Int8Images& images, const WindowAxes& axes, int64_t first, int64_t count,
                    const uint8_t** to, int64_t stride);
 

@@ -1,4 +1,4 @@
-// Cuts B into quads, and pairs those that cannot saturate together. See gemm.h.
+// Splits B into quads, and pairs those that cannot saturate together. See gemm.h.
 #include <algorithm>
 #include <cstring>
 #include <vector>
@@ -6,7 +6,7 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "engine/kernels/int8/pack.cc"
 #include "hwy/foreach_target.h"
-// After foreach_target.h.
+// Must be included after foreach_target.h.
 #include "engine/kernels/int8/panel-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -47,8 +47,8 @@ struct Quad {
     return {{half(0), half(1)}, static_cast<uint32_t>(row)};
   }
 
-  // For each 16-bit lane, the sum of its positive weights in one byte and that of its negative ones
-  // in the other, without sign and saturated.
+  // The quad's "load": for each 16-bit lane, the sum of its positive weights in one byte and that
+  // of its negative ones in the other, both as saturated magnitudes.
   Bytes Load(int v) const {
     const Weights zero = hn::Zero(kWeights);
     const Bytes positive = hn::BitCast(kBytes, hn::Max(weights[v], zero));
@@ -115,7 +115,8 @@ class PanelWriter {
     uint8_t loads[kQuadBytes];
   };
 
-  // Takes an earlier group of the same level into `group`, if one keeps the bound with it.
+  // Merges an earlier group of the same level into `group`, if there is one with which it still
+  // cannot saturate.
   bool Join(Group& group, int level) {
     // Looking further back finds few more partners, and scatters the reads of A.
     constexpr int64_t kWindow = 32;

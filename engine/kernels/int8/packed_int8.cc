@@ -1,4 +1,4 @@
-// Packs a whole int8 B, panel by panel (see pack.cc), and puts it in the store of weights.
+// Packs a whole int8 B, panel by panel (see pack.cc), and puts it in the shared weight store.
 #include <algorithm>
 #include <limits>
 #include <vector>
@@ -12,7 +12,7 @@
 namespace onnxd::simd {
 namespace {
 
-// The bytes of B that are worth a thread.
+// The minimum number of bytes of B per thread.
 constexpr int64_t kMinThreadBytes = 64 << 10;
 
 // Copies each panel's quads, which take `quad_bytes` each in `sparse`, to lie one after another.
@@ -60,7 +60,7 @@ absl::StatusOr<PackedInt8> PackQuads(const Int8Matrix& b, Int8Spread a, Int8Meth
   packed.panels.resize(columns.units());
 
   // A panel's length is not known before it is packed. So each thread writes its panels densely
-  // from the latest place at which they could start, and the pages that it leaves are never
+  // from their worst-case start offset, and the unused pages are never
   // touched.
   Parallel& threads = PackingScope::Threads();
   const int64_t parts =

@@ -8,7 +8,8 @@ namespace onnxd::simd {
 
 Int8Partition::Int8Partition(const Int8GemmShape& shape, int64_t max_block_rows, int workers)
     : rows{shape.rows, kInt8TileRows}, columns{shape.columns, kInt8StripColumns} {
-  // The multiplications that are worth a thread. An output's epilogue costs as much as 32 of them.
+  // The minimum number of multiplications per thread. An output's epilogue costs as much as 32 of
+  // them.
   constexpr double kMinThreadWork = 400'000;
   const double work = static_cast<double>(shape.rows) * static_cast<double>(shape.columns) *
                       static_cast<double>(shape.k + 32);
@@ -21,7 +22,7 @@ Int8Partition::Int8Partition(const Int8GemmShape& shape, int64_t max_block_rows,
     // Few rows and many columns: each thread reads only its own part of B.
     row_parts = std::max(blocks, ChooseBands(columns, rows, threads));
     column_parts = threads / row_parts;
-    // Blocks that do not divide the threads would leave many of them idle.
+    // A block count that does not divide the thread count would leave many threads idle.
     if (tasks() * 4 < int64_t{threads} * 3) column_parts = threads;
   } else {
     column_parts = ChooseBands(rows, columns, threads);

@@ -10,7 +10,7 @@ namespace onnxd::simd {
 
 // A grid of blocks, each of which is one task.
 struct Int8Partition {
-  // C is not empty. `max_block_rows` is a multiple of kInt8TileRows.
+  // C must not be empty. `max_block_rows` is a multiple of kInt8TileRows.
   Int8Partition(const Int8GemmShape& shape, int64_t max_block_rows, int workers);
 
   int64_t tasks() const { return row_parts * column_parts; }
@@ -18,8 +18,8 @@ struct Int8Partition {
 
   GemmAxis rows;
   GemmAxis columns;
-  // How many threads have enough to do. Each needs scratch memory. It never falls as rows are
-  // added.
+  // The number of threads that have enough work. Each needs scratch memory. The number never
+  // decreases as rows are added.
   int threads;
   int64_t row_parts;
   int64_t column_parts;

@@ -1,4 +1,5 @@
-// Between vectors of float32 and of int8 or uint8. Include it after hwy/foreach_target.h.
+// Conversions between vectors of float32 and of int8 or uint8. Include it after
+// hwy/foreach_target.h.
 #include <cstdint>
 
 #if defined(ONNXD_KERNELS_QUANTIZE_INL_H_) == defined(HWY_TARGET_TOGGLE)
@@ -14,7 +15,8 @@ HWY_BEFORE_NAMESPACE();
 namespace onnxd::simd::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
-// x86's Max gives its second operand for a NaN, so that NaN becomes `low`.
+// Clamps to [low, high]; NaN becomes `low`. x86's Max already returns its second operand for NaN,
+// and other targets need a select.
 template <class V>
 HWY_INLINE V ClampNumber(V x, V low, V high) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE2
@@ -24,12 +26,13 @@ HWY_INLINE V ClampNumber(V x, V low, V high) {
 #endif
 }
 
-// Adding this to a small float rounds it, ties to even, and leaves the result in the lowest bits.
+// Adding this to a float below 2^22 in magnitude rounds it, ties to even, and leaves the result in
+// the lowest bits.
 inline constexpr float kRounder = 0x1.8p23f;
 
 // One vector of 8-bit values from the four vectors of floats `part(0)` to `part(3)`, which are
-// within
-// [-zero, 255 - zero]: each is rounded, added to `zero`, and XORed with `flip`.
+// within [-zero_point, 255 - zero_point]. Each is rounded, added to `zero_point`, and XORed with
+// `sign_flip`, which is 0x80 for int8 and 0 for uint8.
 template <class Part>
 HWY_INLINE auto RoundToBytes(const Part& part, int32_t zero, uint8_t flip) {
   const hn::ScalableTag<int16_t> shorts;
@@ -45,7 +48,7 @@ HWY_INLINE auto RoundToBytes(const Part& part, int32_t zero, uint8_t flip) {
   return hn::Xor(hn::OrderedDemote2To(bytes, half(0), half(2)), hn::Set(bytes, flip));
 }
 
-// One vector of floats from as many 8-bit values, XORed with `flip`, less `zero`.
+// Returns one vector of float((byte ^ sign_flip) - zero_point).
 template <class D>
 HWY_INLINE hn::Vec<D> BytesToFloats(D d, const uint8_t* from, int32_t zero, uint8_t flip) {
   const hn::RebindToSigned<D> ints;

@@ -7,7 +7,7 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "engine/kernels/int8/quantize.cc"
 #include "hwy/foreach_target.h"
-// After foreach_target.h.
+// Must be included after foreach_target.h.
 #include "engine/kernels/int8/quantize-inl.h"
 
 HWY_BEFORE_NAMESPACE();

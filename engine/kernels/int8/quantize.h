@@ -1,4 +1,4 @@
-// Between floats and 8-bit integers, with one scale and zero point.
+// Conversion between floats and 8-bit integers, with one scale and zero point.
 #pragma once
 
 #include <cstdint>
@@ -20,9 +20,9 @@ struct Int8Quantization {
 void Quantize(const float* in, int64_t count, Int8Quantization quantization, uint8_t* out);
 void Dequantize(const uint8_t* in, int64_t count, Int8Quantization quantization, float* out);
 
-// The narrowest range that holds 0 and all the values but NaNs.
+// The narrowest range that holds 0 and all non-NaN values.
 struct ValueRange {
-  // As DynamicQuantizeLinear spreads the range over uint8.
+  // The scale and zero point that map the range onto uint8, as in DynamicQuantizeLinear.
   Int8Quantization ToQuantization() const;
 
   float low = 0;
@@ -30,8 +30,8 @@ struct ValueRange {
 };
 ValueRange RangeWithZero(const float* in, int64_t count);
 
-// Unsigned values of 2, 4 or 8 bits, packed from the lowest bits up, in blocks that each have a
-// scale and a zero point. A block's size is a multiple of 16.
+// Dequantizes unsigned values of 2, 4 or 8 bits, packed from the lowest bits up, in blocks that
+// each have a scale and a zero point. A block's size is a multiple of 16.
 void DequantizeBlocks(const uint8_t* in, int bits, int64_t blocks, int64_t block_size,
                       const float* scales, const float* zeros, float* out);
 

@@ -10,7 +10,7 @@
 #define HWY_TARGET_INCLUDE "engine/kernels/int8/tile.cc"
 #include "hwy/cache_control.h"
 #include "hwy/foreach_target.h"
-// After foreach_target.h.
+// Must be included after foreach_target.h.
 #include "engine/kernels/common/registers.h"
 #include "engine/kernels/int8/panel-inl.h"
 #include "engine/kernels/int8/quantize-inl.h"
@@ -27,7 +27,7 @@ struct PanelData {
   const uint32_t* fours_end;
   const uint32_t* pairs_end;
   const uint32_t* singles_end;
-  // Each step of a tile fetches a little of the next panel.
+  // Each step of a tile prefetches a little of the next panel.
   const int8_t* ahead;
   int64_t ahead_step;
 };
@@ -43,8 +43,9 @@ struct TileRow {
     const auto product = [](Bytes x, const int8_t* from) HWY_ATTR {
       return hn::SatWidenMulPairwiseAdd(kShorts, x, hn::Load(kWeights, from));
     };
-    // The sums, the ones and four weights leave too few of 16 registers, and GCC would keep a sum
-    // in memory. Reading one weight again for each row costs far less.
+    // The accumulators, the vector of ones and four weight vectors leave too few of the 16
+    // registers, so GCC would spill an accumulator. Reloading one weight vector for each row costs
+    // far less.
     const int8_t* last = weights + 3 * kVectorBytes;
     if constexpr (HWY_TARGET >= HWY_AVX2 && HWY_ARCH_X86) asm volatile("" : "+r"(last));
     const Bytes first = FourBytesEverywhere(a + first_row);
@@ -59,7 +60,7 @@ struct TileRow {
     right = Accumulate(right, AddPairs(right_part));
   }
 
-  // Left to itself, GCC gathers all rows' products first and runs out of registers.
+  // Left to itself, GCC computes all rows' products first and runs out of registers.
   static HWY_INLINE Ints Accumulate(Ints sums, Ints part) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
     auto raw = sums.raw;
@@ -92,7 +93,8 @@ HWY_INLINE void AddQuads(const uint32_t* end, PanelData& panel, Rows&... rows) {
   }
 }
 
-// The registers hold the 16-bit sums of one four, and the 32-bit sums at `out` stay in memory.
+// The registers hold the 16-bit sums of one group of four quads, and the 32-bit sums at `out` stay
+// in memory.
 template <int kRows>
 HWY_INLINE void AddFours(PanelData& panel, const uint8_t* const (&rows)[kRows], int32_t* out) {
   for (; panel.quad_rows != panel.fours_end;
@@ -125,7 +127,7 @@ HWY_INLINE void AddFours(PanelData& panel, const uint8_t* const (&rows)[kRows], 
   }
 }
 
-// Returns where to go on fetching.
+// Returns the address at which to continue prefetching.
 template <typename... Rows>
 HWY_INLINE const int8_t* MultiplyTile(PanelData panel, int32_t* out, Rows... rows) {
   PanelData fours = panel;
@@ -222,7 +224,7 @@ struct VectorTerms {
   Floats biases;
 };
 
-// The sums of a block's rows for one strip, on their way to C.
+// The sums of a block's rows for one strip, before the epilogue writes them to C.
 struct Strip {
   Strip(const Int8Block& block, const int32_t* strip_sums, int64_t column, int64_t count)
       : sums(strip_sums),
@@ -246,7 +248,7 @@ struct Strip {
   const float* biases;
   int64_t rows;
   int64_t columns;
-  // Of C, in elements.
+  // C's row stride, in elements.
   int64_t stride;
   int64_t first;
 };
@@ -287,7 +289,7 @@ void StoreFloats(const Strip strip, const Int8Epilogue& epilogue, float* c) {
   ActivateRows(epilogue.activation, c + strip.first, strip.rows, strip.columns, strip.stride);
 }
 
-// The bounds, in steps from the zero point, of what is clamped and then quantized.
+// The clamp bounds, in quantization steps from the zero point.
 struct Bounds {
   Bounds(Int8Quantization quantization, const Activation& clamp) {
     const Floats least = hn::Set(kFloats, -quantization.unsigned_zero());
@@ -306,8 +308,8 @@ struct Bounds {
   Floats high;
 };
 
-// Up to a vector of 8-bit results in each row, from column `n` of the strip on. They come from
-// kParts vectors of sums.
+// Stores up to a vector of 8-bit results in each row, from column `n` of the strip on. They come
+// from kParts vectors of sums.
 template <bool kAdds, int kParts>
 void StoreInt8Columns(const Strip strip, int64_t n, const Int8Epilogue epilogue, uint8_t* c) {
   const Int8Quantization& output = epilogue.output;
@@ -345,7 +347,7 @@ void StoreInt8Columns(const Strip strip, int64_t n, const Int8Epilogue epilogue,
 
 template <bool kAdds>
 void StoreBytes(const Strip& strip, const Int8Epilogue& epilogue, uint8_t* c) {
-  // Only whole panels of the strip's sums are there to be read.
+  // Only whole panels of the strip's sums may be read.
   for (int64_t n = 0; n < strip.columns; n += kVectorBytes) {
     (strip.columns - n <= kPanelWidth ? StoreInt8Columns<kAdds, 2>
                                       : StoreInt8Columns<kAdds, 4>)(strip, n, epilogue, c);

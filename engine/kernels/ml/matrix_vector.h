@@ -1,4 +1,4 @@
-// One vector against each row of a matrix, for linear models and support vector machines.
+// Evaluates one vector against each row of a matrix, for linear models and support vector machines.
 #pragma once
 
 #include <cstdint>

@@ -14,7 +14,7 @@ using Walks = std::array<uint32_t, kTreeLanes>;
 constexpr uint32_t kFirstSteps = 8;
 constexpr uint32_t kLaterSteps = 2;
 
-// Takes every walk to its leaf. Walk i reads the row at `keys + i * kRowStep`.
+// Advances every walk until it reaches a leaf. Walk i reads the row at `keys + i * kRowStep`.
 template <int kRowStep, typename T>
 [[gnu::always_inline]] inline void Descend(const TreeNode<T>* nodes, const TreeKey<T>* keys,
                                            uint32_t height, Walks& at) {
@@ -56,7 +56,7 @@ template <Voting kVoting, typename T>
   }
 }
 
-// Takes one row down some trees, eight at most.
+// Evaluates up to eight trees on one row.
 template <Voting kVoting, typename T>
 [[gnu::always_inline]] inline void WalkRow(const TreeTables<T>& trees, const TreeRoot* roots,
                                            int count, const TreeKey<T>* keys, T* scores) {

@@ -2,7 +2,7 @@
 //
 // Features become unsigned keys that sort as the numbers do, with a missing value (NaN) as key 0.
 // Every kind of test, with either treatment of missing values, is then one range check. Leaves
-// point at themselves, so eight walks can take their steps side by side and hide one another's
+// point at themselves, so eight traversals can run interleaved and hide one another's
 // latency. The eight stay in scalar registers: a step is five loads, which gathers would not make
 // cheaper.
 #pragma once
@@ -28,9 +28,9 @@ TreeKey<T> ToTreeKey(T value) {
   return (bits ^ flip) & (Key{0} - Key{value == value});  // NOLINT(misc-redundant-expression)
 }
 
-// A walk goes on to next[key - low <= span], in wrapping arithmetic. In a leaf both are the leaf
-// itself, and `low` and `span` give the start and the number of its votes or, where the tables have
-// no votes, the bits of its one weight and that weight's target.
+// A walk goes on to next[key - low <= span], in wrapping arithmetic. In a leaf, both entries of
+// `next` are the leaf itself, and `low` and `span` give the start and the number of its votes or,
+// where the tables have no votes, the bits of its one weight and that weight's target.
 template <typename T>
 struct TreeNode {
   TreeKey<T> low;
@@ -42,7 +42,7 @@ struct TreeNode {
 
 struct TreeRoot {
   uint32_t node;
-  // The most steps to a leaf.
+  // The maximum number of steps to a leaf.
   uint32_t height;
 };
 

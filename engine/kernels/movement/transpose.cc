@@ -71,7 +71,7 @@ void TransposeTiles(const T* from, int64_t from_stride, T* to, int64_t to_stride
   }
 }
 
-// Pixels of two or three channels into planes. Returns how many pixels it did.
+// Deinterleaves pixels of two or three channels into planes. Returns the number of pixels done.
 template <typename T>
 int64_t SplitChannels(const T* from, T* to, int64_t plane, int64_t channels, int64_t pixels) {
   constexpr TileTag<T> d;
@@ -90,7 +90,7 @@ int64_t SplitChannels(const T* from, T* to, int64_t plane, int64_t channels, int
   return i;
 }
 
-// Two to four planes into pixels. Returns how many pixels it did.
+// Interleaves two to four planes into pixels. Returns the number of pixels done.
 template <typename T>
 int64_t JoinChannels(const T* from, int64_t plane, T* to, int64_t channels, int64_t pixels) {
   constexpr TileTag<T> d;
@@ -159,7 +159,7 @@ HWY_EXPORT(TransposeBlock);
 
 using Axis = StridedCopy::Axis;
 
-// A block and its copy fit the first-level cache together.
+// A block and its copy fit the L1 cache together.
 constexpr int64_t kBlockBytes = 16384;
 constexpr int64_t kTransposedSide = 64;
 // Below this a second thread costs more than it saves.

@@ -12,25 +12,26 @@
 namespace onnxd::simd {
 
 // A copy of every element of `shape`, planned once and run many times, by any number of threads.
-// Strides are in elements. Those of the source may be zero or negative. Any type will do, strings
-// included.
+// Strides are in elements. Those of the source may be zero or negative. Supports every element
+// type, including strings.
 class StridedCopy {
  public:
   StridedCopy(DType dtype, Dims shape, Dims from_strides, Dims to_strides);
-  // Into a dense array.
+  // A copy into a dense array.
   StridedCopy(DType dtype, Dims shape, Dims from_strides)
       : StridedCopy(dtype, shape, from_strides, Strides(shape)) {}
 
-  // Between dense arrays: axis i of the result is axis `permutation[i]` of `shape`.
+  // A transpose between dense arrays: axis i of the result is axis `permutation[i]` of `shape`.
   static StridedCopy Transposing(DType dtype, Dims shape, Dims permutation);
 
-  // Between dense arrays, where `from` broadcasts to `to`.
+  // A copy between dense arrays, where `from` broadcasts to `to`.
   static StridedCopy Broadcasting(DType dtype, Dims from, Dims to);
 
-  // True if the copy is of one dense run, in order, so that a view would do as well.
+  // True if the copy is of one contiguous range, in order, so that a view would do as well.
   bool is_one_run() const;
 
-  // The pointers are to the elements at index 0 of every axis. The two must not overlap.
+  // The pointers are to the elements at index 0 of every axis. The source and the destination must
+  // not overlap.
   void Run(const void* from, void* to, Parallel& parallel) const;
 
   struct Axis {
@@ -44,7 +45,7 @@ class StridedCopy {
 
   DType dtype_;
   int64_t width_;
-  // Neighbouring axes are merged. The innermost two make a plane, which is cut into blocks.
+  // Neighbouring axes are merged. The innermost two make a plane, which is split into blocks.
   absl::InlinedVector<Axis, 4> outer_;
   Axis rows_;
   Axis columns_;

@@ -18,7 +18,7 @@ using D = hn::ScalableTag<float>;
 using V = hn::Vec<D>;
 using enum ReduceKind;
 constexpr int64_t kLanes = hn::MaxLanes(D());
-// Long sums are made of partial sums of this many terms a lane, so that they keep their digits.
+// Long sums are made of partial sums of this many terms per lane, to limit rounding error.
 constexpr int64_t kTermsInPart = 256;
 
 template <ReduceKind kKind>
@@ -40,7 +40,7 @@ HWY_INLINE V Take(V partial, V x) {
   return Join<kKind>(partial, kKind == kSumOfMagnitudes ? hn::Abs(x) : x);
 }
 
-// Reduces the elements of a row, less `offset`.
+// Reduces the elements of a row, after subtracting `offset` from each.
 template <ReduceKind kKind>
 HWY_INLINE float ReduceRow(const float* in, int64_t size, float offset = 0) {
   const D d;
@@ -127,8 +127,8 @@ void RescaleOnTarget(const float* in, int64_t size, const Rescaling<float>& resc
   });
 }
 
-// Sums exp(x - peak) for a log-softmax. Terms of 1 are counted apart: added to the others, they
-// would round away the small log-probability of a confident prediction.
+// Sums exp(x - peak) for a log-softmax. Terms of 1 are counted separately: added to the others,
+// they would round away the small log-probability of a confident prediction.
 struct ExponentialSum {
   HWY_INLINE void Add(V shifted) {
     const auto is_peak = hn::Eq(shifted, hn::Zero(D()));

@@ -1,4 +1,4 @@
-// Float32 kernels that reduce a run of elements: reductions, softmax and normalization. An output
+// Float32 kernels that reduce a range of elements: reductions, softmax and normalization. An output
 // is the same array as the input, or does not overlap it.
 #pragma once
 
@@ -9,7 +9,7 @@ namespace onnxd::simd {
 // kMin and kMax give NaN if any element is NaN.
 enum class ReduceKind : uint8_t { kSum, kSumOfSquares, kSumOfMagnitudes, kMin, kMax };
 
-// One result for each of `rows` consecutive runs of `size` elements.
+// One result for each of `rows` consecutive rows of `size` elements.
 void ReduceRows(ReduceKind kind, const float* in, int64_t rows, int64_t size, float* out);
 // One result for each of `columns` neighbouring columns of `size` elements, `stride` apart.
 void ReduceColumns(ReduceKind kind, const float* in, int64_t size, int64_t stride, int64_t columns,

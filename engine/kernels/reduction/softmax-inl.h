@@ -20,7 +20,7 @@ namespace onnxd::simd::HWY_NAMESPACE {
 
 inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
-// It may miss a NaN, which reaches the sum of the exponentials anyway.
+// The row's maximum. It may miss a NaN, which reaches the sum of the exponentials anyway.
 HWY_INLINE float RowPeak(const float* in, int64_t size) {
   const hn::ScalableTag<float> d;
   const auto lowest = hn::Set(d, kMinusInfinity);

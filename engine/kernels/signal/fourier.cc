@@ -13,7 +13,8 @@ namespace {
 
 using Complex = Fourier::Complex;
 
-// Without the library's care for infinities, which costs a call for each product.
+// Complex multiplication without std::complex's handling of infinities, which costs a call for each
+// product.
 Complex Times(Complex a, Complex b) {
   return {a.real() * b.real() - a.imag() * b.imag(), a.real() * b.imag() + a.imag() * b.real()};
 }

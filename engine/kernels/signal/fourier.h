@@ -12,12 +12,12 @@ class Fourier {
  public:
   using Complex = std::complex<double>;
 
-  // How many numbers the tables take, and the work area of one thread.
+  // The sizes, in complex numbers, of the tables and of one thread's work area.
   static int64_t TableSize(int64_t length);
   static int64_t WorkSize(int64_t length);
 
-  // Fills `tables`, which must outlive it. The length is at least 1. Long transforms stop, with
-  // meaningless results, once `parallel` is interrupted.
+  // Fills `tables`, which must outlive this object. The length is at least 1. Long transforms stop,
+  // with meaningless results, once `parallel` is interrupted.
   Fourier(int64_t length, Complex* tables, Complex* work, Parallel& parallel);
 
   // Transforms the signal at the start of `work`, and returns where in `work` the spectrum is.

@@ -15,7 +15,7 @@ int64_t ReadWindow(NodeReader& node, std::string_view name) {
   return size < 0 || size > kMaxElements ? simd::AttentionArgs::kUnbounded : size;
 }
 
-// A mask of any type as a float32 bias.
+// Converts a mask of any type to a float32 bias.
 absl::StatusOr<Tensor> AsBias(const Tensor& mask) {
   if (mask.dtype() == DType::kFloat32) return mask;
   if (mask.dtype() != DType::kBool) return Converted(mask, DType::kFloat32);

@@ -14,7 +14,7 @@ Shape Permuted(Dims values, Dims permutation) {
   return result;
 }
 
-// With 3 axes there is one batch.
+// With 3 axes the batch size is 1.
 template <typename T>
 simd::HeadArray<T> ArrayWith(Shape strides) {
   strides.insert(strides.begin(), 4 - strides.size(), 0);
@@ -22,7 +22,7 @@ simd::HeadArray<T> ArrayWith(Shape strides) {
 }
 
 struct Geometry {
-  // Before the output's permutation.
+  // The result's shape before the output permutation.
   Shape result;
   simd::AttentionSizes sizes;
 };

@@ -15,7 +15,7 @@ class FusedAttention final : public Operator {
  public:
   enum Input : uint8_t { kQuery, kKeys, kValues, kFirstMask };
 
-  // What a Where does: it puts `value` where its condition equals `when`.
+  // A Where mask, which writes `value` where its condition equals `when`.
   struct Fill {
     bool when;
     float value;
@@ -23,13 +23,14 @@ class FusedAttention final : public Operator {
 
   struct Options {
     // Each of the first three inputs is read through a Transpose, and the result is written through
-    // one. Those of the query and the result leave the last axis in its place.
+    // one. The permutations of the query and the result keep the last axis in place.
     std::array<Shape, 3> input_permutations;
     Shape output_permutation;
-    // Of the scores, and of the operands of the matmul that gives them.
+    // `scale` multiplies the scores; `operand_scale` multiplies the operands of the matmul that
+    // computes them.
     float scale = 1;
     float operand_scale = 1;
-    // One for each mask; nothing for an Add.
+    // One entry per mask: a Fill for a Where, nullopt for an Add.
     std::vector<std::optional<Fill>> fills;
     // A NaN that comes out of the softmax becomes 0.
     bool nan_as_zero = false;

@@ -99,7 +99,7 @@ class GroupQueryAttention final : public Operator {
   }
 
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
-    // The first sample's position ids may count for all.
+    // The first sample's position ids may apply to every sample.
     if (ctx.has_input(kPositions)) return std::nullopt;
     return LeadingBatchAxis(
         ctx, {kQuery, kKey, kValue, kPastKey, kPastValue, kLastPositions, kValidQueries,
@@ -112,7 +112,7 @@ class GroupQueryAttention final : public Operator {
   void ReadWindow(NodeReader& node) {
     const bool causal = node.Bool("causal", true);
     if (causal) options_.right_window = 0;
-    // It counts the query's own position.
+    // The window includes the query's own position.
     const int64_t window = std::min(node.Int("local_window_size", -1), kMaxElements);
     if (window >= 0) options_.left_window = window - 1;
     if (window >= 0 && !causal) node.Refuse(Invalid("local_window_size needs causal to be 1"));
@@ -288,9 +288,9 @@ class GroupQueryAttention final : public Operator {
   simd::AttentionArgs options_ = {};
   // With sliding_window_cache, the tokens that the cache must keep. Otherwise 0.
   int64_t cache_window_ = 0;
-  // Of a quantized cache, or else 0.
+  // The bit width of a quantized cache; 0 if the cache is not quantized.
   int64_t bits_ = 0;
-  // Of the keys and of the values.
+  // The kind of scales used for the keys and for the values.
   std::array<Scales, 2> scales_ = {};
   float query_epsilon_;
   float key_epsilon_;

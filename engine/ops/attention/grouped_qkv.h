@@ -14,10 +14,11 @@ class GroupedQkv {
  public:
   enum Input : uint8_t { kQuery, kKey, kValue, kPastKey, kPastValue };
 
-  // `cosines` is the input cos_cache. The next one is sin_cache.
+  // `cosines` is the index of the cos_cache input. sin_cache is the next input.
   GroupedQkv(NodeReader& node, int cosines);
 
-  // Checks all but the past's element type, each of which holds `numbers_per_element` numbers.
+  // Checks everything except the past's element type. Each element of the past holds
+  // `numbers_per_element` numbers.
   absl::StatusOr<MultiHead> Measure(const NodeInfo& node, int64_t numbers_per_element = 1) const;
 
   struct Operands {

@@ -17,13 +17,13 @@ namespace onnxd {
 // An operand of [batch, heads, tokens, head_size], or of [batch, tokens, heads * head_size] if it
 // is `token_major`. At load its sizes may be symbolic.
 struct Heads {
-  // `heads` is the attribute that says how many there are; 0 if it is not given.
+  // `heads` is the value of the head-count attribute, or 0 if it is not given.
   static absl::StatusOr<Heads> Of(std::string_view name, Dims shape, int64_t heads);
 
-  // Some of the heads of a token-major operand that packs queries, keys and values together: those
+  // Selects heads from a token-major operand that packs queries, keys and values together: those
   // at `first`, `first + step` and so on.
   Heads Unpack(int64_t first, int64_t count, int64_t step = 1) const;
-  // The same sizes in a tensor of their own.
+  // The same dimensions as a standalone, unpacked tensor.
   Heads Dense() const { return {batch, heads, tokens, head_size, token_major}; }
   // [batch, heads, tokens, head_size], as in a KV cache.
   Heads Cached(int64_t length) const { return {batch, heads, length, head_size, false}; }
@@ -41,7 +41,7 @@ struct Heads {
     return {data + packing->offset, tokens * stride, packing->head_stride, stride};
   }
 
-  // In elements.
+  // The offset and strides of a packed operand, in elements.
   struct Packing {
     int64_t offset;
     int64_t head_stride;
@@ -64,7 +64,7 @@ struct Operand {
   Tensor tensor;
 };
 
-// A new operand, each of whose heads `function` computes from the same head of the same token.
+// Returns a new operand, computed by applying `function` to each head of each token.
 absl::StatusOr<Operand> MapHeads(
     const Operand& operand, Parallel& parallel,
     absl::FunctionRef<void(int64_t head, const float* in, float* out)> function);
@@ -76,30 +76,30 @@ simd::HeadArray<const T> BroadcastHeads(const Tensor& tensor) {
   return {tensor.data<T>(), strides[0], strides[1], strides[2], strides[3]};
 }
 
-// 1 / sqrt(head_size) if `scale` is 0.
+// Returns `scale`, or 1 / sqrt(head_size) if it is 0.
 float ScaleOrDefault(float scale, int64_t head_size);
 
 // Reads a required attribute that counts heads.
 int64_t ReadHeadCount(NodeReader& node, std::string_view name);
 
-// The shape of an input, if the node has it.
+// The shape of an input, or nullopt if the input is absent.
 std::optional<Dims> OptionalShape(const NodeInfo& node, int input);
 
 // An input or an output of a running node. The tensor is null if the node does not have it.
 Tensor OptionalInput(const RunContext& run, int input);
 Tensor OptionalOutput(RunContext& run, int output);
 
-// The number in an integer input of one element; kUnknown while it is not known, or is negative.
+// The value of a one-element integer input; kUnknown if it is not yet known or is negative.
 int64_t KnownLength(const NodeInfo& node, int input);
 
-// Refuses an input that is there and has another type.
+// Rejects any of these inputs that is present and not of type `dtype`.
 absl::Status CheckInputTypes(const NodeInfo& node, DType dtype, std::initializer_list<int> inputs);
 
 // True if an input that broadcasts to the scores differs from sample to sample.
 bool IsPerSample(const NodeInfo& node, int input);
 
-// Axis 0 if that is the batch axis of each of these inputs that is there, and no other input has a
-// batch axis.
+// Returns 0 if every listed input that is present has batch axis 0 and no other input has a batch
+// axis; otherwise nullopt.
 std::optional<int> LeadingBatchAxis(const BatchContext& ctx, std::initializer_list<int> inputs);
 
 }  // namespace onnxd

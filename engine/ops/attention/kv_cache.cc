@@ -21,7 +21,7 @@ void UpdateCache(const Tensor& past, const simd::HeadArray<const std::byte>& add
   const int64_t capacity = present.dim(2);
   const int64_t token_bytes = present.dim(3) * ElementSize(present.dtype());
 
-  // Writes the tokens [begin, end) of one head, which is counted over the whole batch.
+  // Writes the tokens [begin, end) of one head. `head` is a flat index over [batch, heads].
   const auto write_tokens = [&](int64_t head, int64_t begin, int64_t end) {
     const CacheUpdate update = update_of(head / heads);
     const int64_t first_added = std::clamp(update.kept, begin, end);

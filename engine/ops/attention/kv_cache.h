@@ -16,9 +16,10 @@ namespace onnxd {
 struct CacheUpdate {
   int64_t kept;
   int64_t added;
-  // The past tokens that are dropped before the kept ones.
+  // The number of past tokens dropped before the kept ones.
   int64_t evicted = 0;
-  // The rest of the capacity is copied from the same place in the past. Otherwise it is zeros.
+  // If true, the rest of the capacity is copied from the same positions in the past. Otherwise it
+  // is zero-filled.
   bool copies_rest = false;
 };
 

@@ -15,8 +15,8 @@ namespace {
 
 using enum DType;
 
-// The value's heads are those of the state. The query and the key may have fewer, each of which
-// then serves several, and the query may have more.
+// The state has as many heads as the value. The query and the key may have fewer heads, each then
+// shared by several state heads. The query may also have more.
 class LinearAttention final : public Operator {
  public:
   explicit LinearAttention(NodeReader& node)
@@ -92,7 +92,7 @@ class LinearAttention final : public Operator {
 
   struct Rule {
     bool decays;
-    // The delta rule.
+    // True if the update uses the delta rule.
     bool corrects;
   };
 
@@ -144,8 +144,8 @@ class LinearAttention final : public Operator {
                    width);
   }
 
-  // `index` counts the state's heads over the whole batch. `states` is the last slot of the window,
-  // and `earlier_slots` precede it.
+  // `index` is a flat index over the state's [batch, heads]. `states` is the last slot of the
+  // window, and `earlier_slots` precede it.
   void RunHead(const Sizes& sizes, int64_t index, float* states, int64_t earlier_slots,
                RunContext& run) const {
     const int64_t sample = index / state_heads_;
@@ -191,7 +191,8 @@ class LinearAttention final : public Operator {
   int64_t query_heads_;
   int64_t state_heads_;
   float scale_;
-  // If above 0, the states have a leading axis, for those after each of the last so many tokens.
+  // If above 0, the states have a leading axis that holds the state after each of the last
+  // `window_` tokens.
   int64_t window_;
   Rule rule_;
 };

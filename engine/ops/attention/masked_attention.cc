@@ -111,10 +111,11 @@ absl::StatusOr<Tensor> MaskedAttention::MaskAsBias(const MultiHead& heads,
     if (mask.rank() == 2 || mask.rank() == 3) return given[i] > 0;
     const int64_t row = i / keys;
     const int64_t key = i % keys;
-    // A vector holds where each sample's keys end. One of 2 * batch then holds where they start.
+    // A 1-D mask holds the end position of each sample's keys. If its length is 2 * batch, the
+    // start positions follow.
     if (mask.rank() == 1)
       return key < given[row] && (mask.size() != 2 * batch || key >= given[batch + row]);
-    // A square has a row for each position.
+    // A square mask has one row per query position.
     const int64_t side = mask.dim(-1);
     return given[(row / queries * side + heads.past_length() + row % queries) * side + key] > 0;
   };

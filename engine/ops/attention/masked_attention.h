@@ -19,22 +19,24 @@ class MaskedAttention : public Operator {
   struct CommonInputs {
     int mask;
     int attention_bias;
-    // Set if past and present have one fixed capacity: the input that says how much of it is used.
+    // Set if past and present have one fixed capacity: the index of the input that gives the used
+    // length.
     std::optional<int> past_length;
   };
   MaskedAttention(NodeReader& node, const CommonInputs& inputs, bool causal);
 
   int64_t head_count() const { return heads_; }
 
-  // Takes the whole past as used.
+  // Measures the operands, assuming that the whole past is in use.
   virtual absl::StatusOr<MultiHead> MeasureOperands(const NodeInfo& node) const = 0;
 
-  // Also checks the common inputs. With a fixed capacity, the past's length may be unknown.
+  // Calls MeasureOperands and checks the common inputs. With a fixed capacity, the past's length
+  // may be unknown.
   absl::StatusOr<MultiHead> Measure(const NodeInfo& node) const;
   // The sizes of one run, once the past's length is known.
   absl::StatusOr<MultiHead> MeasureRun(const MultiHead& planned, const RunContext& run) const;
 
-  // Axis 0 if each sample has its own part of the mask and of these inputs.
+  // Returns 0 if each sample has its own part of the mask and of these inputs; otherwise nullopt.
   std::optional<int> BatchAxisWith(const BatchContext& ctx, const std::array<int, 5>& inputs) const;
 
   // `args` holds the query and the new keys and values.
@@ -47,7 +49,7 @@ class MaskedAttention : public Operator {
   CommonInputs inputs_;
   int64_t heads_;
   float scale_;
-  // What the mask adds to the score of a key that it hides.
+  // The value added to the score of a masked-out key.
   float mask_filter_value_;
   bool causal_;
 };

@@ -13,7 +13,7 @@ namespace {
 
 using enum DType;
 
-// Half 0 (the keys) or half 1 (the values) of a past or a present; null if that is null.
+// Half 0 (the keys) or half 1 (the values) of a past or a present; null if `cache` is null.
 Tensor HalfOf(const Tensor& cache, int64_t half) {
   return cache ? cache.View(Dims(cache.shape()).subspan(1), half * cache.size() / 2) : cache;
 }
@@ -182,7 +182,7 @@ class Attention final : public MaskedAttention {
 
   std::vector<int64_t> widths_;
   bool rotates_;
-  // 0 for whole heads.
+  // The number of rotated elements per head; 0 means the whole head.
   int64_t rotated_;
   std::optional<simd::PackedWeights> weights_;
 };

@@ -1,5 +1,4 @@
-// The sizes of an attention node whose samples all have the same number of past tokens, and its
-// run.
+// Sizes and runs an attention node whose samples all have the same number of past tokens.
 #pragma once
 
 #include <cstdint>
@@ -24,7 +23,7 @@ class MultiHead {
   const Heads& key() const { return key_; }
   const Heads& value() const { return value_; }
   int64_t past_length() const { return past_length_; }
-  // Past and new.
+  // The total number of keys, past and new.
   int64_t keys() const { return AddSizes(past_length_, key_.tokens); }
   // The tokens that the present keys and values have space for.
   int64_t capacity() const { return fixed_capacity_.value_or(keys()); }
@@ -35,7 +34,7 @@ class MultiHead {
   Shape PresentKeyShape() const { return key_.Cached(capacity()).shape(); }
   Shape PresentValueShape() const { return value_.Cached(capacity()).shape(); }
   Shape ScoresShape() const { return {query_.batch, query_.heads, query_.tokens, keys()}; }
-  // These count every key of the capacity.
+  // The kernel's sizes, with the full capacity as the number of keys.
   simd::AttentionSizes sizes() const;
   double Flops() const;
 

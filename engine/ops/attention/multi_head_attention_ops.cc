@@ -97,8 +97,8 @@ class MultiHeadAttention final : public MaskedAttention {
   }
 
  private:
-  // Takes the operand's share of `bias`, and moves `bias` past it. An operand that is already split
-  // into heads comes from a cache, and has had its bias added.
+  // Adds the operand's slice of `bias`, and advances `bias` past it. An operand that is already
+  // split into heads comes from a cache, and has had its bias added.
   static absl::StatusOr<Operand> Biased(int operand, const Heads& sizes, const float*& bias,
                                         const RunContext& run) {
     Operand given = {sizes, run.input_tensor(HolderOf(run, operand))};
@@ -122,7 +122,7 @@ class MultiHeadAttention final : public MaskedAttention {
                    ShapeString(shape), heads.query().batch);
   }
 
-  // An input of [batch, tokens, heads, parts, head_size], as one with heads * parts heads.
+  // Views an input of [batch, tokens, heads, parts, head_size] as one with heads * parts heads.
   absl::StatusOr<Heads> Interleaved(std::string_view name, Dims shape, int64_t parts) const {
     RETURN_IF_ERROR(
         CheckShape(name, shape, Shape{kUnknown, kUnknown, head_count(), parts, kUnknown}));
@@ -186,11 +186,12 @@ OperatorOr MakeDecoderMaskedAttention(NodeReader& node) {
                               .past_value = 6,
                               .past_length = 7,
                               .beam_indirection = 9};
-  // The node's outputs say the same.
+  // Redundant: the node's outputs already say whether the scores are wanted.
   node.Ignore("output_qk");
   const bool shared =
       node.Bool("past_present_share_buffer", false) && node.has_input(kInputs.past_key);
-  // It decodes one token. Any more would follow one another.
+  // The operator normally decodes one token. Several tokens are treated as consecutive, under a
+  // causal mask.
   const bool causal = node.has_input(kInputs.past_key);
   return std::make_shared<MultiHeadAttention>(node, kInputs, shared, causal);
 }

@@ -1,5 +1,6 @@
 // The keys or the values of a KV cache as symmetric 8-bit or 4-bit integers, in ONNX Runtime's
-// format: int8, or uint8 that holds two numbers plus 8, the first in its low half.
+// format: int8, or uint8 that holds two 4-bit values, each offset by 8, the first in the low
+// nibble.
 #pragma once
 
 #include <cstdint>

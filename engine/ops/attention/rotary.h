@@ -10,12 +10,13 @@
 namespace onnxd {
 
 struct RotaryTables {
-  // Both are [positions, pairs]. A head's elements after the first 2 * pairs stay as they are.
+  // The cosine and sine tables are both [positions, pairs]. A head's elements after the first 2 *
+  // pairs stay as they are.
   const float* cosines;
   const float* sines;
   int64_t positions;
   int64_t pairs;
-  // Pair i is the elements 2i and 2i + 1. Otherwise it is i and pairs + i.
+  // If true, pair i is elements 2i and 2i + 1. Otherwise it is elements i and pairs + i.
   bool interleaved;
 };
 

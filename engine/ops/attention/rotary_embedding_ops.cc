@@ -11,7 +11,7 @@ namespace {
 
 using enum DType;
 
-// The attributes and the input that all three have.
+// The attributes and the input common to all three operators.
 class RotaryOperator : public Operator {
  protected:
   explicit RotaryOperator(NodeReader& node)
@@ -24,14 +24,14 @@ class RotaryOperator : public Operator {
   int64_t head_count() const { return heads_; }
   bool rotates_whole_heads() const { return rotated_ == 0; }
 
-  // The columns that the tables must have.
+  // The number of columns that the tables must have.
   absl::StatusOr<int64_t> Pairs(const Heads& x) const {
     const int64_t rotated = rotated_ != 0 ? rotated_ : x.head_size;
     RETURN_IF_ERROR(CheckRotatedSize(rotated, x.head_size));
     return IsKnown(rotated) ? rotated / 2 : kUnknown;
   }
 
-  // Rotates input 0 into output 0. All the tables' axes but the last count positions.
+  // Rotates input 0 into output 0. All axes of the tables except the last index positions.
   absl::Status RotateInput(const Heads& x, const Tensor& cosines, const Tensor& sines,
                            absl::FunctionRef<int64_t(int64_t, int64_t)> position_of,
                            RunContext& run) const {
@@ -86,20 +86,21 @@ class RotaryEmbedding final : public RotaryOperator {
  private:
   enum Input : uint8_t { kX, kCosines, kSines, kPositions };
 
-  // The shape of what gives each token its angles.
+  // The shape of the input that selects each token's angles.
   static Dims Tokens(const NodeInfo& node) {
     return node.has_input(kPositions) ? node.input(kPositions).shape
                                       : Dims(node.input(kCosines).shape).first(2);
   }
 };
 
-// The inputs of com.microsoft's two, which are in another order than ONNX's.
+// The inputs of the two com.microsoft operators, whose order differs from ONNX's.
 class MicrosoftRotaryOperator : public RotaryOperator {
  protected:
   enum Input : uint8_t { kX, kPositions, kCosines, kSines };
 
   explicit MicrosoftRotaryOperator(NodeReader& node) : RotaryOperator(node) {
-    // It only lifts ONNX Runtime's check that the sequence is no longer than the tables.
+    // This attribute only disables ONNX Runtime's check that the sequence is no longer than the
+    // tables.
     node.Ignore("is_packed_batching");
   }
 
@@ -134,7 +135,7 @@ class MicrosoftRotaryOperator : public RotaryOperator {
 class MicrosoftRotaryEmbedding final : public MicrosoftRotaryOperator {
  public:
   explicit MicrosoftRotaryEmbedding(NodeReader& node) : MicrosoftRotaryOperator(node) {
-    // ONNX Runtime does not apply it.
+    // ONNX Runtime ignores this attribute.
     node.Ignore("scale");
   }
 
@@ -164,7 +165,7 @@ class MicrosoftRotaryEmbedding final : public MicrosoftRotaryOperator {
   }
 
  private:
-  // One number gives the position of every sample's first token.
+  // True if a single offset gives the position of every sample's first token.
   static bool HasOffset(const NodeInfo& node) { return node.input(kPositions).rank() < 2; }
 };
 

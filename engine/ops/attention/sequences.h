@@ -1,5 +1,5 @@
-// One decoding step of a batch in which each sample has its own length: where its new tokens stand,
-// and which of its tokens the KV cache holds.
+// One decoding step of a batch in which each sample has its own length: the positions of its new
+// tokens, and which of its tokens the KV cache holds.
 #pragma once
 
 #include <cstdint>
@@ -14,19 +14,21 @@ class Sequences {
  public:
   // The arrays must outlive the object.
   struct Lengths {
-    // Of the input that holds `lengths`, for messages.
+    // The name of the input that holds `lengths`, for error messages.
     std::string_view name;
-    // [batch]. With `length_offset` added: each sample's tokens after this step, without padding.
+    // [batch]. Adding `length_offset` gives each sample's token count after this step, excluding
+    // padding.
     const int32_t* lengths;
     int64_t length_offset = 0;
-    // The input total_sequence_length, which bounds them. If it is the number of new tokens, they
-    // are first prompts, which may be padded on the right.
+    // The input total_sequence_length, an upper bound on the lengths. If it equals the number of
+    // new tokens, this step is the first prompt (prefill), which may be padded on the right.
     int64_t longest;
     // [batch], or null: how many of the new tokens are not padding.
     const int32_t* valid_queries = nullptr;
     // [batch, new tokens], or null.
     const int64_t* position_ids = nullptr;
-    // If above 0, the cache evicts tokens but keeps at least this many, which it has space for.
+    // If above 0, the cache evicts tokens but keeps at least this many, which must fit in its
+    // capacity.
     int64_t cache_window = 0;
   };
 
@@ -38,9 +40,9 @@ class Sequences {
 
   // What the queries attend to: the cached tokens and then the new ones.
   CacheUpdate Append(int64_t sample) const;
-  // Where the queries stand in that.
+  // The position of the queries within the result of Append.
   simd::SequenceExtent Extent(int64_t sample) const;
-  // What a cache with a window keeps of that.
+  // The part of the result of Append that a sliding-window cache keeps.
   CacheUpdate Evict(int64_t sample) const;
 
  private:
@@ -49,7 +51,8 @@ class Sequences {
   absl::Status Check(int64_t sample) const;
   int64_t Total(int64_t sample) const { return given_.lengths[sample] + given_.length_offset; }
   int64_t Past(int64_t sample) const;
-  // The tokens that had been written to the cache before this node, evicted ones included.
+  // The number of tokens that had been written to the cache before this node, evicted ones
+  // included.
   int64_t Written(int64_t sample) const;
   // How many of a sequence's `length` tokens the cache holds.
   int64_t Cached(int64_t length) const;

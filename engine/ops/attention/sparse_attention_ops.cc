@@ -21,8 +21,8 @@ constexpr int kLongest = 7;
 constexpr int kLengths = 8;
 constexpr int kCosines = 9;
 
-// For each layout, the blocks of keys that each block of queries sees, as a CSR matrix. The heads
-// take the layouts in turn.
+// For each layout, the blocks of keys that each block of queries sees, as a CSR matrix. Layouts are
+// assigned to heads round-robin.
 class BlockLayouts {
  public:
   BlockLayouts(const Tensor& row_starts, const Tensor& columns, int64_t block_size)

@@ -18,7 +18,7 @@ class EpilogueOperator {
   virtual ~EpilogueOperator() = default;
 
   // True if the node ends with an activation, after which nothing more can be fused. The other two
-  // methods are called only if it does not.
+  // methods are called only if this returns false.
   virtual bool HasActivation() const = 0;
 
   virtual bool FuseActivation(const simd::Activation& activation, Node& node) const = 0;
@@ -29,7 +29,8 @@ class EpilogueOperator {
   }
 
  protected:
-  // Sets an input that may lie beyond the node's last one. False if the node already has it.
+  // Sets an input that may lie beyond the node's last one. Returns false if that input is already
+  // set.
   static bool AddInput(Node& node, size_t input, ValueId value) {
     if (input >= node.inputs.size()) node.inputs.resize(input + 1, kNoValue);
     if (node.inputs[input] != kNoValue) return false;

@@ -19,7 +19,7 @@ namespace onnxd {
 //   body.Add("Y = Mul(X, scale)");
 //   return std::move(body).Finish();
 //
-// The importer puts the body in the node's place, and checks its nodes like any others. So the
+// The importer inlines the body in place of the node, and checks its nodes like any others. So the
 // operator needs no kernel, and is folded, fused and batched as its parts are. The body may refer
 // to the node's attributes, as in `alpha: float = @alpha`; the factory must still read them.
 // Never put text from the model file into a body.
@@ -44,7 +44,7 @@ class FunctionBody {
   void Ints(std::string_view name, Dims values);
   void Ints(std::string_view name, std::initializer_list<int64_t> values);
 
-  // Gives a FunctionOperator, or the error of a constant that could not be allocated.
+  // Returns a FunctionOperator, or the error of a constant that could not be allocated.
   OperatorOr Finish() &&;
 
  private:
@@ -62,7 +62,7 @@ class FunctionOperator final : public Operator {
   FunctionOperator(std::string text, Constants constants)
       : text_(std::move(text)), constants_(std::move(constants)) {}
 
-  // A whole FunctionProto.
+  // A complete FunctionProto in ONNX's text syntax.
   const std::string& text() const { return text_; }
   const Constants& constants() const { return constants_; }
 
@@ -75,7 +75,8 @@ class FunctionOperator final : public Operator {
 };
 
 // True if an input has no type, because the node that computes it was refused. This node is then
-// not emitted, so a factory whose body depends on shapes should return null and not refuse them.
+// not emitted, so a factory whose body depends on shapes should return null instead of reporting
+// another error.
 bool HasRefusedInput(const NodeInfo& node);
 
 // "name: int = @name, ..." for each of the names, to pass attributes of one type on to a node of

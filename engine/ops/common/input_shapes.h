@@ -6,10 +6,10 @@
 
 namespace onnxd {
 
-// Refuses a shape that cannot be the expected one, in which kUnknown stands for any size.
+// Rejects a shape that cannot match `expected`, where kUnknown matches any size.
 absl::Status CheckShape(std::string_view name, Dims shape, Dims expected);
 
-// The same for an input, which passes if it is absent.
+// CheckShape for an input. An absent input passes.
 absl::Status CheckInputShape(const NodeInfo& node, int input, std::string_view name, Dims expected);
 
 }  // namespace onnxd

@@ -1,5 +1,5 @@
 // The element types that arithmetic runs on, and operations on them that never trap. The importer
-// serves narrower types by casting.
+// handles narrower types by casting.
 #pragma once
 
 #include <cmath>
@@ -15,10 +15,11 @@ using FloatTypes = TypeList<float, double>;
 using IntegerTypes = TypeList<int32_t, int64_t, uint64_t>;
 using NumberTypes = TypeList<float, double, int32_t, int64_t, uint64_t>;
 
-// A few microseconds' worth of elements of cheap arithmetic: less is not worth another thread.
+// The minimum number of elements per task for cheap arithmetic: a few microseconds of work.
 inline constexpr int64_t kElementGrain = 1 << 14;
 
-// The type in which sums and products of T wrap around, where T's own would be undefined.
+// The type in which sums and products of T wrap around, where overflow in T itself would be
+// undefined behaviour.
 template <typename T>
 using Wrapping = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
 
@@ -47,7 +48,7 @@ constexpr bool IsNan(T x) {
   return false;
 }
 
-// NaN if either operand is.
+// The maximum, or NaN if either operand is NaN.
 template <typename T>
 constexpr T Larger(T a, T b) {
   return a > b || IsNan(a) ? a : b;
@@ -65,7 +66,7 @@ template <typename T>
 inline constexpr T kBottom = std::is_floating_point_v<T> ? -std::numeric_limits<T>::infinity()
                                                          : std::numeric_limits<T>::lowest();
 
-// For integers: towards zero, saturating, and 0 for NaN.
+// For integer T, rounds towards zero, saturates, and maps NaN to 0.
 template <typename T>
 constexpr T FromDouble(double x) {
   if constexpr (std::is_integral_v<T>) {

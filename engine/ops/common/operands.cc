@@ -52,7 +52,7 @@ std::optional<Shape> IntList::Numbers(const NodeInfo& node) const {
   const Tensor* tensor = node.constant(input_);
   if (tensor == nullptr) return std::nullopt;
   if (!IsFloat(tensor->dtype())) return tensor->ToInts();
-  // The first opset gave some lists the type of the data.
+  // In opset 1, some lists had the data's element type, so they may be floats.
   constexpr auto kBound = static_cast<double>(kMaxElements);
   Shape numbers;
   for (int64_t i = 0; i < tensor->size(); ++i) {

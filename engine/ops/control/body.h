@@ -1,4 +1,4 @@
-// What the operators that run subgraphs share.
+// Code shared by the operators that run subgraphs.
 #pragma once
 
 #include <memory>
@@ -31,7 +31,7 @@ class Body {
    public:
     Runs(const Body& body, const RunContext& run);
 
-    // Takes the values out of `own`, the inputs that are not captured.
+    // Runs the body once. Moves from `own`, which holds the inputs that are not captured.
     absl::StatusOr<std::vector<Value>> Next(std::span<Value> own) {
       return session_->Run(own, captured_);
     }

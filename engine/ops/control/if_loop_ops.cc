@@ -27,7 +27,7 @@ class If final : public ControlFlow {
     std::optional<std::vector<ValueInfo>> taken[2];
     for (const bool value : {false, true}) {
       if (condition != nullptr && (condition->IntAt(0) != 0) != value) continue;
-      // A branch that does not fit these shapes yields nothing: a run that takes it fails.
+      // A branch that does not fit these shapes yields nullopt; a run that takes that branch fails.
       taken[value ? 1 : 0] = Outputs(value ? then_ : else_, ctx);
     }
     for (int i = 0; i < ctx.num_outputs(); ++i) {
@@ -110,7 +110,7 @@ class Loop final : public ControlFlow {
       } else if (!info.is_tensor()) {
         return Invalid("scan output %d must be a tensor, but is %s", i - carried_, info.ToString());
       } else if (info.has_rank) {
-        // With no iteration at all, a size that only running would tell comes out as 0.
+        // With zero iterations, a dimension that is known only at run time becomes 0.
         for (int64_t& size : info.shape) size = std::max(size, kUnknown);
         info.shape.insert(info.shape.begin(), kUnknown);
       }
@@ -120,8 +120,8 @@ class Loop final : public ControlFlow {
   }
 
  private:
-  // What is known of the body's outputs in every iteration. Shapes are followed only if one
-  // iteration leaves those of the carried values as they were.
+  // What is known of the body's outputs in every iteration. Shapes are propagated only if an
+  // iteration leaves the shapes of the loop-carried values unchanged.
   std::vector<ValueInfo> IterationResults(const NodeInfo& node) const {
     if (IsAboutToRun(node)) return GeneralResults();
     const absl::StatusOr<std::vector<ValueInfo>> results = FirstIteration(node);
@@ -175,8 +175,9 @@ class Loop final : public ControlFlow {
       inputs[0] = Tensor::Borrow(DType::kInt64, {}, &iteration);
       inputs[1] = Tensor::Borrow(DType::kBool, {}, &always);
       ASSIGN_OR_RETURN(std::vector<Value> results, body.Next(inputs));
-      // The specification has the body's condition ignored when the node takes none, but exporters
-      // and runtimes all heed it, and a loop with neither bound could not end otherwise.
+      // The specification ignores the body's condition when the node has no condition input, but
+      // exporters and runtimes all honour it, and a loop with neither bound could not end
+      // otherwise.
       ASSIGN_OR_RETURN(go_on, SingleValue(results[0], "the body's condition"));
       std::move(results.begin() + 1, results.begin() + 1 + carried_, inputs.begin() + 2);
       for (size_t i = 0; i < scans.size(); ++i)
@@ -188,8 +189,8 @@ class Loop final : public ControlFlow {
 
   absl::Status SetScanOutputs(const std::vector<Stacker>& scans, RunContext& run) const {
     if (scans.empty()) return absl::OkStatus();
-    // With no iteration, only inference can tell the shapes of the items that there would have
-    // been.
+    // With zero iterations, the shapes of the scan outputs' items can come only from shape
+    // inference.
     std::vector<ValueInfo> items = GeneralResults();
     if (scans[0].empty()) items = FirstIterationOf(run).value_or(items);
     for (int i = 0; i < std::ssize(scans); ++i) {

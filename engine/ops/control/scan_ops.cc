@@ -1,4 +1,4 @@
-// Scan, and its first form, in which every operand has a batch axis.
+// Scan, and its opset 8 form, in which every operand has a batch axis.
 #include "absl/strings/str_cat.h"
 #include "engine/base/text.h"
 #include "engine/graph/operator_registry.h"
@@ -78,7 +78,7 @@ class ScanBody {
     return results;
   }
 
-  // Infer has passed on the operands.
+  // The operands must already have been validated by Infer.
   absl::StatusOr<std::vector<Tensor>> Run(const std::vector<Tensor>& operands, RunContext& run,
                                           std::span<const ValueInfo> inferred) const {
     Body::Runs body(body_, run);

@@ -119,8 +119,8 @@ OperatorOr MakeLength(NodeReader& /*node*/) {
               });
 }
 
-// The lengths of the parts: those in `split`, or else equal ones of its one value, but for the
-// last.
+// The lengths of the parts: those listed in `split` or, if it is a scalar, equal parts of that
+// length, of which the last may be shorter.
 absl::StatusOr<Shape> PartLengths(const Tensor* split, int64_t size) {
   if (split != nullptr && split->rank() > 0) {
     Shape lengths = split->ToInts();

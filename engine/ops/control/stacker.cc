@@ -78,7 +78,7 @@ absl::StatusOr<Tensor> CutTensor(const Tensor& whole, int axis, int64_t start, D
 
 absl::Status Stacker::Add(const Value& item) {
   if (!item.is_tensor()) return Invalid("a scan output must be a tensor");
-  // A loop that never ends must meet the budget even if its items are tiny.
+  // A loop that never ends must hit the memory budget even if its items are tiny.
   constexpr int64_t kBytesPerItem = 512;
   if (const int64_t bytes = std::ssize(items_) * kBytesPerItem; bytes > bookkeeping_.bytes()) {
     ASSIGN_OR_RETURN(bookkeeping_, Reservation::Make(2 * bytes));

@@ -1,4 +1,4 @@
-// Cutting tensors into parts, and joining parts, while a run goes on.
+// Slicing and concatenating tensors at run time.
 #pragma once
 
 #include <vector>
@@ -8,16 +8,16 @@
 
 namespace onnxd {
 
-// Joins tensors of one type along an axis that they have, or along a new one. All their other sizes
+// Joins tensors of one type along an existing axis, or along a new one. All their other sizes
 // must agree.
 absl::StatusOr<Tensor> JoinTensors(std::span<const Tensor> items, int64_t axis, bool new_axis,
                                    const RunContext& run);
 
-// The part of `whole` that starts at `start` on an axis, and is as long there as `shape` makes it.
-// It shares the elements where they are consecutive.
+// The slice of `whole` that starts at `start` on `axis` and takes its length from `shape`. It is a
+// view if the elements are contiguous.
 absl::StatusOr<Tensor> CutTensor(const Tensor& whole, int axis, int64_t start, Dims shape);
 
-// `shape` with `size` inserted at an axis that counts in the longer shape.
+// `shape` with `size` inserted at `axis`, which is relative to the resulting shape.
 absl::StatusOr<Shape> WithNewAxis(Dims shape, int64_t axis, int64_t size);
 
 // Gathers what each iteration of a loop adds to one of its scan outputs.
@@ -27,7 +27,7 @@ class Stacker {
   void Reverse() { std::ranges::reverse(items_); }
   bool empty() const { return items_.empty(); }
 
-  // With no items, the result is empty, and its other sizes are those that `item` knows.
+  // With no items, the result is empty, and its other sizes come from `item`.
   absl::StatusOr<Tensor> Stack(int64_t axis, const ValueInfo& item, const RunContext& run) const;
 
  private:

@@ -29,7 +29,7 @@ OperatorOr MakeFusedConv(NodeReader& node) {
                                                                      {"HardSwish", kHardSwish}});
   std::vector<float> parameters = node.Floats("activation_params");
   if (kind == kHardSwish) {
-    // Its slope and offset are fixed, and ONNX Runtime ignores any that are given.
+    // HardSwish's alpha and beta are fixed, and ONNX Runtime ignores any that are given.
     options.activation = simd::Activation::HardSwish();
     return std::make_shared<Convolution>(std::move(options));
   }

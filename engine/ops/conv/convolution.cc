@@ -11,7 +11,7 @@
 namespace onnxd {
 namespace {
 
-// The kernels are channels-last, so a node in the file's layout works on transposed copies.
+// The kernels are channels-last, so a node in NCHW layout works on transposed copies.
 struct Scratch {
   Scratch(const simd::Filter& filter, const simd::ConvShape& shape, int workers, int64_t in_size,
           int64_t out_size, std::byte* memory)

@@ -18,7 +18,7 @@ class Convolution final : public ImageOperator, public EpilogueOperator {
   enum Input : uint8_t { kImage, kWeights, kBias, kResidual };
 
   struct Options {
-    // The window and the groups, which every kind of convolution has.
+    // Reads the window and group attributes, which every kind of convolution has.
     static Options Read(NodeReader& node);
 
     Window window;
@@ -40,9 +40,9 @@ class Convolution final : public ImageOperator, public EpilogueOperator {
   bool IsDepthwise(Dims weights) const;
   simd::FilterOr Pack(const Tensor& weights) const;
 
-  // Checks the shapes of the image and the weights, and gives that of the output.
+  // Checks the shapes of the image and the weights, and returns the output shape.
   absl::StatusOr<ImageShape> OutputShape(Dims image, Dims weights) const;
-  // For known shapes that OutputShape has passed.
+  // The kernel's geometry, for known shapes that OutputShape has accepted.
   simd::ConvShape GeometryOf(Dims image, Dims weights) const;
 
   // Infer without its check of the element types.
@@ -67,7 +67,7 @@ class Convolution final : public ImageOperator, public EpilogueOperator {
   absl::Status RunUnplanned(const simd::ConvShape& shape, RunContext& run) const;
 
   Options options_;
-  // Null while the weights are not bound.
+  // The packed weights; null until constant weights are bound.
   std::shared_ptr<const simd::Filter> filter_;
 };
 

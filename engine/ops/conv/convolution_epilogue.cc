@@ -1,4 +1,4 @@
-// What Convolution accepts into its epilogue. Only the channels-last kernels have one.
+// Epilogue fusion for Convolution. Only the channels-last kernels have an epilogue.
 #include "engine/ops/conv/convolution.h"
 
 namespace onnxd {

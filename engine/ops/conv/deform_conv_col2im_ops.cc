@@ -27,7 +27,7 @@ Shape PlaceOf(const WindowAxes& axes, int64_t window, int64_t tap) {
 }
 
 // The sampled windows are the columns of B, and the weights are read in place as A, so the GEMM's
-// result comes out in the file's layout.
+// result comes out in NCHW layout.
 class DeformConv final : public Operator {
  public:
   enum Input : uint8_t { kImage, kWeights, kOffset, kBias, kMask };
@@ -140,7 +140,7 @@ class DeformConv final : public Operator {
     }
   }
 
-  // The same convolution without offsets, for its shapes.
+  // The same convolution without offsets, used for shape inference.
   Convolution plain_;
   int64_t offset_groups_;
 };
@@ -196,7 +196,7 @@ class Col2Im final : public Operator {
   }
 
  private:
-  // Empty while the number of spatial axes is unknown.
+  // Returns an empty list while the number of spatial axes is unknown.
   static absl::StatusOr<Shape> SizesIn(const ValueInfo& input, std::string_view name) {
     if (input.size() == 0 || input.size() > ValueInfo::kMaxSizes) {
       return Invalid("%s needs one value for each spatial axis, but has %d", name, input.size());

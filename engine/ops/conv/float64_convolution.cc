@@ -17,12 +17,12 @@ class ChannelConvolution {
   ChannelConvolution(const simd::WindowAxes& axes, bool transposed, WorkMeter& meter)
       : axes_(axes), transposed_(transposed), meter_(meter) {}
 
-  // The offsets are those of the axes before `axis`. False if the run should stop.
+  // The offsets are those of the axes before `axis`. Returns false if the run should stop.
   bool Add(const double* in, const double* filter, double* out, size_t axis = 0, int64_t in_at = 0,
            int64_t tap_at = 0, int64_t out_at = 0) {
     const WindowAxis& window = axes_[axis];
     // Windows are placed at the output positions or, if transposed, at the input positions. Their
-    // taps fall on the other side.
+    // taps index the other tensor.
     const int64_t places = transposed_ ? window.input : window.output;
     for (int64_t place = 0; place < places; ++place) {
       const WindowAxis::Taps taps =

@@ -6,7 +6,7 @@
 
 namespace onnxd {
 
-// Conv and ConvTranspose in float64, as plain loops in the file's layout. No rewrite applies to it.
+// Conv and ConvTranspose in float64, as plain loops in NCHW layout. No rewrite applies to it.
 class Float64Convolution final : public Operator {
  public:
   explicit Float64Convolution(Convolution::Options options) : geometry_(std::move(options)) {}
@@ -19,7 +19,7 @@ class Float64Convolution final : public Operator {
   double Flops(const NodeInfo& node) const override { return geometry_.Flops(node); }
 
  private:
-  // The float32 operator, for its shape arithmetic alone.
+  // The float32 operator, used only for its shape arithmetic.
   Convolution geometry_;
 };
 

@@ -15,8 +15,9 @@ using simd::ElementBlock;
 using Element = ValueInfo::Element;
 using BlockFunction = void (*)(const ElementBlock&);
 
-// Each formula is a class with a static Apply. One that float32 has a kernel for names it in kSimd,
-// and one of shape arithmetic says in OnSymbols what it knows when an operand is not a number.
+// Each formula is a class with a static Apply. A formula with a float32 SIMD kernel names it in
+// kSimd. A formula used in shape arithmetic defines OnSymbols, which gives the result when an
+// operand is symbolic.
 
 constexpr Element kUnknownElement = {kUnknown, false};
 constexpr bool Is(Element element, int64_t number) {
@@ -61,7 +62,7 @@ struct Div : Division {
   static Element OnSymbols(Element a, Element b) { return Is(b, 1) ? a : kUnknownElement; }
 };
 
-// With the sign of the dividend.
+// The result has the sign of the dividend.
 struct Remainder : Division {
   template <typename T>
   static T Apply(T a, T b) {
@@ -73,7 +74,7 @@ struct Remainder : Division {
   }
 };
 
-// With the sign of the divisor.
+// The result has the sign of the divisor.
 struct Modulo : Division {
   template <typename T>
   static T Apply(T a, T b) {
@@ -112,8 +113,8 @@ struct BitXor {
   static auto Apply(auto a, auto b) { return a ^ b; }
 };
 
-// A right shift extends the sign. A negative amount counts as one beyond the type's width. Narrow
-// operands arrive upcast, and the cast back drops the bits that a left shift moved out.
+// A right shift extends the sign. A negative amount is treated as exceeding the type's width.
+// Narrow operands arrive upcast, and the cast back drops the bits that a left shift moved out.
 template <bool kLeft>
 struct Shift {
   template <typename T>
@@ -199,7 +200,7 @@ class Arithmetic : public Elementwise {
       if (divides) RETURN_IF_ERROR(CheckDivisor(run.input_tensor(1)));
       std::byte* out = run.output<std::byte>(0);
       for (int i = 1; i < run.num_inputs(); ++i) {
-        // One large value may be listed any number of times.
+        // The same large tensor may be an input any number of times, so check for interruption.
         if (i > 1) RETURN_IF_ERROR(run.CheckInterrupt());
         loops[i - 1].Run({i == 1 ? run.input<std::byte>(0) : out, run.input<std::byte>(i)}, out,
                          run.parallel(), apply);
@@ -267,7 +268,7 @@ T Power(T base, Exponent exponent) {
   return FromDouble<T>(std::pow(static_cast<double>(base), static_cast<double>(exponent)));
 }
 
-// The exponent has a type of its own, so it is first converted to one of three.
+// The exponent has a type of its own, so it is first converted to one of three types.
 class Pow final : public Elementwise {
  public:
   using Types = TypeList<float, double, int32_t, int64_t>;
@@ -335,7 +336,7 @@ OperatorOr MakeBitShift(NodeReader& node) {
 
 OperatorOr MakePRelu(NodeReader& node) {
   OperatorPtr op = std::make_shared<PRelu>();
-  // Until opset 7, a vector of slopes had one for each channel.
+  // Until opset 7, a vector of slopes had one slope per channel.
   const bool by_channel = node.version() < 7 && node.has_input(1) && node.input(1).rank() == 1;
   return by_channel ? AlignedAtAxis(1, std::move(op)) : op;
 }

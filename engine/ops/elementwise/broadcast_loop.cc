@@ -65,7 +65,7 @@ void BroadcastLoop::RunRange(const std::array<const void*, 3>& operands, void* o
     for (size_t axis = 0; rest > 0; rest /= axes_[axis++].size) {
       for (int i = 0; i < 3; ++i) offsets[i] += rest % axes_[axis].size * axes_[axis].strides[i];
     }
-    // Whole rows up to the end of their plane, or else a part of one.
+    // A block is either whole rows, up to the end of their plane, or part of one row.
     simd::ElementBlock block;
     block.columns = std::min(columns.size - begin % columns.size, end - begin);
     block.rows =

@@ -15,8 +15,8 @@ namespace onnxd {
 // it broadcasts to: 0 along the axes where it has one element.
 Shape BroadcastStrides(Dims shape, int rank);
 
-// Refuses a shape that surely does not broadcast to `target` without changing it. `name` is that of
-// the operand.
+// Refuses a shape that is known not to broadcast unidirectionally to `target`. `name` is the
+// operand's name.
 absl::Status CheckBroadcastsTo(std::string_view name, Dims shape, Dims target);
 
 // The walk over a dense output and up to three operands that broadcast to it, planned once.

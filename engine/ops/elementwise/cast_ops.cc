@@ -35,7 +35,7 @@ absl::Status ParseNumbers(RunContext& run, simd::Narrowing narrowing) {
     const std::string& text = texts.data<std::string>()[i];
     if (meter.ShouldStop(64 + std::ssize(text))) return run.CheckInterrupt();
     void* to = numbers.mutable_data() + i * ElementSize(type);
-    // Integers are not read through a double, which would round the long ones.
+    // Integers are not read through a double, which would round large values.
     if (int64_t integer = 0; IsInteger(type) && absl::SimpleAtoi(text, &integer)) {
       simd::Convert(DType::kInt64, &integer, 1, type, to);
     } else if (uint64_t large = 0; type == DType::kUint64 && absl::SimpleAtoi(text, &large)) {
@@ -52,7 +52,7 @@ absl::Status ParseNumbers(RunContext& run, simd::Narrowing narrowing) {
 
 class Cast final : public Operator {
  public:
-  // With no type, that of input 1.
+  // If `to` is nullopt, casts to the type of input 1 (CastLike).
   Cast(std::optional<DType> to, simd::Narrowing narrowing) : to_(to), narrowing_(narrowing) {}
 
   DType OutputType(const NodeInfo& node, int /*output*/) const override {
@@ -135,7 +135,7 @@ class BitCast final : public Operator {
     return [this](RunContext& run) {
       const Tensor& from = run.input_tensor(0);
       auto* to = run.output<uint8_t>(0);
-      // A byte in memory may hold only the patterns of its type.
+      // A byte in memory may hold only bit patterns that are valid for its type.
       if (to_ == DType::kBool || StoredBits(to_) < 8) {
         const DType type = to_ == DType::kFloat4E2M1 ? DType::kUint4 : to_;
         simd::Convert(DType::kUint8, from.data(), from.size(), type, to);
@@ -162,7 +162,7 @@ simd::Narrowing ReadNarrowing(NodeReader& node) {
                                                             {"nearest", PowerRounding::kNearest}})};
 }
 
-// The first opset names the type, as TensorProto.DataType spells it.
+// Opset 1 gives the type as a string, as TensorProto.DataType spells it.
 DType ReadTypeName(NodeReader& node) {
   using enum DType;
   return node.Choice<DType>("to", {{"FLOAT", kFloat32},

@@ -25,7 +25,7 @@ class ActivationOperator final : public Elementwise {
   simd::Activation activation_;
 };
 
-// Shows another operator its input 1 with axes of size 1 added at the end.
+// Wraps another operator, and appends axes of size 1 to its input 1.
 class Aligned final : public Operator {
  public:
   Aligned(int64_t axis, OperatorPtr op) : axis_(axis), op_(std::move(op)) {}

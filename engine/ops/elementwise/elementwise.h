@@ -11,37 +11,38 @@
 namespace onnxd {
 
 // An operator with one output, each element of which depends only on the inputs' elements at the
-// same place, after NumPy's broadcasting. So it gives the same result in any order of the axes.
+// same position, after NumPy's broadcasting. So it gives the same result in any order of the axes.
 class Elementwise : public Operator {
  public:
   // The output has the shape of all the inputs, broadcast together.
   absl::Status Infer(InferContext& ctx) const override;
   std::optional<int> BatchAxis(const BatchContext& ctx, int output) const override;
 
-  // What the node does to a float32 input 0, if a kernel's epilogue can do the same.
+  // The node as an activation of its float32 input 0, or nullopt if a kernel's epilogue cannot
+  // compute it.
   virtual std::optional<simd::Activation> AsActivation(const NodeInfo& node) const;
 
  protected:
   using Element = ValueInfo::Element;
 
-  // For the operators of shape arithmetic: one element of a short integer or bool output from those
-  // of the inputs, any of which may be a symbol.
+  // For operators used in shape arithmetic: computes one element of a short integer or bool output
+  // from those of the inputs, any of which may be a symbol.
   using SizeRule = Element (*)(std::span<const Element> operands);
   virtual SizeRule size_rule() const { return nullptr; }
 
-  // Lets the output take the memory of an input that it reads one for one.
+  // Lets the output reuse the buffer of an input that is not broadcast.
   static Kernel InPlace(Kernel kernel, const NodeInfo& node);
 };
 
-// Nothing unless the node is an activation of its input 0, which is float32.
+// Returns nullopt unless the node is an activation of its input 0, which is float32.
 std::optional<simd::Activation> ActivationOf(const Node& node, const Graph& graph);
 
-// The operator that applies one.
+// Returns an operator that applies `activation`.
 OperatorPtr MakeActivationOperator(const simd::Activation& activation);
 Kernel ActivationKernel(const simd::Activation& activation);
 
-// Before opset 7, input 1 could be lined up with input 0 from an axis on, rather than at the end.
-// This reads the attributes that say so, and wraps `op` if need be.
+// Before opset 7, input 1 could be aligned with input 0 starting at a given axis, rather than at
+// the trailing axes. This reads the attributes that say so, and wraps `op` if need be.
 OperatorPtr WithLegacyBroadcast(NodeReader& node, OperatorPtr op);
 OperatorPtr AlignedAtAxis(int64_t axis, OperatorPtr op);
 

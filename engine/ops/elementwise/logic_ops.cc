@@ -22,7 +22,7 @@ bool SameElement(Element a, Element b) {
   return a.known == b.known && a.value == b.value && (a.known || a.value != kUnknown);
 }
 
-// A symbol is a size, and so above every negative number.
+// A symbol is a dimension, and so is greater than every negative number.
 bool SurelyBelow(Element a, Element b) {
   return a.known && (b.known ? a.value < b.value : a.value < 0 && b.value != kUnknown);
 }
@@ -120,7 +120,7 @@ class Classify final : public Elementwise {
   }
 
  private:
-  // The NaN or infinity that an 8-bit float is; 0 if it is finite.
+  // The NaN or infinity that an 8-bit float encodes; 0 if it is finite.
   static double SpecialValue(DType dtype, uint8_t bits) {
     const int magnitude = bits & 0x7f;
     if (dtype == DType::kFloat8E4M3FN) return magnitude == 0x7f ? NAN : 0;

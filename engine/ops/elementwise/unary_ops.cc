@@ -18,7 +18,7 @@ using simd::UnaryFunction;
 using enum simd::UnaryKind;
 
 struct Formula {
-  // The definition. It is used for every type that the fields below do not cover.
+  // The function in float64. It is used for every type that the fields below do not cover.
   std::function<double(double)> real;
   std::variant<std::monostate, Activation, UnaryFunction> float32;
   // For functions that are exact on all 64 bits.

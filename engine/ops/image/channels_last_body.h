@@ -7,8 +7,8 @@
 
 namespace onnxd {
 
-// For an operator whose input X and output Y are channels-last in the file. `nodes` computes `y`
-// from `x`, both channels-first. The channels-last pass removes the transposes where it can.
+// For an operator whose input X and output Y are channels-last in the model file. `nodes` computes
+// `y` from `x`, both channels-first. The channels-last pass removes the transposes where it can.
 inline OperatorOr FinishChannelsLast(const NodeInfo& node, FunctionBody body, int64_t rank,
                                      std::string_view nodes) {
   if (HasRefusedInput(node)) return nullptr;

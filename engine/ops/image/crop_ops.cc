@@ -13,7 +13,7 @@ namespace {
 
 using enum DType;
 
-// Cuts `border` off an image, or keeps `scale` pixels from the top left border on.
+// Crops `border` off an image, or keeps `scale` pixels from the top left border on.
 class Crop final : public Operator {
  public:
   explicit Crop(NodeReader& node) : border_(node.Ints("border")), size_(node.Ints("scale")) {
@@ -109,11 +109,12 @@ class CropAndResize final : public Operator {
     float high_weight;
   };
 
-  // Point `i` of `count` from `from` to `to`. Nothing if it lies outside the image, or is NaN.
+  // Point `i` of `count` from `from` to `to`. Returns nullopt if it lies outside the image, or is
+  // NaN.
   std::optional<Sample> SampleAt(float from, float to, int64_t i, int64_t count,
                                  int64_t size) const {
     const auto last = static_cast<float>(size - 1);
-    // The last point is computed apart, or rounding could push a box's edge out of the image.
+    // The last point is computed separately, or rounding could push a box's edge out of the image.
     const float at = count == 1 ? (from + to) / 2 * last
                      : i == count - 1
                          ? to * last

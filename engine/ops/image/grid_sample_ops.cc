@@ -12,7 +12,7 @@
 namespace onnxd {
 namespace {
 
-// Folds `at` back into [low, high], as between two mirrors.
+// Reflects `at` into [low, high], for reflection padding.
 double Reflected(double at, double low, double high) {
   const double range = high - low;
   if (range <= 0) return low;

@@ -1,4 +1,4 @@
-// Reads an image between its pixels, in any number of dimensions.
+// Samples an image at fractional coordinates, in any number of dimensions.
 #pragma once
 
 #include <algorithm>
@@ -21,7 +21,7 @@ class Stencil {
   };
   using Taps = absl::InlinedVector<Tap, 4>;
 
-  // Each axis multiplies the pixels that one point reads, by as much as four.
+  // Each axis multiplies the number of pixels that one point reads by up to 4.
   static absl::Status CheckAxes(int axes) {
     constexpr int kMaxAxes = 6;
     if (axes <= kMaxAxes) return absl::OkStatus();

@@ -15,7 +15,7 @@ enum class Layout : uint8_t { kChannelsFirst, kChannelsLast };
 class ImageOperator : public Operator {
  public:
   // The same operator for a node whose image inputs and output 0 are channels-last; its other
-  // inputs stay as they are. Null if this node cannot be moved, or has been.
+  // inputs stay as they are. Null if this node cannot be moved, or is already channels-last.
   virtual OperatorPtr InChannelsLast(const NodeInfo& node) const = 0;
 
   // An image input must have the rank of input 0.

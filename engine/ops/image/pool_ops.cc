@@ -1,4 +1,4 @@
-// The pools, and MaxUnpool.
+// The pooling operators, and MaxUnpool.
 #include <algorithm>
 
 #include "engine/graph/operator_registry.h"
@@ -22,8 +22,8 @@ OperatorOr MakePooling(NodeReader& node, Pooling::Kind kind, bool global) {
   return std::make_shared<Pooling>(std::move(options));
 }
 
-// Indices count in the flattened output. Its shape is `output_shape`, or else follows from the
-// window.
+// Indices are offsets into the flattened output. Its shape is `output_shape`, or else follows from
+// the window.
 class MaxUnpool final : public Operator {
  public:
   explicit MaxUnpool(Window window) : window_(std::move(window)) {}

@@ -14,7 +14,7 @@ namespace {
 using simd::WindowAxes;
 using simd::WindowAxis;
 
-// In the file's layout, each channel is pooled as an image of its own.
+// In NCHW layout, each channel is pooled as an image of its own.
 struct Geometry {
   int64_t images;
   int64_t channels;
@@ -226,7 +226,7 @@ Kernel Pooling::Prepare(const PrepareContext& ctx) const {
 }
 
 std::optional<int> Pooling::BatchAxis(const BatchContext& ctx, int output) const {
-  // Indices count from the start of the batch.
+  // The Indices output holds offsets from the start of the whole batch, so it has no batch axis.
   return output == 0 ? BatchAxisOfImages(ctx) : std::nullopt;
 }
 

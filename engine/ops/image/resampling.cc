@@ -19,7 +19,7 @@ using simd::PixelWindow;
 using Numbers = TypeList<float, double, int8_t, uint8_t, int16_t, uint16_t, int32_t, uint32_t,
                          int64_t, uint64_t, bool>;
 
-// These are interpolated by the float32 kernel. The other types need more digits than it has.
+// These types are interpolated by the float32 kernel. The others need more precision.
 using FloatKernelTypes = TypeList<float, int8_t, uint8_t, int16_t, uint16_t>;
 
 // Where output `o` lies in the input. Frameworks compute this in float, and ties depend on that.
@@ -74,7 +74,7 @@ int64_t MostTaps(const ResampleMethod& method, const ResampledAxis& axis) {
   return static_cast<int64_t>(std::min<double>(2 * Radius(method, axis) + 2, axis.input));
 }
 
-// The offset counts pixels. The window of a point outside the region of interest is empty.
+// The window's offset is in pixels. The window of a point outside the region of interest is empty.
 PixelWindow WindowOf(const ResampleMethod& method, const ResampledAxis& axis, int64_t o,
                      float* weights) {
   if (axis.is_identity()) return {o, 1};
@@ -103,7 +103,8 @@ PixelWindow WindowOf(const ResampleMethod& method, const ResampledAxis& axis, in
   return {first, count, total == 0 ? 1 : static_cast<float>(1 / total), weights};
 }
 
-// Axes at either end that do not change need no tables: they are the images and the channels.
+// Axes at either end that do not change need no tables: they are treated as the batch and the
+// channels.
 struct Plan {
   Plan(const ResampleMethod& method, const ResampledAxes& all, DType dtype, std::byte* memory)
       : axes(all), layout(memory) {
@@ -140,7 +141,7 @@ struct Plan {
   float* float_out = nullptr;
 };
 
-// Where an output line starts in the input; nothing if it lies outside the region of interest.
+// Where an output line starts in the input; nullopt if it lies outside the region of interest.
 std::optional<int64_t> SourceOfLine(const simd::PoolResize& tables, int64_t line) {
   int64_t offset = 0;
   for (size_t i = tables.axes.size() - 1; i-- > 0;) {

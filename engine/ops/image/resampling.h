@@ -47,7 +47,7 @@ using ResampledAxes = absl::InlinedVector<ResampledAxis, 5>;
 
 int64_t ResampleScratchBytes(const ResampleMethod& method, const ResampledAxes& axes, DType dtype);
 
-// From input 0 to output 0, which is not empty. Only kNearest takes bool and strings.
+// Resamples input 0 into output 0, which must not be empty. Only kNearest takes bool and strings.
 void Resample(const ResampleMethod& method, const ResampledAxes& axes, RunContext& run);
 
 }  // namespace onnxd

@@ -16,7 +16,7 @@ using Rounding = ResampleMethod::Rounding;
 
 enum class AspectRatio : uint8_t { kStretch, kNotLarger, kNotSmaller };
 
-// An input that no version has.
+// An input index that no version of the operator uses.
 constexpr int kAbsent = 4;
 
 struct ResizeOptions {
@@ -28,7 +28,8 @@ struct ResizeOptions {
   Tensor fixed_scales;
   std::vector<int64_t> axes;
   AspectRatio aspect_ratio = AspectRatio::kStretch;
-  // Of the image alone. The other inputs always speak of the file's axes.
+  // The layout of the image only. The other inputs always refer to the axes in the model file's
+  // order.
   Layout layout = Layout::kChannelsFirst;
 };
 
@@ -78,7 +79,8 @@ class Resize final : public ImageOperator {
   Kernel Prepare(const PrepareContext& ctx) const override {
     const ResampledAxes axes = *AxesOf(ctx);
     if (!crops() && std::ranges::all_of(axes, &ResampledAxis::is_identity)) return Kernel::View();
-    // The region is read during the run. Any other than the whole makes an axis need its tables.
+    // The roi is read at run time. Any roi other than the full range makes an axis need
+    // interpolation tables.
     ResampledAxes most = axes;
     const Shape resized = *ResizedAxes(ctx.input(0).rank());
     for (const int64_t axis : resized) most[axis].end = crops() ? 0 : 1;
@@ -128,7 +130,7 @@ class Resize final : public ImageOperator {
     return IsGiven(node, options_.sizes) && node.input(options_.sizes).Sizes().has_value();
   }
 
-  // The image's axes that the scales, sizes and roi speak of, in their order.
+  // The image's axes that the scales, sizes and roi refer to, in their order.
   absl::StatusOr<Shape> ResizedAxes(int rank) const {
     ASSIGN_OR_RETURN(Shape axes,
                      options_.axes.empty() ? AllAxes(rank) : ResolveAxes(options_.axes, rank));
@@ -229,7 +231,7 @@ Mode ReadMode(NodeReader& node) {
                                     {"cubic", Mode::kCubic}});
 }
 
-// Also Resize 10.
+// Also handles opset 10's Resize.
 OperatorOr MakeUpsample(NodeReader& node) {
   ResizeOptions options = {.method = {.mode = ReadMode(node)}};
   if (options.method.mode == Mode::kCubic) return Invalid("mode cubic needs Resize of opset 11 on");

@@ -89,7 +89,7 @@ Window Window::Read(NodeReader& node) {
       .output_padding = ReadSizes(node, "output_padding", 0),
       .output_shape = ReadSizes(node, "output_shape", 0),
   };
-  // Exporters write zeros beside auto_pad. Any other amounts contradict it.
+  // Exporters write zero pads together with auto_pad. Nonzero pads contradict it.
   if (window.auto_pad != AutoPad::kNotSet &&
       std::ranges::any_of(window.pads, [](int64_t pad) { return pad != 0; })) {
     node.Refuse(Invalid("pads is %s, but auto_pad also sets the padding; keep one of the two",
@@ -119,7 +119,7 @@ absl::StatusOr<WindowAxes> Window::Slide(Dims image, Dims kernel) const {
                        axis.span(), i, padded);
       }
       axis.output = room / axis.stride + 1;
-      // Rounding up never adds a window that starts beyond the image.
+      // ceil_mode never adds a window that starts beyond the image.
       if (ceil_mode && axis.start(axis.output - 1) >= axis.input) --axis.output;
     }
     if (axis.output == 1) axis.stride = 1;
@@ -131,7 +131,7 @@ absl::StatusOr<WindowAxes> Window::SlideTransposed(Dims image, Dims kernel) cons
   ASSIGN_OR_RETURN(WindowAxes axes, StatedAxes(*this, image, kernel));
   const size_t count = axes.size();
   RETURN_IF_ERROR(CheckLength("output_padding", output_padding, count, count));
-  // Some exporters give the batch and the channels too.
+  // Some exporters include the batch and channel dimensions in output_shape.
   const size_t skipped = output_shape.size() == count + 2 ? 2 : 0;
   RETURN_IF_ERROR(CheckLength("output_shape", output_shape, count + skipped, count));
   for (size_t i = 0; i < count; ++i) {

@@ -10,7 +10,7 @@ namespace onnxd {
 
 enum class AutoPad : uint8_t { kNotSet, kValid, kSameUpper, kSameLower };
 
-// Each list is empty when the file leaves it out.
+// A list is empty if the node omits that attribute.
 struct Window {
   // Reads whichever of the attributes the node has, and refuses values out of range.
   static Window Read(NodeReader& node);
@@ -23,7 +23,7 @@ struct Window {
   Shape kernel_shape;
   Shape strides;
   Shape dilations;
-  // All the beginnings, then all the ends.
+  // The begin pads of all axes, then the end pads.
   Shape pads;
   AutoPad auto_pad = AutoPad::kNotSet;
   bool ceil_mode = false;

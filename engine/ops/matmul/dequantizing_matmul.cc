@@ -57,7 +57,7 @@ int64_t DequantizingMatMul::ScratchBytes(int workers) const {
 void DequantizingMatMul::Run(const float* a, int64_t rows, Weights weights, const float* bias,
                              float* c, std::byte* scratch, Parallel& parallel) const {
   if (rows == 0) return;
-  // Packing a panel does not pay for up to three rows, which use dot products instead.
+  // Packing a panel is not worthwhile for three rows or fewer, which use dot products instead.
   const bool packs = rows > 3;
   const int64_t width = packs ? simd::PanelWidth() : 4;
   const int64_t panel_work = rows * k * width;

@@ -22,14 +22,14 @@ struct QuantizedChannel {
   int bits;
   int64_t block_size;
   const uint8_t* values;
-  // One for each block.
+  // One scale per block.
   const float* scales;
   // One zero point for each block: float32, or packed like the values from element
   // `first_packed_zero` on. With neither, it is 2^(bits - 1).
   const float* float_zeros = nullptr;
   const uint8_t* packed_zeros = nullptr;
   int64_t first_packed_zero = 0;
-  // The block of each weight. If null, blocks are consecutive runs of `block_size` weights.
+  // The block of each weight. If null, blocks are contiguous ranges of `block_size` weights.
   const int32_t* block_of = nullptr;
 };
 

@@ -23,12 +23,12 @@ std::optional<int> BatchAxisOfStack(const BatchContext& ctx) {
   return axis && *axis < ctx.input(0).rank() - 2 ? axis : std::nullopt;
 }
 
-// A square matrix in float64, with further columns that row operations also apply to.
+// A square matrix in float64, with extra columns that row operations also apply to.
 struct AugmentedMatrix {
   double* row(int64_t i) const { return data + i * width; }
 
   // Gaussian elimination with partial pivoting, which leaves an upper triangle. Returns the
-  // determinant, or nothing if a pivot is 0. Elements below the diagonal are left stale.
+  // determinant, or nullopt if a pivot is 0. Elements below the diagonal are left stale.
   std::optional<double> Eliminate(WorkMeter& meter) const {
     double determinant = 1;
     for (int64_t k = 0; k < size && !meter.ShouldStop(size * width); ++k) {
@@ -44,7 +44,7 @@ struct AugmentedMatrix {
     return determinant;
   }
 
-  // After Eliminate: replaces the further columns by the solutions for them.
+  // After Eliminate: back-substitutes, replacing each extra column with its solution.
   void SubstituteBack(WorkMeter& meter) const {
     for (int64_t k = size - 1; k >= 0 && !meter.ShouldStop(size * width); --k) {
       for (int64_t j = size; j < width; ++j) row(k)[j] /= row(k)[k];
@@ -149,7 +149,7 @@ void SquaredDistances(const double* a, const double* b, int64_t rows, int64_t wi
 }
 
 // The distance from each row of A to each row of B. It sums squared differences: the usual
-// |a|^2 + |b|^2 - 2ab loses the digits of the nearest neighbours, which are those that matter.
+// |a|^2 + |b|^2 - 2ab loses precision for the nearest neighbours, which are those that matter.
 class CDist final : public Operator {
  public:
   explicit CDist(NodeReader& node)

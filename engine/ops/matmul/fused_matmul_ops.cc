@@ -20,7 +20,7 @@ using enum DType;
 std::string BatchTranspose(std::string_view to, std::string_view from, const ValueInfo& info,
                            bool moves) {
   if (!moves) return absl::StrFormat("%s = Identity(%s)", to, from);
-  // Einsum does without the rank, and refuses one that is too low.
+  // Einsum works without knowing the rank, and rejects a rank that is too low.
   if (info.rank() < 2) {
     return absl::StrFormat(R"(%s = Einsum <equation = "i...j->...ij"> (%s))", to, from);
   }
@@ -71,7 +71,7 @@ constexpr auto kGemmActivations = std::to_array<GemmActivation>({
     {"ParametricSoftplus", {"alpha", "beta"}},
 });
 
-// The rewrites fuse the activation again if the GEMM's epilogue has it.
+// The rewrites fuse the activation again if the GEMM's epilogue supports it.
 OperatorOr MakeFusedGemm(NodeReader& node) {
   const std::string name = node.String("activation", "");
   for (const char* parameter : {"activation_alpha", "activation_beta", "activation_gamma"}) {
@@ -88,7 +88,7 @@ OperatorOr MakeFusedGemm(NodeReader& node) {
                           attributes.empty() ? "" : ", ", attribute, attribute);
   }
   FunctionBody body("(A, B, C) => (Y)");
-  node.Ignore("broadcast");  // Before opset 7 it had to allow what C's shape says anyway.
+  node.Ignore("broadcast");  // Before opset 7; C's shape already implies it.
   body.Add("sums = Gemm <%s, %s> (A, B, C)", ForwardAttributes(node, "int", {"transA", "transB"}),
            ForwardAttributes(node, "float", {"alpha", "beta"}));
   body.Add("Y = %s %s (sums)", name.empty() ? "Identity" : activation->op_type,

@@ -1,5 +1,6 @@
 // GroupedMatMul, the expert layer of a mixture of experts. Its function body copies a whole weight
-// matrix for each token. This sorts the tokens by group instead, and runs one GEMM for each group.
+// matrix for each token. This operator sorts the tokens by group instead, and runs one GEMM for
+// each group.
 #include <algorithm>
 #include <numeric>
 #include <vector>
@@ -162,7 +163,7 @@ class GroupedMatMul final : public Operator {
   }
 
   bool transpose_b_;
-  // One for each group, once the weights are bound.
+  // The packed weights of each group; empty until constant weights are bound.
   std::vector<simd::PackedWeights> packed_;
 };
 

@@ -70,7 +70,7 @@ class GemmBatch {
         rows_(sizes.rows),
         k_(sizes.k),
         columns_(sizes.columns) {
-    // With one B for all, the matrices of A are one tall matrix.
+    // With a single shared B, the matrices of A are treated as one tall matrix.
     if (ElementCount(sizes.b_stack) == 1 && !transpose_a_) {
       rows_ *= ElementCount(sizes.stack);
       return;
@@ -97,7 +97,7 @@ class GemmBatch {
                : 1;
   }
 
-  // What one thread needs for a transposed A and a packed B.
+  // The scratch floats that one thread needs for a transposed A and a packed B.
   int64_t ScratchFloats(bool b_is_packed) const {
     return (b_is_packed ? 0 : simd::PackedSize(k_, columns_)) +
            (transpose_a_ ? RoundUp(rows_ * k_, kAlignment) : 0);
@@ -198,8 +198,8 @@ class GemmBatch {
 
 bool IsWhole(float factor) { return factor == std::trunc(factor) && std::abs(factor) < 0x1p31f; }
 
-// alpha * a + beta * b. For integers it is exact with whole factors, and otherwise rounded once,
-// towards zero.
+// alpha * a + beta * b. For integers it is exact if alpha and beta are whole numbers, and otherwise
+// rounded once, towards zero.
 template <typename T>
 T WeightedSum(float alpha, T a, float beta, T b) {
   if (std::is_floating_point_v<T> || (IsWhole(alpha) && IsWhole(beta))) {

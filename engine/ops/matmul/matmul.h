@@ -17,7 +17,7 @@ class MatMulOperator final : public Operator, public EpilogueOperator {
   enum Input : uint8_t { kA, kB, kBias, kResidual };
 
   struct Options {
-    // Of the last two axes.
+    // Whether to transpose the last two axes of A, and of B.
     bool transpose_a = false;
     bool transpose_b = false;
     float alpha = 1;
@@ -45,7 +45,7 @@ class MatMulOperator final : public Operator, public EpilogueOperator {
 
  private:
   Options options_;
-  // B, once it is bound.
+  // The packed B; nullopt until a constant B is bound.
   std::optional<simd::PackedWeights> weights_;
 };
 

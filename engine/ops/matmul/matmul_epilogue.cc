@@ -1,4 +1,4 @@
-// What MatMulOperator accepts into its epilogue.
+// Epilogue fusion for MatMulOperator.
 #include "engine/ops/matmul/matmul.h"
 
 namespace onnxd {
@@ -11,7 +11,7 @@ bool MatMulOperator::FuseActivation(const simd::Activation& activation, Node& no
 }
 
 // The bias and the residual both broadcast, so a term of any shape can be either. A constant goes
-// to the bias if that is free, where later rules can still scale it.
+// to the bias if that input is unused, where later rewrites can still scale it.
 bool MatMulOperator::FuseResidual(const Graph& graph, ValueId residual, Node& node) const {
   if (!graph.values[residual].constant && AddInput(node, kResidual, residual)) return true;
   if (!AddInput(node, kBias, residual)) return AddInput(node, kResidual, residual);

@@ -1,5 +1,5 @@
 // MatMulNBits and MatMulBnb4: float32 activations times weights of 2, 4 or 8 bits that are
-// quantized in blocks. The weights stay as small as they are in the file.
+// quantized in blocks. The weights stay quantized in memory.
 #include <array>
 #include <bit>
 
@@ -12,7 +12,7 @@ namespace {
 
 using enum DType;
 
-// For an input whose shape exporters choose freely. It passes if it is absent.
+// Checks an input whose shape varies between exporters. An absent input passes.
 absl::Status CheckFlatInput(const NodeInfo& node, int input, std::string_view name, DType type,
                             int64_t size) {
   if (!node.has_input(input)) return absl::OkStatus();
@@ -86,7 +86,7 @@ class MatMulNBits final : public BlockQuantizedMatMul {
       return CheckFlatInput(ctx, input, name, type, MultiplySizes(per_channel, matmul_.n));
     };
     RETURN_IF_ERROR(check(kBias, "bias", kFloat32, 1));
-    // Until B's size is known it may be empty, and the quantization parameters with it.
+    // Until B's size is known it may be empty, and so may the quantization parameters.
     if (!ctx.input(kWeights).is_static() || IsOmitted(ctx.input(kWeights))) return InferOutput(ctx);
     RETURN_IF_ERROR(check(kWeights, "B", kUint8, channel_bytes()));
     RETURN_IF_ERROR(check(kScales, "scales", kFloat32, blocks()));
@@ -178,7 +178,7 @@ constexpr CodeValues kNf4 = {-1,           -0.6961928f,  -0.52507305f, -0.394917
                              0.0795803f,   0.1609302f,   0.2461123f,   0.33791524f,
                              0.44070983f,  0.562617f,    0.72295684f,  1};
 
-// The weights are one flat run of [N, K] codes, so a block may span two channels. The first code
+// The weights are one flat array of [N, K] codes, so a block may span two channels. The first code
 // of a byte is in its high bits.
 class MatMulBnb4 final : public BlockQuantizedMatMul {
  public:

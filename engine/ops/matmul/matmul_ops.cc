@@ -11,7 +11,7 @@ using Options = MatMulOperator::Options;
 OperatorOr MakeMatMul(NodeReader& /*node*/) { return std::make_shared<MatMulOperator>(Options()); }
 
 OperatorOr MakeGemm(NodeReader& node) {
-  // Before opset 7 it had to allow what C's shape says anyway.
+  // An attribute from before opset 7. It is redundant, since C's shape implies it.
   node.Ignore("broadcast");
   Options options = {.transpose_a = node.Bool("transA", false),
                      .transpose_b = node.Bool("transB", false),

@@ -69,7 +69,7 @@ absl::Status CheckLayer(const NodeInfo& node, const Layer& layer, int64_t block_
   return CheckInputShape(node, layer.zeros, "the zero points", shape);
 }
 
-// One token's visit to one expert.
+// The assignment of one token to one expert.
 struct Route {
   int64_t expert;
   int64_t token;
@@ -154,7 +154,7 @@ class Forward {
     }
   }
 
-  // All the routes lead to one expert.
+  // All of `routes` must be for the same expert.
   void RunExpert(std::span<const Route> routes) {
     const int64_t expert = routes[0].expert;
     const int64_t rows = std::ssize(routes);

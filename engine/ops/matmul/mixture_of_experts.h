@@ -24,7 +24,7 @@ class MixtureOfExperts final : public Operator {
     int bias;
     int scales = kAbsent;
     int zeros = kAbsent;
-    // 0 for float32 weights.
+    // The bits per quantized weight; 0 for float32 weights.
     int bits = 0;
   };
 
@@ -35,13 +35,14 @@ class MixtureOfExperts final : public Operator {
     Layer fc1;
     Layer fc2;
     Layer fc3;
-    // Of quantized weights, along K. 0 for one scale per output channel.
+    // The quantization block size along K; 0 for one scale per output channel.
     int64_t block_size = 0;
 
     int64_t k = 1;
     // Whether the weights of a token's k experts are scaled to sum to 1.
     bool normalizes = false;
-    // The input that holds the experts' weights. Without it they are the softmax of the logits.
+    // The input that holds the routing weights. If it is absent, they are the softmax of the
+    // logits.
     int routing_weights = kAbsent;
 
     simd::Activation activation;

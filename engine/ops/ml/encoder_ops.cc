@@ -19,7 +19,7 @@ namespace {
 constexpr int64_t kAbsent = -1;
 constexpr int64_t kLookupsPerTask = 2048;
 
-// A float as an integer; nothing if it is NaN or out of range.
+// A float as an integer; nullopt if it is NaN or out of range.
 std::optional<int64_t> Truncated(double value) {
   if (!(std::abs(value) < 0x1p63)) return std::nullopt;
   return static_cast<int64_t>(value);
@@ -36,7 +36,7 @@ void CopyElement(const Tensor& from, int64_t i, Tensor& to, int64_t j) {
 }
 
 // A hash index from strings or numbers to their positions in a list. All NaNs are one key, and so
-// are both zeros.
+// are +0 and -0.
 class KeyIndex {
  public:
   enum class Repeats : uint8_t { kFirstWins, kLastWins };
@@ -206,7 +206,8 @@ OperatorOr MakeLabelEncoder(NodeReader& node) {
   ASSIGN_OR_RETURN(Tensor values, ReadList(node, "values"));
   ASSIGN_OR_RETURN(Tensor fallback, ReadFallback(node, values.dtype()));
   RETURN_IF_ERROR(CheckLength("values_*", values.size(), keys.size(), "key"));
-  // Version 4 settles what a repeated key means. Before it, this is ONNX Runtime's reading.
+  // Version 4 defines the meaning of a repeated key. For earlier versions, this follows ONNX
+  // Runtime.
   const auto repeats =
       node.version() < 4 ? KeyIndex::Repeats::kFirstWins : KeyIndex::Repeats::kLastWins;
   return std::make_shared<Translate>(KeyIndex(keys, repeats), std::move(values),

@@ -242,7 +242,7 @@ class ArrayFeatureExtractor final : public Operator {
   }
 };
 
-// Puts the inputs' rows side by side, each cut or filled with zeros to its stated width.
+// Puts the inputs' rows side by side, each truncated or zero-padded to its stated width.
 class FeatureVectorizer final : public Operator {
  public:
   explicit FeatureVectorizer(std::vector<int64_t> widths) : widths_(std::move(widths)) {}

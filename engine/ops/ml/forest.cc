@@ -14,8 +14,8 @@ using simd::kTreeLanes;
 
 // Node numbers and columns are 32 bits wide, and a test becomes a few nodes at most.
 constexpr size_t kMaxEntries = size_t{1} << 28;
-// Bounds the steps of one row, for each node, vote and member in the file. Trees that share no
-// nodes need at most 1.
+// The limit on traversal steps per input row, for each node, vote and member in the file. Trees
+// that share no nodes need at most 1.
 constexpr size_t kMostStepsPerEntry = 64;
 
 }  // namespace
@@ -54,7 +54,8 @@ class Forest<T>::Builder {
   // The most steps and votes on a walk from this node.
   int64_t CostFrom(uint32_t node) const { return costs_[node]; }
 
-  // If no leaf has more than one vote, moves each into its leaf, which saves walks a cache line.
+  // If no leaf has more than one vote, moves each into its leaf, which saves each traversal a cache
+  // line.
   bool MoveVotesIntoLeaves() {
     if (description_.rule != simd::VoteRule::kSum || most_votes_ > 1) return false;
     for (size_t i = 0; i < nodes.size(); ++i) {
@@ -151,7 +152,7 @@ class Forest<T>::Builder {
 
   const ForestDescription& description_;
   std::span<const int64_t> features_;
-  // For each node of the description: its place in `nodes`, kNew or kOnPath.
+  // For each node of the description: its index in `nodes`, kNew or kOnPath.
   std::vector<uint32_t> placed_;
   std::vector<uint32_t> heights_;
   std::vector<uint32_t> costs_;
@@ -194,7 +195,7 @@ absl::StatusOr<Forest<T>> Forest<T>::Build(const ForestDescription& description)
                        most, forest.steps_per_row_);
   }
 
-  // No walk reaches the nodes that are left, but a cycle among them means a broken file.
+  // The remaining nodes are unreachable, but a cycle among them means a broken file.
   for (size_t i = 0; i < description.nodes.size(); ++i)
     RETURN_IF_ERROR(builder.AddTree(i).status());
 
@@ -213,7 +214,7 @@ absl::StatusOr<Forest<T>> Forest<T>::Build(const ForestDescription& description)
 
 template <typename T>
 int64_t Forest<T>::block_rows() const {
-  // A block's keys and scores share the first-level cache with one tree.
+  // A block's keys and scores share the L1 cache with one tree.
   constexpr int64_t kBlockBytes = 24 << 10;
   const int64_t fitting = kBlockBytes / ((columns() + targets_) * int64_t{sizeof(T)});
   return std::clamp<int64_t>(fitting / kTreeLanes, 1, 32) * kTreeLanes;

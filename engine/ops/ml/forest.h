@@ -24,7 +24,7 @@ enum class TreeTest : uint8_t {
   kLeaf,
 };
 
-// Every index in it is in range. Branches may share nodes; cycles are found by Forest::Build.
+// All indices must be in range. Branches may share nodes; cycles are found by Forest::Build.
 struct ForestDescription {
   struct Node {
     TreeTest test = TreeTest::kLeaf;
@@ -73,7 +73,7 @@ class Forest {
   const simd::TreeNode<T>* nodes_ = nullptr;
   const simd::TreeVote<T>* votes_ = nullptr;
   std::vector<simd::TreeRoot> roots_;
-  // The feature in each column of the keys, in rising order.
+  // The feature in each column of the keys, in ascending order.
   std::vector<int64_t> features_;
   int64_t targets_ = 0;
   int64_t steps_per_row_ = 0;

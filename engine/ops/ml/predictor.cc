@@ -18,7 +18,7 @@ T Logistic(T x) {
   return 1 / (1 + std::exp(-x));
 }
 
-// Through Winitzki's approximation of the inverse error function. It is good to three digits only,
+// Uses Winitzki's approximation of the inverse error function. It is good to three digits only,
 // but is what both ONNX's reference and ONNX Runtime mean by PROBIT.
 template <typename T>
 T Probit(T probability) {

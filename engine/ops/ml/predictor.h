@@ -25,9 +25,9 @@ PostTransform ReadPostTransform(NodeReader& node);
 template <typename T>
 void TransformScores(PostTransform transform, std::span<T> scores);
 
-// Two-class models often compute the second class's score alone. This gives both classes' final
-// scores, by ONNX Runtime's convention: the first is 1 - score for a probability, or -score for a
-// margin, and neither softmax applies.
+// Two-class models often compute the second class's score alone. This convention gives both
+// classes' final scores, as in ONNX Runtime: the first is 1 - score for a probability, or -score
+// for a margin, and neither softmax applies.
 enum class LoneScore : uint8_t { kProbability, kMargin };
 void SpreadOverTwoClasses(float score, LoneScore kind, PostTransform transform, float* both);
 
@@ -49,13 +49,13 @@ class Predictor : public Operator {
  public:
   struct Signature {
     int64_t features = 0;
-    // Trees name the features that they read, and so cannot tell how many there are.
+    // True for trees, which list only the features that they read, so the input may have more.
     bool allows_more_features = false;
     int64_t scores = 0;
     DType score_type = DType::kFloat32;
-    // Null for a regressor.
+    // The class labels; null for a regressor.
     Tensor labels;
-    // The most rows in a Block, and the scratch memory for that many.
+    // The maximum number of rows in a Block, and the scratch memory for that many.
     int64_t block_rows = 16;
     int64_t scratch_bytes = 0;
     int64_t operations_per_row = 1;
@@ -78,7 +78,7 @@ class Predictor : public Operator {
     int64_t rows;
     std::byte* scratch;
     void* scores;
-    // For a classifier: each row's position among the labels.
+    // For a classifier: the index of each row's predicted label.
     int64_t* classes;
   };
 

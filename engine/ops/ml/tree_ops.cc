@@ -58,7 +58,7 @@ class TreeEnsemble final : public Predictor {
     });
   }
 
-  // Returns the class.
+  // Post-processes one row's scores, and returns the predicted class.
   int64_t FinishRow(std::span<T> scores) const {
     if (finish_.average && forest_.tree_count() > 0) {
       for (T& score : scores) score /= forest_.tree_count();
@@ -173,8 +173,8 @@ absl::StatusOr<TreeTest> ParseTest(std::string_view mode) {
   return static_cast<TreeTest>(found - kModes.begin());
 }
 
-// Finds a node's row by its tree's number and its own. Converters list each tree's nodes together
-// and number them from 0, so only the nodes that stand anywhere else need an entry.
+// Finds a node's row by its tree id and node id. Converters list each tree's nodes together
+// and number them from 0, so only nodes that break this pattern need an entry.
 class NodeRows {
  public:
   static absl::StatusOr<NodeRows> Of(Dims trees, Dims ids) {
@@ -210,7 +210,7 @@ class NodeRows {
   absl::flat_hash_map<std::pair<int64_t, int64_t>, int64_t> strays_;
 };
 
-// The form of versions 1 and 3, where a node is known by its tree's number and its own.
+// The form of versions 1 and 3, where a node is identified by its tree id and node id.
 class NumberedTrees {
  public:
   // `prefix` starts the names of the votes' attributes: "class" or "target".
@@ -399,7 +399,7 @@ absl::Status AssignMembers(ForestDescription& trees) {
       "more");
 }
 
-// The form of version 5, where tests and leaves are known by their positions in two tables.
+// The form of version 5, where tests and leaves are identified by their positions in two tables.
 OperatorOr MakeTreeEnsemble(NodeReader& node) {
   TableReader tests(node, "nodes_featureids");
   const auto modes = tests.Checked("nodes_modes", TensorNumbers(node, "nodes_modes"));

@@ -10,7 +10,7 @@
 namespace onnxd {
 namespace {
 
-// One of the tensors that lie side by side along an axis of a whole.
+// One input of a Concat or one output of a Split: a slice of the whole tensor along an axis.
 struct Part {
   int index;
   int64_t byte_offset;

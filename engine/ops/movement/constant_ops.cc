@@ -1,5 +1,5 @@
-// Constant and Identity only give names to values, which the importer does itself. They are listed
-// here, with no factory, so that the registry lists every operator.
+// Constant and Identity only give names to values, which the importer handles itself. They are
+// listed here, with no factory, so that the registry lists every operator.
 #include "engine/graph/operator_registry.h"
 
 namespace onnxd {

@@ -1,4 +1,4 @@
-// Writing tensors whose element type is a node's choice.
+// Helpers that fill tensors whose element type is chosen by the node.
 #pragma once
 
 #include <algorithm>

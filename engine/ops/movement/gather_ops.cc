@@ -101,7 +101,7 @@ class GatherElements final : public Operator {
   }
 
  private:
-  // As many offsets as stay in the first-level cache until they are used.
+  // The number of offsets per chunk: few enough to stay in the L1 cache until they are used.
   static constexpr int64_t kPiece = 1024;
 
   static absl::Status Take(const Tensor& data, const ElementOffsets& offsets, int64_t begin,

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kGrain = 32768;
 
-// Takes the runs [begin, end) of the output.
+// Copies runs [begin, end) of the output, where a run is split.inner contiguous elements.
 template <typename T>
 void TakeRuns(const T* from, AxisSplit split, Dims positions, int64_t begin, int64_t end, T* to) {
   const int64_t count = std::ssize(positions);
@@ -58,7 +58,7 @@ absl::Status ElementOffsets::WriteFor(int64_t begin, int64_t end, int64_t* offse
   Shape place(shape.size());
   for (int64_t i = last, rest = begin; rest > 0; rest /= shape[i--]) place[i] = rest % shape[i];
 
-  // Copies, since for all the compiler knows a write to `offsets` changes the members.
+  // Local copies, since the compiler must assume that a write to `offsets` may alias the members.
   const int64_t size = size_;
   const int64_t step = strides_[last];
   const int64_t index_stride = index_stride_;
@@ -127,7 +127,7 @@ absl::StatusOr<int64_t> SliceNumbers(Dims data, const Tensor& indices, int batch
 }
 
 int64_t OffsetsBytes(const ValueInfo& indices) {
-  // Slices that have no coordinates have offsets all the same.
+  // A slice needs an offset even if its index has no coordinates.
   Shape shape = indices.shape;
   if (!shape.empty()) shape.back() = std::max<int64_t>(shape.back(), 1);
   return ElementCount(shape) * int64_t{sizeof(int64_t)};

@@ -9,7 +9,7 @@ namespace onnxd {
 // GatherElements and ScatterElements: an index replaces one coordinate of its own position.
 absl::Status CheckElementIndices(const ValueInfo& data, const ValueInfo& indices, int64_t axis);
 
-// The shapes have passed CheckElementIndices, and the indices outlive this.
+// The shapes must have passed CheckElementIndices, and the indices must outlive this object.
 class ElementOffsets {
  public:
   ElementOffsets(Dims data, const Tensor& indices, int64_t axis);
@@ -25,17 +25,17 @@ class ElementOffsets {
   const Tensor& indices_;
   int axis_;
   int64_t size_;
-  // Of the data, but 0 for the indexed axis.
+  // The data's strides, but 0 for the indexed axis.
   Shape strides_;
   int64_t index_stride_;
 };
 
 // GatherND and ScatterND: the last axis of the indices holds coordinates, which name a slice.
-// Gives the shape of all the slices together, or nothing while its rank is unknown.
+// Returns the shape of all the slices together, or nullopt while its rank is unknown.
 absl::StatusOr<std::optional<Shape>> SlicesShape(const ValueInfo& data, const ValueInfo& indices,
                                                  int64_t batch_axes);
-// Writes the number of each slice among all those of the data, and returns their length. `slices`
-// must hold OffsetsBytes(indices) bytes.
+// Writes each slice's flat index among the data's slices, and returns the length of one slice.
+// `slices` must hold OffsetsBytes(indices) bytes.
 absl::StatusOr<int64_t> SliceNumbers(Dims data, const Tensor& indices, int batch_axes,
                                      int64_t* slices);
 

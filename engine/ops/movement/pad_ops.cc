@@ -23,7 +23,7 @@ struct PaddedAxis {
   int64_t kept;
   int64_t stride;
 
-  // The input position that output position `at` shows; -1 for the constant.
+  // The input position that output position `at` reads; -1 for the constant.
   int64_t Source(int64_t at, PadMode mode) const {
     const int64_t offset = at - before;
     if (offset >= 0 && offset < kept) return first + offset;
@@ -35,7 +35,7 @@ struct PaddedAxis {
   }
 };
 
-// The element that fills: that of an input, or else these bits.
+// The padding value: taken from an input, or else from these bits.
 struct PadConstant {
   std::optional<int> input;
   uint64_t bits = 0;
@@ -167,7 +167,7 @@ class Pad final : public Operator {
   }
 
  private:
-  // The amounts before each of the input's axes, and then those after.
+  // The begin pads of all the input's axes, then the end pads.
   absl::StatusOr<std::optional<SizeElements>> Amounts(const NodeInfo& node) const {
     const int rank = node.input(0).rank();
     RETURN_IF_ERROR(amounts_.Check(node));

@@ -8,7 +8,7 @@
 namespace onnxd {
 namespace {
 
-// The product of two lists of sizes, with the symbols that they share cancelled.
+// The quotient of the products of two lists of dimensions, with common symbols cancelled.
 class Quotient {
  public:
   Quotient(Dims dividend, Dims divisor) {
@@ -134,7 +134,7 @@ class Reshaping : public Operator {
   }
 
  private:
-  // Nothing while even the rank is unknown.
+  // Returns nullopt while even the rank is unknown.
   virtual absl::StatusOr<std::optional<Shape>> OutputShape(const NodeInfo& node) const = 0;
 };
 
@@ -184,8 +184,8 @@ class Reshape final : public Reshaping {
     return shape;
   }
 
-  // With an empty batch, any size would fit. Take the one that other batches get: the quotient
-  // that remains once the zeros cancel.
+  // With an empty batch, any size would fit. Use the size that a non-empty batch would get: the
+  // quotient that remains once the zeros cancel.
   int64_t FreeSize(Dims from, Dims others) const {
     if (ElementCount(others) != 0 || allow_zero_) return Quotient(from, others).size();
     if (!IsKnown(from) || !IsKnown(others) || ElementCount(from) != 0) return kUnknown;

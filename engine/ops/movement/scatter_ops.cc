@@ -21,7 +21,8 @@ constexpr int kNoBatchAxis = BatchContext::kNoBatchAxis;
 
 enum class Reduction : uint8_t { kNone, kAdd, kMul, kMax, kMin, kMean };
 
-// Run i of the updates goes to run `places[i]` of the output.
+// A run is a contiguous range of elements. Run i of the updates goes to run `places[i]` of the
+// output.
 struct Runs {
   Dims places;
   int64_t length;
@@ -142,7 +143,7 @@ absl::Status ReduceRuns(Reduction reduction, Runs runs, const Tensor& updates, T
   });
 }
 
-// Output 0 becomes input 0, whose memory it may have, with the updates applied.
+// Sets output 0 to input 0 with the updates applied. The two may share a buffer.
 absl::Status Update(RunContext& run, Reduction reduction, Runs runs, const Tensor& updates) {
   const Tensor& data = run.input_tensor(0);
   Tensor& output = run.output_tensor(0);

@@ -8,7 +8,7 @@
 namespace onnxd {
 namespace {
 
-// What a slice takes of one axis. Only `count` is of use while anything is unknown.
+// The range that a slice selects on one axis. Only `count` is valid while anything is unknown.
 struct Cut {
   int64_t start = 0;
   int64_t step = 1;
@@ -83,7 +83,7 @@ class Slice final : public Operator {
  private:
   using Cuts = absl::InlinedVector<Cut, 6>;
 
-  // One for each axis of the input.
+  // Returns one Cut per input axis.
   absl::StatusOr<Cuts> CutAxes(const NodeInfo& node) const {
     const Shape& shape = node.input(0).shape;
     for (const IntList* list : {&starts_, &ends_, &axes_, &steps_}) {

@@ -71,7 +71,8 @@ class Expand final : public Operator {
     ASSIGN_OR_RETURN(const std::optional<Shape> target, target_.Sizes(ctx));
     if (!target) return absl::OkStatus();
     ASSIGN_OR_RETURN(Shape shape, Broadcast(ctx.input(0).shape, *target));
-    // The input alone may settle the shape. It stays unknown until the target has been checked too.
+    // The input alone may determine the shape. It stays unknown until the target has been checked
+    // too.
     if (IsKnown(shape) && ctx.input(0).is_static() && std::ranges::count(*target, kUnknown) > 0) {
       shape[shape.size() - target->size() +
             (std::ranges::find(*target, kUnknown) - target->begin())] = kUnknown;
@@ -153,7 +154,7 @@ class Tile final : public Operator {
   }
 
  private:
-  // One for each axis.
+  // Returns one repeat count per axis.
   absl::StatusOr<Shape> Repeats(const NodeInfo& node) const {
     const int rank = node.input(0).rank();
     RETURN_IF_ERROR(repeats_.Check(node));
@@ -175,7 +176,7 @@ class Tile final : public Operator {
   }
 
   IntList repeats_{"repeats", 1};
-  // The first opset repeats along one axis, which a third input names.
+  // Opset 1 repeats along one axis, which a third input names.
   bool one_axis_;
 };
 

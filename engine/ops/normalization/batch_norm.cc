@@ -89,7 +89,7 @@ OperatorPtr BatchNormalization::InChannelsLast(const NodeInfo&) const {
   return std::make_shared<BatchNormalization>(options);
 }
 
-// In the file's layout, the node may yet be folded into a matmul or a convolution before it.
+// In NCHW layout, the node may still be folded into a matmul or a convolution before it.
 bool BatchNormalization::FuseActivation(const simd::Activation& activation, Node& node) const {
   if (options_.layout != Layout::kChannelsLast) return false;
   Options options = options_;

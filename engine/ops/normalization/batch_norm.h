@@ -8,7 +8,7 @@
 
 namespace onnxd {
 
-// With the stored statistics, as in inference.
+// BatchNormalization in inference mode, which uses the stored statistics.
 class BatchNormalization final : public ImageOperator, public EpilogueOperator {
  public:
   struct Options {
@@ -23,7 +23,7 @@ class BatchNormalization final : public ImageOperator, public EpilogueOperator {
 
   const Options& options() const { return options_; }
 
-  // The same function as x * scale + shift, from the node's inputs 1 to 4.
+  // Folds the node's inputs 1 to 4 into the equivalent x * scale + shift.
   void ToScaleAndShift(std::span<const Tensor* const, 4> statistics, float* scale,
                        float* shift) const;
 

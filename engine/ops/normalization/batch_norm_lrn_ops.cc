@@ -17,7 +17,7 @@ OperatorOr MakeBatchNormalization(NodeReader& node) {
                                                .per_channel = node.Bool("spatial", true)};
   bool gives_statistics = false;
   for (int i = 1; i < node.num_outputs(); ++i) gives_statistics |= node.has_output(i);
-  // Before opset 14 it is the outputs that tell training from inference.
+  // Before opset 14 the number of outputs distinguishes training from inference.
   if (node.Bool("training_mode", gives_statistics)) {
     return std::make_shared<TrainingBatchNormalization>(options, momentum);
   }
@@ -90,7 +90,7 @@ class Lrn final : public ImageOperator {
         squares += in[i * split.inner] * in[i * split.inner];
       }
       const T base = options_.bias + factor * squares;
-      // Nearly every model has the default exponent, for which two roots are much faster.
+      // Nearly every model has the default exponent, for which two square roots are much faster.
       const T divisor = options_.beta == 0.75f ? std::sqrt(base * std::sqrt(base))
                                                : std::pow(base, T{options_.beta});
       out[c * split.inner] = in[c * split.inner] / divisor;

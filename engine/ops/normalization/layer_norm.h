@@ -23,7 +23,7 @@ simd::Rescaling<T> Standardizing(const T* in, int64_t size, bool centered, float
 }
 
 // LayerNormalization and, if not `centered`, RMSNormalization. The scale (input 1) and the bias
-// (input 2) are optional, and broadcast to input 0. The further outputs are the mean, if
+// (input 2) are optional, and broadcast to input 0. The optional outputs are the mean, if
 // `centered`, and the inverse standard deviation.
 class LayerNorm final : public Operator {
  public:

@@ -54,7 +54,7 @@ Kernel LayerNorm::PrepareFor(const PrepareContext& ctx) const {
   const int axis = *ResolveAxis(options_.axis, x.rank());
   const Dims normalized = Dims(x.shape).subspan(axis);
   const AxisSplit split = {ElementCount(Dims(x.shape).first(axis)), ElementCount(normalized), 1};
-  // A scale or bias that is not simply one row takes a pass of its own afterwards.
+  // A scale or bias that is not simply one row is applied afterwards in a separate pass.
   const auto is_one_row = [&](int i) {
     if (!ctx.has_input(i)) return true;
     const Dims shape = ctx.input(i).shape;
@@ -171,8 +171,9 @@ class GroupNorm final : public Operator {
   bool scales_groups_;
 };
 
-// Divides by a norm over some axes, after taking away the mean if `centered`: LpNormalization and
-// MeanVarianceNormalization, which adds `epsilon` to the standard deviation. No axes means all.
+// Divides by a norm over some axes, after subtracting the mean if `centered`: LpNormalization and
+// MeanVarianceNormalization, which adds `epsilon` to the standard deviation. An empty list of axes
+// means all axes.
 class DivideByNorm final : public Operator {
  public:
   DivideByNorm(std::vector<int64_t> axes, Reducer norm, bool centered, double epsilon = 0)

@@ -20,7 +20,7 @@ void SoftmaxLine(Kind kind, const T* in, int64_t size, int64_t stride, T* out, W
   int64_t largest = 0;
   for (int64_t i = 0; i < end; i += stride) largest = in[i] > in[largest] ? i : largest;
   const T peak = in[largest];
-  // The peak's own term, 1, stays out of the sum, where it would round the small ones away.
+  // The maximum's own term, 1, stays out of the sum, where it would round the small ones away.
   T others = 0;
   for (int64_t i = 0; i < end && kind != Kind::kHard; i += stride) {
     if (meter.ShouldStop(8)) return;

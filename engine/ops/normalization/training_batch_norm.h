@@ -23,7 +23,7 @@ class TrainingBatchNormalization final : public Operator {
   template <typename T>
   void NormalizeChannel(AxisSplit split, int64_t channel, RunContext& run) const;
 
-  // Has the options, and checks the operands.
+  // The inference-mode operator, which holds the options and checks the operands.
   BatchNormalization inference_;
   double momentum_;
 };

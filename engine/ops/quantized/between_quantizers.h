@@ -19,7 +19,8 @@ class BetweenQuantizers final : public Operator {
     int value;
     int scale = kNone;
     int zero = kNone;
-    // Whether the value is a matrix that may have a scale for each column. Otherwise it has one.
+    // Whether the value is a matrix that may have a scale for each column. Otherwise it has a
+    // single scale.
     bool per_column = false;
   };
 
@@ -29,7 +30,7 @@ class BetweenQuantizers final : public Operator {
     int version;
     Attributes attributes;
     std::vector<Operand> operands;
-    // For output 0. Its `value` is the input whose type it has.
+    // The quantization of output 0. Its `value` is the input whose element type the output takes.
     Operand result;
   };
 
@@ -43,7 +44,8 @@ class BetweenQuantizers final : public Operator {
   const OperatorPtr& inner() const { return inner_; }
 
   DType OutputType(const NodeInfo& node, int output) const override;
-  // The scales' types must be checked before the rewrite, whose parts take them for float32.
+  // The scales' types must be checked before the rewrite, whose replacement nodes assume that they
+  // are float32.
   bool InfersWithoutRanks() const override { return true; }
   absl::Status Infer(InferContext& ctx) const override;
   Kernel Prepare(const PrepareContext& ctx) const override;

@@ -27,8 +27,8 @@ struct Table {
   Shape shape;
   int gather_axis;
   int quantize_axis;
-  // Of one value in memory. Only uint8 tables are packed: int4 and float4 tensors take a byte an
-  // element.
+  // The bits per value in memory. Only uint8 tables are packed: int4 and float4 tensors take one
+  // byte per element.
   int bits;
 };
 
@@ -52,7 +52,7 @@ class TableReader {
     simd::Convert(code_type, codes.data(), 1 << StoredBits(code_type), kFloat32, values_.data());
   }
 
-  // Values [first, first + count), in row-major order.
+  // Dequantizes values [first, first + count), in row-major order.
   void Read(const RunContext& run, int64_t first, int64_t count, float* out) const {
     const auto* data = run.input<uint8_t>(kData);
     const int64_t row_size = table_.shape.back();

@@ -1,4 +1,5 @@
-// The block formats of GGUF's quantized tensors, as ONNX's DequantizePacked specifies them.
+// The block formats of GGUF's quantized tensors, as DequantizePacked (ai.onnx, opset 29) specifies
+// them.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +11,7 @@ namespace onnxd {
 struct GgufFormat {
   // ONNX's identifier, such as "gguf:q4_0".
   std::string_view name;
-  // Of one block.
+  // The number of elements in one block, and its size in bytes.
   int elements;
   int bytes;
   // Decodes one block, which needs no alignment. Every bit pattern is valid.

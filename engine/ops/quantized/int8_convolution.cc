@@ -10,7 +10,7 @@ namespace {
 
 using enum Role;
 
-// The kernel is channels-last, so a node in the file's layout works on transposed copies.
+// The kernel is channels-last, so a node in NCHW layout works on transposed copies.
 struct Copies {
   Copies(bool needed, int64_t in_bytes, int64_t out_bytes, std::byte* memory)
       : layout(memory),

@@ -8,10 +8,10 @@
 
 namespace onnxd {
 
-// Every convolution of an int8 or uint8 image, A, with int8 or uint8 weights, B.
+// Implements every convolution of an int8 or uint8 image, A, with int8 or uint8 weights, B.
 class Int8Convolution final : public ImageOperator, public Int8Operator {
  public:
-  // Of `geometry`, only the window, the groups and the layout count.
+  // Of `geometry`, only the window, the groups and the layout are used.
   Int8Convolution(const MatMulForm& form, Convolution::Options geometry)
       : form_(form), geometry_(std::move(geometry)) {}
 
@@ -31,7 +31,7 @@ class Int8Convolution final : public ImageOperator, public Int8Operator {
   bool NeedsChannelsLast(const NodeInfo& /*node*/) const override { return true; }
 
  private:
-  // One for each group, or one for all the channels of a depthwise convolution.
+  // One packed matrix per group, or one for all the channels of a depthwise convolution.
   using Filters = std::vector<simd::PackedInt8>;
 
   absl::StatusOr<Filters> Pack(const Tensor& weights, simd::Int8Spread a) const;
@@ -39,7 +39,7 @@ class Int8Convolution final : public ImageOperator, public Int8Operator {
 
   MatMulForm form_;
   Convolution geometry_;
-  // Null while the weights are not bound.
+  // The packed weights; null until constant weights are bound.
   std::shared_ptr<const Filters> filters_;
 };
 

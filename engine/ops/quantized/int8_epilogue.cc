@@ -1,4 +1,4 @@
-// What the int8 matmuls and convolutions accept into their epilogue.
+// Epilogue fusion for the int8 matmuls and convolutions.
 #include "engine/ops/image/layout.h"
 #include "engine/ops/quantized/int8_operator.h"
 

@@ -34,7 +34,7 @@ struct Stack {
 
 }  // namespace
 
-// The calls of the kernel: one for each element of `calls`.
+// The kernel is called once for each index into the shape `calls`.
 struct Int8MatMul::Sizes {
   Shape calls;
   // A's strides count blocks of `rows` rows, and B's count matrices.
@@ -43,7 +43,7 @@ struct Int8MatMul::Sizes {
   int64_t rows;
   int64_t k;
   int64_t columns;
-  // For a quantized or transposed copy of A. The kernel's scratch follows.
+  // The scratch bytes for a quantized or transposed copy of A. The kernel's scratch follows.
   int64_t copy_bytes;
 };
 

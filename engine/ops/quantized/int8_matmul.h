@@ -6,8 +6,8 @@
 
 namespace onnxd {
 
-// Every matmul of int8 or uint8 operands. Shapes are as in MatMul. A float32 A is first quantized
-// as DynamicQuantizeLinear would.
+// Implements every matmul of int8 or uint8 operands. Shapes are as in MatMul. A float32 A is first
+// quantized as DynamicQuantizeLinear would.
 class Int8MatMul final : public Operator, public Int8Operator {
  public:
   explicit Int8MatMul(const MatMulForm& form, bool transpose_a = false, bool transpose_b = false)
@@ -31,10 +31,10 @@ class Int8MatMul final : public Operator, public Int8Operator {
   absl::Status Run(const Sizes& sizes, RunContext& run) const;
 
   MatMulForm form_;
-  // Only for matrices.
+  // Transposition is supported only for 2-D operands.
   bool transpose_a_;
   bool transpose_b_;
-  // B, if it is one constant matrix and has been bound.
+  // The packed B; null unless B is a single constant matrix and has been bound.
   std::shared_ptr<const simd::PackedInt8> weights_;
 };
 

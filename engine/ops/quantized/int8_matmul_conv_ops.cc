@@ -26,7 +26,7 @@ bool IsPerTensor(const NodeInfo& node, int input) {
   return !node.has_input(input) || node.input(input).size() == 1;
 }
 
-// True also if it is known to vary along its last axis only.
+// Like IsPerTensor, but also true if the input is known to vary along its last axis only.
 bool IsPerTensorOrColumn(const NodeInfo& node, int input) {
   if (IsPerTensor(node, input)) return true;
   const ValueInfo& info = node.input(input);
@@ -36,8 +36,8 @@ bool IsPerTensorOrColumn(const NodeInfo& node, int input) {
 // ONNX Runtime fuses MatMulIntegerToFloat and DynamicQuantizeMatMul from
 //   Cast(MatMulInteger(A, B)) * (a_scale * b_scale) + bias
 // and keeps the scales in the order in which it found them. So each scale broadcasts against the
-// result, and a vector scales the columns whichever input it is. Scales that the kernel does not
-// take as they are run as that graph.
+// result, and a vector scales the columns whichever input it is. If the kernel cannot take the
+// scales directly, the node runs as that unfused graph.
 OperatorOr ScaleSums(NodeReader& node, FunctionBody body, std::string_view operands, int bias) {
   body.Add(R"(sums = MatMulInteger(%s)
               real = Cast <to = 1> (sums)

@@ -22,9 +22,10 @@ enum class Role : uint8_t {
   kB,
   kBScale,
   kBZero,
-  // One for each column: int32 to add to the sums, or float32.
+  // One bias per column: int32 to add to the sums, or float32.
   kBias,
-  // With these the result is quantized. Without them it is float32, or int32 if B has no scale.
+  // With an output scale and zero point, the result is quantized. Without them it is float32, or
+  // int32 if B has no scale.
   kYScale,
   kYZero,
   // Of the result's shape and type. A quantized result is added to it once it has been rounded, and
@@ -81,7 +82,7 @@ class MatMulForm {
   std::array<int, kRoleCount> inputs_;
 };
 
-// How rewrites see either kind of operator.
+// The interface through which rewrites access both int8 matmuls and int8 convolutions.
 class Int8Operator : public EpilogueOperator {
  public:
   virtual const MatMulForm& form() const = 0;

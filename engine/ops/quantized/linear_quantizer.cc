@@ -26,7 +26,8 @@ absl::Status CheckType(std::string_view what, DType type, DTypeSet allowed) {
 
 bool IsPerTensor(const NodeInfo& node) { return node.input(kScale).size() == 1; }
 
-// Consecutive elements whose scales are all the same one (`step` 0) or consecutive too (1).
+// A contiguous range of elements that share one scale (`step` 0) or have consecutive scales (`step`
+// 1).
 struct Run {
   int64_t first;
   int64_t count;
@@ -34,7 +35,7 @@ struct Run {
   int64_t step;
 };
 
-// Which scale each element has.
+// Maps each element to the index of its scale.
 class ScaleMap {
  public:
   ScaleMap(const LinearQuantizer::Options& options, const NodeInfo& node) {
@@ -47,7 +48,7 @@ class ScaleMap {
     }
   }
 
-  // The longest run that starts at `first` and does not pass `end`.
+  // The longest Run that starts at `first` and does not pass `end`.
   Run RunAt(int64_t first, int64_t end) const {
     const auto [outer, size, inner] = split_;
     const int64_t within = first % inner;

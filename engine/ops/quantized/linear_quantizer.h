@@ -19,11 +19,11 @@ class LinearQuantizer final : public ImageOperator {
   struct Options {
     bool quantizes = false;
     int64_t axis = 1;
-    // 0 unless the axis is cut into blocks.
+    // The block size for blocked quantization; otherwise 0.
     int64_t block_size = 0;
     // When undefined, the output's type follows from the zero point's or the scale's.
     DType output_type = DType::kUndefined;
-    // Of the division; the scale's type when undefined.
+    // The precision of the division; the scale's type when undefined.
     DType precision = DType::kUndefined;
     bool saturate = true;
   };
@@ -46,7 +46,7 @@ class LinearQuantizer final : public ImageOperator {
   Options options_;
 };
 
-// As DynamicQuantizeLinear: to uint8, over the values' own range.
+// Quantizes to uint8 like DynamicQuantizeLinear, over the values' own range.
 simd::Int8Quantization QuantizeDynamically(std::span<const float> values, uint8_t* out,
                                            Parallel& parallel);
 

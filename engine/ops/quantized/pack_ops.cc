@@ -108,7 +108,7 @@ class LineConversion : public Operator {
 
  protected:
   // `convert` gets the first element of the line on both sides, the number of codes and the stride.
-  // True if it was for every line.
+  // Returns true if `convert` succeeded for every line.
   bool ForEachLinePair(
       RunContext& run, const Tensor& codes, const Tensor& words,
       absl::FunctionRef<bool(int64_t code, int64_t word, int64_t count, int64_t stride)> convert)

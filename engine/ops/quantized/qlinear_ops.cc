@@ -16,7 +16,7 @@ Parts Unary(std::string_view type, int version, Attributes attributes = {}) {
   return {type, kOnnxDomain, version, std::move(attributes), {Triple(0)}, {0, 3, 4}};
 }
 
-// For an input that comes after optional ones.
+// Checks that a required input is present when it follows optional ones.
 void Require(NodeReader& node, int input) {
   if (!node.has_input(input)) node.Refuse(Invalid("input %d is required, but is missing", input));
 }
@@ -26,7 +26,7 @@ Parts Binary(NodeReader& node, std::string_view type) {
   return {type, kOnnxDomain, 14, {}, {Triple(0), Triple(3)}, {0, 6, 7}};
 }
 
-// Passes on those of the attributes that the node has.
+// Forwards those of the named attributes that the node has.
 template <auto kRead>
 void Forward(NodeReader& node, std::initializer_list<std::string_view> names, Attributes& to) {
   for (const std::string_view name : names) {

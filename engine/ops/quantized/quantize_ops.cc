@@ -5,7 +5,7 @@
 namespace onnxd {
 namespace {
 
-// 0 leaves the type to the inputs.
+// An attribute value of 0 means that the type is inferred from the inputs.
 DType ReadOptionalType(NodeReader& node, std::string_view name) {
   return node.Int(name, 0) == 0 ? DType::kUndefined : node.ElementType(name);
 }

@@ -11,7 +11,8 @@
 namespace onnxd {
 namespace {
 
-// The standard fixes this engine's output, but not that of its distributions, so those are ours.
+// The C++ standard fixes the random engine's output but not the distributions', so the
+// distributions are implemented here.
 class Generator {
  public:
   explicit Generator(uint64_t seed) : engine_(seed) {}
@@ -22,7 +23,7 @@ class Generator {
            static_cast<double>(int64_t{1} << bits);
   }
 
-  // Marsaglia's polar method, which makes two at a time.
+  // Marsaglia's polar method, which generates two samples at a time.
   double Normal() {
     if (spare_) return *std::exchange(spare_, std::nullopt);
     while (true) {

@@ -6,7 +6,7 @@
 namespace onnxd {
 namespace {
 
-// Writes a GatedDeltaNet as a LinearAttention, which has the same recurrence. The two differ in
+// Lowers a GatedDeltaNet to a LinearAttention, which has the same recurrence. The two differ in
 // their layouts, and GatedDeltaNet may apply the activations of its gates itself.
 class GatedDeltaNetBody {
  public:

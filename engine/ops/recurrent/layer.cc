@@ -58,7 +58,7 @@ struct RecurrentLayer::Sizes {
 
 struct RecurrentLayer::Weights {
   std::shared_ptr<const Projection> input;
-  // For a GRU, `state` gives the two gates and `candidate` the rest.
+  // For a GRU, `state` computes the two gates and `candidate` the candidate state.
   std::shared_ptr<const Projection> state;
   std::shared_ptr<const Projection> candidate;
 };
@@ -165,7 +165,7 @@ class RecurrentLayer::Pass {
     }
   }
 
-  // An empty sequence ends in zeros, as in ONNX Runtime.
+  // An empty sequence has a final state of zeros, as in ONNX Runtime.
   void StoreState(const float* state, Output output) const {
     for (int64_t b = 0; b < sizes_.batch && run_.has_output(output); ++b) {
       CopyOrZero(Length(b) == 0 ? nullptr : state + b * sizes_.hidden,
@@ -226,7 +226,7 @@ class RecurrentLayer::Pass {
   const float* candidate_bias_ = nullptr;
 };
 
-// X may have any rank, since constants are bound before that is known. R has rank 3.
+// X may have any rank, since constants are bound before its rank is known. R has rank 3.
 RecurrentLayer::Sizes RecurrentLayer::Measure(const NodeInfo& node) const {
   const Shape x = node.input(kX).rank() == 3 ? node.input(kX).shape : Shape(3, kUnknown);
   return {.steps = x[options_.batch_first ? 1 : 0],

@@ -9,8 +9,8 @@
 
 namespace onnxd {
 
-// RNN, GRU, LSTM and DynamicQuantizeLSTM. The inputs of all steps are multiplied at once, so each
-// step multiplies only the hidden state.
+// RNN, GRU, LSTM and DynamicQuantizeLSTM. X * W is computed for all time steps in one GEMM, so each
+// step computes only H * R.
 class RecurrentLayer final : public Operator {
  public:
   enum Input : uint8_t {
@@ -69,7 +69,7 @@ class RecurrentLayer final : public Operator {
   absl::Status Run(const Sizes& sizes, RunContext& run) const;
 
   Options options_;
-  // Null while they are not bound.
+  // The packed weights; null until BindConstants packs them.
   std::shared_ptr<const AllWeights> weights_;
 };
 

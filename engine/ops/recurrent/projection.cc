@@ -31,8 +31,8 @@ class FloatProjection final : public Projection {
       simd::Gemm(args, parallel);
       return;
     }
-    // With few rows, reading the weights takes most of the time. So each thread keeps to one
-    // share of them from step to step, which stays in its cache.
+    // With few rows, reading the weights takes most of the time. So each thread uses the same slice
+    // of the weights at every step, so that the slice stays in its cache.
     const int64_t slices = CeilDiv(weights_.columns, kSlicePanels * simd::PanelWidth());
     const int64_t shares = std::min<int64_t>(
         {parallel.workers(), slices, kMaxShares, size / (simd::CacheFloats() / 4)});

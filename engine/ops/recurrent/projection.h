@@ -11,7 +11,7 @@ namespace onnxd {
 
 class Projection {
  public:
-  // c = a * weights + bias, plus what c held if `accumulates`. A is dense.
+  // c = a * weights + bias, plus what c held if `accumulates`. A is contiguous, with row stride K.
   struct Operands {
     const float* a;
     int64_t rows;
@@ -19,8 +19,8 @@ class Projection {
     int64_t c_stride;
     const float* bias = nullptr;
     bool accumulates = false;
-    // Set on every other step. Weights that are read back and forth are still in the cache where
-    // the last step ended, though they do not fit as a whole.
+    // Set on alternate time steps. When the matrix does not fit in the cache, reversing the
+    // traversal reuses the columns that the previous step left there.
     bool backwards = false;
   };
 
@@ -28,7 +28,7 @@ class Projection {
   static absl::StatusOr<std::shared_ptr<const Projection>> OfFloats(const float* weights,
                                                                     int64_t columns, int64_t k);
   // `weights` is [K, columns] of int8 or uint8, with one scale and zero point or one for each
-  // column. A is quantized as a whole, as DynamicQuantizeLinear would.
+  // column. A is quantized per tensor, as DynamicQuantizeLinear would.
   static absl::StatusOr<std::shared_ptr<const Projection>> OfInt8(const Tensor& weights,
                                                                   const Tensor& scales,
                                                                   const Tensor& zeros);

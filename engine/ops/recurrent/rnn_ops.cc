@@ -15,7 +15,7 @@ using Kind = RecurrentLayer::Kind;
 
 struct NamedFunction {
   std::string_view name;
-  // How many of alpha and beta it takes. `function` holds their defaults.
+  // How many parameters (alpha, beta) the function takes. `function` holds their defaults.
   int parameters;
   GateFunction function;
 };
@@ -52,7 +52,7 @@ absl::StatusOr<std::vector<GateFunction>> ReadFunctions(NodeReader& node, Kind k
   if (names.empty()) {
     for (size_t i = 0; i < count; ++i) names.push_back(defaults[i % defaults.size()]);
   }
-  // RNN's own default names two, whatever the direction.
+  // RNN's default attribute lists two activations, whatever the direction.
   if (names.size() != count && !(kind == Kind::kRnn && names.size() == 2)) {
     return Invalid("activations must name %s, but names %d", Counted(count, "function"),
                    names.size());

@@ -42,9 +42,11 @@ class Reduce final : public Operator {
       ctx.set_output_shape(0, ReducedShape(shape, reduced, keep_dims_));
       return absl::OkStatus();
     }
-    // An axis may be named twice, so the length of a longer list does not say how many go.
+    // An axis may be named twice, so the length of a longer list does not say how many axes are
+    // removed.
     if (!keep_dims_ && ctx.input(1).size() != 1) return absl::OkStatus();
-    // A scalar's shape would count as settled, and Infer would not be asked again with the axes.
+    // A scalar's shape would count as fully known, and Infer would not be called again once the
+    // axes are known.
     const int64_t rank = std::ssize(shape) - (keep_dims_ ? 0 : 1);
     if (rank > 0) ctx.set_output_shape(0, Shape(rank, kUnknown));
     return absl::OkStatus();

@@ -22,8 +22,8 @@ absl::StatusOr<AxisSet> AxisSetOf(Dims axes, int rank);
 void ForEachLine(const AxisSplit& split, Parallel& parallel,
                  absl::FunctionRef<void(int64_t line, int64_t first)> body);
 
-// The same for runs of lines that a SIMD kernel can take at once: `count` consecutive rows if
-// split.inner is 1, and otherwise `count` neighbouring columns.
+// Like ForEachLine, for groups of lines that a SIMD kernel can take at once: `count` consecutive
+// rows if split.inner is 1, and otherwise `count` neighbouring columns.
 void ForEachRunOfLines(const AxisSplit& split, Parallel& parallel,
                        absl::FunctionRef<void(int64_t line, int64_t first, int64_t count)> body);
 
@@ -40,7 +40,7 @@ enum class Reducer : uint8_t {
   kMax,
 };
 
-// The narrow types are here because the extreme of no elements depends on the type's range.
+// The narrow types are here because the min or max of an empty set depends on the type's range.
 using ReducibleTypes =
     TypeList<float, double, int32_t, int64_t, uint32_t, uint64_t, int8_t, uint8_t, bool>;
 
@@ -56,7 +56,7 @@ class Reduction {
   Reducer reducer_;
   DType dtype_;
   AxisSplit split_ = {1, 1, 1};
-  // Brings the reduced axes together, if kept ones lie between them.
+  // A transpose that makes the reduced axes adjacent; nullopt if no kept axis lies between them.
   std::optional<simd::StridedCopy> gather_;
   int64_t scratch_bytes_ = 0;
 };

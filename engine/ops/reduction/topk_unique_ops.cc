@@ -47,7 +47,7 @@ struct Candidate {
   int64_t key;
   int64_t index;
 
-  // Of equal values, the first comes first.
+  // Ties go to the lower index.
   bool operator<(const Candidate& other) const {
     return key != other.key ? key < other.key : index < other.index;
   }
@@ -69,7 +69,7 @@ struct KeyLine {
   int64_t flip;
 };
 
-// The same for float32, most of whose elements then never need a key.
+// Like KeyLine, for float32. Most elements are skipped without computing a key.
 struct FloatLine {
   int64_t Key(int64_t i) const {
     return FloatKey<float>(std::bit_cast<int32_t>(values[i * stride])) ^ flip;
@@ -218,7 +218,7 @@ class TopK final : public Operator {
 
   int64_t axis_;
   bool largest_;
-  // Until opset 10 it is an attribute.
+  // Until opset 10, k is an attribute.
   std::optional<int64_t> count_;
 };
 
@@ -307,7 +307,7 @@ class Unique final : public Operator {
 
   Shape Viewed(const Shape& shape) const { return axis_ ? shape : Shape{ElementCount(shape)}; }
 
-  // At most half full.
+  // Keeps the hash table at most half full.
   static int64_t TableSize(int64_t slices) {
     return static_cast<int64_t>(std::bit_ceil<uint64_t>(2 * slices));
   }

@@ -18,7 +18,7 @@ using SignalTypes = TypeList<float, double>;
 
 constexpr int64_t kGrain = 2048;
 
-// The number in a one-element input, which must be at least `least`; kUnknown until it is known.
+// The value of a one-element input, which must be at least `least`; kUnknown until it is known.
 absl::StatusOr<int64_t> ReadCount(const NodeInfo& node, int input, std::string_view name,
                                   int64_t least) {
   RETURN_IF_ERROR(CheckOneElement(node, input, name));

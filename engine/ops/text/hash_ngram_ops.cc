@@ -32,8 +32,8 @@ uint32_t Murmur3(std::string_view bytes, uint32_t seed) {
 // Hashes the characters of each string, or the little-endian bytes of each number.
 class MurmurHash3 final : public Operator {
  public:
-  // Checked here and not registered, since the importer would upcast narrower numbers to these,
-  // and that changes their hashes.
+  // The types are checked here rather than in the registration, since the importer would upcast
+  // narrower numbers to these, and that changes their hashes.
   static constexpr DTypeSet kTypes = {kInt32,   kUint32,  kInt64, kUint64,
                                       kFloat32, kFloat64, kString};
 

@@ -174,7 +174,8 @@ class StringSplit final : public Operator {
 
 enum class LetterCase : uint8_t { kKept, kLower, kUpper };
 
-// Unicode's one-to-one case mappings. The C library's need locale files, which small images lack.
+// Unicode's one-to-one case mappings. The C library's mappings need locale files, which minimal
+// container images lack.
 utf8proc_int32_t InCase(utf8proc_int32_t letter, bool lower) {
   // utf8proc would give the capital sharp s, which is not Unicode's default.
   constexpr utf8proc_int32_t kSharpS = 0xDF;

@@ -15,7 +15,7 @@ class NgramTrie {
   static constexpr int64_t kRoot = 0;
   static constexpr int64_t kNone = -1;
 
-  // False if the n-gram is there already.
+  // Returns false if the n-gram is already in the trie.
   bool Add(Dims tokens, int64_t gram) {
     int64_t node = kRoot;
     for (const int64_t token : tokens) {
@@ -151,7 +151,7 @@ class TfIdfVectorizer final : public Operator {
     return known == tokens_.end() ? NgramTrie::kNone : known->second;
   }
 
-  // False if the run was interrupted.
+  // Returns false if the run was interrupted.
   bool Count(Dims tokens, WorkMeter& meter, float* counts) const {
     std::fill_n(counts, columns_, 0.0f);
     const int64_t size = std::ssize(tokens);

@@ -25,8 +25,8 @@ struct Scores {
   std::vector<std::optional<FusedAttention::Fill>> fills;
 };
 
-// Two factors are merged only if neither enlarges, so that no intermediate result would have
-// overflowed, and if their product is too large to flush an ordinary number to 0.
+// Two factors are merged only if neither has a magnitude above 1, so that no intermediate result
+// would have overflowed, and if their product is too large to flush an ordinary number to 0.
 bool ShrinkTogether(float first, float second) {
   constexpr float kSmallest = 0x1p-30f;
   return std::abs(first) <= 1 && std::abs(second) <= 1 && std::abs(first * second) >= kSmallest;
@@ -73,8 +73,8 @@ std::optional<Scores> FindScores(const GraphEditor& graph, ValueId value, int st
   return std::nullopt;
 }
 
-// Goes up from an operand through transpositions and scalings, and takes them into `options`. They
-// may have other readers, as the keys of a cache do.
+// Goes up from an operand through transpositions and scalings, and takes them into `options`. Those
+// nodes may have other readers, as the keys of a KV cache do.
 ValueId Absorb(const GraphEditor& graph, ValueId value, int input,
                FusedAttention::Options& options) {
   Shape& permutation = options.input_permutations[input];

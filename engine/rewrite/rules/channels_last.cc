@@ -1,6 +1,6 @@
-// Each convolution becomes a channels-last one between two transpositions. The one that follows it
-// is then pushed down through every operator that can work in either layout, until it meets its
-// inverse or an operator that cannot.
+// Each convolution becomes a channels-last one between two transpositions. The Transpose after the
+// convolution is then pushed down through every operator that can work in either layout, until it
+// meets its inverse or an operator that cannot.
 #include <algorithm>
 #include <array>
 
@@ -201,7 +201,7 @@ class Mover {
     const Shape axes = List("axes", 1).value_or(Shape());
     if (!SetAxes(1, axes)) return kNoValue;
     if (editor_.info(root_.outputs[0]).rank() == rank_) return Finish(First);
-    // The axes that are left keep their order unless the channels and a spatial axis both are.
+    // The remaining axes keep their order, unless both the channel axis and a spatial axis remain.
     Shape reduced(rank_, 0);
     for (const int64_t axis : axes) reduced[Moved(axis)] = 1;
     const bool in_order = reduced.back() == 1 || AllAre(Dims(reduced).subspan(1, rank_ - 2), 1);
@@ -236,7 +236,7 @@ class Mover {
   int rank_;
   Shape to_last_;
   Shape to_first_;
-  // The root as it will be.
+  // The root node, as it will be after the move.
   Node node_;
 };
 

@@ -1,5 +1,5 @@
-// A classifier reads one token of a transformer's last layer, and a generator only the last. What
-// works token by token need then not be computed for the others.
+// A classifier reads one token of a transformer's last layer, and a generator only the last.
+// Per-token operators then need not be computed for the other tokens.
 #include <algorithm>
 
 #include "absl/container/flat_hash_map.h"
@@ -61,7 +61,8 @@ class Region {
     return info.rank() >= -axis_ && info.dim(axis_) != 1;
   }
 
-  // A node joins once all the readers of its result have, so the nodes are in reverse order.
+  // A node joins the region once all the readers of its result have joined, so the nodes are in
+  // reverse order.
   void CountRead(ValueId value) {
     const Node* node = graph_.Producer(value);
     if (++reads_[value] == graph_.UseCount(value) && node != nullptr && WorksIndexByIndex(*node)) {

@@ -37,7 +37,7 @@ struct Measurement {
   double load_seconds = 0;
   // Sorted.
   std::vector<double> run_seconds;
-  // Means, the slowest step first.
+  // The mean time of each step, slowest first.
   Profile steps;
 
   double Milliseconds(double share) const {
@@ -134,7 +134,8 @@ absl::Status Measure(const Settings& s, const Model& model, std::span<const Name
   }));
   std::ranges::sort(out.run_seconds);
   if (!s.profile) return absl::OkStatus();
-  // Profiled in separate runs, since reading the clock at each step would slow those above.
+  // Profiled in separate runs, since reading the clock at each step would slow the timed runs
+  // above.
   double runs = 0;
   RETURN_IF_ERROR(Repeat(s, 0.5, [&] {
     Profile steps;

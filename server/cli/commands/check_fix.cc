@@ -48,8 +48,8 @@ absl::Status BringData(const Path& model, const std::vector<std::string>& data, 
   return absl::OkStatus();
 }
 
-// The warnings that the copy no longer has. Places shift as nodes are added, so they are matched by
-// what they say.
+// The warnings that the copy no longer has. Places shift as nodes are added, so warnings are
+// matched by their text.
 FindingProtos Repaired(const FindingProtos& before, const FindingProtos& after) {
   absl::flat_hash_map<std::string, int> remaining;
   for (const v1::Finding& finding : after) ++remaining[finding.message()];

@@ -77,7 +77,7 @@ absl::Status Rollback(Client& client, const Settings& s) {
   request.set_unpin(s.unpin);
   v1::RollbackModelResponse response;
   RETURN_IF_ERROR(client.Call(request, response));
-  // Earlier servers leave these out.
+  // Older servers leave these fields out.
   response.set_name(s.name);
   response.set_pinned(!s.unpin);
   const std::string pinned = absl::StrCat(", until the next upload or `onnxd rollback ",
@@ -94,7 +94,7 @@ absl::Status Delete(Client& client, const Settings& s) {
   request.set_version(s.version);
   v1::DeleteModelResponse response;
   RETURN_IF_ERROR(client.Call(request, response));
-  // Earlier servers leave it out.
+  // Older servers leave the name out.
   response.set_name(s.name);
   PrintLine(s.json ? ToJson(response)
                    : absl::StrCat("Deleted version", response.versions_size() == 1 ? " " : "s ",

@@ -28,7 +28,8 @@ Flag NumberFlag(std::string names, decltype(Flag::target) target, std::string he
   return {std::move(names), std::move(target), std::move(help), "N", false, {}, {}, min, max};
 }
 
-// Second spellings are those that KServe passes to Triton and to OpenVINO Model Server.
+// The alternative flag spellings are the ones that KServe passes to Triton and to OpenVINO Model
+// Server.
 std::vector<Flag> ModelFlags(ServeSettings& s) {
   RegistryOptions& r = s.api.registry;
   return {

@@ -32,14 +32,14 @@ struct ServeSettings {
   // Records that a setting has no effect, and why, for the log.
   void Note(std::string_view setting, std::string_view reason);
 
-  // CompleteSettings replaces the zeros here, and that of `memory_budget`, by what the process may
-  // use.
+  // CompleteSettings replaces the zero defaults here, and in `memory_budget`, with the resources
+  // available to the process.
   ApiOptions api{.scheduler = {.threads = 0}};
   TransportOptions transport{.max_request_bytes = 0};
   ListenerOverrides overrides;
   LogOptions log;
 
-  // The rest concern the process as a whole.
+  // The settings below apply to the whole process.
   std::vector<std::string> repositories = {"model-repository"};
   int64_t memory_budget = 0;
   std::string port_file;

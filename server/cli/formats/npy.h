@@ -9,7 +9,8 @@
 
 namespace onnxd {
 
-// Takes either byte order, Fortran order, and both byte and Unicode strings, but nothing pickled.
+// Accepts either byte order, Fortran order, and both byte and Unicode strings, but no pickled
+// objects.
 absl::StatusOr<Tensor> ParseNpy(std::string_view bytes);
 
 // Strings are written as bytes.

@@ -14,7 +14,8 @@ namespace onnxd {
 // NumPy's .npz: an uncompressed zip archive of .npy files.
 class NpzArchive {
  public:
-  // The array's key is the name made printable. One that is taken gets "#2", "#3" and so on.
+  // The array's key is the name made printable. A duplicate key gets the suffix "#2", "#3" and so
+  // on.
   absl::Status Add(std::string_view name, const Tensor& tensor);
   absl::Status Save(const std::string& path) const;
 

@@ -13,7 +13,8 @@
 
 namespace onnxd {
 
-// Values as a user types them. A flat list takes the shape of `spec` if it fits in just one way.
+// Parses JSON values that a user typed. A flat list takes the shape of `spec` if it fits in just
+// one way.
 absl::StatusOr<Tensor> ParseJsonValues(std::string_view text, const ValueSpec& spec);
 
 // Reads the value of specs[number], unless the file is a .pb that names another of them.

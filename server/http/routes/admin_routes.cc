@@ -44,7 +44,7 @@ HttpResponse ReportResponse(const Call& call, const v1::UploadModelResponse& res
   }
   JsonWriter json;
   json.BeginObject();
-  // Every answer but a 200 has this.
+  // Every response other than a 200 has an "error" member.
   if (refused) json.Key("error").String(result.error());
   WriteResultMembers(result, view, json);
   response.body = json.EndObject().Take();

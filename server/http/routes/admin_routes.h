@@ -5,11 +5,12 @@
 
 namespace onnxd::rest {
 
-// An upload or a check. The body goes to disk as it arrives: one model file, or several files as
-// multipart/form-data.
+// Handles an upload or a check. The body goes to disk as it arrives: one model file, or several
+// files as multipart/form-data.
 Admission ReceiveModel(Call call);
 
-// Any other verb. Fills its request from the path and the body, and prints its response. It blocks.
+// Handles any other admin verb: builds its request from the path and the body, and returns its
+// response as JSON. Blocks.
 absl::StatusOr<HttpResponse> CallAdminVerb(Call& call);
 
 }  // namespace onnxd::rest

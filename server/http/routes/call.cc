@@ -57,7 +57,7 @@ class BufferedExchange final : public Exchange {
         respond(std::move(response));
       });
     };
-    // Either takes about a millisecond.
+    // Parsing a body of either size takes about a millisecond.
     constexpr int64_t kSlowJsonBytes = 128 << 10;
     constexpr int64_t kSlowBinaryBytes = 1 << 20;
     if (JsonBytes(size_) <= kSlowJsonBytes && size_ <= kSlowBinaryBytes) return run();
@@ -95,7 +95,7 @@ class BufferedExchange final : public Exchange {
     return std::clamp<int64_t>(bytes, 0, body_bytes);
   }
 
-  // Memory follows the bytes that came, and not what Content-Length promises.
+  // The capacity grows with the bytes received, not with what Content-Length promises.
   int64_t CapacityFor(int64_t needed) const {
     constexpr int64_t kFirstBytes = TransferGate::kLargeBytes;
     const int64_t promised = state_->call.request.content_length.value_or(0);

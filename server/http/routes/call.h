@@ -24,7 +24,7 @@ struct Call {
   Api& api;
   HttpRequest request;
   Caller caller;
-  // From the path, decoded. Empty where the route has none.
+  // The parameters in the URL path, percent-decoded. Empty if the route has no such parameter.
   std::string name;
   std::string version;
   // Set for the routes of AdminVerbs().
@@ -32,7 +32,7 @@ struct Call {
   // Filled for the routes that WholeBody serves, and followed by kJsonPadding.
   std::string_view body;
   const std::atomic<bool>* cancelled = nullptr;
-  // For the text that a route has copied out of the body.
+  // Reservations for the text that a route has copied out of the body.
   std::vector<Reservation> memory;
 };
 
@@ -43,7 +43,8 @@ using CallHandler = void (*)(Call& call, const Respond& respond);
 // the network thread or, for a body that is slow to parse, on one of Api::codec_threads.
 Admission WholeBody(Call call, int64_t max_bytes, CallHandler handler);
 
-// For work that blocks. It runs on another thread, unless too many are busy.
+// Runs blocking work on another thread and responds with its result. Responds with an error if too
+// many background threads are busy.
 void RespondFromBackground(Api& api, const Respond& respond,
                            std::function<absl::StatusOr<HttpResponse>()> work);
 

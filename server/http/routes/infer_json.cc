@@ -21,7 +21,7 @@ absl::Status ReadParameters(const JsonValue& owner, ParameterSink sink) {
   ASSIGN_OR_RETURN(const auto* members, owner.Optional<JsonValue::Object>("parameters"));
   if (members == nullptr) return absl::OkStatus();
   for (const JsonValue::Member& member : *members) {
-    // Nothing that onnxd acts on is null, a list or an object.
+    // No parameter that onnxd acts on is null, a list or an object.
     RETURN_IF_ERROR(std::visit(
         [&]<typename T>(const T& value) {
           if constexpr (std::is_arithmetic_v<T> || std::is_same_v<T, std::string>) {
@@ -108,7 +108,7 @@ int64_t MaxJsonBytes(std::string_view text) {
   return std::ssize(text) + (kEscapeBytes - 1) * escapes + 3;
 }
 
-// The same for the elements of a tensor.
+// An upper bound for a tensor's elements as JSON text.
 int64_t MaxJsonBytes(const Tensor& tensor) {
   int64_t bytes = 0;
   switch (tensor.dtype()) {
@@ -124,7 +124,7 @@ int64_t MaxJsonBytes(const Tensor& tensor) {
     case DType::kBool:
       return tensor.size() * sizeof("false");
     default:
-      // A byte gives under 2.5 digits, and then come a sign and a comma.
+      // Each byte of an integer gives under 2.5 digits. Add 2 for a sign and a comma.
       return tensor.size() * (CeilDiv(5 * ElementSize(tensor.dtype()), 2) + 2);
   }
 }
@@ -258,7 +258,7 @@ void WriteElement(const Tensor& tensor, int64_t index, JsonWriter& json) {
 
 bool IsSlowToEncode(const std::vector<InferOutput>& outputs, const ReplyForm& form,
                     bool compressed) {
-  // In bytes that could be copied in the same time.
+  // The cost is measured as the bytes that could be copied in the same time.
   constexpr int64_t kSlowCost = 4 << 20;
   constexpr int64_t kTextCost = 64;
   int64_t cost = 0;

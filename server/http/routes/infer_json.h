@@ -18,7 +18,7 @@ namespace onnxd {
 struct ReplyForm {
   std::optional<std::string> id;
   bool binary_by_default = false;
-  // The outputs that say otherwise.
+  // The outputs whose encoding differs from `binary_by_default`.
   std::vector<std::string> exceptions;
 };
 
@@ -27,13 +27,13 @@ struct ReplyForm {
 absl::Status DecodeInferBody(std::string_view body, std::optional<int64_t> json_size,
                              InferRequest& request, ReplyForm& form);
 
-// For a body that is nothing but the bytes of the model's one input.
+// Decodes a body that holds only the raw bytes of the model's single input.
 absl::Status DecodeRawBody(std::string_view body, const ServingConfig& config,
                            InferRequest& request, ReplyForm& form);
 
 struct EncodedReply {
   std::string body;
-  // Stands for the body.
+  // Counts the body against the memory budget.
   Reservation memory;
   // Set if binary tensors follow the JSON.
   std::optional<int64_t> json_size;
@@ -48,7 +48,7 @@ absl::StatusOr<EncodedReply> EncodeInferReply(std::string_view name, std::string
                                               const std::vector<InferOutput>& outputs,
                                               const ReplyForm& form);
 
-// One element of a tensor whose type the protocol has.
+// Writes one element of a tensor, whose type must be one that the protocol supports.
 void WriteElement(const Tensor& tensor, int64_t index, JsonWriter& json);
 
 }  // namespace onnxd

@@ -22,7 +22,7 @@ namespace ondemand = simdjson::ondemand;
 
 static_assert(kJsonPadding >= simdjson::SIMDJSON_PADDING);
 
-// Outside tensor data, where each costs far more memory than its text.
+// The most JSON values outside tensor data, since each takes far more memory than its text.
 constexpr int64_t kMaxValues = 200'000;
 constexpr size_t kReusedParserText = 256 << 10;
 
@@ -137,7 +137,7 @@ class Document {
 
 absl::Status TooDeep() { return Invalid("the JSON is nested more than %d deep", kMaxJsonDepth); }
 
-// This and the other Store functions give false for a value that the type cannot hold.
+// This and the other Store functions return false for a value that the type cannot hold.
 template <typename T>
 bool StoreInteger(const Scalar& scalar, T& out) {
   const auto store = [&](auto value) {
@@ -184,7 +184,7 @@ class TreeReader {
 
  private:
   absl::Status ReadObject(ondemand::value value, int depth, JsonValue& out) {
-    // The request, its list of inputs, and one input.
+    // Three levels of nesting: the request, its list of inputs, and one input.
     constexpr int kDepthOfInput = 3;
     auto& members = out.content.emplace<JsonValue::Object>();
     absl::flat_hash_set<std::string_view> keys;
@@ -335,7 +335,7 @@ class DataReader {
         continue;
       }
       if (depth + 1 != nesting_.size()) return MixedDepths();
-      // Measuring would skip past these unseen.
+      // The counting pass would skip these tokens without noticing the error.
       if (token.empty() || std::string_view("{]},:").find(token[0]) != std::string_view::npos) {
         return token.starts_with('{') ? Invalid("element %d of the data is an object", count_)
                                       : document_.Check(simdjson::TAPE_ERROR);

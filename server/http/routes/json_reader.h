@@ -14,9 +14,9 @@
 
 namespace onnxd {
 
-// The parser reads this far past the end of its text, so that memory must be there.
+// The parser reads this far past the end of its text, so those bytes must be readable.
 inline constexpr size_t kJsonPadding = 64;
-// The parser's index and string buffer, for each byte of text.
+// The memory that the parser's index and string buffer need per byte of text.
 inline constexpr int64_t kJsonParserBytes = 6;
 inline constexpr int kMaxJsonDepth = 100;
 
@@ -24,7 +24,7 @@ struct JsonValue {
   struct Member;
   using Array = std::vector<JsonValue>;
   using Object = std::vector<Member>;
-  // What stands under a key "data", left as text for TensorFromJson.
+  // The value of a "data" key, left unparsed for TensorFromJson.
   struct Data {
     std::string_view text;
   };
@@ -32,14 +32,14 @@ struct JsonValue {
   std::variant<std::nullptr_t, bool, int64_t, uint64_t, double, std::string, Array, Object, Data>
       content;
 
-  // Null if this is of another kind.
+  // Null if the value is not a T.
   template <typename T>
   const T* As() const {
     return std::get_if<T>(&content);
   }
-  // Null if this is no object, or the member is absent or null.
+  // Null if this is not an object, or the member is absent or null.
   const JsonValue* Find(std::string_view key) const;
-  // The same, but a member of another kind is an error.
+  // Like Find, but a member that is not a T is an error.
   template <typename T>
   absl::StatusOr<const T*> Optional(std::string_view key) const {
     const JsonValue* member = Find(key);
@@ -47,7 +47,7 @@ struct JsonValue {
     if (member->As<T>() != nullptr) return member->As<T>();
     return Unexpected(key, JsonValue{T{}});
   }
-  // And so is one that is absent.
+  // Like the above, but an absent member is an error too.
   template <typename T>
   absl::StatusOr<const T*> Required(std::string_view key) const {
     return Find(key) == nullptr ? Unexpected(key, JsonValue{T{}}) : Optional<T>(key);
@@ -64,12 +64,13 @@ struct JsonValue::Member {
   JsonValue value;
 };
 
-// `text` must hold an object, and outlive the result. An error quotes the place.
+// `text` must hold an object, and outlive the result. An error message quotes the text at the
+// error.
 absl::StatusOr<JsonValue> ParseJsonObject(std::string_view text);
-// The same, but no text at all is an object with no members.
+// Like ParseJsonObject, but empty text gives an empty object.
 absl::StatusOr<JsonValue> ParseOptionalJsonObject(std::string_view text);
 
-// Flat or nested data. Without a `shape`, the tensor has that of the nesting.
+// Parses flat or nested data. Without a `shape`, the nesting determines the tensor's shape.
 absl::StatusOr<Tensor> TensorFromJson(std::string_view text, DType dtype,
                                       std::optional<Dims> shape);
 

@@ -31,7 +31,7 @@ class MultipartReader {
   std::string delimiter_;
   Upload& upload_;
   Place place_ = Place::kPreamble;
-  // The line end lets the first delimiter look like the others.
+  // Starts with a CRLF, so that the first delimiter parses like the others.
   std::string pending_ = "\r\n";
 };
 

@@ -4,7 +4,8 @@
 
 namespace onnxd::rest {
 
-// The file of server/http/page that the call names, or with no name the page itself.
+// Serves the file in server/http/page that the call names, or the web page itself if the name is
+// empty.
 absl::StatusOr<HttpResponse> PageFile(Call& call);
 
 }  // namespace onnxd::rest

@@ -59,13 +59,13 @@ struct Route {
   // {name} and {version} take one segment each, and * all the rest.
   std::string_view path;
   Privilege privilege;
-  // One of the two is set.
+  // Exactly one of the two handlers is set.
   CallHandler with_body = nullptr;
   Admission (*streaming)(Call) = nullptr;
   const AdminVerb* verb = nullptr;
 };
 
-// The first that matches is taken. Those of AdminVerbs() follow.
+// The first route that matches wins. The routes of AdminVerbs() are tried after these.
 constexpr Route kRoutes[] = {
     {"GET", "/metrics", kNone, Inline<rest::Metrics>},
     {"GET", "/v2/health/live", kNone, Inline<rest::Live>},
@@ -144,7 +144,7 @@ absl::StatusOr<std::string> PercentDecoded(std::string_view text) {
   return decoded;
 }
 
-// The path is cut before it is decoded, so an encoded slash stays within its segment.
+// The path is split before it is decoded, so an encoded slash stays within its segment.
 struct Match {
   std::string_view name;
   std::string_view version;
@@ -187,7 +187,8 @@ Admission Admit(Api& api, const Route& route, const Match& match, int64_t max_by
   const std::string encoding(request.Header("Content-Encoding"));
   Call call{api,       std::move(request), std::move(caller), *std::move(name), *std::move(version),
             route.verb};
-  // Those who need no token may not make the server hold a body.
+  // Routes that need no token refuse a body, so that anonymous clients cannot make the server
+  // buffer one.
   if (route.privilege == kNone && call.request.content_length != 0) {
     return ErrorResponse(Invalid("this route takes no body"));
   }

@@ -1,4 +1,4 @@
-// The routes of the Open Inference Protocol, and Triton's beside them.
+// The routes of the Open Inference Protocol, and of Triton's extensions to it.
 #pragma once
 
 #include "server/http/routes/call.h"
@@ -16,7 +16,7 @@ absl::StatusOr<HttpResponse> ModelStatistics(Call& call);
 absl::StatusOr<HttpResponse> RepositoryIndex(Call& call);
 void Infer(Call& call, const Respond& respond);
 
-// These block.
+// The handlers below block.
 absl::StatusOr<HttpResponse> Load(Call& call);
 absl::StatusOr<HttpResponse> Unload(Call& call);
 

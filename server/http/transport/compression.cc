@@ -47,7 +47,7 @@ class Inflating final : public Exchange {
   Inflater inflater_;
 };
 
-// Empty for none.
+// Empty if the response should not be compressed.
 std::string PreferredCoding(std::string_view accept_encoding) {
   std::string best;
   double best_weight = 0;

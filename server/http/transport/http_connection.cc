@@ -17,9 +17,10 @@ using net::Clock;
 
 constexpr size_t kIdleBuffer = 4 << 10;
 constexpr size_t kBusyBuffer = 128 << 10;
-// Used in its place when the budget is full.
+// The smaller buffer that is used when the memory budget is full.
 constexpr size_t kLeastBusyBuffer = RequestParser::kMaxHeadBytes + kIdleBuffer;
-// Moving less than this does not count as progress, so trickling bytes keeps nothing open.
+// Moving less than this does not count as progress, so a client cannot keep a connection open by
+// trickling bytes.
 constexpr size_t kProgressBytes = 1 << 10;
 // A request counts as idle, and may be closed for a new connection, this long after its last
 // progress.
@@ -77,14 +78,14 @@ class HttpConnection final : public net::Connection,
     });
   }
 
-  // The client has to make progress from now on.
+  // Waits for the client, which must make progress or time out.
   void AwaitClient(State state) {
     state_ = state;
     CloseAfter(context_.options.idle_timeout);
     set_idle_since(Clock::now() + kIdleInRequestTime);
   }
 
-  // The server has to, so no time limit applies.
+  // Waits for the server, so no time limit applies.
   void AwaitServer(State state) {
     state_ = state;
     CloseAfter(0s);
@@ -135,7 +136,7 @@ class HttpConnection final : public net::Connection,
       CloseAfter(context_.options.idle_timeout);
     }
     const Exchange* exchange = parser_->exchange();
-    // Until the head is parsed, the body behind it may be of either kind.
+    // Until the headers are parsed, it is unknown whether handling the body may block.
     const bool may_block = parser_->head_is_whole()
                                ? exchange != nullptr && exchange->AppendMayBlock()
                                : unread_.size() > kIdleBuffer;
@@ -166,7 +167,7 @@ class HttpConnection final : public net::Connection,
     }
   }
 
-  // The rest of a large body stays in the socket until the gate gives it its turn.
+  // The rest of a large body stays in the socket until the TransferGate admits the request.
   void ReadInTurn() {
     const Exchange* exchange = parser_->exchange();
     const int64_t working_bytes = exchange == nullptr ? 0 : exchange->WorkingBytes();
@@ -242,7 +243,7 @@ class HttpConnection final : public net::Connection,
     body_memory_ = std::move(response.memory);
   }
 
-  // An answer that a slow reader leaves waiting is memory in use.
+  // Tracks the response, since it holds memory for as long as a slow client leaves it unread.
   absl::Status Track(HttpResponse& response) {
     const int64_t size = std::ssize(response.body);
     if (size <= TransferGate::kLargeBytes) return absl::OkStatus();
@@ -268,7 +269,7 @@ class HttpConnection final : public net::Connection,
                              std::string_view(body_).substr(sent - head_sent)};
     socket().Write(rest, [self = shared_from_this(), then, sent](size_t size) {
       if (size == 0) return self->Close();
-      // The request's body need not wait for a slow reader of the answer.
+      // Free the request's body now, without waiting for a slow client to read the response.
       if (self->state_ == State::kAnswering && self->parser_ != nullptr)
         self->parser_->FreeExchange();
       if (self->transfer_ != nullptr) self->transfer_->NoteProgress(static_cast<int64_t>(size));
@@ -311,7 +312,7 @@ class HttpConnection final : public net::Connection,
   std::unique_ptr<TransferGate::Transfer> transfer_;
   // The part of the request that has been reported to transfer_.
   int64_t reported_bytes_ = 0;
-  // No callback holds the connection while it waits for its turn.
+  // Keeps the connection alive while it waits for admission, when no callback holds it.
   std::shared_ptr<HttpConnection> self_while_queued_;
 
   std::string head_;

@@ -16,7 +16,7 @@ struct HttpContext {
   TransportOptions options;
   HttpHandler handler;
   TransferGate& gate;
-  // For the parts of bodies that are decompressed or written to disk.
+  // Threads that decompress body chunks or write them to disk.
   WorkerPool body_threads;
   std::atomic<bool> stopping = false;
 };

@@ -18,19 +18,19 @@ namespace onnxd {
 
 using HttpHeaders = std::vector<std::pair<std::string, std::string>>;
 
-// All but the body.
+// A request's method, target and headers, without the body.
 struct HttpRequest {
   std::string method;
   // Still percent-encoded, and with its query.
   std::string target;
   HttpHeaders headers;
-  // Nothing for a body that comes in chunks.
+  // nullopt for a body with chunked transfer encoding.
   std::optional<int64_t> content_length;
   // "127.0.0.1:5000" or "[::1]:5000".
   std::string peer;
   bool tls = false;
 
-  // In any letter case. Empty if absent.
+  // Looks up a header, ignoring case. Empty if absent.
   std::string_view Header(std::string_view name) const;
 };
 
@@ -45,16 +45,16 @@ struct HttpResponse {
   bool close = false;
 };
 
-// {"error": message}. With no `http_status`, that follows from the status's code.
+// {"error": message}. If `http_status` is 0, it is derived from the code of `status`.
 HttpResponse ErrorResponse(const absl::Status& status, int http_status = 0);
 
-// Set if the request is answered with this, and the rest of its body is not wanted.
+// If set, the response that rejects the request; the rest of the body is not wanted.
 using Refusal = std::optional<HttpResponse>;
 // May be called from any thread, once.
 using Respond = std::function<void(HttpResponse)>;
 
-// A request whose head was accepted. It lives until Respond is destroyed, and may be destroyed at
-// any time before Finish.
+// A request whose headers were accepted. It lives until Respond is destroyed, and may be destroyed
+// at any time before Finish.
 class Exchange {
  public:
   virtual ~Exchange() = default;
@@ -62,18 +62,18 @@ class Exchange {
   virtual Refusal Append(std::string_view piece) = 0;
   // Whether Append may take long, and so must be kept off the network's threads.
   virtual bool AppendMayBlock() const { return false; }
-  // About the memory that the request will need, once enough has come to show that it is large.
-  // Until then 0.
+  // An estimate of the memory that the request will need. 0 until enough of the body has arrived to
+  // show that it is large.
   virtual int64_t WorkingBytes() const { return 0; }
   // How much of the body is held in memory, once decompressed.
   virtual int64_t BufferedBytes() const { return 0; }
-  // The body is whole.
+  // Called when the whole body has arrived.
   virtual void Finish(Respond respond) = 0;
-  // The client has gone. It may come at any time after Finish, and Respond is still due.
+  // Called when the client disconnects, at any time after Finish. Respond must still be called.
   virtual void Cancel() {}
 };
 
-// Either the answer, or what takes the body.
+// Either an immediate response, or the Exchange that receives the body.
 using Admission = std::variant<HttpResponse, std::unique_ptr<Exchange>>;
 using HttpHandler = std::function<Admission(HttpRequest)>;
 

@@ -16,7 +16,7 @@ using Text = boost::beast::string_view;
 
 // A refused body up to this size is read and dropped, so that the connection can go on.
 constexpr int64_t kMaxDroppedBytes = 1 << 20;
-// Each takes far more memory than its text.
+// Limited because each header takes far more memory than its text.
 constexpr size_t kMaxHeaders = 500;
 
 }  // namespace

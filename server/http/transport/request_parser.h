@@ -12,12 +12,12 @@ namespace onnxd {
 // Turns the bytes of one HTTP/1.1 request into calls of a handler and of its Exchange.
 class RequestParser {
  public:
-  // No head may be longer.
+  // The size limit of the request line and headers together.
   static constexpr size_t kMaxHeadBytes = 32 << 10;
 
   enum class Next : uint8_t {
-    kRead,      // Feed it again, with what it left and more.
-    kContinue,  // The same, after sending "100 Continue".
+    kRead,      // Call Feed with the unconsumed bytes and more.
+    kContinue,  // Send "100 Continue", then as kRead.
     kFinish,    // The body is whole; call Exchange::Finish.
     kAnswer,    // Send answer().
   };
@@ -26,7 +26,8 @@ class RequestParser {
   RequestParser(const HttpHandler& handler, HttpRequest origin);
   ~RequestParser();
 
-  // Takes what it can off the front of `bytes`. What follows the request's end stays there.
+  // Consumes what it can from the front of `bytes`. Bytes after the end of the request are left
+  // there.
   Next Feed(std::string_view& bytes);
 
   bool head_is_whole() const;
@@ -35,7 +36,7 @@ class RequestParser {
   bool is_whole() const;
   // Null until the head has been accepted, and after a refusal.
   Exchange* exchange();
-  // For a request that has been answered.
+  // Destroys the Exchange. Call it once the request has been answered.
   void FreeExchange();
   HttpResponse& answer();
 

@@ -9,13 +9,15 @@
 
 namespace onnxd {
 
-// The size of the inputs' first axis, or 0 if the proof does not cover the request (see Batching).
+// The size of the inputs' first axis, or 0 if the model's batching proof does not cover the request
+// (see Batching).
 int64_t MergeableBatchSize(const Model& model, const QueuedRequest& request);
 
-// For two requests that have such a size: whether they differ in nothing else.
+// Whether two requests, each with a nonzero MergeableBatchSize, are compatible apart from their
+// batch size.
 bool CanMerge(const QueuedRequest& a, const QueuedRequest& b);
 
-// Gives each request's outputs. A failure may be the fault of any one request.
+// Returns each request's outputs. Any one request may cause the whole batch to fail.
 absl::StatusOr<std::vector<std::vector<NamedValue>>> RunBatch(const Model& model,
                                                               const QueuedRequests& requests,
                                                               const RunControl& control,

@@ -19,7 +19,7 @@ long double ScoreAt(const Tensor& scores, int64_t index) {
   return scores.DoubleAt(index);
 }
 
-// An upper bound on the bytes of a string that holds "value:index:", with the allocator's share.
+// An upper bound on the bytes of a string that holds "value:index:", including allocator overhead.
 int64_t NumbersBytes(long double score) {
   constexpr int64_t kAllButTheDigits = 64;
   const int exponent = std::isnormal(score) ? std::max(std::ilogb(score), 0) : 0;

@@ -13,8 +13,8 @@ namespace onnxd {
 
 // The `count` highest elements as "value:index[:label]": of each sample if `batched`, or else of
 // the flattened tensor. Ties go to the lower index, and NaN comes last. Where there is one label
-// for each column of the last axis, an element has its column's. The text counts against the memory
-// budget for as long as the result lives.
+// for each column of the last axis, an element gets the label of its column. The text counts
+// against the memory budget for as long as the result lives.
 absl::StatusOr<Tensor> Classify(const Tensor& scores, int64_t count, bool batched,
                                 std::span<const std::string> labels, const RunControl& control);
 

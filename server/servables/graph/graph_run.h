@@ -28,22 +28,22 @@ class GraphRun {
   bool Abandoned() const;
   void Stop() { stop_ = true; }
 
-  // Runs the model and shapes the outputs. Both together get `limit`, where 0 is no limit.
+  // Runs the model and shapes the outputs. `limit` bounds the time of both together; 0 is no limit.
   void Execute(const Model& model, const WireShapes& shapes, std::chrono::microseconds limit,
                int threads);
 
-  // The rest are for after Execute.
+  // Call the methods below only after Execute.
 
-  // A failure here may be the fault of any one request.
+  // Any one request of the batch may have caused a failure.
   const absl::Status& status() const { return status_; }
   Clock::duration elapsed() const { return elapsed_; }
   int64_t output_bytes() const { return output_bytes_; }
 
-  // If the run of a lone request was stopped, makes the status say why: the server's reason for
-  // stopping unless that is OK, the request's own deadline or cancellation, or else the limit.
+  // If the run of a single request was stopped, sets the status to the reason: `server_stopped` if
+  // that is not OK, else the request's own deadline or cancellation, else the time limit.
   void ExplainStop(const absl::Status& server_stopped, std::chrono::microseconds limit);
 
-  // Either answers the requests, or gives them back for another try.
+  // Either answer the requests, or take them back for a retry.
   void Reply(ModelStats& stats);
   QueuedRequests ReleaseRequests() { return std::move(requests_); }
 

@@ -9,7 +9,7 @@
 
 namespace onnxd {
 
-// `config` has been fitted to the graph. The scheduler must outlive the requests.
+// `config` must have been through FitConfigToGraph. The scheduler must outlive the requests.
 std::shared_ptr<Servable> MakeGraphServable(std::shared_ptr<const Model> model,
                                             ServingConfig config, Scheduler& scheduler,
                                             std::shared_ptr<ModelStats> stats);

@@ -16,7 +16,8 @@
 namespace onnxd {
 namespace {
 
-// Where the model is, or nothing if findings say why there is none to read.
+// The path of the model file. Returns nullopt, with the reason in `findings`, if there is no file
+// to read.
 std::optional<Path> ModelFile(const ServableSource& source, std::vector<Finding>& findings,
                               UsedFiles& files) {
   const auto version = source.model.versions.find(source.version);
@@ -41,7 +42,8 @@ std::optional<Path> ModelFile(const ServableSource& source, std::vector<Finding>
   return *std::move(file);
 }
 
-// Triton's defaults are applied or, if they would change what this config gives, pointed out.
+// Applies Triton's defaults if they are on. Otherwise warns if they would change the result for
+// this config.
 void FitConfig(ServableSource& source, const ConfigDefaults& defaults, Report& report) {
   ServingConfig& config = *source.config;
   FileFindings findings(source.config_name, report.findings);

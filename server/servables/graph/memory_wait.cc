@@ -10,7 +10,8 @@ namespace {
 
 using Clock = MemoryWait::Clock;
 
-// With these, a request that can never fit beside the loaded models fails after 0.6 s.
+// With these retry settings, a request that can never fit beside the loaded models fails after 0.6
+// s.
 constexpr int kMaxRetries = 5;
 constexpr Clock::duration kFirstBackoff = std::chrono::milliseconds(20);
 constexpr Clock::duration kMaxBackoff = std::chrono::milliseconds(320);
@@ -38,7 +39,7 @@ bool MemoryWait::AnyInProcess() { return process_waits.load(std::memory_order_re
 bool MemoryWait::PlanRetry(Clock::duration run_time, const Scheduler& scheduler) {
   EndRetry();
   const Clock::time_point now = Clock::now();
-  // A run that was in progress at the last failure may still hold the memory, so this one says
+  // A run that was in progress at the last failure may still hold the memory, so this failure says
   // nothing about whether the request can fit.
   const bool blocked =
       now - first_failure_ < kMaxWaitForRuns && scheduler.HasStepOlderThan(counted_failure_);

@@ -16,7 +16,7 @@ namespace onnxd {
 struct QueuedRequest {
   using Clock = RunControl::Clock;
 
-  // In the graph's shapes. They have passed Model::Validate.
+  // The inputs, in the graph's shapes. They have passed Model::Validate.
   std::vector<NamedValue> inputs;
   std::vector<std::string> output_names;
   // As in InferRequest.
@@ -27,18 +27,18 @@ struct QueuedRequest {
   // Its place in the queue: the priority, then the order of arrival.
   std::pair<uint64_t, uint64_t> rank;
   Clock::time_point arrival;
-  // When its wait times out.
+  // When the request times out in the queue.
   Clock::time_point expiry;
 
   int64_t batch_size = 1;
-  // One more than the elements of its inputs. RunCosts estimates a run's time from it.
+  // The total element count of the inputs, plus one. RunCosts estimates a run's time from it.
   double work = 1;
   int64_t input_bytes = 0;
-  // Whether it may share a run with others.
+  // Whether the request may be batched with others.
   bool mergeable = false;
   // Set once a run of it has failed for lack of memory.
   std::unique_ptr<MemoryWait> memory_wait;
-  // Set when it leaves the queue without a run.
+  // The error to reply with, set when the request leaves the queue without running.
   absl::Status refusal;
 };
 

@@ -6,7 +6,7 @@
 namespace onnxd {
 namespace {
 
-// The first run of a new size also plans it, so a level counts only after a few.
+// The first run of a new size also plans it, so a level's cost is trusted only after a few runs.
 constexpr int64_t kTrialRuns = 3;
 // A larger batch delays its first request, so it has to be cheaper by more than noise.
 constexpr double kRequiredCost = 0.95;

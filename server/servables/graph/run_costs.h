@@ -5,17 +5,18 @@
 
 namespace onnxd {
 
-// What runs of one model have cost, alone and merged, and from that how many requests to merge.
-// Work is counted in input elements. Not thread-safe.
+// Tracks the measured run times of one model, batched and unbatched, to decide how many requests to
+// merge. Work is counted in input elements. Not thread-safe.
 class RunCosts {
  public:
   void Record(int64_t requests, double work, double seconds);
 
-  // The time that `requests` with this much work between them should take; 0 until it is known.
+  // The expected run time of `requests` requests with `work` in total; 0 until it has been
+  // measured.
   double Estimate(int64_t requests, double work) const;
 
-  // The most requests of this size to merge now. It doubles for as long as that lowers the cost of
-  // each and keeps runs short, and now and then tries a neighbouring size again.
+  // The most requests of this size to merge now. The limit doubles for as long as that lowers the
+  // cost per request and keeps runs short, and occasionally tries a neighbouring size again.
   int64_t NextBatchLimit(double work);
 
  private:

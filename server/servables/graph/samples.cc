@@ -18,7 +18,7 @@ namespace {
 
 constexpr auto kWarmUpTime = std::chrono::seconds(3);
 constexpr int64_t kWarmUpElements = 64 << 20;
-// For all the samples of an upload together.
+// The time limit for all the test data sets of an upload together.
 constexpr auto kSampleTime = std::chrono::seconds(120);
 
 bool IsHalf(DType type) { return type == DType::kFloat16 || type == DType::kBFloat16; }
@@ -36,8 +36,8 @@ std::string ElementText(const Tensor& tensor, int64_t index) {
   return "other bits";
 }
 
-// A float may differ by 0.1% of its value plus 0.01% of the largest; a 16-bit one by ten times
-// that.
+// Floats are compared with rtol = 1e-3 and atol = 1e-4 * max|expected|; 16-bit floats with ten
+// times both.
 absl::Status Compare(const Tensor& expected, const Tensor& got) {
   if (expected.dtype() != got.dtype() || expected.shape() != got.shape()) {
     return Invalid("expected %s, but the model gives %s", expected.TypeString(), got.TypeString());
@@ -91,7 +91,7 @@ absl::Status Compare(const Value& expected, const Value& got) {
   return absl::OkStatus();
 }
 
-// NumberedFiles, for callers that must not take a folder that cannot be listed for an empty one.
+// Like NumberedFiles, but returns listing errors. A missing folder is empty.
 absl::StatusOr<std::map<int64_t, Path>> ListNumbered(const Path& folder, std::string_view prefix,
                                                      std::string_view suffix) {
   std::map<int64_t, Path> files;

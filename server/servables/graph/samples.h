@@ -1,4 +1,4 @@
-// Inputs for a model that no client has called yet: ONNX's test data, or made-up ones.
+// Sample inputs for checking and warming up a model: ONNX's test data, or synthetic inputs.
 #pragma once
 
 #include <cstdint>
@@ -24,14 +24,15 @@ std::map<int64_t, Path> NumberedFiles(const Path& folder, std::string_view prefi
 // The input or output that a file's number stands for. Overridable initializers come last.
 absl::StatusOr<const ValueSpec*> SpecAt(std::span<const ValueSpec> specs, int64_t number);
 
-// A value from a .pb file. It is for the one of `specs` that it names, or else for SpecAt.
+// Reads a value from a .pb file. It belongs to the spec that the file names, or else to
+// SpecAt(specs, number).
 absl::StatusOr<NamedValue> ReadValueProto(const Path& file, std::span<const ValueSpec> specs,
                                           int64_t number);
 
 // Whether `folder` has a test_data_set_N. If it cannot be listed, `findings` gains an error.
 bool HasSamples(const Path& folder, std::vector<Finding>& findings);
 
-// These two run the model with RunTrial, and stop when `control` says so.
+// CheckSamples and WarmUp run the model with RunTrial. `control` cancels them.
 
 // Runs every test_data_set_N in `folder`, and gives an error for each output that differs.
 std::vector<Finding> CheckSamples(const Model& model, const Path& folder, const RunControl& control,

@@ -13,7 +13,8 @@ namespace {
 
 using Outputs = absl::StatusOr<std::vector<NamedValue>>;
 
-// What it refers to is gone once the result is set, though the scheduler may still call it.
+// The objects that a Trial refers to are gone once its result is set, though the scheduler may
+// still call it.
 class Trial final : public Runnable {
  public:
   Trial(const Model& model, std::span<const NamedValue> inputs, const RunControl& control)

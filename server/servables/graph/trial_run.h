@@ -11,7 +11,7 @@ namespace onnxd {
 
 class Scheduler;
 
-// Waits for a worker, so that a load takes no more than its share of the threads. With no
+// Waits for a worker, so that a load takes no more than its fair share of the threads. With no
 // scheduler, it runs on this thread.
 absl::StatusOr<std::vector<NamedValue>> RunTrial(const Model& model,
                                                  std::span<const NamedValue> inputs,

@@ -23,7 +23,8 @@ Shape WithBatchAxis(const ServingConfig& config, Shape dims) {
   return dims;
 }
 
-// If `shape` fits the pattern `from`: the pattern `to`, with the same dynamic dimensions in order.
+// If `shape` matches the pattern `from`, returns the pattern `to` with its dynamic dimensions
+// filled in from `shape`, in order.
 std::optional<Shape> Refit(Dims shape, Dims from, Shape to) {
   if (shape.size() != from.size()) return std::nullopt;
   auto dynamic = to.begin();

@@ -16,8 +16,8 @@ namespace onnxd {
 // Immutable.
 class WireShapes {
  public:
-  // `config` has been fitted to the graph. It gains the parameter "class_labels.<output>" for each
-  // ZipMap output.
+  // `config` must have been through FitConfigToGraph. It gains the parameter
+  // "class_labels.<output>" for each ZipMap output.
   WireShapes(const Model& model, ServingConfig config);
 
   const ServingConfig& config() const { return config_; }
@@ -43,7 +43,7 @@ class WireShapes {
   absl::Status ShapeOutput(int64_t classes, const RunControl& control, InferOutput& output) const;
 
   ServingConfig config_;
-  // By the name of each ZipMap output.
+  // The labels of each ZipMap output, by output name.
   std::map<std::string, ClassLabels> class_labels_;
 };
 
