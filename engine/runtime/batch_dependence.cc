@@ -6,7 +6,7 @@ namespace onnxd {
 namespace {
 
 using Kind = BatchDependence::Kind;
-using Numbering = BatchDependence::Numbering;
+using IndexPattern = BatchDependence::IndexPattern;
 
 // The size that a one-element input holds; kUnknown if it holds anything else.
 int64_t SizeIn(const ValueInfo& info) {
@@ -38,7 +38,7 @@ int64_t IntAttribute(const Node& node, std::string_view name) {
 
 bool HoldsPositions(const BatchDependence& state, const ValueInfo& info, int64_t extent) {
   if (!info.constant) {
-    return state.numbering == Numbering::kPositions && SurelyEqual(state.extent, extent);
+    return state.pattern == IndexPattern::kOffsets && SurelyEqual(state.extent, extent);
   }
   return std::ranges::all_of(info.constant.values<int64_t>(),
                              [=](int64_t position) { return position >= 0 && position < extent; });
@@ -50,11 +50,11 @@ bool FollowArithmetic(const ProofStep& step, int numbered, BatchDependence& outp
   if (!multiplies && !step.Is("Add")) return false;
   const BatchDependence& numbers = step.inputs[numbered];
   const BatchDependence& other = step.inputs[1 - numbered];
-  if (numbers.numbering != Numbering::kSampleIndices || !numbers.exact ||
-      other.kind != Kind::kFixed) {
+  if (numbers.pattern != IndexPattern::kSampleIndices || !numbers.offset_is_zero ||
+      other.kind != Kind::kBatchInvariant) {
     return false;
   }
-  output.exact = multiplies;
+  output.offset_is_zero = multiplies;
   output.extent = multiplies ? SizeIn(step.info.input(1 - numbered)) : numbers.extent;
   if (multiplies) return numbers.extent == 1 && output.extent != kUnknown;
   return HoldsPositions(other, step.info.input(1 - numbered), numbers.extent);
@@ -65,8 +65,8 @@ bool JoinsCoordinates(const ProofStep& step) {
   const ValueInfo& first = step.info.input(0);
   const int64_t axis = IntAttribute(step.node, "axis");
   return (axis == -1 || axis == first.rank() - 1) && first.dim(-1) == 1 &&
-         step.inputs[0].numbering == Numbering::kSampleIndices && step.inputs[0].extent == 1 &&
-         std::ranges::none_of(step.inputs.subspan(1), &BatchDependence::is_numbered);
+         step.inputs[0].pattern == IndexPattern::kSampleIndices && step.inputs[0].extent == 1 &&
+         std::ranges::none_of(step.inputs.subspan(1), &BatchDependence::holds_sample_indices);
 }
 
 int64_t BlockSize(const ProofStep& step, int axis) {
@@ -85,42 +85,43 @@ std::optional<BatchDependence> FollowSampleLookup(const ProofStep& step) {
     return BatchDependence{.kind = Kind::kBatched,
                            .axis = 0,
                            .block = 1,
-                           .numbering = Numbering::kSampleIndices,
+                           .pattern = IndexPattern::kSampleIndices,
                            .origin = &step.node};
   }
   if (!step.Is("Gather") && !step.Is("GatherND")) return std::nullopt;
   const BatchDependence& data = step.inputs[0];
   const BatchDependence& indices = step.inputs[1];
-  const Numbering wanted = step.Is("Gather") ? Numbering::kSampleIndices : Numbering::kCoordinates;
+  const IndexPattern wanted =
+      step.Is("Gather") ? IndexPattern::kSampleIndices : IndexPattern::kCoordinates;
   const bool finds_own_sample =
-      data.axis == 0 && !data.is_numbered() && indices.numbering == wanted &&
+      data.axis == 0 && !data.holds_sample_indices() && indices.pattern == wanted &&
       SurelyEqual(data.block, indices.extent) &&
       IntAttribute(step.node, step.Is("Gather") ? "axis" : "batch_dims") == 0;
   if (!finds_own_sample) return std::nullopt;
   return BatchDependence{.kind = Kind::kBatched, .axis = indices.axis, .block = indices.block};
 }
 
-void CarryNumbering(const ProofStep& step, BatchDependence& output) {
-  if (output.kind == Kind::kFixed) {
+void PropagateIndexPattern(const ProofStep& step, BatchDependence& output) {
+  if (output.kind == Kind::kBatchInvariant) {
     if (CountsUp(step)) {
-      output.numbering = Numbering::kPositions;
+      output.pattern = IndexPattern::kOffsets;
       output.extent = step.info.output(0).dim(0);
-    } else if (KeepsElements(step) && step.inputs[0].numbering == Numbering::kPositions) {
+    } else if (KeepsElements(step) && step.inputs[0].pattern == IndexPattern::kOffsets) {
       output = step.inputs[0];
     }
     return;
   }
   output.block = BlockSize(step, output.axis);
-  const auto numbered = std::ranges::find_if(step.inputs, &BatchDependence::is_numbered);
+  const auto numbered = std::ranges::find_if(step.inputs, &BatchDependence::holds_sample_indices);
   if (numbered == step.inputs.end()) return;
-  if (KeepsElements(step) && step.inputs[0].numbering == Numbering::kSampleIndices) {
-    output.numbering = Numbering::kSampleIndices;
+  if (KeepsElements(step) && step.inputs[0].pattern == IndexPattern::kSampleIndices) {
+    output.pattern = IndexPattern::kSampleIndices;
     output.extent = numbered->extent;
-    output.exact = numbered->exact;
+    output.offset_is_zero = numbered->offset_is_zero;
   } else if (FollowArithmetic(step, static_cast<int>(numbered - step.inputs.begin()), output)) {
-    output.numbering = Numbering::kSampleIndices;
+    output.pattern = IndexPattern::kSampleIndices;
   } else if (JoinsCoordinates(step)) {
-    output.numbering = Numbering::kCoordinates;
+    output.pattern = IndexPattern::kCoordinates;
   }
 }
 

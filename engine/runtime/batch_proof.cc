@@ -63,7 +63,7 @@ uint64_t VaryingElements(const ProofStep& step, int output) {
     if (state.kind == Kind::kBatched) info.shape[state.axis] = kUnknown;
     if (!info.constant) info.elements = info.Sizes();
     for (size_t e = 0; info.elements && e < info.elements->size(); ++e) {
-      const bool varies = state.kind == Kind::kSizes && (state.varying >> e & 1) != 0;
+      const bool varies = state.kind == Kind::kShapeValue && (state.varying >> e & 1) != 0;
       ValueInfo::Element& element = (*info.elements)[e];
       if (!element.known) element.value = varies ? kUnknown : next_symbol--;
     }
@@ -87,7 +87,7 @@ absl::StatusOr<BatchDependence> FollowSizes(const ProofStep& step, int output) {
   }
   const uint64_t varying = VaryingElements(step, output);
   return varying == 0 ? BatchDependence{}
-                      : BatchDependence{.kind = Kind::kSizes, .varying = varying};
+                      : BatchDependence{.kind = Kind::kShapeValue, .varying = varying};
 }
 
 // Whether the output's size on `axis` is the same for every batch. If the samples end up on such an
@@ -101,7 +101,7 @@ bool HasFixedSize(const ProofStep& step, const ValueInfo& result, int axis) {
   }
   if (!step.Is("Reshape") || !step.info.has_input(1)) return false;
   const std::optional<ValueInfo::Elements> target = step.info.input(1).Sizes();
-  return step.inputs[1].kind == Kind::kFixed && !(target && (*target)[axis].known);
+  return step.inputs[1].kind == Kind::kBatchInvariant && !(target && (*target)[axis].known);
 }
 
 absl::StatusOr<BatchDependence> FollowBatchAxis(const ProofStep& step, int output) {
@@ -111,7 +111,7 @@ absl::StatusOr<BatchDependence> FollowBatchAxis(const ProofStep& step, int outpu
   bool ranked = is_ranked(step.info.output(output));
   std::vector<int> axes;
   for (int i = 0; i < step.info.num_inputs(); ++i) {
-    if (step.inputs[i].kind == Kind::kSizes && i != shape_operand) {
+    if (step.inputs[i].kind == Kind::kShapeValue && i != shape_operand) {
       return Obstacle("%s computes with the number of rows", place);
     }
     ranked = ranked && (!step.info.has_input(i) || is_ranked(step.info.input(i)));
@@ -129,7 +129,7 @@ absl::StatusOr<BatchDependence> FollowBatchAxis(const ProofStep& step, int outpu
     return Obstacle("%s fits only one number of rows", place);
   }
   if (shape_operand && step.info.has_input(*shape_operand) &&
-      step.inputs[*shape_operand].kind == Kind::kSizes) {
+      step.inputs[*shape_operand].kind == Kind::kShapeValue) {
     const uint64_t varying = step.inputs[*shape_operand].varying;
     const int64_t element = axis - result.rank() + step.info.input(*shape_operand).size();
     if (!std::has_single_bit(varying) || std::countr_zero(varying) != element) {
@@ -137,9 +137,10 @@ absl::StatusOr<BatchDependence> FollowBatchAxis(const ProofStep& step, int outpu
     }
   }
   BatchDependence state{.kind = Kind::kBatched, .axis = axis};
-  if (const auto numbered = std::ranges::find_if(step.inputs, &BatchDependence::is_numbered);
+  if (const auto numbered =
+          std::ranges::find_if(step.inputs, &BatchDependence::holds_sample_indices);
       numbered != step.inputs.end()) {
-    state.numbering = BatchDependence::Numbering::kLost;
+    state.pattern = BatchDependence::IndexPattern::kUntracked;
     state.origin = numbered->origin;
   }
   return state;
@@ -156,20 +157,20 @@ absl::StatusOr<BatchDependence> Follow(const ProofStep& step, int output) {
   BatchDependence state;
   const std::optional<int> shape_operand = step.node.op->ShapeOperand();
   const bool shaped_by_batch = shape_operand && step.info.has_input(*shape_operand) &&
-                               step.inputs[*shape_operand].kind == Kind::kSizes;
+                               step.inputs[*shape_operand].kind == Kind::kShapeValue;
   const bool reads_shape = step.Is("Shape") || step.Is("Size");
   if ((HasInputOfKind(step, Kind::kBatched) && !reads_shape) || shaped_by_batch) {
     ASSIGN_OR_RETURN(state, FollowBatchAxis(step, output));
-  } else if (HasInputOfKind(step, Kind::kBatched) || HasInputOfKind(step, Kind::kSizes)) {
+  } else if (HasInputOfKind(step, Kind::kBatched) || HasInputOfKind(step, Kind::kShapeValue)) {
     return FollowSizes(step, output);
   }
-  if (output == 0) CarryNumbering(step, state);
+  if (output == 0) PropagateIndexPattern(step, state);
   return state;
 }
 
 absl::Status CheckOutput(const BatchDependence& state, const std::string& name) {
   if (state.kind != Kind::kBatched) return Obstacle("output %s has no rows", Quoted(name));
-  if (state.is_numbered()) {
+  if (state.holds_sample_indices()) {
     return Obstacle("%s numbers the rows, and output %s depends on those numbers",
                     state.origin->place, Quoted(name));
   }

@@ -35,7 +35,7 @@ absl::StatusOr<std::unique_ptr<Upload>> Admin::BeginUpload(const Caller& caller,
                                                            const AdminVerb& verb,
                                                            std::string_view name) {
   const bool is_check = verb.kind == AdminVerb::Kind::kCheck;
-  auto upload = is_check ? registry_.BeginCheck() : registry_.BeginUpload(name);
+  auto upload = is_check ? registry_.BeginTemporaryUpload() : registry_.BeginUpload(name);
   const AuditRecord audit{.action = std::string(verb.audit_name),
                           .model = std::string(is_check ? "" : name)};
   // An upload that never reaches Commit is logged too.

@@ -37,7 +37,7 @@ absl::StatusOr<ModelFiles> CollectModelFiles(const Path& path) {
                                     Quoted(path.native()))
                           : NoSuchFile(path);
   }
-  const int64_t version = LeadingVersion(*model, 0);
+  const int64_t version = PolicyVersion(*model, 0);
   const VersionSource& source = model->versions.at(version);
   const ServingConfig config = PeekConfig({.model = *model, .version = version});
   ASSIGN_OR_RETURN(const Path file, FindModelFile(source, config.default_model_filename));

@@ -18,7 +18,7 @@ absl::StatusOr<std::vector<int64_t>> Registry::Delete(std::string_view name, int
     removed = NotInStore(name);
   }
   if (removed.ok() && version == 0) model->set_override({});
-  RETURN_IF_ERROR(UpdateAfter(model, removed.status()));
+  RETURN_IF_ERROR(SyncAndReturn(model, removed.status()));
   return removed;
 }
 

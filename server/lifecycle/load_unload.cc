@@ -8,7 +8,7 @@
 namespace onnxd {
 namespace {
 
-absl::Status CheckMayLoad(ControlMode mode, std::string_view name) {
+absl::Status CheckModelControlAllowed(ControlMode mode, std::string_view name) {
   if (mode == ControlMode::kAuto || mode == ControlMode::kExplicit) return CheckModelName(name);
   return absl::FailedPreconditionError(
       absl::StrFormat("explicit model load / unload is not allowed with --model-control-mode=%s",
@@ -18,10 +18,10 @@ absl::Status CheckMayLoad(ControlMode mode, std::string_view name) {
 }  // namespace
 
 absl::Status Registry::Load(std::string_view name, const LoadOverrides& overrides) {
-  RETURN_IF_ERROR(CheckMayLoad(options_.control_mode, name));
+  RETURN_IF_ERROR(CheckModelControlAllowed(options_.control_mode, name));
   Override override{.config_json = overrides.config_json};
   if (!overrides.files.empty()) {
-    ASSIGN_OR_RETURN(const std::unique_ptr<Upload> upload, BeginCheck());
+    ASSIGN_OR_RETURN(const std::unique_ptr<Upload> upload, BeginTemporaryUpload());
     for (const auto& [path, bytes] : overrides.files) {
       RETURN_IF_ERROR(upload->BeginFile(path));
       RETURN_IF_ERROR(upload->Append(bytes));
@@ -33,27 +33,27 @@ absl::Status Registry::Load(std::string_view name, const LoadOverrides& override
     // Validate the override before applying it, so that a bad one leaves the served versions
     // untouched, even if it has other version numbers.
     const absl::StatusOr<StoredModel> stored = catalog_->Read(name, override);
-    if (!stored.ok()) return UpdateAfter(model, stored.status());
+    if (!stored.ok()) return SyncAndReturn(model, stored.status());
     for (const CheckedVersion& checked :
          CheckVersions(*stored, *loader_, {.cancelled = &stopping_})) {
       if (checked.report.verdict() != Verdict::kRejected) continue;
-      return UpdateAfter(model, DidNotLoad(name, /*version=*/0, checked.report.findings,
-                                           absl::StatusCode::kInvalidArgument));
+      return SyncAndReturn(model, MakeLoadError(name, /*version=*/0, checked.report.findings,
+                                                absl::StatusCode::kInvalidArgument));
     }
   }
   model->wanted = true;
   model->set_override(std::move(override));
-  RETURN_IF_ERROR(UpdateNamed(model, /*retry=*/true));
-  return LoadFailure(model);
+  RETURN_IF_ERROR(SyncOrNotFound(model, /*retry=*/true));
+  return LastLoadStatus(model);
 }
 
 absl::Status Registry::Unload(std::string_view name) {
-  RETURN_IF_ERROR(CheckMayLoad(options_.control_mode, name));
+  RETURN_IF_ERROR(CheckModelControlAllowed(options_.control_mode, name));
   LockedEntry model = catalog_->Lock(name);
   model->wanted = false;
   model->set_override({});
   // As in Triton, unloading what is not there succeeds.
-  return UpdateAfter(model, absl::OkStatus());
+  return SyncAndReturn(model, absl::OkStatus());
 }
 
 }  // namespace onnxd

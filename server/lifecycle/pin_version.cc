@@ -31,7 +31,7 @@ absl::StatusOr<int64_t> Registry::ChangePin(
   ASSIGN_OR_RETURN(const Store* store, StoreToChange(name));
   LockedEntry model = catalog_->Lock(name);
   // Another replica may have changed which version is active.
-  RETURN_IF_ERROR(UpdateNamed(model));
+  RETURN_IF_ERROR(SyncOrNotFound(model));
   ASSIGN_OR_RETURN(const StoredModel stored, catalog_->Read(name));
   if (!stored.source.in_store) return NotInStore(name);
   const auto before = model->served.state();
@@ -43,19 +43,19 @@ absl::StatusOr<int64_t> Registry::ChangePin(
                                      .stats = model->served.StatsOf(version),
                                      .control = {.cancelled = &stopping_}});
     if (update.prepared->servable == nullptr) {
-      return DidNotLoad(name, version, update.prepared->report.findings,
-                        absl::StatusCode::kFailedPrecondition);
+      return MakeLoadError(name, version, update.prepared->report.findings,
+                           absl::StatusCode::kFailedPrecondition);
     }
   }
   if (const absl::Status status = store->SetPin(name, version); !status.ok()) {
-    return UpdateAfter(model, status);
+    return SyncAndReturn(model, status);
   }
   model->wanted = true;
   model->set_override({});
   RETURN_IF_ERROR(catalog_->Update(model, std::move(update)));
   const auto after = model->served.state();
   // Acknowledge a rollback only if it took effect. It has not if the config could not be read.
-  if (after->active == 0 || after->pin != version) RETURN_IF_ERROR(LoadFailure(model));
+  if (after->active == 0 || after->pin != version) RETURN_IF_ERROR(LastLoadStatus(model));
   return after->active;
 }
 

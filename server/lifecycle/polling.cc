@@ -77,11 +77,11 @@ absl::Status Registry::Start() {
       return HasMemoryShortage(each.second.findings);
     };
     const bool retry = load_threads_ > 1 && std::ranges::any_of(state->failures, lacked_memory);
-    if (absl::IsNotFound(UpdateNamed(model, retry)) && asked.contains(name)) {
+    if (absl::IsNotFound(SyncOrNotFound(model, retry)) && asked.contains(name)) {
       spdlog::error("--load-model names {}, which is not in the repository", Quoted(name));
       failures.push_back(absl::StrCat("there is no model ", Quoted(name)));
     }
-    if (const absl::Status status = LoadFailure(model); !status.ok()) {
+    if (const absl::Status status = LastLoadStatus(model); !status.ok()) {
       failures.emplace_back(status.message());
     }
   }

@@ -65,26 +65,26 @@ absl::StatusOr<const Store*> Registry::StoreToChange(std::string_view name) cons
   return store;
 }
 
-absl::Status Registry::UpdateNamed(LockedEntry& model, bool retry) {
+absl::Status Registry::SyncOrNotFound(LockedEntry& model, bool retry) {
   absl::Status status = catalog_->Update(model, {.retry = retry});
   if (!absl::IsNotFound(status)) return status;
   return absl::NotFoundError(absl::StrCat("the repository has no model ", Quoted(model->name)));
 }
 
-absl::Status Registry::UpdateAfter(LockedEntry& model, absl::Status outcome) {
+absl::Status Registry::SyncAndReturn(LockedEntry& model, absl::Status outcome) {
   catalog_->Update(model).IgnoreError();
   return outcome;
 }
 
-absl::Status Registry::LoadFailure(const LockedEntry& model) {
+absl::Status Registry::LastLoadStatus(const LockedEntry& model) {
   const auto state = model->served.state();
   if (state->failures.empty()) return absl::OkStatus();
   const auto& [version, failure] = *state->failures.rbegin();
-  return DidNotLoad(model->name, version, failure.findings, absl::StatusCode::kInvalidArgument);
+  return MakeLoadError(model->name, version, failure.findings, absl::StatusCode::kInvalidArgument);
 }
 
-absl::Status Registry::DidNotLoad(std::string_view name, int64_t version,
-                                  const std::vector<Finding>& findings, absl::StatusCode code) {
+absl::Status Registry::MakeLoadError(std::string_view name, int64_t version,
+                                     const std::vector<Finding>& findings, absl::StatusCode code) {
   return {
       AreTransient(findings) ? absl::StatusCode::kUnavailable : code,
       absl::StrCat("model ", Quoted(name), version == 0 ? "" : absl::StrCat(" version ", version),

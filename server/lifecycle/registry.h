@@ -90,14 +90,14 @@ class Registry {
   // Like Loaded, but includes versions that are not loaded. Reads the store's folders.
   std::vector<IndexEntry> Index(std::string_view name = {}) const;
 
-  // Apart from BeginUpload and BeginCheck, the methods below block for as long as loading a model
-  // takes. Keep them off the network's threads.
+  // Apart from BeginUpload and BeginTemporaryUpload, the methods below block for as long as loading
+  // a model takes. Keep them off the network's threads.
 
   // upload_version.cc
 
   // RESOURCE_EXHAUSTED if too many are in progress, and INVALID_ARGUMENT for a bad name.
   absl::StatusOr<std::unique_ptr<Upload>> BeginUpload(std::string_view name);
-  absl::StatusOr<std::unique_ptr<Upload>> BeginCheck();
+  absl::StatusOr<std::unique_ptr<Upload>> BeginTemporaryUpload();
   // Checks the uploaded files. If they came from BeginUpload and pass, they are stored durably and
   // served before this returns. A rejection is a result, not an error. `control` stops the
   // checking.
@@ -132,15 +132,15 @@ class Registry {
   // changes.
   absl::StatusOr<const Store*> StoreToChange(std::string_view name) const;
   // Catalog::Update for callers that name a model. Returns NOT_FOUND if there is no such model.
-  absl::Status UpdateNamed(LockedEntry& model, bool retry = false);
+  absl::Status SyncOrNotFound(LockedEntry& model, bool retry = false);
   // Updates the entry, and returns `outcome` unchanged. Whoever locks an entry must update it,
   // because that also drops the entry of a name that is not a model.
-  absl::Status UpdateAfter(LockedEntry& model, absl::Status outcome);
+  absl::Status SyncAndReturn(LockedEntry& model, absl::Status outcome);
   // Why the model's last load failed, if it did.
-  static absl::Status LoadFailure(const LockedEntry& model);
+  static absl::Status LastLoadStatus(const LockedEntry& model);
   // "model ... did not load", as UNAVAILABLE if the findings are transient and else with `code`.
-  static absl::Status DidNotLoad(std::string_view name, int64_t version,
-                                 const std::vector<Finding>& findings, absl::StatusCode code);
+  static absl::Status MakeLoadError(std::string_view name, int64_t version,
+                                    const std::vector<Finding>& findings, absl::StatusCode code);
   static absl::Status NotInStore(std::string_view name);
 
   void LoadAtStart(const std::vector<std::string>& names);

@@ -10,7 +10,7 @@ namespace onnxd {
 std::vector<CheckedVersion> CheckVersions(const StoredModel& stored, const VersionLoader& loader,
                                           const RunControl& control) {
   VersionRequest request{.model = stored.source,
-                         .version = LeadingVersion(stored.source, stored.pin),
+                         .version = PolicyVersion(stored.source, stored.pin),
                          .config_json = stored.config_json,
                          .serve = false,
                          .control = control};

@@ -47,7 +47,9 @@ absl::StatusOr<std::unique_ptr<Upload>> Registry::BeginUpload(std::string_view n
   return Stage(name, store);
 }
 
-absl::StatusOr<std::unique_ptr<Upload>> Registry::BeginCheck() { return Stage("", nullptr); }
+absl::StatusOr<std::unique_ptr<Upload>> Registry::BeginTemporaryUpload() {
+  return Stage("", nullptr);
+}
 
 absl::StatusOr<std::unique_ptr<Upload>> Registry::Stage(std::string_view name, const Store* store) {
   const int64_t most = options_.upload_limits.max_uploads;
@@ -112,7 +114,7 @@ absl::StatusOr<UploadResult> Registry::Publish(Upload& upload, const Store& stor
   LockedEntry model = catalog_->Lock(name);
   const absl::StatusOr<Store::Published> published =
       store.Publish(name, upload.folder(), upload.manifest());
-  if (!published.ok()) return UpdateAfter(model, published.status());
+  if (!published.ok()) return SyncAndReturn(model, published.status());
   result.version = loaded.version = published->version;
   result.unchanged = published->unchanged;
   loaded.files.Move(upload.folder().path(),

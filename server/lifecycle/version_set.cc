@@ -33,7 +33,7 @@ class VersionSet::Updater {
         next_(EmptyState(stored)) {}
 
   absl::StatusOr<State> Run() && {
-    const int64_t leading = LeadingVersion(stored_.source, stored_.pin);
+    const int64_t leading = PolicyVersion(stored_.source, stored_.pin);
     const absl::StatusOr<VersionPolicy> policy = model_.loader_.ReadPolicy(Request(leading));
     // A model that serves nothing yet has nothing to lose, and an older version may be readable.
     if (!policy.ok() && !before_->loaded.empty()) return policy.status();

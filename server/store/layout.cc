@@ -73,7 +73,7 @@ absl::Status NoModel(std::string_view name) {
 
 }  // namespace
 
-int64_t LeadingVersion(const ModelFolder& model, int64_t pin) {
+int64_t PolicyVersion(const ModelFolder& model, int64_t pin) {
   if (model.versions.contains(pin)) return pin;
   return model.versions.empty() ? 0 : model.versions.rbegin()->first;
 }
@@ -137,7 +137,7 @@ std::string StoreLayout::NameOfRoot() const {
   return CheckModelName(named.filename().native()).ok() ? named.filename().native() : "model";
 }
 
-bool StoreLayout::HasNamelessFile(const RootListing& listing) const {
+bool StoreLayout::SoleFileUsesRootName(const RootListing& listing) const {
   const std::vector<std::string>& files = listing.onnx_files;
   return files.size() == 1 && (files[0] == kModelFile || !model_name_.empty());
 }
@@ -149,7 +149,7 @@ absl::StatusOr<std::vector<std::string>> StoreLayout::Names() const {
   // Every ext4 volume has a lost+found, which only root may list.
   names.erase("lost+found");
   for (const std::string& file : listing->onnx_files) {
-    names.emplace(HasNamelessFile(*listing) ? NameOfRoot() : std::string(Stem(file)));
+    names.emplace(SoleFileUsesRootName(*listing) ? NameOfRoot() : std::string(Stem(file)));
   }
   std::erase_if(names, [](const std::string& name) { return !CheckModelName(name).ok(); });
   return std::vector(names.begin(), names.end());
@@ -177,7 +177,7 @@ absl::StatusOr<ModelFolder> StoreLayout::Locate(std::string_view name) const {
 absl::StatusOr<ModelFolder> StoreLayout::LocateLooseFile(std::string_view name,
                                                          const RootListing& listing) const {
   const std::vector<std::string>& files = listing.onnx_files;
-  if (HasNamelessFile(listing)) {
+  if (SoleFileUsesRootName(listing)) {
     return name == NameOfRoot() ? ReadModelAt(name, root_ / files[0]) : NoModel(name);
   }
   // The suffix may be in any letter case. Of those spellings, ".ONNX" sorts first and ".onnx" last.

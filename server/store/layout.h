@@ -42,7 +42,7 @@ struct ModelFolder {
 };
 
 // The version whose config states the policy: the pinned one, or else the highest. 0 if none.
-int64_t LeadingVersion(const ModelFolder& model, int64_t pin);
+int64_t PolicyVersion(const ModelFolder& model, int64_t pin);
 
 // A model made of the version folders in `folder` or, if there are none, of its one .onnx file as
 // version 1. NOT_FOUND if nothing in it looks like a model.
@@ -73,7 +73,7 @@ class StoreLayout {
 
  private:
   // Whether the root's only .onnx file goes by NameOfRoot, and not by its own name.
-  bool HasNamelessFile(const RootListing& listing) const;
+  bool SoleFileUsesRootName(const RootListing& listing) const;
   absl::StatusOr<ModelFolder> LocateLooseFile(std::string_view name,
                                               const RootListing& listing) const;
 

@@ -41,7 +41,7 @@ absl::StatusOr<Store::Published> Store::Publish(std::string_view name, const Sta
   const Path folder = layout_.root() / name;
   const auto& versions = locked.model.versions;
   const int64_t pin = versions.contains(locked.record.pin) ? locked.record.pin : 0;
-  const int64_t active = LeadingVersion(locked.model, pin);
+  const int64_t active = PolicyVersion(locked.model, pin);
   if (active != 0 && HoldsIntact(versions.at(active), manifest)) {
     // This may be the retry of an upload that failed between its rename and its sync.
     RETURN_IF_ERROR(SyncPath(versions.at(active).folder.parent_path()));

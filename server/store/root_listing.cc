@@ -16,7 +16,7 @@ constexpr std::chrono::seconds kMaxAge{1};
 
 // Two changes within one tick of the file system's clock leave the same fingerprint. So a listing
 // is reused only if it was made at least one tick after the fingerprint was first seen.
-std::chrono::milliseconds ClockTick(const FileInfo& info) {
+std::chrono::milliseconds TimestampGranularity(const FileInfo& info) {
   const bool whole_seconds = info.status_changed_ns % 1'000'000'000 == 0;
   return std::chrono::milliseconds(whole_seconds ? 2000 : 20);
 }
@@ -78,7 +78,8 @@ absl::StatusOr<std::shared_ptr<const RootListing>> RootLister::Get(bool may_reus
   }
   had_entries_ = !names->empty();
   if (std::exchange(info_, *info) != *info) unchanged_since_ = Clock::now();
-  reusable_until_ = start - unchanged_since_ >= ClockTick(*info) ? start + kMaxAge : start;
+  reusable_until_ =
+      start - unchanged_since_ >= TimestampGranularity(*info) ? start + kMaxAge : start;
   listing_ = listing;
   return listing;
 }

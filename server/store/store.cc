@@ -23,7 +23,7 @@ absl::Status Damaged(std::string_view record) {
                                              Quoted(absl::StrCat(kRecordPrefix, "/", record))));
 }
 
-int64_t HighestOf(const ModelFolder& model) { return LeadingVersion(model, /*pin=*/0); }
+int64_t HighestOf(const ModelFolder& model) { return PolicyVersion(model, /*pin=*/0); }
 
 }  // namespace
 

@@ -27,7 +27,7 @@ class StagingFolder;
 // for nothing else. After a failure, every call gives that failure again.
 class Upload {
  public:
-  // Made by Registry::BeginUpload and Registry::BeginCheck. `slot` is held until the end.
+  // Made by Registry::BeginUpload and Registry::BeginTemporaryUpload. `slot` is held until the end.
   Upload(std::string model_name, std::unique_ptr<StagingFolder> folder, const UploadLimits& limits,
          std::shared_ptr<void> slot);
   ~Upload();

@@ -22,30 +22,31 @@ namespace {
 using namespace int8;
 
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
-bool CpuHasDots() { return __builtin_cpu_supports("avx512vnni") != 0; }
-HWY_INLINE void AddDots(Bytes x, Weights weights, Ints& sums) {
+bool CpuHasVnni() { return __builtin_cpu_supports("avx512vnni") != 0; }
+HWY_INLINE void DotAccumulate(Bytes x, Weights weights, Ints& sums) {
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(x.raw), "v"(weights.raw));
 }
 #elif HWY_ARCH_X86 && HWY_TARGET == HWY_AVX2
-bool CpuHasDots() { return __builtin_cpu_supports("avxvnni") != 0; }
-HWY_INLINE void AddDots(Bytes x, Weights weights, Ints& sums) {
+bool CpuHasVnni() { return __builtin_cpu_supports("avxvnni") != 0; }
+HWY_INLINE void DotAccumulate(Bytes x, Weights weights, Ints& sums) {
   asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums.raw) : "x"(x.raw), "x"(weights.raw));
 }
 #else
-bool CpuHasDots() { return false; }
-HWY_INLINE void AddDots(Bytes x, Weights weights, Ints& sums) {
+bool CpuHasVnni() { return false; }
+HWY_INLINE void DotAccumulate(Bytes x, Weights weights, Ints& sums) {
   sums = hn::SumOfMulQuadAccumulate(kInts, x, weights, sums);
 }
 #endif
 
 // The accumulators take three quarters of the registers.
-constexpr int kMostRows = 6;
-constexpr int kMostPanels = HWY_TARGET <= HWY_AVX3 ? 2 : 1;
+constexpr int kMaxRows = 6;
+constexpr int kMaxPanels = HWY_TARGET <= HWY_AVX3 ? 2 : 1;
 
 struct DotTile {
   const uint8_t* a;
   int64_t a_stride;
   const int8_t* weights;
+  // K / 4: groups of four consecutive K values.
   int64_t quads;
   // Each step prefetches a little of the next panel.
   const int8_t* ahead;
@@ -74,8 +75,8 @@ HWY_NOINLINE void MultiplyDotTile(const DotTile& tile) {
     hwy::Prefetch(ahead);
     ahead += ahead_step;
     ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
-      const Bytes x = FourBytesEverywhere(rows[r] + k);
-      ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) AddDots(x, weights[v], sums[r][v]);
+      const Bytes x = Broadcast4Bytes(rows[r] + k);
+      ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) DotAccumulate(x, weights[v], sums[r][v]);
     }
   }
   int32_t* out = tile.out;
@@ -93,7 +94,7 @@ void MultiplyPanels(const Int8Block& block, int64_t column, int32_t* sums,
   const PackedInt8& b = *block.args.b;
   const PackedInt8::Panel& panel = b.panels[column / kPanelWidth];
   const int8_t* weights = b.weights.data<int8_t>() + panel.first * kQuadBytes;
-  const RowTiles tiles(block.rows, kMostRows);
+  const RowTiles tiles(block.rows, kMaxRows);
   DotTile tile = {.a = block.a,
                   .a_stride = block.a_stride,
                   .weights = weights,
@@ -111,10 +112,10 @@ void MultiplyPanels(const Int8Block& block, int64_t column, int32_t* sums,
 }
 
 void MultiplyDotsOnTarget(const Int8Block& block, int64_t column, int64_t count, int32_t* sums) {
-  constexpr auto kHeights = std::make_integer_sequence<int, kMostRows>();
+  constexpr auto kHeights = std::make_integer_sequence<int, kMaxRows>();
   int64_t n = 0;
-  for (; n + (kMostPanels - 1) * kPanelWidth < count; n += kMostPanels * kPanelWidth) {
-    MultiplyPanels<kMostPanels>(block, column + n, sums + n, kHeights);
+  for (; n + (kMaxPanels - 1) * kPanelWidth < count; n += kMaxPanels * kPanelWidth) {
+    MultiplyPanels<kMaxPanels>(block, column + n, sums + n, kHeights);
   }
   if (n < count) MultiplyPanels<1>(block, column + n, sums + n, kHeights);
 }
@@ -126,11 +127,11 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace onnxd::simd {
 
-HWY_EXPORT(CpuHasDots);
+HWY_EXPORT(CpuHasVnni);
 HWY_EXPORT(MultiplyDotsOnTarget);
 
 Int8Method FastestInt8Method() {
-  return HWY_DYNAMIC_DISPATCH(CpuHasDots)() ? Int8Method::kDots : Int8Method::kPairs;
+  return HWY_DYNAMIC_DISPATCH(CpuHasVnni)() ? Int8Method::kDots : Int8Method::kPairs;
 }
 
 void MultiplyDots(const Int8Block& block, int64_t column, int64_t count, int32_t* sums) {

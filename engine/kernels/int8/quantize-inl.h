@@ -34,26 +34,28 @@ inline constexpr float kRounder = 0x1.8p23f;
 // within [-zero_point, 255 - zero_point]. Each is rounded, added to `zero_point`, and XORed with
 // `sign_flip`, which is 0x80 for int8 and 0 for uint8.
 template <class Part>
-HWY_INLINE auto RoundToBytes(const Part& part, int32_t zero, uint8_t flip) {
+HWY_INLINE auto RoundToBytes(const Part& part, int32_t zero_point, uint8_t sign_flip) {
   const hn::ScalableTag<int16_t> shorts;
   const hn::ScalableTag<uint8_t> bytes;
   const hn::ScalableTag<int32_t> ints;
   const auto rounded = [&](int i) HWY_ATTR {
     return hn::Sub(hn::BitCast(ints, hn::Add(part(i), hn::Set(hn::ScalableTag<float>(), kRounder))),
-                   hn::Set(ints, hwy::BitCastScalar<int32_t>(kRounder) - zero));
+                   hn::Set(ints, hwy::BitCastScalar<int32_t>(kRounder) - zero_point));
   };
   const auto half = [&](int first) HWY_ATTR {
     return hn::OrderedDemote2To(shorts, rounded(first), rounded(first + 1));
   };
-  return hn::Xor(hn::OrderedDemote2To(bytes, half(0), half(2)), hn::Set(bytes, flip));
+  return hn::Xor(hn::OrderedDemote2To(bytes, half(0), half(2)), hn::Set(bytes, sign_flip));
 }
 
 // Returns one vector of float((byte ^ sign_flip) - zero_point).
 template <class D>
-HWY_INLINE hn::Vec<D> BytesToFloats(D d, const uint8_t* from, int32_t zero, uint8_t flip) {
+HWY_INLINE hn::Vec<D> BytesToFloats(D d, const uint8_t* from, int32_t zero_point,
+                                    uint8_t sign_flip) {
   const hn::RebindToSigned<D> ints;
   const auto wide = hn::PromoteTo(ints, hn::LoadU(hn::Rebind<uint8_t, D>(), from));
-  return hn::ConvertTo(d, hn::Sub(hn::Xor(wide, hn::Set(ints, flip)), hn::Set(ints, zero)));
+  return hn::ConvertTo(d,
+                       hn::Sub(hn::Xor(wide, hn::Set(ints, sign_flip)), hn::Set(ints, zero_point)));
 }
 
 }  // namespace onnxd::simd::HWY_NAMESPACE

@@ -87,13 +87,13 @@ class NonMaxSuppression final : public Operator {
     // Offsets into the scores: the current class's candidates, and the boxes chosen so far.
     auto* candidates = run.scratch<int64_t>();
     int64_t* chosen = candidates + boxes;
-    auto* kept = reinterpret_cast<Box*>(chosen + scores.size());
+    auto* class_boxes = reinterpret_cast<Box*>(chosen + scores.size());
     int64_t total = 0;
     WorkMeter meter(run.parallel());
-    for (int64_t line = 0; line < scores.dim(0) * classes; ++line) {
+    for (int64_t batch_class = 0; batch_class < scores.dim(0) * classes; ++batch_class) {
       if (meter.ShouldStop(4 * boxes)) return run.CheckInterrupt();
       int64_t* end = candidates;
-      for (int64_t i = line * boxes; i < (line + 1) * boxes; ++i) {
+      for (int64_t i = batch_class * boxes; i < (batch_class + 1) * boxes; ++i) {
         if (min_score != nullptr ? score[i] > *min_score : !std::isnan(score[i])) *end++ = i;
       }
       // A heap is cheaper than a sort, since usually only the best few candidates are examined.
@@ -101,11 +101,12 @@ class NonMaxSuppression final : public Operator {
       for (int64_t count = 0; candidates != end && count < max_boxes;) {
         if (meter.ShouldStop(count + 1)) return run.CheckInterrupt();
         std::pop_heap(candidates, end--, worse);
-        const Box box = ReadBox(run.input<float>(0) + (line / classes * boxes + *end % boxes) * 4);
-        if (std::any_of(kept, kept + count,
+        const Box box =
+            ReadBox(run.input<float>(0) + (batch_class / classes * boxes + *end % boxes) * 4);
+        if (std::any_of(class_boxes, class_boxes + count,
                         [&](const Box& b) { return box.Overlaps(b, threshold); }))
           continue;
-        kept[count++] = box;
+        class_boxes[count++] = box;
         chosen[total++] = *end;
       }
     }

@@ -32,7 +32,7 @@ class GatedDeltaNetBody {
   }
 
   OperatorOr Finish() && {
-    RETURN_IF_ERROR(Measure());
+    RETURN_IF_ERROR(GetSizes());
     AddQueryKeyAndValue();
     if (node_.has_input(kDecay)) AddDecay();
     if (node_.has_input(kBeta)) {
@@ -63,7 +63,7 @@ class GatedDeltaNetBody {
 
   // The numbers and sizes of the heads come from the shapes, since there are no attributes for
   // them.
-  absl::Status Measure() {
+  absl::Status GetSizes() {
     const ValueInfo& query = node_.input(kQuery);
     token_axes_ = query.rank() - (packed() ? 1 : 2);
     if (token_axes_ != 1 && token_axes_ != 2) {

@@ -185,7 +185,7 @@ class RecurrentLayer::Pass {
     const int64_t batch = sizes_.batch;
     float* gates = scratch_.gates + sizes_.InputRow(t, 0) * sizes_.width();
     const int64_t stride = sizes_.InputRow(0, 1) * sizes_.width();
-    const bool backwards = t % 2 == 1;
+    const bool reverse_column_order = t % 2 == 1;
     // Calls `body` with the gates, and the offset in the state, of each sequence that is long
     // enough for this step.
     const auto for_rows = [&](auto body) {
@@ -195,7 +195,7 @@ class RecurrentLayer::Pass {
     };
     float* h = scratch_.h;
     float* c = scratch_.c;
-    Project(*weights_.state, {h, batch, gates, stride, nullptr, true, backwards});
+    Project(*weights_.state, {h, batch, gates, stride, nullptr, true, reverse_column_order});
     if (options_.kind == Kind::kRnn) {
       for_rows([&](float* row, int64_t at) { cell_.StepRnn(row, h + at); });
     } else if (options_.kind == Kind::kLstm) {
@@ -205,12 +205,13 @@ class RecurrentLayer::Pass {
       float* recurrence = c + batch * hidden;
       if (options_.linear_before_reset) {
         Project(*weights_.candidate,
-                {h, batch, recurrence, hidden, candidate_bias_, false, backwards});
+                {h, batch, recurrence, hidden, candidate_bias_, false, reverse_column_order});
         for_rows(
             [&](float* row, int64_t at) { cell_.ResetGru(row, recurrence + at, recurrence + at); });
       } else {
         for_rows([&](float* row, int64_t at) { cell_.ResetGru(row, h + at, c + at); });
-        Project(*weights_.candidate, {c, batch, recurrence, hidden, nullptr, false, backwards});
+        Project(*weights_.candidate,
+                {c, batch, recurrence, hidden, nullptr, false, reverse_column_order});
       }
       for_rows([&](float* row, int64_t at) { cell_.StepGru(row, recurrence + at, h + at); });
     }
@@ -227,7 +228,7 @@ class RecurrentLayer::Pass {
 };
 
 // X may have any rank, since constants are bound before its rank is known. R has rank 3.
-RecurrentLayer::Sizes RecurrentLayer::Measure(const NodeInfo& node) const {
+RecurrentLayer::Sizes RecurrentLayer::GetSizes(const NodeInfo& node) const {
   const Shape x = node.input(kX).rank() == 3 ? node.input(kX).shape : Shape(3, kUnknown);
   return {.steps = x[options_.batch_first ? 1 : 0],
           .batch = x[options_.batch_first ? 0 : 1],
@@ -263,7 +264,7 @@ absl::Status RecurrentLayer::Infer(InferContext& ctx) const {
     return Invalid("X and R must have rank 3, but have ranks %d and %d", ctx.input(kX).rank(),
                    ctx.input(kR).rank());
   }
-  const Sizes sizes = Measure(ctx);
+  const Sizes sizes = GetSizes(ctx);
   RETURN_IF_ERROR(CheckWeights(ctx, sizes));
   RETURN_IF_ERROR(CheckOperand(ctx, kBias, "B", kFloats,
                                Shape{sizes.directions, MultiplySizes(2, sizes.width())}));
@@ -324,7 +325,7 @@ absl::Status RecurrentLayer::Run(const Sizes& sizes, RunContext& run) const {
 }
 
 Kernel RecurrentLayer::Prepare(const PrepareContext& ctx) const {
-  const Sizes sizes = Measure(ctx);
+  const Sizes sizes = GetSizes(ctx);
   return Kernel([this, sizes](RunContext& run) { return Run(sizes, run); })
       .WithScratch(Pass::Scratch(options_, sizes, ctx.workers(), nullptr).layout.bytes());
 }
@@ -333,7 +334,7 @@ absl::StatusOr<Binding> RecurrentLayer::BindConstants(const NodeInfo& node) cons
   for (const Input input : {kW, kR, kWScale, kWZero, kRScale, kRZero}) {
     if (node.has_input(input) && node.constant(input) == nullptr) return Binding{};
   }
-  if (node.input(kR).rank() != 3 || !CheckWeights(node, Measure(node)).ok()) return Binding{};
+  if (node.input(kR).rank() != 3 || !CheckWeights(node, GetSizes(node)).ok()) return Binding{};
   ASSIGN_OR_RETURN(AllWeights weights,
                    Pack([&](Input i) -> const Tensor& { return *node.constant(i); }));
   auto bound = std::make_shared<RecurrentLayer>(options_);
@@ -353,7 +354,7 @@ std::optional<int> RecurrentLayer::BatchAxis(const BatchContext& ctx, int output
 }
 
 double RecurrentLayer::Flops(const NodeInfo& node) const {
-  const Sizes sizes = Measure(node);
+  const Sizes sizes = GetSizes(node);
   return 2.0 * sizes.directions * sizes.steps * sizes.batch * sizes.width() *
          (sizes.inputs + sizes.hidden);
 }

@@ -63,7 +63,7 @@ class RecurrentLayer final : public Operator {
   class Pass;
   using AllWeights = std::vector<Weights>;
 
-  Sizes Measure(const NodeInfo& node) const;
+  Sizes GetSizes(const NodeInfo& node) const;
   absl::Status CheckWeights(const NodeInfo& node, const Sizes& sizes) const;
   absl::StatusOr<AllWeights> Pack(absl::FunctionRef<const Tensor&(Input)> input) const;
   absl::Status Run(const Sizes& sizes, RunContext& run) const;

@@ -41,7 +41,7 @@ class FloatProjection final : public Projection {
       int64_t share = worker % shares;
       while ((taken.fetch_or(uint64_t{1} << share) >> share & 1) != 0) share = (share + 1) % shares;
       MultiplySlices(args, slices * share / shares, slices * (share + 1) / shares,
-                     operands.backwards);
+                     operands.reverse_column_order);
     });
   }
 
@@ -50,10 +50,10 @@ class FloatProjection final : public Projection {
   static constexpr int64_t kMaxShares = 64;
 
   void MultiplySlices(const simd::GemmArgs& args, int64_t begin, int64_t end,
-                      bool backwards) const {
+                      bool reverse_column_order) const {
     const int64_t width = kSlicePanels * simd::PanelWidth();
     for (int64_t i = begin; i < end; ++i) {
-      const int64_t first = (backwards ? begin + end - 1 - i : i) * width;
+      const int64_t first = (reverse_column_order ? begin + end - 1 - i : i) * width;
       simd::Gemm(args.Columns(first, std::min(width, weights_.columns - first)));
     }
   }

@@ -21,7 +21,7 @@ class Projection {
     bool accumulates = false;
     // Set on alternate time steps. When the matrix does not fit in the cache, reversing the
     // traversal reuses the columns that the previous step left there.
-    bool backwards = false;
+    bool reverse_column_order = false;
   };
 
   // `weights` is [columns, K].

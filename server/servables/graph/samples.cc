@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cmath>
 
+#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
@@ -23,17 +24,20 @@ constexpr auto kSampleTime = std::chrono::seconds(120);
 
 bool IsHalf(DType type) { return type == DType::kFloat16 || type == DType::kBFloat16; }
 
-bool IsRounded(DType type) {
+bool ComparesWithTolerance(DType type) {
   return type == DType::kFloat32 || type == DType::kFloat64 || IsHalf(type);
 }
 
 std::string ElementText(const Tensor& tensor, int64_t index) {
   if (tensor.dtype() == DType::kString) return Quoted(tensor.data<std::string>()[index]);
-  if (IsRounded(tensor.dtype())) return absl::StrCat(tensor.DoubleAt(index));
+  if (ComparesWithTolerance(tensor.dtype())) return absl::StrCat(tensor.DoubleAt(index));
+  if (tensor.dtype() == DType::kUint64) return absl::StrCat(tensor.data<uint64_t>()[index]);
   if (IsInteger(tensor.dtype()) || tensor.dtype() == DType::kBool) {
     return absl::StrCat(tensor.IntAt(index));
   }
-  return "other bits";
+  const int64_t width = ElementSize(tensor.dtype());
+  return "the bytes " +
+         absl::BytesToHexString({tensor.data<char>() + index * width, static_cast<size_t>(width)});
 }
 
 // Floats are compared with rtol = 1e-3 and atol = 1e-4 * max|expected|; 16-bit floats with ten
@@ -43,8 +47,8 @@ absl::Status Compare(const Tensor& expected, const Tensor& got) {
     return Invalid("expected %s, but the model gives %s", expected.TypeString(), got.TypeString());
   }
   if (Identical(expected, got)) return absl::OkStatus();
-  const bool rounded = IsRounded(expected.dtype());
-  const double share = IsHalf(expected.dtype()) ? 1e-2 : 1e-3;
+  const bool rounded = ComparesWithTolerance(expected.dtype());
+  const double rtol = IsHalf(expected.dtype()) ? 1e-2 : 1e-3;
   double largest = 0;
   for (int64_t i = 0; rounded && i < expected.size(); ++i) {
     const double value = std::abs(expected.DoubleAt(i));
@@ -60,7 +64,7 @@ absl::Status Compare(const Tensor& expected, const Tensor& got) {
       const double b = got.DoubleAt(i);
       gap = std::abs(a - b);
       if (a == b || (std::isnan(a) && std::isnan(b)) ||
-          (std::isfinite(gap) && gap <= share * (std::abs(a) + largest / 10) + 1e-7)) {
+          (std::isfinite(gap) && gap <= rtol * (std::abs(a) + largest / 10) + 1e-7)) {
         continue;
       }
     } else if (Identical(expected.View({}, i), got.View({}, i))) {
@@ -119,7 +123,7 @@ absl::StatusOr<std::vector<NamedValue>> ReadValues(const Path& folder, std::stri
   return values;
 }
 
-RunControl Within(RunControl control, std::chrono::seconds time) {
+RunControl WithTimeout(RunControl control, std::chrono::seconds time) {
   control.deadline = std::min(control.deadline, RunControl::Clock::now() + time);
   return control;
 }
@@ -186,7 +190,7 @@ bool HasSamples(const Path& folder, std::vector<Finding>& findings) {
 
 std::vector<Finding> CheckSamples(const Model& model, const Path& folder, const RunControl& control,
                                   Scheduler* scheduler) {
-  const RunControl limited = Within(control, kSampleTime);
+  const RunControl limited = WithTimeout(control, kSampleTime);
   std::vector<Finding> all;
   const auto samples = ListNumbered(folder, kSamplePrefix, "");
   if (!samples.ok()) {
@@ -215,7 +219,7 @@ void WarmUp(const Model& model, const RunControl& control, Scheduler* scheduler)
     if (!zeros.ok()) return;
     inputs.push_back({spec.name, *std::move(zeros)});
   }
-  RunTrial(model, inputs, Within(control, kWarmUpTime), scheduler).IgnoreError();
+  RunTrial(model, inputs, WithTimeout(control, kWarmUpTime), scheduler).IgnoreError();
 }
 
 }  // namespace onnxd
