@@ -65,8 +65,8 @@ HWY_INLINE V ExpOfRemainder(D d, V x, V n) {
                     1.0f);
 }
 
-// Within 3e-7 of exp(x), relatively, but 0 below -87.7 and infinite above 88.4. That suits softmax
-// and sigmoids.
+// exp(x) with a relative error below 3e-7, but 0 below -87.7 and infinite above 88.4, which is
+// enough for softmax and sigmoids.
 template <class D, class V>
 HWY_INLINE V FastExp(D d, V x) {
   x = Between(x, hn::Set(d, -88.0f), hn::Set(d, 89.0f));

@@ -54,9 +54,10 @@ void GatherAlongLine(const Int8Images images, const WindowAxis axis, const uint8
     // How many pixels from this one on touch no padding, and can safely be read in whole steps.
     int64_t inner = 0;
     if (taps.count == axis.kernel) {
-      const int64_t room = images.end - from - axis.span() * images.pixel_stride - kGatherSlack;
+      const int64_t remaining =
+          images.end - from - axis.span() * images.pixel_stride - kGatherSlack;
       const int64_t inside = (axis.input - axis.span() - at) / axis.stride + 1;
-      inner = room < 0 ? 0 : std::min({end - x, inside, room / step + 1});
+      inner = remaining < 0 ? 0 : std::min({end - x, inside, remaining / step + 1});
     } else {
       std::memset(to, images.zero, axis.kernel * channels);
     }

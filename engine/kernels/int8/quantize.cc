@@ -57,19 +57,19 @@ ValueRange FindRange(const float* in, int64_t count) {
   hn::Vec<Floats> lows[kChains];
   hn::Vec<Floats> highs[kChains];
   for (int c = 0; c < kChains; ++c) lows[c] = highs[c] = hn::Zero(d);
-  const auto widen = [&](int c, hn::Vec<Floats> x) HWY_ATTR {
+  const auto extend_range = [&](int c, hn::Vec<Floats> x) HWY_ATTR {
     x = hn::IfThenZeroElse(hn::IsNaN(x), x);
     lows[c] = hn::Min(lows[c], x);
     highs[c] = hn::Max(highs[c], x);
   };
   int64_t i = 0;
   for (; i + kChains * kLanes <= count; i += kChains * kLanes) {
-    for (int c = 0; c < kChains; ++c) widen(c, hn::LoadU(d, in + i + c * kLanes));
+    for (int c = 0; c < kChains; ++c) extend_range(c, hn::LoadU(d, in + i + c * kLanes));
   }
-  for (; i < count; i += kLanes) widen(0, hn::LoadN(d, in + i, count - i));
+  for (; i < count; i += kLanes) extend_range(0, hn::LoadN(d, in + i, count - i));
   for (int c = 1; c < kChains; ++c) {
-    widen(0, lows[c]);
-    widen(0, highs[c]);
+    extend_range(0, lows[c]);
+    extend_range(0, highs[c]);
   }
   return {hn::ReduceMin(d, lows[0]), hn::ReduceMax(d, highs[0])};
 }

@@ -254,11 +254,11 @@ struct Strip {
 };
 
 template <class D>
-HWY_INLINE void StoreUpTo(hn::Vec<D> v, D d, hn::TFromD<D>* to, int64_t room) {
-  if (HWY_LIKELY(room >= static_cast<int64_t>(hn::MaxLanes(d)))) {
+HWY_INLINE void StoreUpTo(hn::Vec<D> v, D d, hn::TFromD<D>* to, int64_t remaining) {
+  if (HWY_LIKELY(remaining >= static_cast<int64_t>(hn::MaxLanes(d)))) {
     hn::StoreU(v, d, to);
   } else {
-    hn::StoreN(v, d, to, room);
+    hn::StoreN(v, d, to, remaining);
   }
 }
 
@@ -276,13 +276,13 @@ void StoreFloats(const Strip strip, const Int8Epilogue& epilogue, float* c) {
   for (int64_t r = 0; r < strip.rows; ++r) {
     const int64_t start = strip.first + r * strip.stride;
     for (int64_t n = 0; n < strip.columns; n += kLanes) {
-      const int64_t room = strip.columns - n;
+      const int64_t remaining = strip.columns - n;
       Floats y = strip.TermsAt(n).Scaled(strip.Raw(r, n));
       if (addend != nullptr) {
-        y = hn::Add(y, room >= kLanes ? hn::LoadU(kFloats, addend + start + n)
-                                      : hn::LoadN(kFloats, addend + start + n, room));
+        y = hn::Add(y, remaining >= kLanes ? hn::LoadU(kFloats, addend + start + n)
+                                           : hn::LoadN(kFloats, addend + start + n, remaining));
       }
-      StoreUpTo(y, kFloats, c + start + n, room);
+      StoreUpTo(y, kFloats, c + start + n, remaining);
     }
   }
   if (epilogue.activation.is_none()) return;
@@ -318,7 +318,7 @@ void StoreInt8Columns(const Strip strip, int64_t n, const Int8Epilogue epilogue,
   const Bounds product_bounds(epilogue.product, {});
   const Floats product_ratio = hn::Set(kFloats, epilogue.product.scale / output.scale);
   const Floats addend_ratio = hn::Set(kFloats, other.scale / output.scale);
-  const int64_t room = strip.columns - n;
+  const int64_t remaining = strip.columns - n;
   // The braces avoid an implicit constructor, which GCC would not compile for this SIMD target.
   VectorTerms terms[kParts] = {};
   ONNXD_UNROLLED for (int i = 0; i < kParts; ++i) terms[i] = strip.TermsAt(n + i * kLanes);
@@ -326,8 +326,8 @@ void StoreInt8Columns(const Strip strip, int64_t n, const Int8Epilogue epilogue,
   for (int64_t r = 0; r < strip.rows; ++r) {
     const int64_t start = strip.first + r * strip.stride + n;
     const uint8_t* addend = kAdds ? static_cast<const uint8_t*>(epilogue.addend) + start : nullptr;
-    if (kAdds && room < kParts * kLanes) {
-      hn::Store(hn::LoadN(kBytes, addend, room), kBytes, short_addend);
+    if (kAdds && remaining < kParts * kLanes) {
+      hn::Store(hn::LoadN(kBytes, addend, remaining), kBytes, short_addend);
       addend = short_addend;
     }
     const auto part = [&](int i) HWY_ATTR {
@@ -341,7 +341,8 @@ void StoreInt8Columns(const Strip strip, int64_t n, const Int8Epilogue epilogue,
       }
       return bounds.Clamp(y);
     };
-    StoreUpTo(RoundToBytes(part, output.unsigned_zero(), output.flip()), kBytes, c + start, room);
+    StoreUpTo(RoundToBytes(part, output.unsigned_zero(), output.flip()), kBytes, c + start,
+              remaining);
   }
 }
 

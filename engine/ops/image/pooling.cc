@@ -76,7 +76,7 @@ absl::Status Pool(const Pooling::Options& options, const Geometry& geometry, Run
     axes[i] = Windows(options, geometry.axes[i], pitch, x.size() == 0, scratch.windows[i]);
   }
   const bool is_max = options.kind == Pooling::Kind::kMax;
-  const simd::PoolResize blend = {
+  const simd::PoolResize pool = {
       is_max ? simd::PoolResize::Kind::kMax : simd::PoolResize::Kind::kSum,
       x.dtype(),
       geometry.images,
@@ -85,10 +85,10 @@ absl::Status Pool(const Pooling::Options& options, const Geometry& geometry, Run
       geometry.channels};
   if (options.kind == Pooling::Kind::kLp) {
     Power(x.data<float>(), x.size(), options.p, scratch.powers);
-    simd::PoolResizePixels(blend, scratch.powers, y.mutable_data(), run.parallel());
+    simd::PoolResizePixels(pool, scratch.powers, y.mutable_data(), run.parallel());
     Power(y.data<float>(), y.size(), 1 / options.p, y.mutable_data<float>());
   } else {
-    simd::PoolResizePixels(blend, x.data(), y.mutable_data(), run.parallel());
+    simd::PoolResizePixels(pool, x.data(), y.mutable_data(), run.parallel());
   }
   return run.CheckInterrupt();
 }

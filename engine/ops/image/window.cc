@@ -113,12 +113,12 @@ absl::StatusOr<WindowAxes> Window::Slide(Dims image, Dims kernel) const {
       SharePadding((axis.output - 1) * axis.stride + axis.span() - axis.input, auto_pad, axis);
     } else {
       const int64_t padded = axis.input + axis.pad_begin + axis.pad_end;
-      const int64_t room = padded - axis.span() + (ceil_mode ? axis.stride - 1 : 0);
-      if (room < 0) {
+      const int64_t slack = padded - axis.span() + (ceil_mode ? axis.stride - 1 : 0);
+      if (slack < 0) {
         return Invalid("the window spans %d on spatial axis %d, but the padded input has only %d",
                        axis.span(), i, padded);
       }
-      axis.output = room / axis.stride + 1;
+      axis.output = slack / axis.stride + 1;
       // ceil_mode never adds a window that starts beyond the image.
       if (ceil_mode && axis.start(axis.output - 1) >= axis.input) --axis.output;
     }
