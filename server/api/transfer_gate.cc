@@ -23,8 +23,11 @@ constexpr int kLargeLane = 1;
 constexpr int kMaxWaiting = 256;
 constexpr int kMaxWaitingFirstRequests = 384;
 
-// Moving less than this does not count as progress.
-constexpr int64_t kProgressBytes = 256 << 10;
+// A client whose progress cannot be seen is expected to read at least this fast.
+constexpr int64_t kReadBytesPerMicrosecond = 10;
+// A request that must run alone waits this long for other transfers to end. Under steady traffic
+// they never all do.
+constexpr auto kOverdueTime = 5s;
 // While others wait, a request loses its claim if it makes no progress for this long. The request
 // continues, but the next one is admitted alongside it.
 constexpr auto kSlowSenderTime = 500ms;
@@ -75,7 +78,7 @@ absl::StatusOr<std::unique_ptr<TransferGate::Transfer>> TransferGate::Receive(
 }
 
 absl::StatusOr<std::unique_ptr<TransferGate::Transfer>> TransferGate::Send(
-    std::string_view client, int64_t bytes, Notify notify, Clock::duration extra_time) {
+    std::string_view client, int64_t bytes, Notify notify, std::optional<int64_t> bytes_ahead) {
   const absl::MutexLock lock(mutex_);
   // One connection may take 3/8 of the budget, and all together 5/8. Modest replies get another
   // eighth, so that they still pass when clients leave large ones unread.
@@ -94,7 +97,10 @@ absl::StatusOr<std::unique_ptr<TransferGate::Transfer>> TransferGate::Send(
   std::unique_ptr<Transfer> reply(
       new Transfer(*this, client, /*is_reply=*/true, bytes, std::move(notify)));
   reply->has_turn_ = true;
-  reply->last_progress_ = Clock::now() + extra_time;
+  if (bytes_ahead) {
+    reply->extra_time_ =
+        std::chrono::microseconds((*bytes_ahead + own + bytes) / kReadBytesPerMicrosecond);
+  }
   reply->position_ = replies_.insert(replies_.end(), reply.get());
   unsent_bytes_ += bytes;
   unsent_by_client_[client] += bytes;
@@ -124,6 +130,26 @@ void TransferGate::Remove(Transfer& transfer) {
   for (const Notify& notify : notifications) notify();
 }
 
+// The next Tick admits the requests that now fit.
+void TransferGate::LowerEstimate(Transfer& request, int64_t working_bytes) {
+  const absl::MutexLock lock(mutex_);
+  const int64_t saved = std::max<int64_t>(request.bytes_ - working_bytes, 0);
+  request.bytes_ -= saved;
+  if (request.has_claim_) claimed_bytes_[request.lane_] -= saved;
+}
+
+// The gate cannot know a request's model before it has been read. Without this, the queue of one
+// slow model would fill the lane, and requests for idle models would wait behind it.
+void TransferGate::DropClaimsOfQueuedRequests() {
+  int64_t left = MemoryBudget() - MemoryInUse();
+  for (Transfer* each : requests_) {
+    if (each->lane_ != kSmallLane || !each->received_) continue;
+    left -= each->bytes_;
+    if (left < 0) return;
+    DropClaim(*each);
+  }
+}
+
 void TransferGate::Tick(Clock::time_point now) {
   std::vector<Notify> notifications;
   {
@@ -135,13 +161,16 @@ void TransferGate::Tick(Clock::time_point now) {
     std::vector<Transfer*> changed;
     for (const std::list<Transfer*>* transfers : {&requests_, &replies_}) {
       for (Transfer* each : *transfers) {
-        if (!each->has_turn_) continue;
+        if (!each->has_turn_) {
+          each->overdue_ = now - each->last_progress_ >= kOverdueTime;
+          continue;
+        }
         if (const int64_t moved = each->moved_bytes_;
             moved - each->bytes_at_last_progress_ >= kProgressBytes) {
           each->bytes_at_last_progress_ = moved;
           each->last_progress_ = now;
         }
-        const Clock::duration quiet = now - each->last_progress_;
+        const Clock::duration quiet = now - each->last_progress_ - each->extra_time_;
         const bool received = each->received_;
         const bool blocks_queue =
             received ? std::min(quiet, now - last_answer_[each->lane_]) >= kSlowModelTime
@@ -152,6 +181,7 @@ void TransferGate::Tick(Clock::time_point now) {
         }
       }
     }
+    if (waiting_ > 0) DropClaimsOfQueuedRequests();
     Admit(changed);
     for (const Transfer* each : changed) notifications.push_back(each->notify_);
   }
@@ -206,7 +236,7 @@ bool TransferGate::Fits(const Transfer& request) const {
     return true;
   // Waiting is pointless unless another transfer will free memory. So admit the request: the
   // estimate may be too high, and if it is not, the request is refused when it reserves memory.
-  return claimed == 0 && (is_small || in_transit <= budget / 16);
+  return claimed == 0 && (is_small || request.overdue_ || in_transit <= budget / 16);
 }
 
 int64_t TransferGate::BytesInTransit() const {

@@ -14,6 +14,7 @@
 #include <functional>
 #include <list>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -51,6 +52,10 @@ class TransferGate {
     void NoteProgress(int64_t bytes) { moved_bytes_ += bytes; }
     // The whole request has arrived.
     void NoteReceived() { received_ = true; }
+    // Lowers the estimate of a request whose size was not known when it was queued.
+    void LowerEstimate(int64_t working_bytes) { gate_.LowerEstimate(*this, working_bytes); }
+    // Restarts the stall timer of a reply that waits for the server and not for its client.
+    void NoteHeldBack() { NoteProgress(kProgressBytes); }
 
    private:
     friend class TransferGate;
@@ -60,14 +65,12 @@ class TransferGate {
         : gate_(gate),
           client_(client),
           is_reply_(is_reply),
-          bytes_(bytes),
-          notify_(std::move(notify)) {}
+          notify_(std::move(notify)),
+          bytes_(bytes) {}
 
     TransferGate& gate_;
     const std::string client_;
     const bool is_reply_;
-    // A reply's size, or the memory that a request is expected to need.
-    const int64_t bytes_;
     const Notify notify_;
     std::atomic<bool> has_turn_ = false;
     std::atomic<bool> stalled_ = false;
@@ -76,11 +79,16 @@ class TransferGate {
 
     // The members below are guarded by the gate's mutex.
     std::list<Transfer*>::iterator position_;
-
+    // A reply's size, or the memory that a request is expected to need.
+    int64_t bytes_;
     int lane_ = 0;
     // Whether `bytes_` is counted in the gate's `claimed_bytes_`.
     bool has_claim_ = false;
-    Clock::time_point last_progress_;
+    // Whether a request has waited so long that other transfers' bytes no longer hold it back.
+    bool overdue_ = false;
+    Clock::time_point last_progress_ = Clock::now();
+    // How much longer than others a reply may go without progress.
+    Clock::duration extra_time_{};
     int64_t bytes_at_last_progress_ = 0;
   };
 
@@ -90,10 +98,12 @@ class TransferGate {
   absl::StatusOr<std::unique_ptr<Transfer>> Receive(std::string_view client, int64_t working_bytes,
                                                     Notify notify);
 
-  // Tracks a reply. RESOURCE_EXHAUSTED if unsent replies would take too much of the budget. A
-  // transport that cannot see its progress gives it `extra_time` before it counts as stalled.
+  // Tracks a reply. RESOURCE_EXHAUSTED if unsent replies would take too much of the budget. If
+  // the transport cannot see its progress, pass the `bytes_ahead` of it that the gate does not know
+  // of. It then gets extra time to read those, itself, and the connection's other unsent replies.
   absl::StatusOr<std::unique_ptr<Transfer>> Send(std::string_view client, int64_t bytes,
-                                                 Notify notify, Clock::duration extra_time = {});
+                                                 Notify notify,
+                                                 std::optional<int64_t> bytes_ahead = std::nullopt);
 
   // Call it about ten times a second.
   void Tick(Clock::time_point now);
@@ -101,7 +111,13 @@ class TransferGate {
   static absl::Status StalledError();
 
  private:
+  // Moving less than this does not count as progress.
+  static constexpr int64_t kProgressBytes = 256 << 10;
+
   void Remove(Transfer& transfer);
+  void LowerEstimate(Transfer& request, int64_t working_bytes);
+  // Lets received small requests go on without their claims while memory is plentiful.
+  void DropClaimsOfQueuedRequests() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Admits waiting requests while memory allows, and appends their transfers to `admitted`.
   void Admit(std::vector<Transfer*>& admitted) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Transfer* NextInLane(int lane) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -78,9 +78,7 @@ class ReplyWatch : public std::enable_shared_from_this<ReplyWatch> {
   // for each 10 MB that the client has to read, up to and including this reply.
   absl::StatusOr<std::unique_ptr<Transfer>> Track(TransferGate& gate, int64_t bytes,
                                                   int64_t bytes_ahead = 0) {
-    return gate.Send(
-        peer_, bytes, [self = shared_from_this()] { self->Cancel(); },
-        std::chrono::microseconds((bytes_ahead + bytes) / 10));
+    return gate.Send(peer_, bytes, [self = shared_from_this()] { self->Cancel(); }, bytes_ahead);
   }
 
   // The context is about to be destroyed.
@@ -197,6 +195,10 @@ class InferStream final : public Stream {
 
   void Tick() override {
     const absl::MutexLock lock(mutex_);
+    // Replies go out in order, so these wait for an earlier request to be answered.
+    for (const auto& each : pending_) {
+      if (!writing_ && each->transfer != nullptr) each->transfer->NoteHeldBack();
+    }
     if (largest_reply_bytes_ > 0 || pending_.size() < starting_limit_) return;
     starting_limit_ = std::min(starting_limit_ + 1, kMaxPending);
     Advance();

@@ -66,13 +66,13 @@ class BufferedExchange final : public Exchange {
 
   int64_t BufferedBytes() const override { return size_; }
 
-  int64_t WorkingBytes() const override {
+  int64_t WorkingBytes(bool complete) const override {
     if (size_ <= TransferGate::kLargeBytes) return 0;
     const HttpRequest& request = state_->call.request;
     constexpr int64_t kUsualCompressionRatio = 4;
     int64_t expected = request.content_length.value_or(max_bytes_ / 8);
     if (!request.Header("Content-Encoding").empty()) expected *= kUsualCompressionRatio;
-    expected = std::clamp(expected, size_, max_bytes_);
+    expected = complete ? size_ : std::clamp(expected, size_, max_bytes_);
     // The body, its tensors and the reply, and the parser's index of the JSON.
     return 3 * expected + kJsonParserBytes * JsonBytes(expected);
   }

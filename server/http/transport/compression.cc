@@ -33,7 +33,7 @@ class Inflating final : public Exchange {
 
   bool AppendMayBlock() const override { return true; }
   int64_t BufferedBytes() const override { return inner_->BufferedBytes(); }
-  int64_t WorkingBytes() const override { return inner_->WorkingBytes(); }
+  int64_t WorkingBytes(bool complete) const override { return inner_->WorkingBytes(complete); }
 
   void Finish(Respond respond) override {
     if (inflater_.ended()) return inner_->Finish(std::move(respond));

@@ -170,7 +170,8 @@ class HttpConnection final : public net::Connection,
   // The rest of a large body stays in the socket until the TransferGate admits the request.
   void ReadInTurn() {
     const Exchange* exchange = parser_->exchange();
-    const int64_t working_bytes = exchange == nullptr ? 0 : exchange->WorkingBytes();
+    const int64_t working_bytes =
+        exchange == nullptr ? 0 : exchange->WorkingBytes(/*complete=*/false);
     if (working_bytes == 0) return Read();
     if (transfer_ != nullptr) {
       const int64_t buffered = exchange->BufferedBytes();
@@ -213,7 +214,10 @@ class HttpConnection final : public net::Connection,
 
   void Finish() {
     AwaitServer(State::kAwaitingAnswer);
-    if (transfer_ != nullptr) transfer_->NoteReceived();
+    if (transfer_ != nullptr) {
+      transfer_->LowerEstimate(parser_->exchange()->WorkingBytes(/*complete=*/true));
+      transfer_->NoteReceived();
+    }
     parser_->exchange()->Finish([self = shared_from_this()](HttpResponse response) {
       self->socket().Dispatch(
           [self, response = std::move(response)]() mutable { self->Answer(std::move(response)); });

@@ -63,8 +63,8 @@ class Exchange {
   // Whether Append may take long, and so must be kept off the network's threads.
   virtual bool AppendMayBlock() const { return false; }
   // An estimate of the memory that the request will need. 0 until enough of the body has arrived to
-  // show that it is large.
-  virtual int64_t WorkingBytes() const { return 0; }
+  // show that it is large. Once the body is `complete`, its size need not be guessed.
+  virtual int64_t WorkingBytes(bool /*complete*/) const { return 0; }
   // How much of the body is held in memory, once decompressed.
   virtual int64_t BufferedBytes() const { return 0; }
   // Called when the whole body has arrived.

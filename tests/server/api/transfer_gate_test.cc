@@ -107,6 +107,51 @@ TEST_F(TransferGateTest, ModestRepliesPassWhenLargeOnesHaveUsedTheirShare) {
   EXPECT_TRUE(gate_.Send("1", 16 * kMiB, [] {}).ok());
 }
 
+TEST_F(TransferGateTest, RequestsQueuedForOneModelKeepOthersOutOnlyWhenMemoryIsShort) {
+  std::vector<Transfer> queued;
+  for (int client = 0; client < 64; ++client) {
+    queued.push_back(Receive(client, 2));
+    queued.back()->NoteReceived();
+  }
+  const Transfer other = Receive(64, 2);
+  {
+    const Reservation weights = *Reservation::Make(1000 * kMiB);
+    TickAfter(100ms);
+    EXPECT_FALSE(other->has_turn());
+  }
+  TickAfter(200ms);
+  EXPECT_TRUE(other->has_turn());
+}
+
+TEST_F(TransferGateTest, ASlowReaderDelaysAHugeRequestOnlyForAWhile) {
+  const Transfer reply = *gate_.Send("0", 100 * kMiB, [] {});
+  const Transfer huge = Receive(1, 900);
+  TickAfter(1s);
+  EXPECT_FALSE(huge->has_turn());
+  TickAfter(6s);
+  EXPECT_TRUE(huge->has_turn());
+}
+
+TEST_F(TransferGateTest, AChunkedBodyGivesBackWhatItDidNotNeed) {
+  const Transfer chunked = Receive(0, 576);
+  const Transfer next = Receive(1, 576);
+  chunked->LowerEstimate(2 * kMiB);
+  TickAfter(100ms);
+  EXPECT_TRUE(next->has_turn());
+}
+
+TEST_F(TransferGateTest, AReplyDoesNotStallWhileItWaitsBehindOthers) {
+  const Reservation weights = *Reservation::Make(1000 * kMiB);
+  const Transfer earlier = *gate_.Send("0", 200 * kMiB, [] {}, 0);
+  const Transfer behind = *gate_.Send("0", kMiB, [] {}, 0);
+  const Transfer held_back = *gate_.Send("1", kMiB, [] {}, 0);
+  const Transfer alone = *gate_.Send("2", kMiB, [] {}, 0);
+  held_back->NoteHeldBack();
+  TickAfter(20s);
+  EXPECT_FALSE(behind->stalled() || held_back->stalled());
+  EXPECT_TRUE(alone->stalled());
+}
+
 TEST_F(TransferGateTest, AFullQueueStillTakesAnotherConnectionsFirstRequest) {
   std::vector<Transfer> queue;
   for (int i = 0; i < 1 + 256; ++i) queue.push_back(Receive(0, 500));
