@@ -34,7 +34,7 @@ inline constexpr int64_t kPanelWidth = 2 * kLanes;
 inline constexpr int64_t kQuadBytes = 4 * kPanelWidth;
 inline constexpr int64_t kStrip = kInt8StripColumns;
 
-HWY_INLINE Bytes FourBytesEverywhere(const uint8_t* from) {
+HWY_INLINE Bytes Broadcast4Bytes(const uint8_t* from) {
   int32_t word = 0;
   std::memcpy(&word, from, sizeof(word));
   return hn::BitCast(kBytes, hn::Set(kInts, word));

@@ -48,11 +48,11 @@ struct TileRow {
     // far less.
     const int8_t* last = weights + 3 * kVectorBytes;
     if constexpr (HWY_TARGET >= HWY_AVX2 && HWY_ARCH_X86) asm volatile("" : "+r"(last));
-    const Bytes first = FourBytesEverywhere(a + first_row);
+    const Bytes first = Broadcast4Bytes(a + first_row);
     Shorts left_part = product(first, weights);
     Shorts right_part = product(first, weights + kVectorBytes);
     if constexpr (kQuads == 2) {
-      const Bytes second = FourBytesEverywhere(a + second_row);
+      const Bytes second = Broadcast4Bytes(a + second_row);
       left_part = hn::Add(left_part, product(second, weights + 2 * kVectorBytes));
       right_part = hn::Add(right_part, product(second, last));
     }
@@ -105,7 +105,7 @@ HWY_INLINE void AddFours(PanelData& panel, const uint8_t* const (&rows)[kRows], 
       Weights weights[2] = {hn::Load(kWeights, from), hn::Load(kWeights, from + kVectorBytes)};
       const size_t at = panel.quad_rows[quad];
       ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
-        const Bytes x = FourBytesEverywhere(rows[r] + at);
+        const Bytes x = Broadcast4Bytes(rows[r] + at);
         ONNXD_UNROLLED for (int v = 0; v < 2; ++v) {
           const Shorts product = hn::SatWidenMulPairwiseAdd(kShorts, x, weights[v]);
           sums[r][v] = quad == 0 ? product : hn::Add(sums[r][v], product);
