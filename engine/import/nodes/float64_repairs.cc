@@ -32,6 +32,25 @@ DType DeclaredType(const onnx::ValueInfoProto& value) {
   return DTypeFromOnnx(value.type().tensor_type().elem_type()).value_or(kUndefined);
 }
 
+// ZipMap's scores are float32, so an output that holds them must be declared so. Returns whether a
+// declaration said float64.
+bool DeclareScoresAsFloat32(Scope& scope, const onnx::NodeProto& zip_map) {
+  if (zip_map.output().empty()) return false;
+  const auto declarations = scope.declarations.find(zip_map.output(0));
+  if (declarations == scope.declarations.end()) return false;
+  bool changed = false;
+  for (const Scope::Declaration& declaration : declarations->second) {
+    const onnx::TypeProto& map = declaration.proto->type().sequence_type().elem_type();
+    if (map.map_type().value_type().tensor_type().elem_type() != onnx::TensorProto::DOUBLE)
+      continue;
+    auto& item = *declaration.proto->mutable_type()->mutable_sequence_type()->mutable_elem_type();
+    item.mutable_map_type()->mutable_value_type()->mutable_tensor_type()->set_elem_type(
+        onnx::TensorProto::FLOAT);
+    changed = true;
+  }
+  return changed;
+}
+
 }  // namespace
 
 bool AllowsFloat64Repairs(const onnx::GraphProto& graph) {
@@ -54,6 +73,12 @@ void RepairFloat64Operands(ImportState& state, Scope& scope, const onnx::OpSchem
     }
   }
   const bool is_zip_map = schema.Name() == "ZipMap";
+  // With float64 scores, the warning about the operand covers the declaration too.
+  if (is_zip_map && DeclareScoresAsFloat32(scope, node) && float64_constraints.empty()) {
+    state.log.Warn("output-float-width", place,
+                   "its scores are declared as float64, but are float32",
+                   "They are served as float32");
+  }
   const DType given = is_zip_map ? kFloat64 : kFloat32;
   const DType due = is_zip_map ? kFloat32 : kFloat64;
   for (int i = 0; i < inputs; ++i) {
