@@ -58,9 +58,10 @@ class ReflectionStream final : public Stream {
  public:
   void Begin() override { Read(); }
 
-  // Tools keep this stream open for as long as they run. A stream that is being answered is left
-  // alone.
+  // Tools keep this stream open for as long as they run. A stream that is being answered ends
+  // once that reply is written.
   void Drain() override {
+    draining_ = true;
     if (ClaimCall()) Finish({grpc::StatusCode::UNAVAILABLE, "the server is stopping"});
   }
 
@@ -94,9 +95,13 @@ class ReflectionStream final : public Stream {
   void OnWriteDone(bool ok) override {
     if (!ok) return Finish(grpc::Status::CANCELLED);
     bytes_.Clear();
+    // The call may end on another thread as soon as the read has started.
+    const auto keep_alive = shared_from_this();
     Read();
+    if (draining_) Drain();
   }
 
+  std::atomic<bool> draining_ = false;
   grpc::ByteBuffer bytes_;
   absl::Mutex mutex_;
   bool reading_ ABSL_GUARDED_BY(mutex_) = false;
