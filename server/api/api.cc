@@ -24,7 +24,7 @@ namespace {
 
 using Clock = RunControl::Clock;
 
-// Gives 0 for the active version. No version has that number, so a client cannot name it.
+// Returns 0 for the active version. No version has that number, so a client cannot name it.
 absl::StatusOr<int64_t> ParseVersion(std::string_view name, std::string_view text) {
   int64_t version = 0;
   if (text.empty()) return version;
@@ -210,7 +210,8 @@ class ServingApi final : public Api {
   }
 
  private:
-  // Whether the store has what a lookup missed, as it does just after an upload to another replica.
+  // Whether the store has the model or version that a lookup missed, as it does just after an
+  // upload to another replica.
   bool MayAppear(std::string_view name, const absl::Status& lookup) const {
     return (absl::IsNotFound(lookup) || absl::IsUnavailable(lookup)) && started_ &&
            registry_->ChangedOnDisk(name);
@@ -242,7 +243,7 @@ class ServingApi final : public Api {
   Reservation program_memory_;
   TransferGate transfers_;
   WorkerPool codec_threads_{std::max(options_.scheduler.threads, 2)};
-  // Each uses those before it.
+  // Order matters: each member uses those declared before it.
   Scheduler scheduler_;
   std::unique_ptr<Registry> registry_;
   std::optional<Admin> admin_;

@@ -1,7 +1,5 @@
 #include "server/servables/graph/graph_servable.h"
 
-#include <malloc.h>
-
 #include <algorithm>
 #include <atomic>
 #include <limits>
@@ -23,7 +21,7 @@ namespace {
 // A request that should take less than this runs inline: on the thread that submits it, since
 // waking a worker would take longer.
 constexpr double kInlineSeconds = 50e-6;
-// An inline run that passes this is stopped, and starts again on a worker.
+// An inline run that exceeds this is stopped, and restarted on a worker.
 constexpr std::chrono::milliseconds kInlineLimit{2};
 // Recording a cost takes the lock, so only one inline run in this many does.
 constexpr unsigned kInlineRunsPerCost = 8;
@@ -42,17 +40,6 @@ double Seconds(std::chrono::duration<double> duration) { return duration.count()
 
 void Refuse(const QueuedRequests& refused) {
   for (const auto& request : refused) request->sink->Finish(request->refusal);
-}
-
-// A trim walks the whole heap, so small models that are unloaded together share one a second.
-void TrimHeap(int64_t freed_bytes) {
-  using Clock = Runnable::Clock;
-  constexpr int64_t kAlwaysWorthIt = 1 << 20;
-  static std::atomic<Clock::time_point> next_trim;
-  const Clock::time_point now = Clock::now();
-  if (freed_bytes < kAlwaysWorthIt && now < next_trim.load()) return;
-  next_trim = now + std::chrono::seconds(1);
-  malloc_trim(0);
 }
 
 // A stateless graph can run a request twice without harm, which this relies on for failed batches,
@@ -157,8 +144,8 @@ class GraphServable final : public Servable,
     return absl::OkStatus();
   }
 
-  // Call after each change to the queue. Gives nothing if a step is scheduled soon enough already,
-  // so under load a request does not take the scheduler's lock.
+  // Call after each change to the queue. Returns nullopt if a step is scheduled soon enough
+  // already, so under load a request does not take the scheduler's lock.
   std::optional<NextStep> PlanStep() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     PublishInlineLimit();
     if (queue_.empty()) return std::nullopt;
@@ -236,11 +223,11 @@ class GraphServable final : public Servable,
                LargeBytes() / std::max<int64_t>(request.batch_size, 1);
   }
 
-  // The most requests to merge with `first`, leaving a share of the queue for each idle worker.
+  // The most requests to merge with `first`, leaving part of the queue for each idle worker.
   int64_t BatchLimit(const QueuedRequest& first, int idle_workers)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (!first.mergeable || queue_.size() == 1) return 1;
-    // Whoever sets a delay has decided that merging pays.
+    // A configured batch delay means that the user wants batching, whatever the measured costs.
     if (policy_.delay.count() > 0) return policy_.max_batch_size;
     return std::min(CeilDiv(queue_.size(), idle_workers), costs_.NextBatchLimit(first.work));
   }
@@ -249,10 +236,10 @@ class GraphServable final : public Servable,
     return absl::IsResourceExhausted(run.status()) && IsMemoryShortage(run.status().message());
   }
 
-  // Whether a run on a worker failed in a way that a second try may mend.
+  // Whether a run on a worker failed in a way that a retry may fix.
   bool PlanRerun(GraphRun& run) ABSL_LOCKS_EXCLUDED(mutex_) {
     if (run.status().ok()) return false;
-    // Which request of a batch is at fault shows when each runs alone.
+    // Rerun a failed batch one request at a time, to find the request at fault.
     if (run.size() > 1) return true;
     if (!LackedMemory(run)) return false;
     std::unique_ptr<MemoryWait>& wait = run.front().memory_wait;
@@ -298,13 +285,13 @@ class GraphServable final : public Servable,
   const std::shared_ptr<ModelStats> stats_;
   const QueuePolicy policy_;
   std::atomic<int> memory_waits_ = 0;
-  // A request with less work than this may run inline. It is 0 while others wait.
+  // A request with less work than this may run inline. The limit is 0 while other requests wait.
   std::atomic<double> inline_work_limit_ = 0;
 
   absl::Mutex mutex_;
   RequestQueue queue_ ABSL_GUARDED_BY(mutex_);
   RunCosts costs_ ABSL_GUARDED_BY(mutex_);
-  // Those in progress on workers.
+  // The runs in progress on workers.
   std::vector<GraphRun*> runs_ ABSL_GUARDED_BY(mutex_);
   // The time of the step that has been asked for, until it begins.
   std::optional<Clock::time_point> scheduled_for_ ABSL_GUARDED_BY(mutex_);
@@ -323,14 +310,8 @@ class GraphServable final : public Servable,
 std::shared_ptr<Servable> MakeGraphServable(std::shared_ptr<const Model> model,
                                             ServingConfig config, Scheduler& scheduler,
                                             std::shared_ptr<ModelStats> stats) {
-  // Whoever drops the last reference also gives the freed heap back to the system.
-  return std::shared_ptr<GraphServable>(
-      new GraphServable(std::move(model), std::move(config), scheduler, std::move(stats)),
-      [](const GraphServable* unused) {
-        const int64_t bytes = unused->resident_bytes();
-        delete unused;
-        TrimHeap(bytes);
-      });
+  return std::make_shared<GraphServable>(std::move(model), std::move(config), scheduler,
+                                         std::move(stats));
 }
 
 }  // namespace onnxd

@@ -1,4 +1,5 @@
-// Lets large requests take turns at the memory budget, instead of failing each other.
+// Retries large requests one at a time when the memory budget is short, so that they do not fail
+// each other.
 #pragma once
 
 #include <atomic>
@@ -15,7 +16,8 @@ class MemoryWait {
  public:
   using Clock = std::chrono::steady_clock;
 
-  // `model_waits` counts the waits of the request's model, and must outlive this one.
+  // `model_waits` counts the waiting requests of this request's model, and must outlive this
+  // object.
   explicit MemoryWait(std::atomic<int>& model_waits);
   MemoryWait(const MemoryWait&) = delete;
   MemoryWait& operator=(const MemoryWait&) = delete;
@@ -27,7 +29,8 @@ class MemoryWait {
   // Call after each failed run, the first included. False means that the request should fail.
   bool PlanRetry(Clock::duration run_time, const Scheduler& scheduler);
 
-  // Whether it may run now. If so, no other may until the next PlanRetry or the destructor.
+  // Whether the request may be retried now. If so, no other request may retry until the next
+  // PlanRetry or the destructor.
   bool TryBeginRetry();
 
   Clock::time_point retry_time() const { return retry_time_; }

@@ -13,8 +13,8 @@ namespace {
 
 using std::chrono::microseconds;
 
-// This many may wait whatever their size. At the default --max-request-bytes that is at most half
-// of the budget.
+// This many requests may wait whatever their size. At the default --max-request-bytes that is at
+// most half of the budget.
 constexpr int64_t kAlwaysAdmitted = 4;
 
 // Sets the request's refusal if it should not run any more.
@@ -104,8 +104,8 @@ absl::Status RequestQueue::CheckLimits() {
       HumanBytes(input_bytes_), HumanBytes(MemoryBudget())));
 }
 
-// A queue may hold as much as is still free. So one flooded model takes half of what the weights
-// and runs leave, two take a third each, and some is always left.
+// A queue may hold as much memory as is still free. So one flooded model takes half of what the
+// weights and runs leave, two take a third each, and some is always left.
 bool RequestQueue::LeavesMemoryForOthers() {
   if (input_bytes_ <= MemoryBudget() - MemoryInUse()) return true;
   // Idle arenas and plans count as in use until a reservation needs their memory. Other models must

@@ -29,7 +29,7 @@ struct QueuePolicy {
   DynamicBatching settings;
   bool has_batch_axis;
   int64_t max_batch_size;
-  // With a delay: a batch of this size starts at once.
+  // When there is a batch delay, a batch of this size starts without waiting for it.
   int64_t preferred_batch_size;
   std::chrono::microseconds delay;
 };
@@ -40,23 +40,23 @@ class RequestQueue {
  public:
   using Clock = RunControl::Clock;
 
-  // Both must outlive the queue.
+  // `policy` and `stats` must outlive the queue.
   RequestQueue(const QueuePolicy& policy, ModelStats& stats) : policy_(policy), stats_(stats) {}
 
-  // If the queue is then too long, or holds too much memory, its least urgent and latest request is
-  // refused.
+  // If the queue is then too long, or holds too much memory, the newest request of the lowest
+  // priority is refused.
   void Push(std::unique_ptr<QueuedRequest> request, QueuedRequests& refused);
-  // Takes back a request whose run failed, in its old place and whatever the limits.
+  // Puts a request whose run failed back in its old position, ignoring the queue's limits.
   void Requeue(std::unique_ptr<QueuedRequest> request);
-  // Refuses the requests that are cancelled or expired or, unless `reason` is OK, all.
+  // Refuses cancelled and expired requests, or all requests if `reason` is not OK.
   void Expire(Clock::time_point now, const absl::Status& reason, QueuedRequests& refused);
-  // The same for those at the front only.
+  // Like Expire, but only for the requests at the front of the queue.
   void ExpireFront(Clock::time_point now, QueuedRequests& refused);
 
   bool empty() const { return waiting_.empty(); }
   int64_t size() const { return std::ssize(waiting_); }
 
-  // These need a queue that is not empty.
+  // The methods below require a non-empty queue.
   QueuedRequest& front() const { return *waiting_.begin()->second; }
   // When its next run should start. That is the minimum, unless requests wait for a batch delay or
   // for memory.
