@@ -110,6 +110,7 @@ spec:
           args:
             - serve
             - --model-repository=/models
+            - --require-model
             - --log-format=json
             - --max-connection-age-seconds=60
             - --drain-seconds=5
@@ -119,8 +120,9 @@ spec:
             - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 8002}
           # The metrics port answers probes without TLS, for which the kubelet has no certificate.
+          # A pod without a model is unready, but must live on to take the first upload.
           startupProbe:
-            httpGet: {path: /v2/health/ready, port: metrics}
+            httpGet: {path: /v2/health/live, port: metrics}
             periodSeconds: 1
             failureThreshold: 600
           readinessProbe:
