@@ -55,8 +55,8 @@ if(NOT ONNXD_SANITIZE)
                               SKIP_PRECOMPILE_HEADERS ON)
 
   find_library(JEMALLOC_LIBRARY jemalloc REQUIRED)
-  target_link_libraries(onnxd_cli PUBLIC ${JEMALLOC_LIBRARY})
-  set_source_files_properties(cli/allocator.cc PROPERTIES COMPILE_DEFINITIONS ONNXD_JEMALLOC)
+  target_link_libraries(onnxd_common PUBLIC ${JEMALLOC_LIBRARY})
+  set_source_files_properties(common/allocator.cc PROPERTIES COMPILE_DEFINITIONS ONNXD_JEMALLOC)
 endif()
 
 # The demo model is part of the program, so that `serve --demo` works wherever that is copied.

@@ -1,4 +1,4 @@
-#include "server/cli/allocator.h"
+#include "server/common/allocator.h"
 
 #ifdef ONNXD_JEMALLOC
 
