@@ -28,19 +28,23 @@ extern "C" [[gnu::visibility("default")]] void* aligned_alloc(size_t alignment,
 
 namespace onnxd {
 
+void PurgeFreedMemory() {
+  mallctl(absl::StrCat("arena.", MALLCTL_ARENAS_ALL, ".purge").c_str(), nullptr, nullptr, nullptr,
+          0);
+}
+
 void PurgeIfNearBudget() {
   int64_t mapped_pages = 0;
   int64_t resident_pages = 0;
   std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
-  if (resident_pages * sysconf(_SC_PAGESIZE) < MemoryBudget() / 3 * 2) return;
-  mallctl(absl::StrCat("arena.", MALLCTL_ARENAS_ALL, ".purge").c_str(), nullptr, nullptr, nullptr,
-          0);
+  if (resident_pages * sysconf(_SC_PAGESIZE) >= MemoryBudget() / 3 * 2) PurgeFreedMemory();
 }
 
 }  // namespace onnxd
 
 #else
 
+void onnxd::PurgeFreedMemory() {}
 void onnxd::PurgeIfNearBudget() {}
 
 #endif

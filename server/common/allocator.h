@@ -5,7 +5,10 @@
 
 namespace onnxd {
 
-// Returns freed memory at once if the process is close to its memory budget. Call it about ten
+// Returns freed memory to the system at once.
+void PurgeFreedMemory();
+
+// Does so if the process is close to its memory budget. Call it about ten
 // times a second.
 void PurgeIfNearBudget();
 

@@ -9,6 +9,7 @@
 #include "absl/synchronization/mutex.h"
 #include "engine/base/memory.h"
 #include "engine/base/status.h"
+#include "server/common/allocator.h"
 #include "server/servables/graph/graph_run.h"
 #include "server/servables/graph/request_queue.h"
 #include "server/servables/graph/run_costs.h"
@@ -310,8 +311,13 @@ class GraphServable final : public Servable,
 std::shared_ptr<Servable> MakeGraphServable(std::shared_ptr<const Model> model,
                                             ServingConfig config, Scheduler& scheduler,
                                             std::shared_ptr<ModelStats> stats) {
-  return std::make_shared<GraphServable>(std::move(model), std::move(config), scheduler,
-                                         std::move(stats));
+  // Whoever drops the last reference also gives the model's memory back to the system.
+  return std::shared_ptr<GraphServable>(
+      new GraphServable(std::move(model), std::move(config), scheduler, std::move(stats)),
+      [](const GraphServable* unused) {
+        delete unused;
+        PurgeFreedMemory();
+      });
 }
 
 }  // namespace onnxd
