@@ -11,6 +11,7 @@ import pytest
 from onnx import numpy_helper
 
 from tests.conformance.backend_cases import Case
+from tests.models.zoo import as_tensor
 from tests.support import engine, oracle
 from tests.support.constants import EVERY_TYPE, model_returning, sample_of
 from tests.support.misfits import MISFITS, X
@@ -43,7 +44,7 @@ def assert_repaired(path, copy, inputs, expected):
     assert answer["repaired"] == answer["findings"] != []
     assert path.read_bytes() == before
     onnx.checker.check_model(copy, full_check=True)
-    oracle.assert_same(oracle.expected(onnx.load(copy), inputs), expected)
+    oracle.assert_same(list(map(as_tensor, oracle.expected(onnx.load(copy), inputs))), expected)
     assert engine.check(copy).findings == []
 
 

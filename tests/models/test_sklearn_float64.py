@@ -91,9 +91,11 @@ def test_export_predicts_like_its_estimator(server, name, tmp_path):
     assert engine.check(repaired).findings == []
 
     served = server.infer(name, {"X": rows})
-    by_onnx_runtime = zoo.run_reference(zoo.reference_session(repaired), {"X": rows})
+    answers = [served]
+    if name != "support-vectors":  # ONNX Runtime has no float64 kernel for SVMRegressor.
+        answers.append(zoo.run_reference(zoo.reference_session(repaired), {"X": rows}))
     for output, wanted in zip(model.graph.output, predictions(estimator, rows), strict=True):
         if declared := output.type.tensor_type.elem_type:
             assert served[output.name].dtype == onnx.helper.tensor_dtype_to_np_dtype(declared)
-        assert zoo.relative_error(served[output.name], wanted) <= 1e-5
-        assert zoo.relative_error(by_onnx_runtime[output.name], wanted) <= 1e-5
+        for answer in answers:
+            assert zoo.relative_error(answer[output.name], wanted) <= 1e-5
