@@ -1,4 +1,6 @@
 // Triton's load and unload calls.
+#include <thread>
+
 #include "engine/base/status.h"
 #include "server/lifecycle/catalog.h"
 #include "server/lifecycle/registry.h"
@@ -13,6 +15,19 @@ absl::Status CheckModelControlAllowed(ControlMode mode, std::string_view name) {
   return absl::FailedPreconditionError(
       absl::StrFormat("explicit model load / unload is not allowed with --model-control-mode=%s",
                       mode == ControlMode::kNone ? "none" : "poll"));
+}
+
+// A worker holds a servable for a moment after its last reply. Waiting for that lets the caller
+// load another model into the freed memory at once. Requests in progress are not waited for.
+void ReleaseWhenUnused(std::vector<std::shared_ptr<Servable>> servables) {
+  using namespace std::chrono_literals;
+  const auto limit = std::chrono::steady_clock::now() + 100ms;
+  for (std::shared_ptr<Servable>& servable : servables) {
+    while (servable.use_count() > 1 && std::chrono::steady_clock::now() < limit) {
+      std::this_thread::sleep_for(1ms);
+    }
+    servable.reset();
+  }
 }
 
 }  // namespace
@@ -52,8 +67,12 @@ absl::Status Registry::Unload(std::string_view name) {
   LockedEntry model = catalog_->Lock(name);
   model->wanted = false;
   model->set_override({});
+  std::vector<std::shared_ptr<Servable>> servables;
+  for (const ModelVersionPtr& version : Loaded(name)) servables.push_back(version->servable);
   // As in Triton, unloading what is not there succeeds.
-  return SyncAndReturn(model, absl::OkStatus());
+  const absl::Status status = SyncAndReturn(model, absl::OkStatus());
+  ReleaseWhenUnused(std::move(servables));
+  return status;
 }
 
 }  // namespace onnxd

@@ -110,7 +110,10 @@ def _bytes(text: str | bytes) -> bytes:
 
 
 def _read(path: Path, value: onnx.ValueInfoProto) -> Any:
-    if value.type.HasField("sequence_type"):
+    # A sequence of maps is ZipMap's output, which is served as a tensor.
+    if value.type.HasField("sequence_type") and not value.type.sequence_type.elem_type.HasField(
+        "map_type"
+    ):
         return numpy_helper.to_list(onnx.SequenceProto.FromString(path.read_bytes()))
     if value.type.HasField("optional_type"):
         return numpy_helper.to_optional(onnx.OptionalProto.FromString(path.read_bytes()))
