@@ -11,7 +11,7 @@
 namespace onnxd {
 
 absl::StatusOr<bool> ProbeHttp(const std::string& address, bool tls, std::chrono::seconds timeout) {
-  const absl::Status no_answer = absl::UnavailableError("no answer from " + address);
+  absl::Status no_answer = absl::UnavailableError("no answer from " + address);
   std::unique_ptr<BIO, decltype(&BIO_free_all)> stream(BIO_new_connect(address.c_str()),
                                                        BIO_free_all);
   if (!stream || BIO_do_connect(stream.get()) <= 0) return no_answer;

@@ -70,7 +70,7 @@ absl::Status Registry::Unload(std::string_view name) {
   std::vector<std::shared_ptr<Servable>> servables;
   for (const ModelVersionPtr& version : Loaded(name)) servables.push_back(version->servable);
   // As in Triton, unloading what is not there succeeds.
-  const absl::Status status = SyncAndReturn(model, absl::OkStatus());
+  absl::Status status = SyncAndReturn(model, absl::OkStatus());
   ReleaseWhenUnused(std::move(servables));
   return status;
 }

@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -137,6 +138,9 @@ def test_senders_that_stall_are_refused_by_name_once_others_wait(server):
             assert send_all_but_the_end(connection, 7 * MIB) == 7 * MIB - 1
         assert factor_of(server, "m") == (1, 2)
         assert_doubled(send(server, raw_request("m", "x", LARGE, "FP32")).result())
+        # A sender that resumes after the refusal must not be reset before it has read it.
+        over_rest[0].recv(1, socket.MSG_PEEK)
+        over_rest[0].sendall(bytes(7 * MIB))
         answer = read_to_end(over_rest[0])
     assert answer.startswith(b"HTTP/1.1 408") and b"--memory-budget" in answer
 

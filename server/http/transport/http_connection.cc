@@ -121,7 +121,7 @@ class HttpConnection final : public net::Connection,
     socket().Read(std::span(buffer_).subspan(kept), [self = shared_from_this(), kept](size_t size) {
       if (size == 0) return self->Close();
       // A stalled request was refused in the meantime.
-      if (self->state_ != State::kReading) return;
+      if (self->state_ != State::kReading) return self->DropInput();
       self->buffer_was_full_ = kept + size == self->buffer_.size();
       self->unread_ = {self->buffer_.data(), kept + size};
       if (self->parser_ != nullptr && self->parser_->head_is_whole()) self->NoteProgress(size);
@@ -209,7 +209,8 @@ class HttpConnection final : public net::Connection,
     HttpResponse refusal = ErrorResponse(TransferGate::StalledError(), 408);
     SetAnswer(refusal);
     parser_.reset();
-    Write(&HttpConnection::Close);
+    // The read in progress goes on to drop the rest of the body.
+    Write(&HttpConnection::Linger);
   }
 
   void Finish() {
@@ -286,10 +287,14 @@ class HttpConnection final : public net::Connection,
   void HangUp() {
     if (parser_->is_whole() && unread_.empty()) return Close();
     parser_.reset();
-    socket().ShutDownSending();
+    Linger();
     GrowBuffer();
-    CloseAfter(context_.stopping ? Clock::duration(kDrainTime) : kLingerTime);
     DropInput();
+  }
+
+  void Linger() {
+    socket().ShutDownSending();
+    CloseAfter(context_.stopping ? Clock::duration(kDrainTime) : kLingerTime);
   }
 
   void DropInput() {
