@@ -61,6 +61,14 @@ ONNXD_WRAP(MUTEX_UNLOCK_SHARED, void, UnlockShared, void* mutex) {
   Release(mutex, __tsan_mutex_read_lock, RealUnlockShared);
 }
 
+// ReleasableMutexLock::Release. The lock's only member is the pointer to its mutex.
+ONNXD_WRAP(LOCK_RELEASE, void, ReleaseLock, void** lock) {
+  void* const mutex = *lock;
+  __tsan_mutex_pre_unlock(mutex, 0);
+  RealReleaseLock(lock);
+  __tsan_mutex_post_unlock(mutex, 0);
+}
+
 // Both kinds of wait assume that the mutex is held exclusively.
 ONNXD_WRAP(MUTEX_AWAIT, bool, Await, void* mutex, void* condition, uint64_t timeout) {
   Release(mutex, 0);
