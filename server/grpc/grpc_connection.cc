@@ -28,6 +28,8 @@ constexpr int64_t kAlwaysAllowedBytes = 64 << 10;
 constexpr auto kPauseTime = 10ms;
 // At shutdown, how long a connection without calls has to heed the library's GOAWAY.
 constexpr auto kDrainTime = 200ms;
+// How long a client has to close its side, once the library has ended the connection.
+constexpr auto kLingerTime = 2s;
 // A client that leaves this many of FlowThrottle's frames unread is disconnected.
 constexpr size_t kMaxUnsentFrames = 4096;
 
@@ -84,6 +86,7 @@ class GrpcConnection final : public net::Connection,
 
   void Drain() override {
     draining_ = true;
+    if (lingering_) return Close();
     if (!paused_) CloseOnceIdle();
   }
 
@@ -95,6 +98,25 @@ class GrpcConnection final : public net::Connection,
       if (throttle_) throttle_->Clear();
     }
     ContinueReading();
+  }
+
+  // Ends the connection once the library is done with it. Closing a socket that still receives
+  // bytes would reset it, and the client would lose the last replies. So this half-closes, and
+  // drops what arrives until the client closes too.
+  void Linger() {
+    absl::ReleasableMutexLock lock(mutex_);
+    const bool is_flushed = !closed_ && !writing_;
+    closed_ = true;
+    throttle_->Clear();
+    lock.Release();
+    if (!is_flushed || draining_) return Close();
+    lingering_ = true;
+    ready_.Clear();
+    if (on_read_ != nullptr) std::exchange(on_read_, nullptr)(ClosedError());
+    socket().ShutDownSending();
+    socket().SetTimer(net::Clock::now() + kLingerTime,
+                      [self = shared_from_this()] { self->Close(); });
+    if (!reading_) DropInput();
   }
 
   // The endpoint's calls, from any thread. No callback runs before they return.
@@ -170,9 +192,15 @@ class GrpcConnection final : public net::Connection,
     });
   }
 
+  void DropInput() {
+    socket().Read({buffer_.data.get(), buffer_.size},
+                  [self = shared_from_this()](size_t size) { self->OnRead(size); });
+  }
+
   void OnRead(size_t size) {
     reading_ = false;
     if (size == 0 || !socket().is_open()) return Close();
+    if (lingering_) return DropInput();
     const std::string_view bytes(buffer_.data.get(), unread_ + size);
     absl::ReleasableMutexLock lock(mutex_);
     const absl::StatusOr<size_t> whole = throttle_->FromClient(bytes);
@@ -310,6 +338,7 @@ class GrpcConnection final : public net::Connection,
   bool reading_ = false;
   bool paused_ = false;
   bool draining_ = false;
+  bool lingering_ = false;
 
   absl::Mutex mutex_;
   // Null until Start.
@@ -330,7 +359,7 @@ class SocketEndpoint final : public GrpcEndpoint {
       : connection_(std::move(connection)),
         peer_(Resolved(connection_->socket().peer_address())),
         local_(Resolved(connection_->socket().local_address())) {}
-  ~SocketEndpoint() override { connection_->Post(&GrpcConnection::Close); }
+  ~SocketEndpoint() override { connection_->Post(&GrpcConnection::Linger); }
 
   bool Read(Callback on_read, SliceBuffer* buffer, ReadArgs /*args*/) override {
     connection_->Read(std::move(on_read), buffer);
