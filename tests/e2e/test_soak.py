@@ -235,7 +235,10 @@ def test_memory_stays_in_budget_and_answers_stay_right_under_mixed_load(tmp_path
                     getattr(clients, name)()
                 except (Refused, grpc.RpcError) as error:
                     reason = str(error) if isinstance(error, Refused) else error.details()
-                    assert "--memory-budget" in reason or "--max-" in reason, f"{name}: {reason}"
+                    # gRPC's client fails a call that it has not begun to send when a connection
+                    # reaches --max-connection-age-seconds, and then names "max_age".
+                    causes = ("--memory-budget", "--max-", "max_age")
+                    assert any(cause in reason for cause in causes), f"{name}: {reason}"
                     refusals[name] += 1
                     stop.wait(0.1)
         finally:
