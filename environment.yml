@@ -19,6 +19,11 @@ dependencies:
   - zlib=1.3
   - libjemalloc=5.3
   - libzip=1.12.1
+  - pcre2=10.47
+  - libjpeg-turbo=3.2
+  - libpng=1.6
+  - libwebp-base=1.6
+  - libcurl=8.23
   - gxx=14.4
   - cmake=4.4
   - ninja=1.13

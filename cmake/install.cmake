@@ -8,7 +8,7 @@ if(TARGET onnxd)
 endif()
 
 # Programs link onnxd::engine, which brings the layers below it.
-foreach(layer base tensor graph weights kernels ops rewrite runtime import engine)
+foreach(layer base tensor graph codecs weights kernels ops rewrite runtime import engine)
   set_target_properties(onnxd_${layer} PROPERTIES EXPORT_NAME ${layer})
   install(TARGETS onnxd_${layer} EXPORT onnxd INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/onnxd)
 endforeach()

@@ -243,6 +243,15 @@ LoadResult LoadSource(ImportSource source, const LoadOptions& options) {
 
 }  // namespace
 
+absl::StatusOr<std::vector<std::vector<NamedValue>>> Model::RunTogether(
+    std::span<const std::span<const NamedValue>> requests, const RunOptions& options) const {
+  std::vector<std::vector<NamedValue>> outputs;
+  for (const std::span<const NamedValue> inputs : requests) {
+    ASSIGN_OR_RETURN(outputs.emplace_back(), Run(inputs, options));
+  }
+  return outputs;
+}
+
 Report Check(const std::string& path, const LoadOptions& options) {
   return ImportAndDescribe({.path = path}, options, nullptr).report;
 }

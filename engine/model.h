@@ -63,6 +63,12 @@ class Model {
   // INVALID_ARGUMENT, and a run that would break the memory budget is RESOURCE_EXHAUSTED.
   virtual absl::StatusOr<std::vector<NamedValue>> Run(std::span<const NamedValue> inputs,
                                                       const RunOptions& options = {}) const = 0;
+
+  // Gives each request the outputs that Run would give it. The requests may differ in any dynamic
+  // dimension. With Batching::packs_tokens they share their matmuls, without padding; otherwise
+  // they run in turn. Any one of them may fail the whole call.
+  virtual absl::StatusOr<std::vector<std::vector<NamedValue>>> RunTogether(
+      std::span<const std::span<const NamedValue>> requests, const RunOptions& options = {}) const;
 };
 
 struct LoadResult {

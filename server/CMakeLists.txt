@@ -7,6 +7,8 @@ find_package(CLI11 CONFIG REQUIRED)
 find_package(re2 CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED GLOBAL)
 find_library(ZIP_LIBRARY zip REQUIRED)
+find_library(PCRE2_LIBRARY pcre2-8 REQUIRED)
+find_package(CURL REQUIRED)
 find_package(ZLIB REQUIRED GLOBAL)
 find_path(BOOST_INCLUDE_DIR boost/beast.hpp REQUIRED)
 
@@ -20,15 +22,17 @@ onnxd_header_set(grpc_headers LIBRARIES gRPC::grpc++
           google/protobuf/map_field.h)
 
 set(HEADER_SET common_headers)
-onnxd_layer(common onnxd_base)
+onnxd_layer(common onnxd_base simdjson::simdjson)
 onnxd_layer(metrics onnxd_common spdlog::spdlog prometheus-cpp::core absl::log_initialize
             absl::log_globals absl::log_sink_registry absl::synchronization)
+onnxd_layer(processors onnxd_common onnxd_graph onnxd_codecs utf8proc::utf8proc ${PCRE2_LIBRARY})
 onnxd_layer(store onnxd_metrics onnxd_engine OpenSSL::Crypto)
 set(HEADER_SET protobuf_headers)
-onnxd_layer(config onnxd_store onnxd_messages simdjson::simdjson)
+onnxd_layer(config onnxd_store onnxd_messages)
 set(HEADER_SET common_headers)
+onnxd_layer(sources onnxd_config CURL::libcurl)
 onnxd_layer(scheduler onnxd_metrics)
-onnxd_layer(servables onnxd_config onnxd_scheduler)
+onnxd_layer(servables onnxd_config onnxd_processors onnxd_scheduler)
 onnxd_layer(lifecycle onnxd_servables)
 set(HEADER_SET protobuf_headers)
 onnxd_layer(api onnxd_lifecycle ZLIB::ZLIB)
@@ -43,9 +47,8 @@ foreach(layer onnxd_net onnxd_http)
 endforeach()
 set(HEADER_SET grpc_headers)
 onnxd_layer(grpc onnxd_net gRPC::grpc++)
-onnxd_layer(cli onnxd_grpc onnxd_http onnxd_services CLI11::CLI11 indicators::indicators
-            ${ZIP_LIBRARY}
-            re2::re2)
+onnxd_layer(cli onnxd_grpc onnxd_http onnxd_sources onnxd_services CLI11::CLI11
+            indicators::indicators ${ZIP_LIBRARY} re2::re2)
 
 set_source_files_properties(api/version.cc PROPERTIES
   COMPILE_DEFINITIONS ONNXD_VERSION="${PROJECT_VERSION}")

@@ -43,6 +43,8 @@ struct Batching {
   bool rows_independent = false;
   // If batching is not possible: the input, output or node that prevents it.
   std::string obstacle;
+  // Whether Model::RunTogether packs the tokens of requests of different lengths into one run.
+  bool packs_tokens = false;
 };
 
 // Filled as far as the file could be read.
@@ -69,9 +71,20 @@ enum class Verdict : uint8_t { kRuns, kRunsWithWarning, kRejected };
 // "runs", "runs_with_warning", "rejected".
 std::string_view VerdictName(Verdict verdict);
 
+// What a model's folder says about its use, such as embedding texts. The server fills this in.
+struct TaskSummary {
+  // Empty if the model has no task.
+  std::string name;
+  // The files that the task was read from.
+  std::vector<std::string> files;
+  // If the graph looks like it has a task and none was found: what the folder lacks.
+  std::string missing;
+};
+
 struct Report {
   std::vector<Finding> findings;
   ModelSummary summary;
+  TaskSummary task;
 
   Verdict verdict() const;
 };

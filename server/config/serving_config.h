@@ -9,6 +9,7 @@
 
 #include "engine/tensor/dtype.h"
 #include "engine/tensor/shape.h"
+#include "server/config/task_settings.h"
 
 namespace onnxd {
 
@@ -65,6 +66,8 @@ struct ServingConfig {
   std::string default_model_filename;
   // Free-form parameters, passed through to clients. They do not affect how the model runs.
   std::map<std::string, std::string> parameters;
+  // From onnxd.json.
+  TaskSettings settings;
 };
 
 // Server-wide defaults for the settings that a config omits. See triton_defaults.h.

@@ -6,6 +6,7 @@
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/config/config_file.h"
+#include "server/config/task_files.h"
 #include "server/store/findings.h"
 #include "server/store/manifest.h"
 
@@ -80,6 +81,13 @@ VersionConfig ReadConfig(const VersionRequest& request, std::string_view config_
     read.config = ParseConfig(*text, ConfigSyntax::kText, name, findings);
   } else {
     findings.Fail("config-malformed", text.status());
+  }
+  absl::StatusOr<TaskSettings> settings =
+      ReadTaskSettings(TaskFiles(TaskFolders(model, request.version), files));
+  if (!settings.ok()) {
+    FileFindings(kTaskSettingsFile, list).Fail("config-malformed", settings.status());
+  } else if (read.config) {
+    read.config->settings = *std::move(settings);
   }
   return read;
 }

@@ -7,7 +7,8 @@
 #include "engine/base/text.h"
 #include "server/api/wire_tensor.h"
 #include "server/cli/formats/npy.h"
-#include "server/http/routes/json_reader.h"
+#include "server/common/json_reader.h"
+#include "server/http/routes/json_tensor.h"
 #include "server/servables/graph/samples.h"
 
 namespace onnxd {

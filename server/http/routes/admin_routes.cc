@@ -9,7 +9,7 @@
 #include "server/api/admin.h"
 #include "server/api/proto_json.h"
 #include "server/api/report_format.h"
-#include "server/http/routes/json_reader.h"
+#include "server/common/json_reader.h"
 #include "server/http/routes/multipart.h"
 #include "server/store/names.h"
 

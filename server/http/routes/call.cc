@@ -7,7 +7,7 @@
 #include "engine/base/memory.h"
 #include "server/api/transfer_gate.h"
 #include "server/api/worker_pool.h"
-#include "server/http/routes/json_reader.h"
+#include "server/common/json_reader.h"
 #include "server/http/transport/compression.h"
 
 namespace onnxd {

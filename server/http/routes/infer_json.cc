@@ -10,7 +10,8 @@
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/api/wire_tensor.h"
-#include "server/http/routes/json_reader.h"
+#include "server/common/json_reader.h"
+#include "server/http/routes/json_tensor.h"
 
 namespace onnxd {
 namespace {

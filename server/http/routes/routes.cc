@@ -15,6 +15,7 @@
 #include "server/common/json_writer.h"
 #include "server/http/routes/admin_routes.h"
 #include "server/http/routes/page_route.h"
+#include "server/http/routes/predict_route.h"
 #include "server/http/routes/v2_routes.h"
 #include "server/http/transport/compression.h"
 
@@ -56,7 +57,7 @@ absl::StatusOr<HttpResponse> NotImplemented(Call&) {
 
 struct Route {
   std::string_view method;
-  // {name} and {version} take one segment each, and * all the rest.
+  // {name} and {version} take one segment each, less any suffix, and * takes all the rest.
   std::string_view path;
   Privilege privilege;
   // Exactly one of the two handlers is set.
@@ -93,6 +94,8 @@ constexpr Route kRoutes[] = {
     {"*", "/v2/trace/setting", kInference, Inline<NotImplemented>},
     {"*", "/v2/models/{name}/trace/setting", kInference, Inline<NotImplemented>},
     {"*", "/v2/logging", kInference, Inline<NotImplemented>},
+
+    {"POST", "/v1/models/{name}:predict", kInference, rest::Predict},
 
     {"GET", "/", kNone, Inline<rest::PageFile>},
     {"GET", "/page/{name}", kNone, Inline<rest::PageFile>},
@@ -162,8 +165,10 @@ std::optional<Match> MatchPath(std::string_view pattern, std::string_view path) 
     const std::string_view wanted = TakeSegment(pattern);
     const std::string_view found = TakeSegment(path);
     if (wanted == "/*") return match;
-    if (wanted.starts_with("/{") && found.size() > 1) {
-      (wanted == "/{name}" ? match.name : match.version) = found.substr(1);
+    const std::string_view suffix = wanted.substr(wanted.find('}') + 1);
+    if (wanted.starts_with("/{") && found.size() > 1 + suffix.size() && found.ends_with(suffix)) {
+      (wanted.starts_with("/{name}") ? match.name : match.version) =
+          found.substr(1, found.size() - 1 - suffix.size());
     } else if (wanted != found) {
       return std::nullopt;
     }

@@ -11,9 +11,9 @@
 #include "server/api/transfer_gate.h"
 #include "server/api/wire_tensor.h"
 #include "server/api/worker_pool.h"
+#include "server/common/json_reader.h"
 #include "server/common/json_writer.h"
 #include "server/http/routes/infer_json.h"
-#include "server/http/routes/json_reader.h"
 
 namespace onnxd::rest {
 namespace {

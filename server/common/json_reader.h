@@ -1,5 +1,5 @@
-// Reads request bodies. Beside standard JSON it takes a byte-order mark and, as Triton and Python
-// do, NaN, Infinity and -Infinity.
+// Reads request bodies and files. Beside standard JSON it takes a byte-order mark and, as Triton
+// and Python do, NaN, Infinity and -Infinity.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "engine/tensor/tensor.h"
+#include "engine/base/memory.h"
 
 namespace onnxd {
 
@@ -24,7 +24,7 @@ struct JsonValue {
   struct Member;
   using Array = std::vector<JsonValue>;
   using Object = std::vector<Member>;
-  // The value of a "data" key, left unparsed for TensorFromJson.
+  // The "data" of a V2 request's input, which ParseJsonObject leaves unparsed.
   struct Data {
     std::string_view text;
   };
@@ -52,6 +52,16 @@ struct JsonValue {
   absl::StatusOr<const T*> Required(std::string_view key) const {
     return Find(key) == nullptr ? Unexpected(key, JsonValue{T{}}) : Optional<T>(key);
   }
+  // Like Optional, but an absent member gives `fallback`.
+  template <typename T>
+  absl::StatusOr<T> Get(std::string_view key, T fallback) const {
+    const absl::StatusOr<const T*> member = Optional<T>(key);
+    if (!member.ok()) return member.status();
+    return *member == nullptr ? std::move(fallback) : **member;
+  }
+  // A whole number is stored as an integer, even if it was written "2.0". These take any number.
+  std::optional<double> Number() const;
+  absl::StatusOr<double> GetNumber(std::string_view key, double fallback) const;
   // "a string", "an array".
   std::string_view KindName() const;
 
@@ -70,8 +80,15 @@ absl::StatusOr<JsonValue> ParseJsonObject(std::string_view text);
 // Like ParseJsonObject, but empty text gives an empty object.
 absl::StatusOr<JsonValue> ParseOptionalJsonObject(std::string_view text);
 
-// Parses flat or nested data. Without a `shape`, the nesting determines the tensor's shape.
-absl::StatusOr<Tensor> TensorFromJson(std::string_view text, DType dtype,
-                                      std::optional<Dims> shape);
+struct JsonTree {
+  JsonValue root;
+  std::vector<Reservation> memory;
+};
+
+// An object or an array, of any size that the memory budget allows. The result has no Data, and
+// borrows nothing.
+absl::StatusOr<JsonTree> ParseJson(std::string_view text);
+// Like ParseJson, for text that no padding follows.
+absl::StatusOr<JsonTree> ParseJsonFile(std::string content);
 
 }  // namespace onnxd

@@ -1,0 +1,2 @@
+// Decodes JPEG, PNG and WebP.
+#pragma once

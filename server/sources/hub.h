@@ -1,0 +1,2 @@
+// Downloads models from a Hugging Face hub.
+#pragma once
