@@ -17,5 +17,5 @@ install(DIRECTORY engine DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/onnxd FILES_MAT
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/onnxd)
 install(EXPORT onnxd NAMESPACE onnxd:: FILE onnxd-targets.cmake DESTINATION ${package_folder})
 write_basic_package_version_file(onnxd-config-version.cmake COMPATIBILITY SameMajorVersion)
-install(FILES cmake/onnxd-config.cmake ${PROJECT_BINARY_DIR}/onnxd-config-version.cmake
-        DESTINATION ${package_folder})
+install(FILES cmake/onnxd-config.cmake cmake/FindWebPDecoder.cmake
+        ${PROJECT_BINARY_DIR}/onnxd-config-version.cmake DESTINATION ${package_folder})

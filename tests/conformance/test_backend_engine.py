@@ -38,7 +38,7 @@ def test_every_listed_exception_is_a_case():
 def test_exceptions_are_few():
     node = [case for case in CASES if case.suite == "node"]
     passing = [case for case in node if case.name not in NOT_PASSING]
-    assert len(node) == 2228 and len(passing) >= 2199
+    assert len(node) == 2228 and len(passing) >= 2204
     assert sum(case.fits_protocol for case in node) == 2035
-    assert sum(case.fits_protocol for case in passing) >= 2006
+    assert sum(case.fits_protocol for case in passing) >= 2011
     assert sum(not name.startswith("node/") for name in NOT_PASSING) <= 2

@@ -31,7 +31,7 @@ def test_case_passes(server, case):
 def test_listed_exception_is_still_refused(server, case):
     report = server.upload("refused", case.path.read_bytes()).report
     refusal = str(report.findings)
-    if report.verdict != "rejected":  # Dropout learns of training from an input.
+    if report.verdict != "rejected":  # Dropout and ImageDecoder learn the cause from an input.
         with pytest.raises(InferenceServerException) as error:
             server.infer("refused", case.data_sets()[0][0])
         refusal = str(error.value)

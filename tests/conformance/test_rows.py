@@ -20,9 +20,9 @@ MOST_CASES = 5
 MOST_ELEMENTS = 5000
 # These mix rows by nature, have none in ONNX's cases, or make no claim.
 UNPROVED = """AffineGrid Bernoulli BlackmanWindow Constant ConstantOfShape DeformConv
-    DequantizePacked DynamicQuantizeLinear EyeLike HammingWindow HannWindow If LinearAttention
-    Loop MaxUnpool MelWeightMatrix NegativeLogLikelihoodLoss NonMaxSuppression NonZero
-    OptionalGetElement OptionalHasElement Range RoiAlign Scan ScatterND Shape Size
+    DequantizePacked DynamicQuantizeLinear EyeLike HammingWindow HannWindow If ImageDecoder
+    LinearAttention Loop MaxUnpool MelWeightMatrix NegativeLogLikelihoodLoss NonMaxSuppression
+    NonZero OptionalGetElement OptionalHasElement Range RoiAlign Scan ScatterND Shape Size
     SoftmaxCrossEntropyLoss StringNormalizer StringSplit Tile Unique""".split()  # noqa: SIM905
 
 
