@@ -48,6 +48,7 @@ if(ONNXD_BUILD_SERVER)
 endif()
 
 add_subdirectory(fuzz)
+include(support/image_binding.cmake)
 
 # The engine for the tests that are written in Python.
 add_library(onnxd_test_engine MODULE support/engine_binding.cc)
