@@ -13,6 +13,8 @@
 #include "engine/kernels/conv/filter.h"
 #include "engine/kernels/conv/filter_panels.h"
 #include "engine/kernels/gemm/gemm.h"
+#include "engine/kernels/gemm/packing.h"
+#include "engine/weights/packing_scope.h"
 #include "engine/weights/shared_weights.h"
 
 namespace onnxd::simd {
@@ -71,8 +73,8 @@ int64_t Repeat(int64_t* offsets, int64_t count, int64_t repeats, int64_t step) {
 
 class DirectFilter final : public Filter {
  public:
-  DirectFilter(const ConvWeights& weights, SharedWeights packed)
-      : weights_(weights), packed_(std::move(packed)) {}
+  DirectFilter(const ConvWeights& weights, WeightFormat format, SharedWeights packed)
+      : weights_(weights), format_(format), packed_(std::move(packed)) {}
 
   int64_t ScratchBytes(const ConvShape& shape, int workers) const override {
     const int64_t lines = BandLines(shape, workers);
@@ -139,7 +141,7 @@ class DirectFilter final : public Filter {
         .rows = shape.out_pixels(),
         .a = operands.in,
         .a_stride = weights_.in_channels(),
-        .b = {packed_.data<float>(), depth, weights_.outputs, depth * PanelWidth()},
+        .b = {packed_.data<float>(), depth, weights_.outputs, depth * format_.RowFloats(), format_},
         .c = operands.out,
         .c_stride = weights_.out_channels(),
         .epilogue = {1, operands.bias, operands.residual, weights_.out_channels(),
@@ -199,7 +201,7 @@ class DirectFilter final : public Filter {
   // cache.
   void RunGroups(const GemmArgs& args, Parallel& parallel) const {
     const int64_t block = 16 * TileRows();
-    const int64_t group_floats = PackedSize(args.b.k, args.b.columns);
+    const int64_t group_floats = PackedSize(args.b.k, args.b.columns, format_);
     const int64_t work = std::min(block, args.rows) * group_floats + 1;
     const int64_t tasks = CeilDiv(args.rows, block) * weights_.groups;
     ForShares(parallel, tasks, (1 << 17) / work, [&](int64_t begin, int64_t end, int) {
@@ -222,6 +224,7 @@ class DirectFilter final : public Filter {
 
   // Only the dimensions are used, not the data.
   ConvWeights weights_;
+  WeightFormat format_;
   SharedWeights packed_;
 };
 
@@ -230,22 +233,24 @@ class DirectFilter final : public Filter {
 FilterOr PackDirect(const ConvWeights& weights) {
   const int64_t width = PanelWidth();
   const int64_t depth = weights.inputs * weights.taps;
-  const int64_t group_floats = PackedSize(depth, weights.outputs);
+  const WeightFormat format =
+      ChooseFormat({weights.data, static_cast<size_t>(weights.out_channels() * depth)},
+                   weights.outputs * depth, PackingScope::Threads());
+  const int64_t tap_floats = weights.inputs * format.RowFloats();
+  const int64_t group_floats = PackedSize(depth, weights.outputs, format);
   ASSIGN_OR_RETURN(const Buffer packed,
                    Buffer::Allocate(weights.groups * group_floats * sizeof(float)));
   const auto reorder = [&](int64_t group, int64_t first, const float* panel) {
     float* const group_start = packed.data<float>() + group * group_floats;
-    if (first == 0) ZeroPackedTail(depth, weights.outputs, group_start);
+    if (first == 0) ZeroPackedTail(depth, weights.outputs, group_start, format);
     // In the weights K runs over channels and then taps; in a window, over taps and then channels.
-    float* to = group_start + first * depth;
-    for (int64_t tap = 0; tap < weights.taps; ++tap) {
-      for (int64_t channel = 0; channel < weights.inputs; ++channel) {
-        to = std::copy_n(panel + (channel * weights.taps + tap) * width, width, to);
-      }
+    float* to = group_start + first / width * weights.taps * tap_floats;
+    for (int64_t tap = 0; tap < weights.taps; ++tap, to += tap_floats) {
+      StorePanelRows(panel + tap * width, weights.taps * width, weights.inputs, format.type, to);
     }
   };
   RETURN_IF_ERROR(ForEachFilterPanel(weights, reorder));
-  return std::make_shared<DirectFilter>(weights, ShareWeights(packed));
+  return std::make_shared<DirectFilter>(weights, format, ShareWeights(packed));
 }
 
 }  // namespace onnxd::simd

@@ -9,7 +9,9 @@
 #include "engine/kernels/common/cache_size.h"
 #include "engine/kernels/common/tasks.h"
 #include "engine/kernels/gemm/gemm_tile.h"
+#include "engine/kernels/gemm/packing.h"
 #include "engine/kernels/gemm/partition.h"
+#include "engine/kernels/gemm/skip_zeros.h"
 #include "engine/weights/packing_scope.h"
 
 namespace onnxd::simd {
@@ -37,7 +39,10 @@ GemmArgs SliceOfK(const GemmArgs& args, int64_t first, int64_t count) {
     const int64_t length = args.b.k / std::ssize(args.segments);
     slice.segments = args.segments.subspan(first / length, count / length);
   }
-  if (first + count < args.b.k) slice.epilogue.activation = Activation();
+  if (first + count < args.b.k) {
+    slice.epilogue.activation = Activation();
+    slice.next_b = args.b.Rows(first + count, 0).data;
+  }
   if (first > 0) {
     slice.epilogue.bias = nullptr;
     slice.epilogue.residual = args.c;
@@ -51,14 +56,90 @@ int64_t UnitOfK(const GemmArgs& args) {
   return args.segments.size() <= 1 ? 16 : args.b.k / std::ssize(args.segments);
 }
 
-// Runs a block in slices of about `max_k` steps of K.
-void MultiplyInSlices(const GemmArgs& args, int64_t max_k) {
+using BlockKernel = void (*)(const GemmArgs&);
+
+// The longest slice of K for more than one tile of rows: two panels take a quarter of the cache.
+int64_t MaxSliceOfK() { return std::min(CacheFloats() / 8, kMaxPanelFloats) / PanelWidth(); }
+
+// Runs a block in slices of at most `max_k` steps of K. A longer segment is sliced in turn.
+void MultiplyInSlices(const GemmArgs& args, int64_t max_k, BlockKernel kernel) {
   const int64_t k = args.b.k;
-  if (k <= max_k) return MultiplyBlock({args, false});
-  const int64_t step = EvenStep(k, max_k, UnitOfK(args));
+  if (k <= max_k) return kernel(args);
+  const int64_t unit = UnitOfK(args);
+  const int64_t step = EvenStep(k, max_k / unit * unit, unit);
   for (int64_t first = 0; first < k; first += step) {
-    MultiplyBlock({SliceOfK(args, first, std::min(step, k - first)), false});
+    MultiplyInSlices(SliceOfK(args, first, std::min(step, k - first)), max_k, kernel);
   }
+}
+
+// Runs blocks of at most `max_rows` rows, each of which takes up to half the cache for A.
+void MultiplyInBlocks(const GemmArgs& args, int64_t max_rows, BlockKernel kernel) {
+  const int64_t max_k = MaxSliceOfK();
+  const int64_t tile_rows = TileRows();
+  const int64_t cached_rows = CacheFloats() / 2 / std::clamp<int64_t>(args.b.k, 1, max_k);
+  const int64_t most = std::min(cached_rows, max_rows) / tile_rows * tile_rows;
+  const int64_t step = EvenStep(args.rows, most, tile_rows);
+  for (int64_t row = 0; row < args.rows; row += step) {
+    MultiplyInSlices(args.Rows(row, std::min(step, args.rows - row)), max_k, kernel);
+  }
+}
+
+// `args.segments` must not be empty.
+void MultiplyDense(const GemmArgs& args) {
+  const int64_t tile_rows = TileRows();
+  if (args.rows <= tile_rows) return MultiplyPanelByPanel(args);
+  const int64_t cache = CacheFloats();
+  const int64_t b_floats = args.b.k * args.b.columns;
+  const bool b_stays_in_l1 = b_floats <= 4 << 10;
+  const bool b_stays_in_l2 = b_floats <= (args.rows > 16 * tile_rows ? cache / 2 : cache / 8);
+  // Going row by row prefetches A and not B, so it pays only if A is much the larger. With one
+  // panel the order is the same either way, and one call can take all the tiles.
+  const bool by_rows = (b_stays_in_l1 || (b_stays_in_l2 && args.rows >= 4 * args.b.columns)) &&
+                       args.b.columns > PanelWidth() && args.b.format.type == WeightType::kFloat32;
+  MultiplyInBlocks(args, kMaxBlockRows, by_rows ? MultiplyRowByRow : MultiplyPanelByPanel);
+}
+
+PackedB PackInFormat(const MatrixB& b, WeightFormat format, float* memory, Parallel& parallel) {
+  const int64_t width = PanelWidth();
+  const int64_t panel_stride = b.k * format.RowFloats();
+  const int64_t panel_floats = std::max<int64_t>(b.k * width, 1);
+  const int64_t step = CeilDiv(kMaxUncheckedFloats, panel_floats);
+  const auto pack = [&](int64_t begin, int64_t end, int) {
+    for (int64_t panel = begin; panel < end; panel += step) {
+      if (panel > begin && parallel.Interrupted()) return;
+      MatrixB part = b;
+      part.data += panel * width * b.column_stride;
+      part.columns = std::min(std::min(panel + step, end) * width, b.columns) - panel * width;
+      PackPanels(part, format.type, memory + panel * panel_stride);
+    }
+  };
+  parallel.ForRanges(CeilDiv(b.columns, width), CeilDiv(1 << 14, panel_floats), pack);
+  return {memory, b.k, b.columns, panel_stride, format};
+}
+
+WeightFormat FormatOf(const MatrixB& b, Parallel& parallel) {
+  const bool contiguous = (b.column_stride == 1 && b.k_stride == b.columns) ||
+                          (b.k_stride == 1 && b.column_stride == b.k);
+  if (!contiguous) return {};
+  const int64_t size = b.k * b.columns;
+  return ChooseFormat({b.data, static_cast<size_t>(size)}, size, parallel);
+}
+
+// The kernel that skips zeros needs whole groups of panels, and enough rows to repay loading each
+// group. The threads get such blocks if that leaves their shares even.
+GemmPartition PartitionOf(const GemmArgs& args, int workers) {
+  constexpr int64_t kLeastSparseRows = 48;
+  GemmPartition::Sizes sizes = {args.rows,  args.b.k,     args.b.columns,
+                                TileRows(), PanelWidth(), CacheFloats()};
+  if (workers == 1 || !PaysToSkipZeros(args)) return {sizes, workers};
+  const int64_t groups = CeilDiv(sizes.columns, kSparsePanels * sizes.panel_width);
+  if (groups % workers == 0 || groups >= 4 * workers) sizes.panel_width *= kSparsePanels;
+  GemmPartition partition(sizes, workers);
+  if (partition.by_rows) {
+    const int64_t least = std::min(kLeastSparseRows / sizes.tile_rows, partition.items() / workers);
+    partition.grain = std::max(partition.grain, least);
+  }
+  return partition;
 }
 
 // Runs on the calling thread, and halves a large GEMM until the parts are short enough to check for
@@ -90,44 +171,34 @@ void GemmInterruptibly(const GemmArgs& args, const Parallel& parallel) {
 
 }  // namespace
 
-int64_t PackedSize(int64_t k, int64_t columns) {
-  return RoundUp(k * RoundUp(columns, PanelWidth()), kAlignment / sizeof(float));
+int64_t PackedSize(int64_t k, int64_t columns, WeightFormat format) {
+  const int64_t floats = k * CeilDiv(columns, PanelWidth()) * format.RowFloats();
+  return RoundUp(floats, kAlignment / sizeof(float));
 }
 
-void ZeroPackedTail(int64_t k, int64_t columns, float* memory) {
-  std::fill(memory + k * RoundUp(columns, PanelWidth()), memory + PackedSize(k, columns), 0.0f);
+void ZeroPackedTail(int64_t k, int64_t columns, float* memory, WeightFormat format) {
+  const int64_t floats = k * CeilDiv(columns, PanelWidth()) * format.RowFloats();
+  std::fill(memory + floats, memory + PackedSize(k, columns, format), 0.0f);
 }
 
 PackedB PackB(const MatrixB& b, float* memory) {
-  PackPanels(b, memory);
+  PackPanels(b, WeightType::kFloat32, memory);
   return {memory, b.k, b.columns, b.k * PanelWidth()};
 }
 
 PackedB PackB(const MatrixB& b, float* memory, Parallel& parallel) {
-  const int64_t width = PanelWidth();
-  const int64_t panel_floats = std::max<int64_t>(b.k * width, 1);
-  const int64_t step = CeilDiv(kMaxUncheckedFloats, panel_floats);
-  const auto pack = [&](int64_t begin, int64_t end, int) {
-    for (int64_t panel = begin; panel < end; panel += step) {
-      if (panel > begin && parallel.Interrupted()) return;
-      MatrixB part = b;
-      part.data += panel * width * b.column_stride;
-      part.columns = std::min(std::min(panel + step, end) * width, b.columns) - panel * width;
-      PackPanels(part, memory + panel * width * b.k);
-    }
-  };
-  parallel.ForRanges(CeilDiv(b.columns, width), CeilDiv(1 << 14, panel_floats), pack);
-  return {memory, b.k, b.columns, b.k * width};
+  return PackInFormat(b, {}, memory, parallel);
 }
 
 absl::StatusOr<PackedWeights> PackedWeights::Pack(const MatrixB& b) {
   const auto pack = [&]() -> absl::StatusOr<PackedWeights> {
-    const int64_t floats = PackedSize(b.k, b.columns);
+    const WeightFormat format = FormatOf(b, PackingScope::Threads());
+    const int64_t floats = PackedSize(b.k, b.columns, format);
     ASSIGN_OR_RETURN(const Buffer buffer, Buffer::Allocate(floats * sizeof(float)));
     auto* const data = buffer.data<float>();
-    PackedWeights packed = {PackB(b, data, PackingScope::Threads())};
+    PackedWeights packed = {PackInFormat(b, format, data, PackingScope::Threads())};
     RETURN_IF_ERROR(PackingScope::CheckInterrupt());
-    ZeroPackedTail(b.k, b.columns, data);
+    ZeroPackedTail(b.k, b.columns, data, format);
     packed.memory = ShareWeights(buffer);
     packed.data = packed.memory.data<float>();
     return packed;
@@ -163,33 +234,16 @@ void Gemm(const GemmArgs& args) {
   static constexpr int64_t kWholeRow[] = {0};
   GemmArgs whole = args;
   if (whole.segments.empty()) whole.segments = kWholeRow;
-
-  const int64_t cache = CacheFloats();
-  const int64_t k = std::max<int64_t>(args.b.k, 1);
-  const int64_t tile_rows = TileRows();
-  if (args.rows <= tile_rows) return MultiplyBlock({whole, false});
-  if (k * args.b.columns <= (args.rows > 16 * tile_rows ? cache / 2 : cache / 8)) {
-    const int64_t step = EvenStep(args.rows, kMaxBlockRows, tile_rows);
-    // With one panel the order is the same either way, and one call can take all the tiles.
-    const bool has_panels = args.b.columns > PanelWidth();
-    for (int64_t row = 0; row < args.rows; row += step) {
-      MultiplyBlock({whole.Rows(row, std::min(step, args.rows - row)), has_panels});
-    }
-    return;
-  }
-  // A block of A takes up to half the cache, and two panels of B a quarter.
-  const int64_t max_k = std::min(k, cache / 8 / PanelWidth());
-  const int64_t step = EvenStep(args.rows, std::min(cache / 2 / max_k, kMaxBlockRows), tile_rows);
-  for (int64_t row = 0; row < args.rows; row += step) {
-    MultiplyInSlices(whole.Rows(row, std::min(step, args.rows - row)), max_k);
-  }
+  if (!PaysToSkipZeros(whole)) return MultiplyDense(whole);
+  const int64_t rest = args.b.columns % (kSparsePanels * PanelWidth());
+  const int64_t grouped = args.b.columns - rest;
+  MultiplyInBlocks(whole.Columns(0, grouped), kMaxSparseRows, MultiplySkippingZeros);
+  if (rest > 0) MultiplyDense(whole.Columns(grouped, rest));
 }
 
 void Gemm(const GemmArgs& args, Parallel& parallel) {
   if (!IsWorthSplitting(args.rows, args.b.k, args.b.columns)) return Gemm(args);
-  const GemmPartition partition(
-      {args.rows, args.b.k, args.b.columns, TileRows(), PanelWidth(), CacheFloats()},
-      parallel.workers());
+  const GemmPartition partition = PartitionOf(args, parallel.workers());
   // Each range may be too short to check for interruption itself, even though the whole GEMM is
   // long.
   const bool is_long = static_cast<double>(args.rows) * args.b.columns * args.b.k > 1 << 26;

@@ -29,28 +29,42 @@ struct MatrixB {
   int64_t column_stride;
 };
 
-// B in panels, each [K, PanelWidth()], the last one padded with zeros. A non-owning view.
+// How packed weights are stored. The arithmetic is always float32.
+enum class WeightType : uint8_t { kFloat32, kBFloat16, kFloat16 };
+
+struct WeightFormat {
+  // The size of one row of a panel, counted in floats.
+  int64_t RowFloats() const { return PanelWidth() / (type == WeightType::kFloat32 ? 1 : 2); }
+
+  WeightType type = WeightType::kFloat32;
+  // True if every weight is known to be finite, so that the zeros of A may be skipped.
+  bool finite = false;
+};
+
+// B in panels, each [K, PanelWidth()], the last one padded with zeros. A non-owning view. With a
+// 16-bit type, each float of `data` holds the bits of two weights.
 struct PackedB {
   // `first` must be a multiple of PanelWidth().
   PackedB Columns(int64_t first, int64_t count) const {
-    return {data + first / PanelWidth() * panel_stride, k, count, panel_stride};
+    return {data + first / PanelWidth() * panel_stride, k, count, panel_stride, format};
   }
   PackedB Rows(int64_t first, int64_t count) const {
-    return {data + first * PanelWidth(), count, columns, panel_stride};
+    return {data + first * format.RowFloats(), count, columns, panel_stride, format};
   }
 
   const float* data = nullptr;
   int64_t k = 0;
   int64_t columns = 0;
   int64_t panel_stride = 0;
+  WeightFormat format = {};
 };
 
 // The number of floats that PackB writes, rounded up so that what follows them stays aligned.
-int64_t PackedSize(int64_t k, int64_t columns);
+int64_t PackedSize(int64_t k, int64_t columns, WeightFormat format = {});
 
 // Zeroes the alignment padding that PackedSize adds. PackB leaves it unwritten, and ShareWeights
 // would compare it.
-void ZeroPackedTail(int64_t k, int64_t columns, float* memory);
+void ZeroPackedTail(int64_t k, int64_t columns, float* memory, WeightFormat format = {});
 
 // `memory` has PackedSize floats, and is best aligned to kAlignment.
 PackedB PackB(const MatrixB& b, float* memory);
@@ -58,7 +72,7 @@ PackedB PackB(const MatrixB& b, float* memory);
 PackedB PackB(const MatrixB& b, float* memory, Parallel& parallel);
 
 // A packed constant B that owns its memory. Copies share that memory, as do all equal matrices
-// packed during a load.
+// packed during a load. A large matrix is stored in 16 bits if that changes none of its values.
 struct PackedWeights : PackedB {
   static absl::StatusOr<PackedWeights> Pack(const MatrixB& b);
 
@@ -101,7 +115,8 @@ struct GemmArgs {
   GemmArgs Columns(int64_t first, int64_t count) const;
 };
 
-// Runs on the calling thread, for use inside a task. Neither overload needs scratch memory.
+// Runs on the calling thread, for use inside a task. Neither overload needs scratch memory, but
+// each may use 270 KiB of stack.
 void Gemm(const GemmArgs& args);
 // Small GEMMs stay on the calling thread. Large ones stop early once the run is interrupted.
 void Gemm(const GemmArgs& args, Parallel& parallel);

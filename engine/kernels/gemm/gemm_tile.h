@@ -1,4 +1,4 @@
-// The part of the GEMM that is compiled for each SIMD target. For gemm.cc alone.
+// The dense GEMM kernels, which are compiled for each SIMD target. For gemm.cc alone.
 #pragma once
 
 #include <cstdint>
@@ -8,18 +8,15 @@
 namespace onnxd::simd {
 
 inline constexpr int64_t kMaxBlockRows = 384;
+// The limit on K times PanelWidth() in a block of more than TileRows() rows.
+inline constexpr int64_t kMaxPanelFloats = 32 << 10;
 
-// A cache-sized block of the GEMM. `args.segments` must not be empty.
-struct GemmBlock {
-  const GemmArgs& args;
-  // The loop order. True, for many rows or a small B: each row tile of A is multiplied by all
-  // panels of B. False: each panel is multiplied by all rows, while the next panel is prefetched.
-  bool rows_outermost;
-};
+// Each of these multiplies a cache-sized block of the GEMM. `args.segments` must not be empty.
 
-void MultiplyBlock(const GemmBlock& block);
-
-// Writes the panels of `b` to `memory`, one after the other.
-void PackPanels(const MatrixB& b, float* memory);
+// Multiplies each row tile of A by all panels of B, which must be float32. This order suits a small
+// B.
+void MultiplyRowByRow(const GemmArgs& args);
+// Multiplies each panel by all rows, while the next panel is prefetched.
+void MultiplyPanelByPanel(const GemmArgs& args);
 
 }  // namespace onnxd::simd

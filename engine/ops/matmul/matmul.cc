@@ -1,7 +1,9 @@
 #include "engine/ops/matmul/matmul.h"
 
 #include <algorithm>
+#include <concepts>
 
+#include "engine/kernels/gemm/float64.h"
 #include "engine/kernels/movement/transpose.h"
 #include "engine/ops/common/numbers.h"
 #include "engine/ops/common/strided_offset.h"
@@ -138,8 +140,37 @@ class GemmBatch {
     });
   }
 
-  template <typename T>
-  void RunScalar(const T* a, const T* b, T* c, Parallel& parallel) const {
+  // The plain product, without an epilogue. Each task is a block of one result.
+  void RunPlain(const double* a, const double* b, double* c, Parallel& parallel) const {
+    constexpr int64_t kBlockColumns = 256;
+    const simd::MatrixB layout = MatrixB(nullptr);
+    const double row_work = static_cast<double>(k_) * std::min(columns_, kBlockColumns);
+    const int64_t block_rows = std::min<int64_t>(96, ItemsIn(kLongWork, row_work));
+    const int64_t down = CeilDiv(rows_, block_rows);
+    const int64_t across = CeilDiv(columns_, kBlockColumns);
+    const double block_work = std::min(rows_, block_rows) * row_work;
+    ForEach(count() * down * across, block_work, parallel, [&](int64_t block, int) {
+      const int64_t index = block / across / down;
+      const int64_t row = block / across % down * block_rows;
+      const int64_t column = block % across * kBlockColumns;
+      simd::Float64GemmArgs args = {
+          .rows = std::min(block_rows, rows_ - row),
+          .k = k_,
+          .columns = std::min(kBlockColumns, columns_ - column),
+          .a = {a + OffsetOfA(index), transpose_a_ ? 1 : k_, transpose_a_ ? rows_ : 1},
+          .b = {b + OffsetOfB(index), layout.k_stride, layout.column_stride},
+          .c = c + (index * rows_ + row) * columns_ + column,
+          .c_stride = columns_};
+      if (k_ > 0) {
+        args.a.data += row * args.a.row_stride;
+        args.b.data += column * args.b.column_stride;
+      }
+      simd::Float64Gemm(args);
+    });
+  }
+
+  template <std::integral T>
+  void RunPlain(const T* a, const T* b, T* c, Parallel& parallel) const {
     const simd::MatrixB layout = MatrixB(nullptr);
     const double row_work = static_cast<double>(k_) * columns_;
     ForEach(count() * rows_, 8 * row_work, parallel, [&](int64_t line, int) {
@@ -211,12 +242,12 @@ T WeightedSum(float alpha, T a, float beta, T b) {
 }
 
 template <typename T>
-Kernel ScalarKernel(const Options& options, const GemmBatch& gemms, const NodeInfo& node) {
+Kernel PlainKernel(const Options& options, const GemmBatch& gemms, const NodeInfo& node) {
   const ValueInfo& y = node.output(0);
   const BroadcastLoop loop(y, {y, node.has_input(kBias) ? node.input(kBias) : y});
   return [&options, gemms, loop](RunContext& run) {
     T* out = run.output<T>(0);
-    gemms.RunScalar(run.input<T>(kA), run.input<T>(kB), out, run.parallel());
+    gemms.RunPlain(run.input<T>(kA), run.input<T>(kB), out, run.parallel());
     const bool adds = run.has_input(kBias) && options.beta != 0;
     if (!adds && options.alpha == 1) return absl::OkStatus();
     loop.Run({out, run.has_input(kBias) ? run.input<T>(kBias) : out}, out, run.parallel(),
@@ -319,7 +350,7 @@ Kernel MatMulOperator::Prepare(const PrepareContext& ctx) const {
   }
   return TypeList<double, int32_t, int64_t, uint64_t>::Visit(
       ctx.input(kA).dtype,
-      [&]<typename T>() { return ScalarKernel<T>(options_, GemmBatch(options_, sizes), ctx); });
+      [&]<typename T>() { return PlainKernel<T>(options_, GemmBatch(options_, sizes), ctx); });
 }
 
 absl::StatusOr<Binding> MatMulOperator::BindConstants(const NodeInfo& node) const {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "engine/kernels/conv/filter.h"
@@ -23,6 +24,10 @@ struct Case {
   int64_t pad = 1;
   bool residual = false;
   bool transposed = false;
+  // If not 0, the weights are multiples of its inverse, so that a 16-bit type holds them.
+  float weight_steps = 0;
+  // Whether most of the input is zero.
+  bool sparse = false;
 };
 
 WindowAxis AxisOf(const Case& c, int64_t size) {
@@ -64,10 +69,13 @@ void ScalarConvolve(const Case& c, const ConvShape& shape, const ConvWeights& w,
 void Check(const Case& c, absl::FunctionRef<FilterOr(const ConvWeights&)> pack) {
   const ConvShape shape = {2, {AxisOf(c, c.height), AxisOf(c, c.width)}};
   ConvWeights weights = {nullptr, c.groups, c.inputs, c.outputs, c.kernel * c.kernel};
-  const std::vector<float> values =
-      RandomFloats(weights.out_channels() * c.inputs * weights.taps, 1);
+  std::vector<float> values = RandomFloats(weights.out_channels() * c.inputs * weights.taps, 1);
+  if (c.weight_steps != 0) {
+    for (float& value : values) value = std::round(value * c.weight_steps) / c.weight_steps;
+  }
   weights.data = values.data();
-  const std::vector<float> in = RandomFloats(shape.in_pixels() * weights.in_channels(), 2);
+  std::vector<float> in = RandomFloats(shape.in_pixels() * weights.in_channels(), 2);
+  if (c.sparse) std::ranges::replace_if(in, [](float value) { return value < 0.6f; }, 0.0f);
   const std::vector<float> bias = RandomFloats(weights.out_channels(), 3);
   const std::vector<float> residual = RandomFloats(shape.out_pixels() * weights.out_channels(), 4);
   std::vector<double> expected(residual.size());
@@ -108,6 +116,9 @@ TEST(ConvTest, DirectMatchesAScalarLoop) {
            {.inputs = 40, .outputs = 2, .height = 70, .width = 120, .pad = 12, .residual = true},
            {.inputs = 500, .outputs = 17, .height = 5, .width = 5, .stride = 2, .residual = true},
            {.groups = 3, .inputs = 4, .outputs = 6, .residual = true},
+           {.inputs = 70, .outputs = 140, .stride = 2, .residual = true, .sparse = true},
+           {.inputs = 70, .outputs = 140, .stride = 2, .weight_steps = 1024, .sparse = true},
+           {.groups = 2, .inputs = 75, .outputs = 99, .height = 2, .weight_steps = 128},
        }) {
     Check(c, PackDirect);
   }

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <vector>
 
+#include "engine/kernels/gemm/float64.h"
 #include "tests/engine/kernels/kernel_testing.h"
 
 namespace onnxd::simd {
@@ -114,6 +115,48 @@ TEST(GemmTest, MatchesAScalarLoop) {
     }
     for (const int deep_variant : {0, 1, 4}) CheckGemm(70, 4500, 19, deep_variant);
     CheckGemm(420, 40, 70, 9);
+    // Every way to split rows among tiles of two panels.
+    for (int64_t rows = 25; rows <= 32; ++rows) CheckGemm(rows, 39, 229, variant++);
+  });
+}
+
+void CheckFloat64Gemm(int64_t rows, int64_t k_count, int64_t columns, int layout) {
+  // Dividing by 3 gives values that float32 does not hold.
+  const auto random = [](int64_t count, int seed) {
+    std::vector<double> values;
+    for (const float value : RandomFloats(count, seed)) values.push_back(value / 3.0);
+    return values;
+  };
+  const std::vector<double> a_values = random(rows * k_count, 1);
+  const std::vector<double> b_values = random(k_count * columns, 2);
+  const Float64Matrix a = layout % 2 == 0 ? Float64Matrix{a_values.data(), k_count, 1}
+                                          : Float64Matrix{a_values.data(), 1, rows};
+  const Float64Matrix b = layout / 2 == 0 ? Float64Matrix{b_values.data(), columns, 1}
+                                          : Float64Matrix{b_values.data(), 1, k_count};
+  const int64_t c_stride = columns + 1;
+  std::vector<double> c(rows * c_stride, 7);
+  Float64Gemm({rows, k_count, columns, a, b, c.data(), c_stride});
+  for (int64_t i = 0; i < rows * c_stride; ++i) {
+    const int64_t n = i % c_stride;
+    double expected = n < columns ? 0 : 7;
+    for (int64_t k = 0; k < k_count && n < columns; ++k) {
+      expected += a.data[i / c_stride * a.row_stride + k * a.column_stride] *
+                  b.data[k * b.row_stride + n * b.column_stride];
+    }
+    ASSERT_NEAR(c[i], expected, 1e-13)
+        << rows << "x" << k_count << "x" << columns << " layout " << layout << " element " << i;
+  }
+}
+
+TEST(Float64GemmTest, MatchesAScalarLoop) {
+  OnEveryTarget([] {
+    for (const int64_t rows : {0, 1, 2, 3, 4, 5, 6, 17}) {
+      for (const int64_t columns : {0, 1, 2, 7, 16, 43}) {
+        for (const int64_t k_count : {0, 1, 9, 141}) {
+          for (const int layout : {0, 1, 2, 3}) CheckFloat64Gemm(rows, k_count, columns, layout);
+        }
+      }
+    }
   });
 }
 

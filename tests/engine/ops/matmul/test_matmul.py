@@ -100,3 +100,23 @@ def test_a_stack_of_matmuls_is_exact_on_many_threads(sizes):
     model = engine.node_model("MatMul", {"a": a, "b": b})
     for threads in (3, 64):
         np.testing.assert_array_equal(engine.load(model, threads).run({"a": a, "b": b})[0], a @ b)
+
+
+@pytest.mark.parametrize(("trans_a", "trans_b"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+def test_a_float64_product_of_several_blocks_keeps_its_precision(trans_a, trans_b):
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(197, 150)), rng.normal(size=(150, 300))
+    operands = a.T if trans_a else a, b.T if trans_b else b
+    got = run_node("Gemm", *operands, transA=trans_a, transB=trans_b)
+    np.testing.assert_allclose(got, a @ b, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("rows", [1, 10, 100])
+@pytest.mark.parametrize("largest", [200, 2000])
+def test_integers_stay_exact_with_16_bit_weights_and_skipped_zeros(rows, largest):
+    # bfloat16 holds the integers up to 256, and float16 those up to 2048.
+    rng = np.random.default_rng(0)
+    a = np.maximum(rng.integers(-12, 8, (rows, 300)), 0)
+    b = rng.integers(-largest, largest, (300, 270))
+    got = run_node("MatMul", np.float32(a), constants={"b": np.float32(b)})
+    np.testing.assert_array_equal(got, a @ b)

@@ -1,0 +1,243 @@
+#include "engine/kernels/gemm/skip_zeros.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "engine/kernels/gemm/gemm_tile.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "engine/kernels/gemm/skip_zeros.cc"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "engine/kernels/gemm/tile-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace onnxd::simd::HWY_NAMESPACE {
+namespace {
+
+// The kernel loads one vector for each FMA, which has been measured to pay only on these targets.
+#if HWY_TARGET <= HWY_AVX2
+
+using namespace gemm;
+using enum WeightType;
+
+constexpr int kVectors = 2 * kSparsePanels;
+constexpr int64_t kColumns = kSparsePanels * kWidth;
+// One bit of a mask for each step along K.
+constexpr int64_t kMaxChunk = 64;
+
+// K is taken in chunks of this length, whose weights stay in L1 while every row passes over them.
+int64_t ChunkLength() {
+  constexpr int64_t kBytes = kMaxChunk * kColumns * sizeof(float);
+  static const bool fits = std::max<int64_t>(sysconf(_SC_LEVEL1_DCACHE_SIZE), 32 << 10) > kBytes;
+  return fits ? kMaxChunk : kMaxChunk / 2;
+}
+
+// A bit for each lane that is not zero. NaN is not zero.
+HWY_INLINE uint64_t NonZeroLanes(V values) {
+  const D d;
+  return hn::BitsFromMask(d, hn::Eq(values, hn::Zero(d))) ^ ((uint64_t{1} << kLanes) - 1);
+}
+
+HWY_INLINE uint64_t NonZeros(const float* values, int64_t count) {
+  uint64_t mask = 0;
+  if (count == kMaxChunk) {
+    ONNXD_UNROLLED for (int64_t i = 0; i < kMaxChunk; i += kLanes) {
+      mask |= NonZeroLanes(hn::LoadU(D(), values + i)) << i;
+    }
+    return mask;
+  }
+  for (int64_t i = 0; i < count; i += kLanes) {
+    mask |= NonZeroLanes(hn::LoadN(D(), values + i, count - i)) << i;
+  }
+  return mask;
+}
+
+bool Pays(const GemmArgs& args) {
+  const int64_t segments = std::max<int64_t>(std::ssize(args.segments), 1);
+  const int64_t length = args.b.k / segments;
+  if (args.b.columns < kColumns || length < kMaxChunk / 2) return false;
+  // The kernel's costs, as fractions of the dense kernel's time, are its share of non-zero values,
+  // a fixed cost for each row in each chunk, and loading the weights into L1.
+  const double chunks_per_step = static_cast<double>(CeilDiv(length, ChunkLength())) / length;
+  const double most_non_zero = 0.8 - 10 * chunks_per_step - 4.0 / args.rows;
+  if (most_non_zero <= 0) return false;
+
+  // Multiples of two irrational fractions spread the samples evenly over rows and K.
+  constexpr int kSamples = 32;
+  int64_t non_zero = 0;
+  for (int i = 1; i <= kSamples; ++i) {
+    const int64_t row = args.rows * (i * 773 % 1024) / 1024;
+    const int64_t along = i * 583 % 1024 * segments;
+    const int64_t segment = args.segments.empty() ? 0 : args.segments[along / 1024];
+    const float* values = RowOfA(args, row) + segment + (length - kLanes) * (along % 1024) / 1024;
+    non_zero += std::popcount(NonZeroLanes(hn::LoadU(D(), values)));
+    // Dense data is known at once.
+    if (i == 3 && non_zero == 3 * kLanes) return false;
+  }
+  return non_zero < most_non_zero * (kSamples * kLanes);
+}
+
+// A range of K, for one group of panels.
+struct Chunk {
+  // The offset of its values from the start of a row of A, and their number.
+  int64_t offset;
+  int64_t length;
+  // float32 weights.
+  const float* b;
+  int64_t panel_stride;
+  // The sums that a row starts from. With a stride of 0, all rows start alike.
+  const float* start;
+  int64_t start_stride;
+  // The next chunk's weights, of which each row prefetches `fetch_lines` cache lines a panel.
+  const float* fetch;
+  int64_t fetch_lines;
+};
+
+// Adds the chunk's terms to each row's sums, and passes those to `done`.
+template <typename Done>
+HWY_INLINE void MultiplyChunk(const GemmArgs& args, const Chunk& chunk, Done done) {
+  const D d;
+  const float* fetch = chunk.fetch;
+  // Each mask is made a row ahead, so that the end of a row's loop is known early.
+  const float* next_row = RowOfA(args, 0) + chunk.offset;
+  uint64_t next_mask = NonZeros(next_row, chunk.length);
+  for (int64_t r = 0; r < args.rows; ++r) {
+    const float* row =
+        std::exchange(next_row, RowOfA(args, std::min(r + 1, args.rows - 1)) + chunk.offset);
+    uint64_t mask = std::exchange(next_mask, NonZeros(next_row, chunk.length));
+    const float* later_row = RowOfA(args, std::min(r + 3, args.rows - 1)) + chunk.offset;
+    ONNXD_UNROLLED for (int64_t i = 0; i < kMaxChunk; i += kAlignment / sizeof(float)) {
+      __builtin_prefetch(later_row + i);
+    }
+    for (int64_t line = 0; line < chunk.fetch_lines; ++line, fetch += kAlignment / sizeof(float)) {
+      ONNXD_UNROLLED for (int panel = 0; panel < kSparsePanels; ++panel) {
+        __builtin_prefetch(fetch + panel * args.b.panel_stride, 0, 2);
+      }
+    }
+    V sums[1][kVectors];
+    const float* start = chunk.start + r * chunk.start_stride;
+    ForEach(sums, [&](V& sum, int, int v) HWY_ATTR { sum = hn::LoadU(d, start + v * kLanes); });
+    for (; mask != 0; mask &= mask - 1) {
+      const uint64_t k = hwy::Num0BitsBelowLS1Bit_Nonzero64(mask);
+      const V a = hn::Set(d, row[k]);
+      const float* b = chunk.b + k * kWidth;
+      ForEach(sums, [&](V& sum, int, int v) HWY_ATTR {
+        sum = hn::MulAdd(a, hn::LoadU(d, b + v / 2 * chunk.panel_stride + v % 2 * kLanes), sum);
+      });
+    }
+    done(r, sums);
+  }
+}
+
+HWY_NOINLINE void MultiplyAndKeep(const GemmArgs& args, const Chunk chunk, float* partial) {
+  MultiplyChunk(args, chunk, [partial](int64_t r, V(&sums)[1][kVectors]) HWY_ATTR {
+    ForEach(sums, [&](V& sum, int, int v)
+                      HWY_ATTR { hn::Store(sum, D(), partial + r * kColumns + v * kLanes); });
+  });
+}
+
+HWY_NOINLINE void MultiplyAndFinish(const GemmArgs& args, const Chunk chunk, TileOutput out) {
+  MultiplyChunk(args, chunk, [&out](int64_t, V(&sums)[1][kVectors]) HWY_ATTR {
+    if (out.epilogue.residual != nullptr) {
+      const float* below = out.epilogue.residual + 2 * out.epilogue.residual_stride;
+      ONNXD_UNROLLED for (int64_t i = 0; i < kColumns; i += kAlignment / sizeof(float)) {
+        __builtin_prefetch(below + i);
+      }
+    }
+    Finish(sums, out);
+    out.Advance(1, 0);
+  });
+}
+
+// Makes `chunk` read a float32 copy of its 16-bit weights, which is written to `memory`.
+template <WeightType kType>
+void Upcast(Chunk& chunk, float* memory) {
+  for (int64_t panel = 0; panel < kSparsePanels; ++panel) {
+    for (int64_t k = 0; k < chunk.length; ++k) {
+      V left;
+      V right;
+      LoadPanelRow<kType>(chunk.b + panel * chunk.panel_stride + k * RowFloats(kType), left, right);
+      StorePanelRow<kFloat32>(left, right, memory + (panel * chunk.length + k) * kWidth);
+    }
+  }
+  chunk.b = memory;
+  chunk.panel_stride = chunk.length * kWidth;
+}
+
+void Multiply(const GemmArgs& args) {
+  // C cannot hold the partial sums, since it may be the residual too.
+  HWY_ALIGN float partial[kMaxSparseRows * kColumns];
+  HWY_ALIGN float upcast[kMaxChunk * kColumns];
+  const WeightType type = args.b.format.type;
+  const int64_t length = args.b.k / std::ssize(args.segments);
+  const int64_t step = ChunkLength();
+  const int64_t fetch_lines =
+      CeilDiv(step * RowFloats(type) * sizeof(float), args.rows * kAlignment);
+  TileOutput out(args);
+  for (int64_t column = 0; column < args.b.columns; column += kColumns, out.Advance(0, kColumns)) {
+    const float* panels = args.b.data + column / kWidth * args.b.panel_stride;
+    const bool is_last = column + kColumns == args.b.columns;
+    const float* next_panels = is_last && args.next_b != nullptr
+                                   ? args.next_b
+                                   : panels + kSparsePanels * args.b.panel_stride;
+    int64_t k = 0;
+    for (const int64_t segment : args.segments) {
+      for (int64_t first = 0; first < length; first += step) {
+        Chunk chunk = {.offset = segment + first,
+                       .length = std::min(step, length - first),
+                       .b = panels + k * RowFloats(type),
+                       .panel_stride = args.b.panel_stride,
+                       .start = partial,
+                       .start_stride = kColumns,
+                       .fetch = next_panels,
+                       .fetch_lines = fetch_lines};
+        if (k == 0) {
+          chunk.start = out.StartsFromBias() ? out.epilogue.bias : kZeros;
+          chunk.start_stride = 0;
+        }
+        if (type == kBFloat16) Upcast<kBFloat16>(chunk, upcast);
+        if (type == kFloat16) Upcast<kFloat16>(chunk, upcast);
+        k += chunk.length;
+        if (k == args.b.k) {
+          MultiplyAndFinish(args, chunk, out);
+        } else {
+          chunk.fetch = panels + k * RowFloats(type);
+          MultiplyAndKeep(args, chunk, partial);
+        }
+      }
+    }
+    SweepActivation(args, 0, args.rows, column, kColumns);
+  }
+}
+
+#else
+
+bool Pays(const GemmArgs& /*args*/) { return false; }
+void Multiply(const GemmArgs& args) { MultiplyPanelByPanel(args); }
+
+#endif
+
+}  // namespace
+}  // namespace onnxd::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace onnxd::simd {
+
+HWY_EXPORT(Pays);
+HWY_EXPORT(Multiply);
+
+bool PaysToSkipZeros(const GemmArgs& args) {
+  // Zero times NaN or infinity is NaN, so only finite weights can be left out.
+  return args.b.format.finite && args.rows > TileRows() && HWY_DYNAMIC_DISPATCH(Pays)(args);
+}
+
+void MultiplySkippingZeros(const GemmArgs& args) { HWY_DYNAMIC_DISPATCH(Multiply)(args); }
+
+}  // namespace onnxd::simd
+#endif

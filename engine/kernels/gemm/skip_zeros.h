@@ -1,0 +1,22 @@
+// A GEMM kernel that skips the zeros of A, such as the half of its values that a ReLU leaves. With
+// finite weights its results equal the dense kernels', apart from the sign of a zero.
+#pragma once
+
+#include <cstdint>
+
+#include "engine/kernels/gemm/gemm.h"
+
+namespace onnxd::simd {
+
+// The kernel multiplies one row of A at a time by this many panels.
+inline constexpr int64_t kSparsePanels = 4;
+inline constexpr int64_t kMaxSparseRows = 256;
+
+// Whether skipping is valid and should be faster, judged from the sizes and a sample of A.
+bool PaysToSkipZeros(const GemmArgs& args);
+
+// Multiplies a block of at most kMaxSparseRows rows, whose columns are whole groups of
+// kSparsePanels panels. Neither K nor `args.segments` may be empty.
+void MultiplySkippingZeros(const GemmArgs& args);
+
+}  // namespace onnxd::simd
