@@ -195,4 +195,30 @@ void FitConfigToGraph(const ModelSummary& graph, ServingConfig& config, FileFind
   ListFitter("output", graph.outputs, config, findings).Fit(config.outputs);
 }
 
+void CheckColumns(const ServingConfig& config, std::vector<Finding>& findings) {
+  const int64_t count = std::ssize(config.settings.columns);
+  if (count == 0) return;
+  const auto refuse = [&](std::string_view mismatch, std::string_view advice) {
+    FileFindings(kTaskSettingsFile, findings)
+        .Error("config-mismatch", absl::StrCat("\"columns\" ", mismatch), advice);
+  };
+  const int64_t required = std::ranges::count(config.inputs, false, &TensorConfig::optional);
+  if (required != 1) {
+    return refuse(absl::StrCat("is for one [N,F] input, but the model has ", required, " inputs"),
+                  "Remove it: columns are matched with the inputs by name");
+  }
+  const TensorConfig& input = *std::ranges::find(config.inputs, false, &TensorConfig::optional);
+  if (input.any_rank) return;
+  Shape shape = input.reshape.value_or(input.dims);
+  if (config.max_batch_size > 0) shape.insert(shape.begin(), kUnknown);
+  const std::string found = absl::StrCat("input ", Quoted(input.name), " is ", ShapeString(shape));
+  if (shape.size() != 2) {
+    refuse(absl::StrCat("is for an [N,F] input, but ", found), "Remove it");
+  } else if (SurelyDiffer(shape[1], count)) {
+    refuse(
+        absl::StrCat("has ", Counted(count, "name"), ", but ", found),
+        absl::StrCat("List ", Counted(shape[1], "name"), ", in the order of the input's values"));
+  }
+}
+
 }  // namespace onnxd

@@ -29,6 +29,9 @@ async def main(grpc_address: str, http_address: str) -> None:
         responses.append(await grpc.infer(request(binary)))
         responses.append(await rest.infer(url, request(binary), model_name="double"))
     answers = [response.outputs[0].as_numpy().tolist() for response in responses]
+    v1 = kserve.InferenceRESTClient(kserve.RESTConfig(protocol="v1"))
+    for body in ({"instances": [[1, 2, 3]]}, {"inputs": [{"x": [1, 2, 3]}]}):
+        answers.append((await v1.infer(url, body, model_name="double"))["predictions"])
     print(json.dumps({"probes": probes, "answers": answers}))
 
 

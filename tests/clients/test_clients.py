@@ -44,7 +44,7 @@ def test_grpcurl_needs_only_reflection(server):
 def test_kserves_clients(server):
     script = Path(__file__).with_name("kserve_calls.py")
     printed = run(KSERVE_PYTHON, script, server.grpc_address, server.http_address)
-    assert json.loads(printed) == {"probes": [True] * 6, "answers": [[[2, 4, 6]]] * 4}
+    assert json.loads(printed) == {"probes": [True] * 6, "answers": [[[2, 4, 6]]] * 6}
 
 
 def test_promtool_objects_only_to_tritons_names(server):

@@ -98,38 +98,6 @@ bool IsBinary(const InferOutput& output, const ReplyForm& form) {
   return form.binary_by_default != (std::ranges::count(form.exceptions, output.name) > 0);
 }
 
-// An upper bound for the text as a JSON string, with its quotes and a comma.
-int64_t MaxJsonBytes(std::string_view text) {
-  constexpr int64_t kEscapeBytes = 6;
-  const bool is_utf8 = utf8_range::IsStructurallyValid(text);
-  const int64_t escapes = std::ranges::count_if(text, [is_utf8](char each) {
-    const auto byte = static_cast<uint8_t>(each);
-    return byte < 0x20 || byte == '"' || byte == '\\' || byte == 0x7f || byte == 0xc2 || !is_utf8;
-  });
-  return std::ssize(text) + (kEscapeBytes - 1) * escapes + 3;
-}
-
-// An upper bound for a tensor's elements as JSON text.
-int64_t MaxJsonBytes(const Tensor& tensor) {
-  int64_t bytes = 0;
-  switch (tensor.dtype()) {
-    case DType::kString:
-      for (const std::string& text : tensor.values<std::string>()) bytes += MaxJsonBytes(text);
-      return bytes;
-    case DType::kFloat16:
-    case DType::kBFloat16:
-    case DType::kFloat32:
-      return tensor.size() * sizeof("-12345678901234.0");
-    case DType::kFloat64:
-      return tensor.size() * sizeof("-12345678901234567890123.0");
-    case DType::kBool:
-      return tensor.size() * sizeof("false");
-    default:
-      // Each byte of an integer gives under 2.5 digits. Add 2 for a sign and a comma.
-      return tensor.size() * (CeilDiv(5 * ElementSize(tensor.dtype()), 2) + 2);
-  }
-}
-
 int64_t MaxReplyBytes(std::string_view name, const std::vector<InferOutput>& outputs,
                       const ReplyForm& form) {
   // The keys and numbers of the reply, or of one output.
@@ -229,6 +197,36 @@ absl::Status DecodeRawBody(std::string_view body, const ServingConfig& config,
   if (!tensor.ok()) return At(absl::StrCat("input ", Quoted(input.name)), tensor.status());
   request.inputs.push_back({input.name, *std::move(tensor)});
   return absl::OkStatus();
+}
+
+int64_t MaxJsonBytes(std::string_view text) {
+  constexpr int64_t kEscapeBytes = 6;
+  const bool is_utf8 = utf8_range::IsStructurallyValid(text);
+  const int64_t escapes = std::ranges::count_if(text, [is_utf8](char each) {
+    const auto byte = static_cast<uint8_t>(each);
+    return byte < 0x20 || byte == '"' || byte == '\\' || byte == 0x7f || byte == 0xc2 || !is_utf8;
+  });
+  return std::ssize(text) + (kEscapeBytes - 1) * escapes + 3;
+}
+
+int64_t MaxJsonBytes(const Tensor& tensor) {
+  int64_t bytes = 0;
+  switch (tensor.dtype()) {
+    case DType::kString:
+      for (const std::string& text : tensor.values<std::string>()) bytes += MaxJsonBytes(text);
+      return bytes;
+    case DType::kFloat16:
+    case DType::kBFloat16:
+    case DType::kFloat32:
+      return tensor.size() * sizeof("-12345678901234.0");
+    case DType::kFloat64:
+      return tensor.size() * sizeof("-12345678901234567890123.0");
+    case DType::kBool:
+      return tensor.size() * sizeof("false");
+    default:
+      // Each byte of an integer gives under 2.5 digits. Add 2 for a sign and a comma.
+      return tensor.size() * (CeilDiv(5 * ElementSize(tensor.dtype()), 2) + 2);
+  }
 }
 
 void WriteElement(const Tensor& tensor, int64_t index, JsonWriter& json) {

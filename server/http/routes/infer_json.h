@@ -48,6 +48,11 @@ absl::StatusOr<EncodedReply> EncodeInferReply(std::string_view name, std::string
                                               const std::vector<InferOutput>& outputs,
                                               const ReplyForm& form);
 
+// An upper bound for the text as a JSON string, with its quotes and a comma.
+int64_t MaxJsonBytes(std::string_view text);
+// An upper bound for a tensor's elements as JSON text.
+int64_t MaxJsonBytes(const Tensor& tensor);
+
 // Writes one element of a tensor, whose type must be one that the protocol supports.
 void WriteElement(const Tensor& tensor, int64_t index, JsonWriter& json);
 

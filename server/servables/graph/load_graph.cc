@@ -59,6 +59,7 @@ void FitConfig(ServableSource& source, const ConfigDefaults& defaults, Report& r
     }
   }
   FitConfigToGraph(report.summary, config, findings);
+  CheckColumns(config, report.findings);
 }
 
 void Append(std::vector<Finding>& list, const std::vector<Finding>& more) {
