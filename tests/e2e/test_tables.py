@@ -201,6 +201,19 @@ def test_a_pipeline_with_inputs_of_two_types(server):
     post(server, "pipeline", "a,b,kind\n1,2,3").assert_error(400, '"kind" must be column 1')
 
 
+def test_columns_keep_the_names_that_the_exporter_changed(server):
+    names = ["length (cm)", "2nd-width"]
+    prepare = make_column_transformer(("passthrough", [0, 1]))
+    fitted = make_pipeline(prepare, LinearRegression()).fit(X[:, :2], X[:, 3])
+    types = [(name, data_types.FloatTensorType([None, 1])) for name in names]
+    model = to_onnx(fitted, initial_types=types)
+    assert not {each.name for each in model.graph.input} & set(names)
+    server.add("renamed", model)
+    for body in ([{names[1]: 3, names[0]: 5}], as_csv([names[::-1], [3, 5]])):
+        answer = predict(server, "renamed", body)["predictions"]
+        np.testing.assert_allclose(answer, fitted.predict([[5, 3]]), atol=1e-4)
+
+
 def test_instances_of_higher_rank(server):
     model = text_model("g (float[N,2,W] x) => (float[N,W,2] y) { y = Transpose<perm=[0,2,1]>(x) }")
     server.add("images", model)
@@ -402,7 +415,7 @@ def test_an_optional_input_is_not_ignored(server):
     ids=["count", "rank", "inputs"],
 )
 def test_columns_that_do_not_fit_refuse_the_model(server, model, words):
-    report = server.check(model, settings(["a", "b"]))
+    report = server.upload("misfit", model, settings(["a", "b"])).report
     (finding,) = report.findings
     assert (report.verdict, finding.code) == ("rejected", "config-mismatch")
     assert "onnxd.json" in finding.place and words in finding.message

@@ -37,7 +37,9 @@ std::string Describe(Header header) {
   return text;
 }
 
-// Finds each name's column: the one with exactly that name, or else the one whose folded name fits.
+std::string LooseName(std::string_view name) { return ExportedName(FoldedName(name)); }
+
+// Finds each name's column. Exact matches come first, and the loosest ones last.
 class NameMatcher {
  public:
   NameMatcher(Header header, const TableSchema& schema)
@@ -50,6 +52,7 @@ class NameMatcher {
   absl::StatusOr<Targets> Match() {
     RETURN_IF_ERROR(Assign([](std::string_view name) { return std::string(name); }));
     RETURN_IF_ERROR(Assign(FoldedName));
+    RETURN_IF_ERROR(Assign(LooseName));
     std::vector<std::string_view> missing;
     Targets targets;
     for (size_t i = 0; i < names_.size(); ++i) {
@@ -149,9 +152,9 @@ bool MatchesByName(Header header, const TableSchema& schema) {
   if (schema.inputs.size() > 1) {
     return std::ranges::all_of(schema.inputs, [](const auto& input) { return input.width() <= 1; });
   }
-  const std::string name = FoldedName(schema.inputs[0].name);
+  const std::string name = LooseName(schema.inputs[0].name);
   return schema.inputs[0].width() == 1 &&
-         std::ranges::any_of(header, [&](const auto& each) { return FoldedName(each) == name; });
+         std::ranges::any_of(header, [&](const auto& each) { return LooseName(each) == name; });
 }
 
 }  // namespace

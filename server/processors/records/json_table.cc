@@ -119,7 +119,9 @@ class InstanceReader {
   }
 
   absl::Status ReadColumn(std::string_view key, Json& value) {
-    const auto found = by_name_.find(key);
+    auto found = by_name_.find(key);
+    if (found == by_name_.end() && schema_.columns.empty())
+      found = by_name_.find(ExportedName(key));
     if (found == by_name_.end()) {
       if (key != schema_.inputs[0].name || !IsList(value)) return schema_.CheckIgnorable(key);
       // TensorFlow Serving's clients name the input, which holds all the setting's columns.

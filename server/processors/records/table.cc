@@ -5,6 +5,7 @@
 #include <limits>
 #include <utility>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
@@ -163,6 +164,15 @@ absl::StatusOr<Table> TableBuilder::Finish(int64_t rows) {
     table.tensors.push_back(values_[i].View(shape));
   }
   return table;
+}
+
+std::string ExportedName(std::string_view column) {
+  std::string name(!column.empty() && absl::ascii_isdigit(column.front()) ? "_" : "");
+  for (const char byte : column) {
+    const bool kept = absl::ascii_isalnum(byte) || !absl::ascii_isascii(byte) || byte == '+';
+    name += kept ? byte : '_';
+  }
+  return name;
 }
 
 std::string ColumnList(std::span<const std::string_view> names, size_t max_shown) {

@@ -76,6 +76,9 @@ class TableBuilder {
   std::vector<Tensor> values_;
 };
 
+// The name that skl2onnx gives a column's input: "size (cm)" becomes "size__cm_".
+std::string ExportedName(std::string_view column);
+
 // `the column "a"`, or `the columns "a", "b"`. Past `max_shown` names, it gives their number.
 std::string ColumnList(std::span<const std::string_view> names, size_t max_shown = SIZE_MAX);
 
