@@ -14,6 +14,7 @@
 #include <hwy/highway.h>
 
 #include "engine/kernels/attention/head-inl.h"
+#include "engine/kernels/attention/short_head-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onnxd::simd::HWY_NAMESPACE {
@@ -135,9 +136,11 @@ void AttendOnTarget(const AttentionArgs& args, std::byte* scratch, Parallel& par
 
   const int64_t parts = partition.query_parts;
   const int64_t block = partition.block_queries;
+  const bool is_short = parts == 1 && ShortHead::Suits(args);
   ForShares(parallel, partition.tasks, partition.grain,
             [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
               for (int64_t task = begin; task < end; ++task) {
+                if (is_short && ShortHead(args, task).Run()) continue;
                 const Head head(args, task / parts, workspace.Of(worker));
                 for (int64_t first = task % parts * block; first < sizes.queries;
                      first += parts * block) {

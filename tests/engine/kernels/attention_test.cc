@@ -123,6 +123,27 @@ TEST(AttentionTest, MatchesItsDefinition) {
   });
 }
 
+TEST(AttentionTest, ShortSequencesTakeEveryFormOfMask) {
+  OnEveryTarget([] {
+    for (const int64_t queries : {3, 16, 17, 33, 128}) {
+      for (const int64_t keys : {1, 7, 32, 128}) {
+        Problem problem(queries, keys);
+        std::vector<float> bias = RandomFloats(2 * queries * keys, 9);
+        problem.args.masks.push_back({.bias = {bias.data(), 0, queries * keys, keys}});
+        problem.ExpectRight(1);
+        // A mask of zeros is skipped, so one term in its last place must still be found.
+        std::ranges::fill(bias, 0.0f);
+        bias.back() = -3;
+        const std::array<bool, 128> never = {};
+        problem.args.masks.push_back({.condition = {never.data()}, .fills_when = true});
+        problem.ExpectRight(1);
+        problem.Place({.valid_keys = keys / 2});
+        problem.ExpectRight(1);
+      }
+    }
+  });
+}
+
 TEST(AttentionTest, WindowsAndPaddingHideKeys) {
   OnEveryTarget([] {
     for (const int64_t queries : {2, 150}) {
