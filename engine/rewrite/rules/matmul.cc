@@ -38,6 +38,13 @@ Pattern Linear(const Capture& matmul) {
   });
 }
 
+// A Gemm with beta 0 ignores its C. If a residual enlarged the result, the kernel would compute
+// 0 * C instead, which is NaN where C is infinite.
+bool TakesResidual(const Node& node) {
+  const auto* matmul = node.As<MatMulOperator>();
+  return matmul != nullptr && (matmul->options().beta != 0 || InputOf(node, kBias) == kNoValue);
+}
+
 // Packing a transposed B costs the same as packing a plain one.
 Rewrite FoldTranspose() {
   const Capture b("b");
@@ -175,8 +182,8 @@ Rewrite FoldBatchNorm() {
 
 void FuseMatMuls(Graph& graph, const OperatorRegistry& operators) {
   ApplyRewrites(graph, operators,
-                {FoldTranspose(), DropFlattening(), FuseResidual(IsAnyOf<MatMulOperator>),
-                 FoldScale(), FoldBatchNorm(), FuseActivation(IsAnyOf<MatMulOperator>)});
+                {FoldTranspose(), DropFlattening(), FuseResidual(TakesResidual), FoldScale(),
+                 FoldBatchNorm(), FuseActivation(IsAnyOf<MatMulOperator>)});
 }
 
 }  // namespace onnxd
