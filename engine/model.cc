@@ -12,7 +12,9 @@
 #include "engine/runtime/estimate.h"
 #include "engine/runtime/executor.h"
 #include "engine/runtime/on_demand.h"
+#include "engine/runtime/packed_run.h"
 #include "engine/runtime/request_check.h"
+#include "engine/runtime/token_budget.h"
 
 namespace onnxd {
 namespace {
@@ -54,6 +56,7 @@ ImportedModel ImportAndDescribe(const ImportSource& source, const LoadOptions& o
     std::vector<ValueSpec> fed;
     for (const ImportedModel::Feed& feed : model.feeds) fed.push_back(summary.inputs[feed.spec]);
     summary.batching = ProveSamplesIndependent(model.graph, fed, summary.outputs);
+    summary.batching.packs_tokens = IsWorthPacking(model.graph);
     EstimateCost(model.graph, summary);
     return absl::OkStatus();
   });
@@ -64,23 +67,26 @@ ImportedModel ImportAndDescribe(const ImportSource& source, const LoadOptions& o
 
 // One compiled form of a model.
 struct Variant {
+  Variant(Graph compiled, std::vector<ImportedModel::Feed> fed, bool packs_tokens)
+      : graph(std::move(compiled)), feeds(std::move(fed)), program(graph, packs_tokens) {}
+
   Graph graph;
   std::vector<ImportedModel::Feed> feeds;
   Reservation bookkeeping;
-  Program program{graph};
+  Program program;
 };
 
 absl::StatusOr<std::unique_ptr<Variant>> CompileVariant(ImportedModel& imported,
-                                                        const LoadOptions& options) {
-  auto variant = std::make_unique<Variant>();
-  variant->graph = std::move(imported.graph);
-  variant->feeds = std::move(imported.feeds);
+                                                        const LoadOptions& options,
+                                                        bool packs_tokens) {
+  Graph graph = std::move(imported.graph);
   absl::Status compiled;
   WithThreads(options, options.control, 0, [&](Parallel& parallel) {
-    compiled =
-        Compile(variant->graph, options.rewrites, options.limits, {parallel, options.control});
+    compiled = Compile(graph, options.rewrites, options.limits, {parallel, options.control});
   });
   RETURN_IF_ERROR(compiled);
+  auto variant =
+      std::make_unique<Variant>(std::move(graph), std::move(imported.feeds), packs_tokens);
   ASSIGN_OR_RETURN(variant->bookkeeping, Reservation::Make(BookkeepingBytes(variant->graph)));
   return variant;
 }
@@ -102,7 +108,7 @@ absl::StatusOr<std::shared_ptr<const Variant>> CompileOverridable(const ImportSo
     if (finding.code == "limit-memory") return absl::ResourceExhaustedError(finding.ToString());
     return Unsupported("%s", finding.ToString());
   }
-  return CompileVariant(imported, options);
+  return CompileVariant(imported, options, /*packs_tokens=*/false);
 }
 
 class LoadedModel final : public Model {
@@ -138,6 +144,15 @@ class LoadedModel final : public Model {
   absl::StatusOr<std::vector<NamedValue>> Run(std::span<const NamedValue> inputs,
                                               const RunOptions& options) const override {
     return Guarded([&] { return RunUnguarded(inputs, options); });
+  }
+
+  absl::StatusOr<std::vector<std::vector<NamedValue>>> RunTogether(
+      std::span<const std::span<const NamedValue>> requests,
+      const RunOptions& options) const override {
+    if (requests.size() < 2 || folded_->program.token_matmuls().empty()) {
+      return Model::RunTogether(requests, options);
+    }
+    return Guarded([&] { return RunTogetherUnguarded(requests, options); });
   }
 
  private:
@@ -187,24 +202,83 @@ class LoadedModel final : public Model {
       RETURN_IF_ERROR(At("overriding an initializer reads the model again", made.status()));
       variant = made->get();
     }
+    const absl::InlinedVector<Value, 4> fed = Feed(*variant, request);
+    absl::StatusOr<std::vector<Value>> results = std::vector<Value>();
+    WithThreads(options_, options.control, options.threads, [&](Parallel& parallel) {
+      results = RunAlone(*variant, request, fed, {parallel, options.control}, options.profile);
+    });
+    RETURN_IF_ERROR(results.status());
+    return Name(request, *results);
+  }
+
+  absl::StatusOr<std::vector<std::vector<NamedValue>>> RunTogetherUnguarded(
+      std::span<const std::span<const NamedValue>> given, const RunOptions& options) const {
+    // The requests differ only in their inputs, so any of them describes the outputs.
+    Request request;
+    std::vector<PackedRequest> packed;
+    for (const std::span<const NamedValue> one : given) {
+      ASSIGN_OR_RETURN(request, Match(one, options.outputs));
+      if (request.overrides) return Model::RunTogether(given, options);
+      packed.push_back({Feed(*folded_, request), Tokens(request)});
+    }
+    std::vector<std::vector<NamedValue>> named;
+    const auto run_groups = [&](const RunEnvironment& environment) -> absl::Status {
+      for (std::span<PackedRequest> left = packed; !left.empty();) {
+        const std::span<PackedRequest> group = NextGroup(left, environment.parallel.workers());
+        left = left.subspan(group.size());
+        std::vector<std::vector<Value>> results(1);
+        if (group.size() == 1) {
+          ASSIGN_OR_RETURN(results[0], RunAlone(*folded_, request, group[0].inputs, environment,
+                                                options.profile));
+        } else {
+          ASSIGN_OR_RETURN(results, RunPacked(folded_->program, group, request.wanted, environment,
+                                              options.profile));
+        }
+        for (std::vector<Value>& result : results) named.push_back(Name(request, result));
+      }
+      return absl::OkStatus();
+    };
+    absl::Status status;
+    WithThreads(options_, options.control, options.threads,
+                [&](Parallel& parallel) { status = run_groups({parallel, options.control}); });
+    RETURN_IF_ERROR(status);
+    return named;
+  }
+
+  static absl::InlinedVector<Value, 4> Feed(const Variant& variant, const Request& request) {
     absl::InlinedVector<Value, 4> fed;
-    for (const auto& [spec, fallback] : variant->feeds) {
+    for (const auto& [spec, fallback] : variant.feeds) {
       const Value* value = request.inputs[spec];
       fed.push_back(value != nullptr && !value->is_none() ? *value : Value(fallback));
     }
-    const bool may_chunk = report_.summary.batching.rows_independent && !request.overrides &&
-                           options.profile == nullptr;
-    absl::StatusOr<std::vector<Value>> results = std::vector<Value>();
-    WithThreads(options_, options.control, options.threads, [&](Parallel& parallel) {
-      const RunEnvironment environment = {parallel, options.control};
-      Program::Lease lease(variant->program, environment, request.wanted, options.profile);
-      results = may_chunk ? RunInChunks(lease, fed) : lease.Run(fed);
-    });
-    RETURN_IF_ERROR(results.status());
+    return fed;
+  }
+
+  int64_t Tokens(const Request& request) const {
+    int64_t tokens = 1;
+    for (size_t i = 0; i < inputs().size(); ++i) {
+      if (request.inputs[i] == nullptr) continue;
+      tokens = std::max(tokens, TokenCount(inputs()[i], request.inputs[i]->tensor().shape()));
+    }
+    return tokens;
+  }
+
+  absl::StatusOr<std::vector<Value>> RunAlone(const Variant& variant, const Request& request,
+                                              std::span<const Value> fed,
+                                              const RunEnvironment& environment,
+                                              Profile* profile) const {
+    const bool may_chunk =
+        report_.summary.batching.rows_independent && !request.overrides && profile == nullptr;
+    Program::Lease lease(variant.program, environment, request.wanted, profile);
+    return may_chunk ? RunInChunks(lease, fed) : lease.Run(fed);
+  }
+
+  // Takes the requested values out of `results`.
+  std::vector<NamedValue> Name(const Request& request, std::span<Value> results) const {
     std::vector<NamedValue> named;
     named.reserve(request.outputs.size());
     for (const int index : request.outputs) {
-      named.push_back({outputs()[index].name, std::move((*results)[index])});
+      named.push_back({outputs()[index].name, std::move(results[index])});
     }
     return named;
   }
@@ -227,8 +301,9 @@ LoadResult LoadSource(ImportSource source, const LoadOptions& options) {
   ImportedModel imported = ImportAndDescribe(source, options, files.get());
   LoadResult result = {.report = std::move(imported.report)};
   if (result.report.verdict() == Verdict::kRejected) return result;
-  absl::StatusOr<std::unique_ptr<Variant>> variant =
-      Guarded([&] { return CompileVariant(imported, options); });
+  absl::StatusOr<std::unique_ptr<Variant>> variant = Guarded([&] {
+    return CompileVariant(imported, options, result.report.summary.batching.packs_tokens);
+  });
   if (variant.ok()) {
     result.model = std::make_shared<LoadedModel>(std::move(source), std::move(files), options,
                                                  result.report, *std::move(variant));

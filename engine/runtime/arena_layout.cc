@@ -1,69 +1,12 @@
 #include "engine/runtime/arena_layout.h"
 
 #include <limits>
-#include <map>
 #include <numeric>
 
-#include "engine/base/memory.h"
-#include "engine/base/poison.h"
+#include "engine/runtime/arena_space.h"
 
 namespace onnxd {
 namespace {
-
-// AddressSanitizer sees an overrun only if no other operand starts where the block ends.
-constexpr int64_t kGap = kCanPoison ? kAlignment : 0;
-
-// First fit from the bottom, which keeps reusing the memory that is warm in the cache.
-class FreeList {
- public:
-  int64_t Take(int64_t bytes) {
-    // The cap keeps planning linear however fragmented a graph makes the arena.
-    constexpr int kMostHolesTried = 32;
-    auto hole = holes_.begin();
-    for (int tried = 0; hole != holes_.end() && tried < kMostHolesTried; ++hole, ++tried) {
-      const auto [offset, size] = *hole;
-      if (size < bytes) continue;
-      holes_.erase(hole);
-      if (size > bytes) holes_.emplace(offset + bytes, size - bytes);
-      return offset;
-    }
-    // Clamped against overflow: the budget refuses an arena of this size anyway.
-    const int64_t offset = std::min(top_, kBeyondMemory);
-    top_ = offset + bytes;
-    peak_ = std::max(peak_, top_);
-    return offset;
-  }
-
-  void Give(int64_t offset, int64_t bytes) {
-    if (bytes == 0) return;
-    auto after = holes_.lower_bound(offset);
-    if (after != holes_.end() && after->first == offset + bytes) {
-      bytes += after->second;
-      after = holes_.erase(after);
-    }
-    if (after != holes_.begin()) {
-      if (const auto before = std::prev(after); before->first + before->second == offset) {
-        offset = before->first;
-        bytes += before->second;
-        holes_.erase(before);
-      }
-    }
-    if (offset + bytes == top_) {
-      top_ = offset;
-    } else {
-      holes_.emplace(offset, bytes);
-    }
-  }
-
-  int64_t peak() const { return peak_; }
-
-  static constexpr int64_t kBeyondMemory = int64_t{1} << 60;
-
- private:
-  std::map<int64_t, int64_t> holes_;
-  int64_t top_ = 0;
-  int64_t peak_ = 0;
-};
 
 class Layout {
  public:
@@ -73,14 +16,29 @@ class Layout {
         last_use_(plan.infos.size(), kNever),
         block_end_(plan.infos.size(), kNever),
         returned_(plan.infos.size()),
+        packed_(plan.infos.size()),
         holds_block_(plan.infos.size()) {
     std::iota(root_.begin(), root_.end(), 0);
     for (int index = 0; index < std::ssize(plan.steps); ++index) NoteUses(index);
     for (const ValueId id : plan.outputs) {
       if (id == kNoValue) continue;
-      last_use_[id] = block_end_[root_[id]] = std::numeric_limits<int>::max();
+      last_use_[id] = block_end_[root_[id]] = kForever;
       // A small part of a large value is copied out instead.
       if (Bytes(id) == Bytes(root_[id])) returned_[root_[id]] = true;
+    }
+  }
+
+  // Marks what the shared matmuls read and write. An operand that is only part of a value is left
+  // where it is, since its rows would not be adjacent to those of other requests anyway.
+  void MarkPacked(std::span<const TokenMatMul> matmuls) {
+    for (size_t index = 0; index < matmuls.size(); ++index) {
+      if (plan_.shared_rows[index] == 0) continue;
+      const Node& node = *matmuls[index].node;
+      packed_[node.outputs[0]] = true;
+      for (int i = 0; i < std::ssize(node.inputs); ++i) {
+        const ValueId id = node.inputs[i];
+        if (matmuls[index].HasRows(i) && Bytes(id) == Bytes(root_[id])) packed_[root_[id]] = true;
+      }
     }
   }
 
@@ -88,13 +46,7 @@ class Layout {
     for (int index = 0; index < std::ssize(plan_.steps); ++index) {
       Step& step = plan_.steps[index];
       if (!step.deferred && step.kernel.view_starts.empty()) PlaceOutputs(step, index);
-      if (step.kernel.scratch_bytes != 0) {
-        const int64_t asked = step.kernel.scratch_bytes;
-        const bool sane = asked > 0 && asked < FreeList::kBeyondMemory;
-        const int64_t bytes = sane ? RoundUp(asked, kAlignment) + kGap : FreeList::kBeyondMemory;
-        step.scratch_offset = free_.Take(bytes);
-        free_.Give(step.scratch_offset, bytes);
-      }
+      step.scratch_offset = free_.TakeScratch(step.kernel.scratch_bytes);
       for (const ValueId id : step.node->inputs) Retire(id, step, index);
       for (const ValueId id : step.node->outputs) Retire(id, step, index);
     }
@@ -103,12 +55,13 @@ class Layout {
 
  private:
   static constexpr int kNever = -1;
+  static constexpr int kForever = std::numeric_limits<int>::max();
 
   int64_t Bytes(ValueId id) const {
     const ValueInfo& info = plan_.infos[id];
     return info.is_static() ? info.size() * ElementSize(info.dtype) : 0;
   }
-  int64_t BlockBytes(ValueId id) const { return RoundUp(Bytes(id), kAlignment) + kGap; }
+  int64_t BlockBytes(ValueId id) const { return ArenaSpace::BlockBytes(Bytes(id)); }
 
   void NoteUses(int index) {
     const Step& step = plan_.steps[index];
@@ -151,7 +104,15 @@ class Layout {
   void PlaceOutputs(const Step& step, int index) {
     for (size_t i = 0; i < step.node->outputs.size(); ++i) {
       const ValueId id = step.node->outputs[i];
-      if (id == kNoValue || returned_[id] || plan_.infos[id].dtype == DType::kString) continue;
+      if (id == kNoValue) continue;
+      if (packed_[id]) {
+        const bool is_output = block_end_[id] == kForever;
+        plan_.storage[id] = Storage::kPacked;
+        plan_.packed.push_back(
+            {id, Bytes(id), step.phase, is_output ? kForever : plan_.steps[block_end_[id]].phase});
+        continue;
+      }
+      if (returned_[id] || plan_.infos[id].dtype == DType::kString) continue;
       const ValueId reused = i == 0 ? BlockToOverwrite(step, index) : kNoValue;
       if (reused != kNoValue) holds_block_[reused] = false;
       plan_.offsets[id] = reused != kNoValue ? plan_.offsets[reused] : free_.Take(BlockBytes(id));
@@ -172,18 +133,23 @@ class Layout {
   }
 
   Plan& plan_;
-  FreeList free_;
+  ArenaSpace free_;
   // All indexed by ValueId. A view's root is the value that owns its memory; any other value is its
   // own root.
   std::vector<ValueId> root_;
   std::vector<int> last_use_;
   std::vector<int> block_end_;  // Of a root: the last use of it or of any view of it.
   std::vector<bool> returned_;
+  std::vector<bool> packed_;
   std::vector<bool> holds_block_;
 };
 
 }  // namespace
 
-void LayOutArena(Plan& plan) { Layout(plan).Assign(); }
+void LayOutArena(Plan& plan, std::span<const TokenMatMul> shared) {
+  Layout layout(plan);
+  layout.MarkPacked(shared);
+  layout.Assign();
+}
 
 }  // namespace onnxd

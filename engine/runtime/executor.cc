@@ -6,6 +6,10 @@ namespace onnxd {
 namespace {
 
 constexpr size_t kMostPlans = 64;
+// Requests that are packed come in many lengths, and each length needs a plan. So such a model may
+// keep more plans, within both of these limits.
+constexpr size_t kMostPackedPlans = 1024;
+constexpr int64_t kMostPackedPlanBytes = 32 << 20;
 // A burst of requests leaves one frame per request. Frames that go unused for this many runs are
 // freed.
 constexpr uint64_t kMostUsesIdle = 1024;
@@ -17,8 +21,9 @@ int64_t BookkeepingBytes(const Plan& plan) {
 
 }  // namespace
 
-Program::Program(const Graph& graph)
+Program::Program(const Graph& graph, bool packs_tokens)
     : graph_(graph),
+      token_matmuls_(packs_tokens ? FindTokenMatMuls(graph) : std::vector<TokenMatMul>()),
       reclaimable_frames_(
           Reclaimable::Cost::kLow, [this] { return IdleFrameBytes(); },
           [this](int64_t bytes) { FreeIdleFrames(bytes); }),
@@ -49,18 +54,25 @@ std::shared_ptr<const Plan> Program::Acquire(const PlanKey& key,
 absl::StatusOr<std::shared_ptr<const Plan>> Program::Cache(const PlanKey& key, Plan plan) const {
   ASSIGN_OR_RETURN(Reservation reservation, Reservation::Make(BookkeepingBytes(plan)));
   auto shared = std::make_shared<const Plan>(std::move(plan));
-  CachedPlan evicted;  // Destroyed after the lock is released.
+  absl::InlinedVector<CachedPlan, 1> evicted;  // Destroyed after the lock is released.
   const absl::MutexLock lock(mutex_);
   // Runs that started together have each made this plan, and all use the first one.
   if (const auto found = plans_.find(key); found != plans_.end()) return found->second.plan;
-  if (plans_.size() >= kMostPlans) evicted = TakeOldestPlan();
-  plans_[key] = {shared, std::move(reservation), uses_};
+  while (IsCacheFull()) evicted.push_back(TakeOldestPlan());
+  plan_bytes_ += (plans_[key] = {shared, std::move(reservation), uses_}).bytes();
   return shared;
+}
+
+bool Program::IsCacheFull() const {
+  if (plans_.size() < kMostPlans) return false;
+  return token_matmuls_.empty() || plans_.size() >= kMostPackedPlans ||
+         plan_bytes_ >= kMostPackedPlanBytes;
 }
 
 Program::CachedPlan Program::TakeOldestPlan() const {
   const auto oldest =
       std::ranges::min_element(plans_, {}, [](const auto& entry) { return entry.second.last_use; });
+  plan_bytes_ -= oldest->second.bytes();
   return std::move(plans_.extract(oldest).mapped());
 }
 
@@ -83,11 +95,7 @@ int64_t Program::IdleFrameBytes() const {
 
 int64_t Program::PlanBytes() const {
   const absl::MutexLock lock(mutex_);
-  int64_t bytes = 0;
-  for (const auto& [key, cached] : plans_) {
-    bytes += cached.reservation.bytes() + cached.plan->folded_bytes;
-  }
-  return bytes;
+  return plan_bytes_;
 }
 
 void Program::FreeIdleFrames(int64_t bytes) {
@@ -120,8 +128,18 @@ absl::StatusOr<std::vector<Value>> Program::Lease::Run(std::span<Value> own,
   for (Value& value : own) inputs.push_back(std::exchange(value, Value()));
   inputs.insert(inputs.end(), captured.begin(), captured.end());
   RETURN_IF_ERROR(SelectPlan(inputs));
+  return frame().Run(*plan_, inputs, environment_, profile_);
+}
+
+absl::StatusOr<std::shared_ptr<const Plan>> Program::Lease::PackedPlan(
+    std::span<const Value> inputs) {
+  RETURN_IF_ERROR(SelectPlan(inputs, /*packed=*/true));
+  return plan_;
+}
+
+Frame& Program::Lease::frame() {
   if (frame_ == nullptr) frame_ = std::make_unique<Frame>(program_.graph_);
-  return frame_->Run(*plan_, inputs, environment_, profile_);
+  return *frame_;
 }
 
 absl::StatusOr<int64_t> Program::Lease::ArenaBytes(std::span<const Value> inputs) {
@@ -129,9 +147,9 @@ absl::StatusOr<int64_t> Program::Lease::ArenaBytes(std::span<const Value> inputs
   return plan_->arena_bytes;
 }
 
-absl::Status Program::Lease::SelectPlan(std::span<const Value> inputs) {
+absl::Status Program::Lease::SelectPlan(std::span<const Value> inputs, bool packed) {
   const Graph& graph = program_.graph_;
-  PlanKey key = {workers()};
+  PlanKey key = {workers(), packed ? 1 : 0};
   for (size_t i = 0; i < inputs.size(); ++i) {
     const ValueInfo& info = graph.values[graph.inputs[i]];
     if (!info.is_tensor()) continue;
@@ -151,7 +169,8 @@ absl::Status Program::Lease::SelectPlan(std::span<const Value> inputs) {
   key_ = std::move(key);
   plan_ = program_.Acquire(key_, frame_);
   if (plan_ != nullptr) return absl::OkStatus();
-  ASSIGN_OR_RETURN(Plan plan, MakePlan(graph, inputs, wanted_, environment_));
+  const auto shared = packed ? program_.token_matmuls() : std::span<const TokenMatMul>();
+  ASSIGN_OR_RETURN(Plan plan, MakePlan(graph, inputs, wanted_, shared, environment_));
   ASSIGN_OR_RETURN(plan_, program_.Cache(key_, std::move(plan)));
   return absl::OkStatus();
 }

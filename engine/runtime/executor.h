@@ -21,15 +21,21 @@ class Program final : public SubgraphRunner {
  public:
   class Lease;
 
-  explicit Program(const Graph& graph);
+  // With `packs_tokens`, the program also serves packed runs, and keeps plans for more shapes.
+  explicit Program(const Graph& graph, bool packs_tokens = false);
   ~Program() override;
 
   std::unique_ptr<Session> Open(const RunEnvironment& environment) const override;
 
+  const Graph& graph() const { return graph_; }
+  std::span<const TokenMatMul> token_matmuls() const { return token_matmuls_; }
+
  private:
-  // The thread grant, the inputs' shapes and the wanted outputs.
+  // The thread grant, whether the run is packed, the inputs' shapes and the wanted outputs.
   using PlanKey = absl::InlinedVector<int64_t, 16>;
   struct CachedPlan {
+    int64_t bytes() const { return reservation.bytes() + plan->folded_bytes; }
+
     std::shared_ptr<const Plan> plan;
     Reservation reservation;
     uint64_t last_use = 0;
@@ -44,6 +50,7 @@ class Program final : public SubgraphRunner {
   std::shared_ptr<const Plan> Acquire(const PlanKey& key, std::unique_ptr<Frame>& frame) const;
   absl::StatusOr<std::shared_ptr<const Plan>> Cache(const PlanKey& key, Plan plan) const;
   void Return(std::unique_ptr<Frame> frame) const;
+  bool IsCacheFull() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   CachedPlan TakeOldestPlan() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   int64_t IdleFrameBytes() const;
@@ -52,9 +59,11 @@ class Program final : public SubgraphRunner {
   void FreePlans(int64_t bytes);
 
   const Graph& graph_;
+  const std::vector<TokenMatMul> token_matmuls_;
   // Never reserve memory while holding this mutex.
   mutable absl::Mutex mutex_;
   mutable absl::flat_hash_map<PlanKey, CachedPlan> plans_ ABSL_GUARDED_BY(mutex_);
+  mutable int64_t plan_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   // Counts the calls of Acquire. It is the logical clock for `last_use`.
   mutable uint64_t uses_ ABSL_GUARDED_BY(mutex_) = 0;
   // The most recently used frame comes last, and is leased first, since it may still be in the CPU
@@ -84,10 +93,14 @@ class Program::Lease final : public SubgraphRunner::Session {
   // The memory that a run on these inputs needs for its activations and scratch.
   absl::StatusOr<int64_t> ArenaBytes(std::span<const Value> inputs);
 
+  // For RunPacked: the plan for one of its requests, and the memory for them all.
+  absl::StatusOr<std::shared_ptr<const Plan>> PackedPlan(std::span<const Value> inputs);
+  Frame& frame();
+
   int workers() const { return environment_.parallel.workers(); }
 
  private:
-  absl::Status SelectPlan(std::span<const Value> inputs);
+  absl::Status SelectPlan(std::span<const Value> inputs, bool packed = false);
 
   const Program& program_;
   const RunEnvironment& environment_;

@@ -98,10 +98,25 @@ void PrepareStep(Step& step, Plan& plan, int workers) {
   step.kernel = step.node->op->Prepare(PrepareContext(operands.info(), workers));
 }
 
+void AssignPhases(std::span<const TokenMatMul> shared, Plan& plan) {
+  plan.shared_rows.resize(shared.size());
+  size_t next = 0;
+  for (Step& step : plan.steps) {
+    // The nodes are elements of one vector, so their addresses give their order.
+    while (next < shared.size() && shared[next].node < step.node) ++next;
+    const bool is_shared = next < shared.size() && shared[next].node == step.node;
+    step.phase = static_cast<int>(2 * next) + (is_shared ? 1 : 0);
+    if (is_shared && step.kernel.run) {
+      plan.shared_rows[next] = shared[next].Rows(NodeOperands(*step.node, plan.infos).info());
+    }
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<Plan> MakePlan(const Graph& graph, std::span<const Value> inputs,
-                              std::span<const bool> wanted, const RunEnvironment& environment) {
+                              std::span<const bool> wanted, std::span<const TokenMatMul> shared,
+                              const RunEnvironment& environment) {
   Plan plan;
   plan.infos.assign(graph.values.begin(), graph.values.end());
   plan.storage.resize(plan.infos.size());
@@ -122,7 +137,8 @@ absl::StatusOr<Plan> MakePlan(const Graph& graph, std::span<const Value> inputs,
   RETURN_IF_ERROR(InferValues(graph, environment, plan));
   ChooseSteps(graph, plan);
   for (Step& step : plan.steps) PrepareStep(step, plan, environment.parallel.workers());
-  LayOutArena(plan);
+  AssignPhases(shared, plan);
+  LayOutArena(plan, shared);
   return plan;
 }
 

@@ -13,6 +13,7 @@ from tests.support import engine
 REWRITES = "with rewrites against without"
 ONNX_RUNTIME = "without rewrites against ONNX Runtime"
 BATCHING = "one sample at a time against the batch"
+PACKING = "all runs packed together against one at a time"
 
 
 @dataclass
@@ -64,6 +65,19 @@ def _batch_size(model: engine.Model, feed: Feed) -> int:
     return sizes.pop() if len(sizes) == 1 else 0
 
 
+def _compare_packed(
+    model: engine.Model, answered: list[tuple[Feed, Outputs]], tolerance: Tolerance
+) -> Failure | None:
+    try:
+        together = model.run_together([feed for feed, _ in answered])
+    except engine.RunError as error:
+        return Failure(PACKING, str(error), True)
+    for (feed, alone), packed in zip(answered, together, strict=True):
+        if detail := tolerance.difference(packed, alone, feed):
+            return Failure(PACKING, detail, False)
+    return None
+
+
 def compare(case: Case, coverage: Coverage | None = None) -> Failure | None:
     """The first disagreement. A run may fail only if it also fails in the runtime it is held to."""
     counts = coverage.counts if coverage else Counter[str]()
@@ -76,6 +90,7 @@ def compare(case: Case, coverage: Coverage | None = None) -> Failure | None:
     def difference(actual: Outputs | str, wanted: Outputs, feed: Feed) -> str | None:
         return actual if isinstance(actual, str) else tolerance.difference(actual, wanted, feed)
 
+    answered: list[tuple[Feed, Outputs]] = []
     # The first run comes again at the end, where it reuses its plan and finds its arena dirty.
     for index in (*range(len(case.runs)), 0):
         feed, reference = case.runs[index], references[index]
@@ -92,12 +107,18 @@ def compare(case: Case, coverage: Coverage | None = None) -> Failure | None:
         counts[REWRITES] += 1
         if detail := difference(actual, wanted, feed):
             return Failure(REWRITES, f"run {index}: {detail}", isinstance(actual, str))
-        if (batch_size := _batch_size(optimized, feed)) > 1 and not isinstance(actual, str):
+        assert not isinstance(actual, str)
+        answered.append((feed, actual))
+        if (batch_size := _batch_size(optimized, feed)) > 1:
             counts[BATCHING] += 1
             alone = _run_samples_alone(optimized, feed, batch_size)
             if detail := difference(alone, actual, feed):
                 return Failure(BATCHING, f"run {index}: {detail}", isinstance(alone, str))
 
+    if optimized.report.packs_tokens and len(answered) > 1:
+        counts[PACKING] += 1
+        if failure := _compare_packed(optimized, answered, tolerance):
+            return failure
     if coverage and not isinstance(actual, str):
         coverage.rules.update({rule for step in optimized.profile(feed) for rule in step.rewrites})
     return None

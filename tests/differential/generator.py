@@ -82,6 +82,7 @@ RECIPES = [
     Recipe(tensor, tensor_patterns.token_gather),
     Recipe(tensor, tensor_patterns.attention),
     Recipe(tensor, tensor_patterns.attention),
+    Recipe(tensor, tensor_patterns.projected_attention, float32_only=True),
     Recipe(image, image_patterns.conv_epilogue),
     Recipe(image, image_patterns.fused_conv, float32_only=True),
     Recipe(image, image_patterns.padded_conv),

@@ -161,6 +161,32 @@ def optimizer_fusions(g: Builder, x: Value) -> Value:
     return g.add("com.microsoft.SkipLayerNormalization", *inputs, epsilon=0.01)
 
 
+def projected_attention(g: Builder, x: Value) -> Value:
+    """com.microsoft's Attention. Its projection is split off, unless the values are wider."""
+    batch, tokens = g.dim(1, 2, may_be_empty=False), g.dim(1, 5, 19, may_be_empty=False)
+    x = g.input([batch, tokens, 8], 1)
+    widths = [8, 8, 12 if g.miss() else 8]
+    inputs = [x, g.weight([8, sum(widths)], 0.5), g.operand([sum(widths)])]
+    if g.chance():
+        # The first key is always visible.
+        inputs.append(
+            g.drawn(
+                [batch, tokens],
+                np.int32,
+                lambda sizes: (g.numbers.random(sizes) < 0.7) | (np.arange(sizes[1]) == 0),
+            )
+        )
+    return g.add(
+        "com.microsoft.Attention",
+        *inputs,
+        shape=[batch, tokens, widths[2]],
+        num_heads=g.pick(1, 2),
+        qkv_hidden_sizes=widths,
+        scale=g.pick(0.0, 0.3),
+        unidirectional=g.pick(0, 0, 1),
+    )
+
+
 def epilogue(g: Builder, y: Value, channel_axis: int, earlier: Value) -> Value:
     """Scales, biases, residuals and activations, in any order, after a matmul or convolution."""
     for _ in range(g.pick(1, 1, 2, 3, 4)):

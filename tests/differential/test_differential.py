@@ -36,6 +36,7 @@ def test_random_graphs_give_the_same_results_every_way(quick_run):
     assert coverage.counts[compare.REWRITES] > 0.95 * runs
     assert coverage.counts[compare.ONNX_RUNTIME] > 0.8 * runs
     assert coverage.counts[compare.BATCHING] > 0.03 * runs
+    assert coverage.counts[compare.PACKING] > 0.02 * GRAPHS
 
 
 def test_every_rewrite_rule_is_exercised(quick_run):

@@ -42,6 +42,7 @@ def _library() -> ctypes.CDLL:
         "SessionClose": [None, pointer],
         "SessionReport": [pointer, pointer],
         "SessionClearInputs": [None, pointer],
+        "SessionEndRequest": [None, pointer],
         "SessionWantOutput": [None, pointer, text],
         "SessionAddArray": [None, pointer, text, pointer],
         "SessionAddStrings": [pointer, pointer, text, number, pointer, text],
@@ -106,6 +107,7 @@ class Report:
     verdict: str = ""
     rows_independent: bool = False
     batching_obstacle: str = ""
+    packs_tokens: bool = False
     parameters: int = 0
     flops: float = 0
     findings: list[Finding] = field(default_factory=list)
@@ -197,7 +199,8 @@ def _read_report(reply: int) -> Report:
     for kind, *raw in _records(reply):
         fields = [_text(item) for item in raw]
         if kind == b"summary":
-            report.verdict, independent, report.batching_obstacle, parameters, flops = fields
+            report.verdict, independent, report.batching_obstacle, parameters, flops, packs = fields
+            report.packs_tokens = packs == "1"
             report.rows_independent = independent == "1"
             report.parameters, report.flops = int(parameters), float(flops)
         elif kind == b"finding":
@@ -237,15 +240,21 @@ class Model:
     def __del__(self) -> None:
         self._library.SessionClose(self._session)
 
-    def bind(self, inputs: Inputs, outputs: Sequence[str] = ()) -> None:
-        """Sets the inputs of the following calls of execute(), and the outputs if not all."""
+    def bind(self, inputs: Inputs | list[Inputs], outputs: Sequence[str] = ()) -> None:
+        """Sets the inputs of the following calls of execute(), and the outputs if not all.
+
+        A list holds requests that run together.
+        """
         self._library.SessionClearInputs(self._session)
         for output in outputs:
             self._library.SessionWantOutput(self._session, output.encode())
         self._borrowed = []
-        for name, value in inputs.items():
-            if not (isinstance(value, np.ndarray) and self._bind_plain(name, value)):
-                self._bind_proto(name, value)
+        for request in inputs if isinstance(inputs, list) else [inputs]:
+            for name, value in request.items():
+                if not (isinstance(value, np.ndarray) and self._bind_plain(name, value)):
+                    self._bind_proto(name, value)
+            if isinstance(inputs, list):
+                self._library.SessionEndRequest(self._session)
 
     def _bind_plain(self, name: str, array: np.ndarray) -> bool:
         """Numbers and plain text skip protobuf, which costs more than a small model's run."""
@@ -299,11 +308,20 @@ class Model:
         self.execute(timeout)
         return self.results()
 
+    def run_together(
+        self, requests: list[Inputs], timeout: float = 0, outputs: Sequence[str] = ()
+    ) -> list[list[Any]]:
+        """What run() gives for each request, from one call of Model::RunTogether."""
+        self.bind(requests, outputs)
+        self.execute(timeout)
+        results, count = self.results(), len(outputs or self.report.outputs)
+        return [results[first : first + count] for first in range(0, len(results), count)]
+
     def results(self) -> list[Any]:
         """The outputs of the last call of execute()."""
         return [_to_value(raw) for raw in _read(self._library.SessionOutputs(self._session))]
 
-    def profile(self, inputs: Inputs, outputs: Sequence[str] = ()) -> list[Step]:
+    def profile(self, inputs: Inputs | list[Inputs], outputs: Sequence[str] = ()) -> list[Step]:
         """The steps of a warm run."""
         self.bind(inputs, outputs)
         self.execute()

@@ -21,6 +21,8 @@ struct Session {
   std::vector<NamedValue> inputs;
   std::vector<std::string> wanted;
   std::vector<NamedValue> outputs;
+  // If there are any, a run takes these requests together, and lists their outputs in order.
+  std::vector<std::vector<NamedValue>> requests;
 };
 
 // A record is its fields and then a separator.
@@ -53,6 +55,16 @@ RunControl Within(double seconds) {
 absl::Status Run(Session& session, double seconds, Profile* profile) {
   const RunOptions options = {
       .outputs = session.wanted, .control = Within(seconds), .profile = profile};
+  if (!session.requests.empty()) {
+    const std::vector<std::span<const NamedValue>> requests(session.requests.begin(),
+                                                            session.requests.end());
+    ASSIGN_OR_RETURN(const auto results, session.loaded.model->RunTogether(requests, options));
+    session.outputs.clear();
+    for (const auto& result : results) {
+      session.outputs.insert(session.outputs.end(), result.begin(), result.end());
+    }
+    return absl::OkStatus();
+  }
   ASSIGN_OR_RETURN(session.outputs, session.loaded.model->Run(session.inputs, options));
   return absl::OkStatus();
 }
@@ -92,7 +104,8 @@ Reply* SessionReport(const Session* session) {
   auto* reply = new Reply;
   AddRecord(*reply, "summary", VerdictName(report.verdict()),
             int{report.summary.batching.rows_independent}, report.summary.batching.obstacle,
-            report.summary.parameters, report.summary.flops);
+            report.summary.parameters, report.summary.flops,
+            int{report.summary.batching.packs_tokens});
   for (const Finding& finding : report.findings) {
     AddRecord(*reply, "finding", SeverityName(finding.severity), finding.code, finding.path,
               finding.ToString());
@@ -105,6 +118,12 @@ Reply* SessionReport(const Session* session) {
 void SessionClearInputs(Session* session) {
   session->inputs.clear();
   session->wanted.clear();
+  session->requests.clear();
+}
+
+// Makes one request of the inputs that were added since the last call.
+void SessionEndRequest(Session* session) {
+  session->requests.push_back(std::exchange(session->inputs, {}));
 }
 
 // Until the inputs are cleared.

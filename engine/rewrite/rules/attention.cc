@@ -158,10 +158,48 @@ Rewrite FuseOutputTranspose() {
   };
 }
 
+// com.microsoft's Attention starts with a matmul. As a node of its own, that can be shared by the
+// requests of a packed run.
+Rewrite SplitProjection() {
+  enum Input : uint8_t { kInput, kWeights, kBias, kMask, kPast, kAttentionBias };
+  return {
+      .name = "split-attention-projection",
+      .pattern = Op("com.microsoft.Attention"),
+      .replace =
+          [](const Match& match, GraphPatch& patch) {
+            const Node& root = match.root();
+            const auto* rotates = FindAttribute<int64_t>(root.attributes, "do_rotary");
+            const auto* widths =
+                FindAttribute<std::vector<int64_t>>(root.attributes, "qkv_hidden_sizes");
+            const bool has_present = root.outputs.size() > 1 && root.outputs[1] != kNoValue;
+            if (InputOf(root, kPast) != kNoValue || has_present || (rotates && *rotates != 0) ||
+                (widths && !widths->empty() && !AllAre(*widths, widths->front()))) {
+              return kNoValue;
+            }
+            ValueId qkv = patch.AddOnnx("MatMul", {root.inputs[kInput], root.inputs[kWeights]});
+            if (InputOf(root, kBias) != kNoValue) {
+              qkv = patch.AddOnnx("Add", {qkv, root.inputs[kBias]});
+            }
+            Node heads = {.op_type = "MultiHeadAttention",
+                          .domain = root.domain,
+                          .inputs = {qkv, kNoValue, kNoValue, kNoValue, InputOf(root, kMask),
+                                     InputOf(root, kAttentionBias)}};
+            for (const auto& [name, value] : root.attributes) {
+              if (name == "num_heads" || name == "scale" || name == "mask_filter_value" ||
+                  name == "unidirectional") {
+                heads.attributes.emplace_back(name, value);
+              }
+            }
+            return patch.AddNode(std::move(heads))[0];
+          },
+  };
+}
+
 }  // namespace
 
 void FuseAttention(Graph& graph, const OperatorRegistry& operators) {
-  ApplyRewrites(graph, operators, {FuseMatMulsAndSoftmax(), FuseOutputTranspose()});
+  ApplyRewrites(graph, operators,
+                {FuseMatMulsAndSoftmax(), FuseOutputTranspose(), SplitProjection()});
 }
 
 }  // namespace onnxd

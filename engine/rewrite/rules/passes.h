@@ -38,6 +38,7 @@ void MoveChannelsLast(Graph& graph, const OperatorRegistry& operators);
 void FuseConvolutions(Graph& graph, const OperatorRegistry& operators);
 
 // Fuses an attention's two matmuls, the nodes between them, and the Transpose nodes around them.
+// Splits the projection off com.microsoft's Attention.
 void FuseAttention(Graph& graph, const OperatorRegistry& operators);
 
 // Fuses transposes, scales, normalization, bias, residuals and activations into matmuls.

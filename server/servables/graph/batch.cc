@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/base/status.h"
+#include "engine/runtime/token_budget.h"
 
 namespace onnxd {
 namespace {
@@ -61,7 +62,21 @@ int64_t MergeableBatchSize(const Model& model, const QueuedRequest& request) {
   return FirstDimension(request);
 }
 
+int64_t PackableTokens(const Model& model, const QueuedRequest& request) {
+  if (!model.report().summary.batching.packs_tokens) return 0;
+  int64_t tokens = 0;
+  for (const NamedValue& input : request.inputs) {
+    const auto spec = std::ranges::find(model.inputs(), input.name, &ValueSpec::name);
+    if (spec == model.inputs().end() || spec->has_default) return 0;
+    tokens = std::max(tokens, TokenCount(*spec, input.value.tensor().shape()));
+  }
+  return tokens < kPackedTokensPerThread ? tokens : 0;
+}
+
 bool CanMerge(const QueuedRequest& a, const QueuedRequest& b) {
+  if (a.tokens > 0 || b.tokens > 0) {
+    return a.tokens > 0 && b.tokens > 0 && a.output_names == b.output_names;
+  }
   const auto alike = [](const NamedValue& x, const NamedValue& y) {
     return x.name == y.name && std::ranges::equal(Dims(x.value.tensor().shape()).subspan(1),
                                                   Dims(y.value.tensor().shape()).subspan(1));
@@ -82,6 +97,13 @@ absl::StatusOr<std::vector<std::vector<NamedValue>>> RunBatch(const Model& model
   if (requests.size() == 1) {
     std::vector<std::vector<NamedValue>> outputs(1);
     ASSIGN_OR_RETURN(outputs[0], model.Run(requests.front()->inputs, options));
+    times.infer = lap();
+    return outputs;
+  }
+  if (requests.front()->tokens > 0) {
+    std::vector<std::span<const NamedValue>> inputs;
+    for (const auto& request : requests) inputs.emplace_back(request->inputs);
+    auto outputs = model.RunTogether(inputs, options);
     times.infer = lap();
     return outputs;
   }

@@ -1,4 +1,5 @@
-// Runs several requests as one batch, for models whose samples are proved independent.
+// Runs several requests as one batch: packed, for models that pack tokens, or else concatenated,
+// for models whose samples are proved independent.
 #pragma once
 
 #include <cstdint>
@@ -13,8 +14,12 @@ namespace onnxd {
 // (see Batching).
 int64_t MergeableBatchSize(const Model& model, const QueuedRequest& request);
 
-// Whether two requests, each with a nonzero MergeableBatchSize, are compatible apart from their
-// batch size.
+// The request's token count, or 0 if the model does not pack tokens, or the request overrides a
+// default or fills a packed run by itself.
+int64_t PackableTokens(const Model& model, const QueuedRequest& request);
+
+// Whether two mergeable requests want the same outputs, and either both have tokens to pack, or
+// they differ in shape only by their batch size.
 bool CanMerge(const QueuedRequest& a, const QueuedRequest& b);
 
 // Returns each request's outputs. Any one request may cause the whole batch to fail.

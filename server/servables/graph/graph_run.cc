@@ -16,7 +16,10 @@ bool WasStopped(const absl::Status& status) {
 }  // namespace
 
 GraphRun::GraphRun(QueuedRequests requests) : requests_(std::move(requests)) {
-  for (const auto& request : requests_) work_ += request->work;
+  for (const auto& request : requests_) {
+    work_ += request->work;
+    tokens_ += request->tokens;
+  }
 }
 
 bool GraphRun::Abandoned() const {

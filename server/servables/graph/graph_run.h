@@ -23,6 +23,7 @@ class GraphRun {
   int64_t size() const { return std::ssize(requests_); }
   QueuedRequest& front() { return *requests_.front(); }
   double work() const { return work_; }
+  int64_t tokens() const { return tokens_; }
 
   // Whether all its requests are cancelled or past their deadlines.
   bool Abandoned() const;
@@ -50,6 +51,7 @@ class GraphRun {
  private:
   QueuedRequests requests_;
   double work_ = 0;
+  int64_t tokens_ = 0;
   std::atomic<bool> stop_ = false;
 
   absl::Status status_;

@@ -9,6 +9,7 @@
 #include "absl/synchronization/mutex.h"
 #include "engine/base/memory.h"
 #include "engine/base/status.h"
+#include "engine/runtime/token_budget.h"
 #include "server/common/allocator.h"
 #include "server/servables/graph/graph_run.h"
 #include "server/servables/graph/request_queue.h"
@@ -34,6 +35,9 @@ constexpr std::chrono::milliseconds kHoldBackTime{2};
 // Small inputs can ask for much memory too. So requests to the same model with at least half the
 // work of one that waits also hold back, but only for this long after each of its counted failures.
 constexpr std::chrono::milliseconds kSimilarHoldBackTime{500};
+
+// A packed run of fewer tokens than this spends much of its time reading the weights.
+constexpr int64_t kEfficientTokens = 192;
 
 constexpr double kAnyWork = std::numeric_limits<double>::max();
 
@@ -205,7 +209,7 @@ class GraphServable final : public Servable,
     const QueuedRequest* first = queue_.Choose(now, may_run);
     hold_back_until_ = first != nullptr ? Clock::time_point::min() : now + kHoldBackTime;
     if (first == nullptr) return {};
-    return queue_.TakeBatch(*first, now, BatchLimit(*first, idle_workers), may_run);
+    return queue_.TakeBatch(*first, now, LimitFor(*first, idle_workers), may_run);
   }
 
   // A request with this much work or more could take the memory that an earlier one waits for.
@@ -224,13 +228,24 @@ class GraphServable final : public Servable,
                LargeBytes() / std::max<int64_t>(request.batch_size, 1);
   }
 
-  // The most requests to merge with `first`, leaving part of the queue for each idle worker.
-  int64_t BatchLimit(const QueuedRequest& first, int idle_workers)
+  // The most to merge with `first`, leaving part of the queue for each idle worker.
+  BatchLimit LimitFor(const QueuedRequest& first, int idle_workers)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (!first.mergeable || queue_.size() == 1) return 1;
+    if (!first.mergeable || queue_.size() == 1) return {.requests = 1};
     // A configured batch delay means that the user wants batching, whatever the measured costs.
-    if (policy_.delay.count() > 0) return policy_.max_batch_size;
-    return std::min(CeilDiv(queue_.size(), idle_workers), costs_.NextBatchLimit(first.work));
+    if (policy_.delay.count() > 0) return {};
+    if (first.tokens > 0) return {.tokens = TokenLimit(idle_workers)};
+    return {.requests =
+                std::min(CeilDiv(queue_.size(), idle_workers), costs_.NextBatchLimit(first.work))};
+  }
+
+  // Cuts the tokens that wait or run into one share for each worker, and one more. That last share
+  // is ready when a run ends, while the clients that it answered prepare their next requests.
+  int64_t TokenLimit(int idle_workers) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    int64_t tokens = queue_.tokens();
+    for (const GraphRun* run : runs_) tokens += run->tokens();
+    return std::clamp(tokens / (std::ssize(runs_) + idle_workers + 1), kEfficientTokens,
+                      kPackedTokensPerThread);
   }
 
   static bool LackedMemory(const GraphRun& run) {

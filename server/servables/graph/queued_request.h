@@ -34,6 +34,9 @@ struct QueuedRequest {
   // The total element count of the inputs, plus one. RunCosts estimates a run's time from it.
   double work = 1;
   int64_t input_bytes = 0;
+  // If above 0, the request is merged by packing its tokens, and may differ from the others in
+  // shape. See PackableTokens.
+  int64_t tokens = 0;
   // Whether the request may be batched with others.
   bool mergeable = false;
   // Set once a run of it has failed for lack of memory.

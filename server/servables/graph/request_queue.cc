@@ -74,6 +74,8 @@ void QueuePolicy::Classify(const Model& model, uint64_t priority, microseconds t
   } else if (has_batch_axis && !inputs.empty() && inputs[0].value.tensor().rank() > 0) {
     request.batch_size = inputs[0].value.tensor().dim(0);
   }
+  request.tokens = PackableTokens(model, request);
+  if (request.tokens > 0) request.mergeable = request.batch_size < max_batch_size;
   for (const NamedValue& input : inputs) {
     const Tensor& tensor = input.value.tensor();
     if (!tensor) continue;
@@ -121,6 +123,7 @@ void RequestQueue::Requeue(std::unique_ptr<QueuedRequest> request) {
   // Those that wait for memory come before every priority, which starts at 1.
   if (request->memory_wait != nullptr) request->rank.first = 0;
   input_bytes_ += request->input_bytes;
+  tokens_ += request->tokens;
   const auto rank = request->rank;
   waiting_.emplace(rank, std::move(request));
   stats_.AddWaiting(1);
@@ -129,6 +132,7 @@ void RequestQueue::Requeue(std::unique_ptr<QueuedRequest> request) {
 RequestQueue::Waiting::iterator RequestQueue::MoveOut(Waiting::iterator position,
                                                       QueuedRequests& to) {
   input_bytes_ -= position->second->input_bytes;
+  tokens_ -= position->second->tokens;
   to.push_back(std::move(position->second));
   stats_.AddWaiting(-1);
   return waiting_.erase(position);
@@ -185,19 +189,23 @@ QueuedRequest* RequestQueue::Choose(Clock::time_point now, Filter may_run) {
 }
 
 QueuedRequests RequestQueue::TakeBatch(const QueuedRequest& first, Clock::time_point now,
-                                       int64_t max_requests, Filter may_run) {
+                                       BatchLimit limit, Filter may_run) {
   QueuedRequests batch;
   auto next = MoveOut(waiting_.find(first.rank), batch);
   if (!first.mergeable) return batch;
   int64_t samples = first.batch_size;
-  while (next != waiting_.end() && std::ssize(batch) < max_requests &&
+  int64_t tokens = first.tokens;
+  while (next != waiting_.end() && std::ssize(batch) < limit.requests &&
          samples < policy_.max_batch_size) {
     QueuedRequest& other = *next->second;
     if (!other.mergeable || samples + other.batch_size > policy_.max_batch_size ||
         !CanMerge(first, other) || !may_run(other) || HasExpired(other, now)) {
       ++next;
+    } else if (tokens + other.tokens > limit.tokens) {
+      break;
     } else {
       samples += other.batch_size;
+      tokens += other.tokens;
       next = MoveOut(next, batch);
     }
   }

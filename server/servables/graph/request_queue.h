@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <limits>
 #include <map>
 #include <memory>
 #include <utility>
@@ -34,6 +35,12 @@ struct QueuePolicy {
   std::chrono::microseconds delay;
 };
 
+// The most that one run may take from the queue, apart from the policy's batch size.
+struct BatchLimit {
+  int64_t requests = std::numeric_limits<int64_t>::max();
+  int64_t tokens = std::numeric_limits<int64_t>::max();
+};
+
 // Not thread-safe. Requests that are refused go to `refused`, with their refusal set, so that the
 // caller can answer them once it holds no lock.
 class RequestQueue {
@@ -55,6 +62,7 @@ class RequestQueue {
 
   bool empty() const { return waiting_.empty(); }
   int64_t size() const { return std::ssize(waiting_); }
+  int64_t tokens() const { return tokens_; }
 
   // The methods below require a non-empty queue.
   QueuedRequest& front() const { return *waiting_.begin()->second; }
@@ -67,8 +75,8 @@ class RequestQueue {
   // A request that waits for memory and whose retry has begun with this call, or else the first one
   // that is due and passes `may_run`. Null if there is none.
   QueuedRequest* Choose(Clock::time_point now, Filter may_run);
-  // `first`, and up to `max_requests` in all that pass `may_run` and can be merged with it.
-  QueuedRequests TakeBatch(const QueuedRequest& first, Clock::time_point now, int64_t max_requests,
+  // `first`, and the requests that pass `may_run` and can be merged with it, up to `limit` in all.
+  QueuedRequests TakeBatch(const QueuedRequest& first, Clock::time_point now, BatchLimit limit,
                            Filter may_run);
 
  private:
@@ -86,6 +94,7 @@ class RequestQueue {
   Waiting waiting_;
   uint64_t arrivals_ = 0;
   int64_t input_bytes_ = 0;
+  int64_t tokens_ = 0;
   Clock::time_point next_reclaim_;
 };
 
