@@ -66,6 +66,8 @@ class PngReader {
     }
     png_set_read_fn(png_, this, OnRead);
     png_set_user_limits(png_, PNG_UINT_31_MAX, PNG_UINT_31_MAX);
+    // Some encoders declare a smaller zlib window than they use.
+    png_set_option(png_, PNG_MAXIMUM_INFLATE_WINDOW, PNG_OPTION_ON);
     // Skips text, color profiles, gamma and later frames, without storing or inflating them. No
     // chunk is then allocated, so their size needs no limit.
     png_set_keep_unknown_chunks(png_, PNG_HANDLE_CHUNK_NEVER, nullptr, -1);

@@ -31,11 +31,12 @@ absl::StatusOr<ResampleFilter> ReadInterpolation(const JsonValue& config) {
   constexpr std::pair<std::string_view, ResampleFilter> kFilters[] = {
       {"nearest", kNearest}, {"bilinear", kBilinear}, {"bicubic", kBicubic},
       {"box", kBox},         {"hamming", kHamming},   {"lanczos", kLanczos}};
-  ASSIGN_OR_RETURN(const std::string wanted, config.Get<std::string>("interpolation", "bicubic"));
+  ASSIGN_OR_RETURN(const auto* wanted, config.Optional<std::string>("interpolation"));
+  if (wanted == nullptr) return kBicubic;
   for (const auto& [name, filter] : kFilters) {
-    if (name == wanted) return filter;
+    if (name == *wanted) return filter;
   }
-  return Unsupported("onnxd lacks the \"interpolation\" %s", Quoted(wanted));
+  return Unsupported("onnxd lacks the \"interpolation\" %s", Quoted(*wanted));
 }
 
 absl::StatusOr<ResizeRule> ReadResizeRule(const JsonValue& config, ImageSize input) {
@@ -44,7 +45,8 @@ absl::StatusOr<ResizeRule> ReadResizeRule(const JsonValue& config, ImageSize inp
   ImageSize box;
   ASSIGN_OR_RETURN(box.height, EdgeBeforeCrop(input.height, crop_pct));
   ASSIGN_OR_RETURN(box.width, EdgeBeforeCrop(input.width, crop_pct));
-  ASSIGN_OR_RETURN(const std::string mode, config.Get<std::string>("crop_mode", "center"));
+  ASSIGN_OR_RETURN(const auto* given_mode, config.Optional<std::string>("crop_mode"));
+  const std::string mode = given_mode != nullptr ? *given_mode : "center";
   if (mode == "squash") return ResizeRule{kExact, box};
   if (mode == "border") return ResizeRule{kTimmFitBox, box};
   if (mode != "center") return Unsupported("onnxd lacks the \"crop_mode\" %s", Quoted(mode));

@@ -69,6 +69,12 @@ def test_png(color, depth, interlaced):
             assert_as_pillow(png_file((width, height), chunks, depth, color, interlaced))
 
 
+def test_png_that_understates_its_zlib_window():
+    row = b"\0" + picture(300, 1).tobytes()
+    pixels = png_chunk(b"IDAT", b"\x08\x1d" + zlib.compress(row * 4)[2:])
+    assert_as_pillow(png_file((300, 4), pixels))
+
+
 def test_png_of_over_a_million_columns():
     assert_as_pillow(save(Image.new("L", (1_000_001, 1), 7), "PNG"))
 
