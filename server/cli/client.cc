@@ -210,29 +210,30 @@ class GrpcClient final : public Client {
   absl::Status Stream(const ModelFiles& files, std::type_identity_t<Request> request,
                       grpc::ClientContext& context, grpc::ClientWriter<Request>& writer) const {
     int64_t total = 0;
-    for (const auto& [name, path] : files) {
-      std::error_code error;
-      const uintmax_t size = std::filesystem::file_size(path, error);
-      if (!error) total += static_cast<int64_t>(size);
+    for (const auto& [name, file] : files) {
+      total += Stat(file.path).value_or(FileInfo{}).bytes + std::ssize(file.content);
     }
     request.set_total_bytes(total);
-    Progress progress(total);
+    Progress progress(total, "", "sent; the server is checking it");
     // Once a write fails, the reason is in the call's status.
     const auto write = [&] {
       const bool written = writer.Write(request);
       request.Clear();
       return written ? absl::OkStatus() : absl::AbortedError("");
     };
+    int64_t done = 0;
+    const auto send = [&](std::string_view piece) {
+      request.mutable_chunk()->set_data(piece);
+      progress.Show(done += std::ssize(piece));
+      return write();
+    };
     absl::Status sent;
     for (auto file = files.begin(); file != files.end() && sent.ok(); ++file) {
       request.mutable_chunk()->set_path(file->first);
       sent = write();
       if (!sent.ok()) break;
-      sent = ReadInPieces(file->second, [&](std::string_view piece) {
-        request.mutable_chunk()->set_data(piece);
-        progress.Add(std::ssize(piece));
-        return write();
-      });
+      const auto& [path, content] = file->second;
+      sent = path.empty() ? send(content) : ReadInPieces(path, send);
     }
     const bool unreadable = !sent.ok() && !absl::IsAborted(sent);
     // Cancel the call, so that the server does not treat a partial upload as complete.

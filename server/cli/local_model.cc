@@ -8,9 +8,10 @@
 namespace onnxd {
 
 std::vector<Flag> WithLocalModelFlags(std::vector<Flag> flags, LocalModelOptions& options) {
-  flags.insert(
-      flags.begin(),
-      {.names = "MODEL", .target = &options.path, .help = "An .onnx file", .required = true});
+  flags.insert(flags.begin(), {.names = "MODEL",
+                               .target = &options.path,
+                               .help = "An .onnx file, or its folder",
+                               .required = true});
   flags.push_back({.names = "--threads",
                    .target = &options.threads,
                    .help = "By default, as many as there are CPUs",
@@ -21,11 +22,11 @@ std::vector<Flag> WithLocalModelFlags(std::vector<Flag> flags, LocalModelOptions
 }
 
 LocalModel LoadLocalModel(const LocalModelOptions& options) {
-  if (!IsFile(options.path)) {
-    return {.exit_code = Fail(NoSuchFile(options.path), kExitUsage, options.json)};
-  }
+  const absl::StatusOr<Path> graph = GraphAt(options.path);
+  if (!graph.ok()) return {.exit_code = Fail(graph.status(), kExitUsage, options.json)};
+  MentionOtherGraphs(options.path);
   const auto threads = std::make_shared<ThreadPool>(options.threads);
-  LoadResult loaded = Load(options.path, {.threads = threads});
+  LoadResult loaded = Load(*graph, {.threads = threads});
   if (loaded.model == nullptr) {
     return {.exit_code = PrintResult(loaded.report, {.subject = options.path}, options.json)};
   }

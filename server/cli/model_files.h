@@ -5,24 +5,38 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "server/config/setting_changes.h"
 #include "server/store/files.h"
 
 namespace onnxd {
 
-// Maps a file's path within the upload to its local path.
-using ModelFiles = std::map<std::string, Path>;
+struct ModelFile {
+  Path path;
+  // What is sent if there is no path.
+  std::string content;
+};
 
-// Collects the files to upload. For a model file, that includes its external data. For a model's
-// folder, or the newest version in it, it also includes config.pbtxt, the label files that it
-// names, and every test_data_set_N.
-absl::StatusOr<ModelFiles> CollectModelFiles(const Path& path);
+// By their paths within the upload.
+using ModelFiles = std::map<std::string, ModelFile>;
+
+// Collects the files to upload: the graph as model.onnx, its external data, and its task files,
+// with `changes` made to onnxd.json. For a model's folder, or the newest version in it, that also
+// includes config.pbtxt, the label files that it names, and every test_data_set_N.
+absl::StatusOr<ModelFiles> CollectModelFiles(const Path& path, const SettingChanges& changes = {});
+
+// `path` itself if it is a file, or else the graph of that model's folder.
+absl::StatusOr<Path> GraphAt(const Path& path);
+
+// If `path` is a folder with more graphs than the one that is taken unasked, tells standard error.
+void MentionOtherGraphs(const Path& path);
 
 absl::Status NoSuchFile(const Path& path);
 
-// Whether the folder holds other models, or versions, rather than one model file.
+// Whether the folder holds other models, or versions, rather than one model.
 bool IsRepository(const Path& path);
 
-// A name for the model at `path`: that of its file or, for a model.onnx, of its folder.
+// A name for the model at `path`: that of its file or, for a model.onnx, of its folder. In the
+// Hugging Face cache it is that of the repository.
 std::string DefaultModelName(const Path& path);
 
 }  // namespace onnxd

@@ -5,10 +5,11 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_join.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/store/export_folder.h"
 #include "server/store/findings.h"
+#include "server/store/graph_choice.h"
 #include "server/store/manifest.h"
 #include "server/store/names.h"
 #include "server/store/root_listing.h"
@@ -46,25 +47,15 @@ void AddFiles(const Path& path, int depth, VersionSize& size) {
   }
 }
 
-// For a folder without the usual file: the one .onnx file in it.
-absl::StatusOr<Path> OnlyOnnxFile(const Path& folder, UsedFiles& used) {
-  ASSIGN_OR_RETURN(const FileInfo before, Stat(folder));
-  if (before.type == FileType::kMissing) {
-    return absl::UnavailableError("the version's folder is gone, or is a link that leads nowhere");
+// Whether a folder without versions is one model whose graph is to be chosen at load: by its
+// onnxd.json, or by nobody yet, which the load then reports.
+absl::StatusOr<bool> ChoosesAtLoad(const Path& folder, bool has_usual_graph) {
+  for (const Path& place : {folder, folder / kGraphFolder}) {
+    ASSIGN_OR_RETURN(const FileInfo settings, Stat(place / kGraphSettingFile));
+    if (settings.is_file()) return HoldsGraph(folder);
   }
-  ASSIGN_OR_RETURN(std::vector<std::string> names, ListFolder(folder));
-  std::vector<std::string> files;
-  for (const std::string& name : names) {
-    if (!HasOnnxSuffix(name)) continue;
-    ASSIGN_OR_RETURN(const FileInfo info, used.Add(folder / name));
-    if (info.is_file()) files.push_back(name);
-  }
-  if (files.size() == 1) return folder / files[0];
-  used.AddListing(folder, before);
-  std::vector<std::string>& found = files.empty() ? names : files;
-  found.resize(std::min<size_t>(found.size(), 5));
-  return Invalid("expected model.onnx or one other .onnx file, but the folder holds %s",
-                 found.empty() ? "nothing" : absl::StrJoin(found, ", "));
+  if (has_usual_graph) return false;
+  return IsExportFolder(folder);
 }
 
 absl::Status NoModel(std::string_view name) {
@@ -89,10 +80,22 @@ absl::StatusOr<ModelFolder> ReadModelFolder(std::string_view name, const Path& f
       model.misnumbered.push_back(entry);
     }
   }
+  const auto may_be_graph = [](const std::string& entry) {
+    return HasOnnxSuffix(entry) || entry == kGraphFolder;
+  };
+  if ((!model.versions.empty() || !model.misnumbered.empty()) &&
+      std::ranges::any_of(entries, may_be_graph)) {
+    // An export may have numbered folders of its own, such as training checkpoints.
+    ASSIGN_OR_RETURN(const bool is_export, IsExportFolder(folder));
+    if (is_export) model = {.name = std::string(name), .folder = folder};
+  }
   if (!model.versions.empty()) return model;
   const absl::StatusOr<Path> file = FindModelFile({.folder = folder}, "");
   if (IsIoError(file.status())) return file.status();
-  if (file.ok()) {
+  ASSIGN_OR_RETURN(const bool chooses_at_load, ChoosesAtLoad(folder, file.ok()));
+  if (chooses_at_load) {
+    model.versions[1] = WholeFolder(folder);
+  } else if (file.ok()) {
     model.versions[1] = {.folder = folder, .loose_file = *file};
   } else if (model.misnumbered.empty() && !std::ranges::binary_search(entries, kConfigFile)) {
     return NoModel(name);
@@ -159,8 +162,8 @@ absl::StatusOr<ModelFolder> StoreLayout::Locate(std::string_view name) const {
   if (!CheckModelName(name).ok()) return NoModel(name);
   absl::StatusOr<ModelFolder> model = ReadModelFolder(name, root_ / name);
   if (model.ok()) model->in_store = true;
-  // A folder named like a number may instead be a version of a root that is one model.
-  if (model.ok() && !VersionOfFolder(name)) return model;
+  // A folder named like a number, or "onnx", may instead be part of a root that is one model.
+  if (model.ok() && !VersionOfFolder(name) && name != kGraphFolder) return model;
   ASSIGN_OR_RETURN(const auto listing, lister_->Get());
   if (listing->one_model) return name == NameOfRoot() ? ReadModelAt(name, root_) : NoModel(name);
   if (!absl::IsNotFound(model.status())) return model;
@@ -177,8 +180,15 @@ absl::StatusOr<ModelFolder> StoreLayout::Locate(std::string_view name) const {
 absl::StatusOr<ModelFolder> StoreLayout::LocateLooseFile(std::string_view name,
                                                          const RootListing& listing) const {
   const std::vector<std::string>& files = listing.onnx_files;
-  if (SoleFileUsesRootName(listing)) {
-    return name == NameOfRoot() ? ReadModelAt(name, root_ / files[0]) : NoModel(name);
+  if (files.size() == 1) {
+    if (name != (SoleFileUsesRootName(listing) ? NameOfRoot() : std::string(Stem(files[0])))) {
+      return NoModel(name);
+    }
+    ASSIGN_OR_RETURN(ModelFolder model, ReadModelAt(name, root_ / files[0]));
+    // Task files beside the root's only graph can belong to nothing else.
+    ASSIGN_OR_RETURN(const bool has_task_files, HasTaskFiles(root_));
+    if (has_task_files && model.folder.empty()) model.folder = root_;
+    return model;
   }
   // The suffix may be in any letter case. Of those spellings, ".ONNX" sorts first and ".onnx" last.
   const std::string first = absl::StrCat(name, ".ONNX");
@@ -221,7 +231,7 @@ absl::StatusOr<Path> FindModelFile(const VersionSource& source, std::string_view
     if (info.is_file()) return path;
   }
   if (named) return Invalid("default_model_filename is %s, which is missing", Quoted(preferred));
-  return OnlyOnnxFile(source.folder, files);
+  return FindGraphIn(source.folder, "", files);
 }
 
 VersionSize SizeOf(const VersionSource& source) {

@@ -4,6 +4,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "engine/base/status.h"
+#include "server/store/export_folder.h"
+#include "server/store/graph_choice.h"
 #include "server/store/manifest.h"
 #include "server/store/names.h"
 
@@ -25,6 +27,15 @@ absl::Status OutOfReach(std::string_view why) {
   return absl::UnavailableError(absl::StrCat("the model repository is out of reach: ", why));
 }
 
+// Graphs at the top of a root are each a model. So only onnx/ or onnxd.json makes it one export.
+absl::StatusOr<bool> IsOneExport(const Path& root, const std::vector<std::string>& names) {
+  if (std::ranges::binary_search(names, kGraphSettingFile)) return IsExportFolder(root);
+  if (!std::ranges::binary_search(names, kGraphFolder)) return false;
+  ASSIGN_OR_RETURN(const bool has_graphs, HoldsGraph(root / kGraphFolder));
+  if (!has_graphs) return false;
+  return IsExportFolder(root);
+}
+
 // `was_one_model` is the previous answer, which is kept if an I/O error prevents deciding.
 RootListing Classify(const Path& root, const std::vector<std::string>& names, bool was_one_model) {
   RootListing listing;
@@ -43,11 +54,14 @@ RootListing Classify(const Path& root, const std::vector<std::string>& names, bo
     if (name == kConfigFile) {
       listing.one_model = !is_folder;
     } else if (VersionOfFolder(name) && (is_folder || info->type == FileType::kMissing)) {
-      // A numeric folder that directly holds an .onnx file is a version folder, so the root is one
+      // A numeric folder that holds a graph is a version folder, so the root is one
       // model. Otherwise it may be a model named "1".
-      const absl::StatusOr<std::vector<std::string>> inside = ListFolder(root / name);
-      listing.one_model = inside.ok() ? std::ranges::any_of(*inside, HasOnnxSuffix) : was_one_model;
+      const absl::StatusOr<std::vector<std::string>> graphs = ListGraphs(root / name);
+      listing.one_model = graphs.ok() ? !graphs->empty() : was_one_model;
     }
+  }
+  if (!has_records && !listing.one_model) {
+    listing.one_model = IsOneExport(root, names).value_or(was_one_model);
   }
   return listing;
 }

@@ -2,16 +2,61 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <vector>
 
 #include "absl/strings/match.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/store/graph_choice.h"
 #include "server/store/names.h"
 #include "server/store/staging.h"
 
 namespace onnxd {
+namespace {
+
+// Renames one of an upload's files, in place of any that has the new name.
+absl::Status Move(const Path& folder, const std::string& from, const std::string& to,
+                  Manifest& manifest) {
+  std::error_code error;
+  std::filesystem::create_directories((folder / to).parent_path(), error);
+  if (!error) std::filesystem::rename(folder / from, folder / to, error);
+  if (error == std::errc::not_a_directory || error == std::errc::file_exists ||
+      error == std::errc::is_a_directory || error == std::errc::directory_not_empty) {
+    return Invalid("the file %s is stored as %s, but a folder or another file is in the way",
+                   Quoted(from), Quoted(to));
+  }
+  if (error) {
+    errno = error.value();
+    return FileError("rename", from);
+  }
+  manifest[to] = manifest.extract(from).mapped();
+  return absl::OkStatus();
+}
+
+// A stored version has its graph at the top, as model.onnx. The files beside the graph go with it:
+// its external data, and task files, which outrank those at the top.
+absl::Status MoveToTop(const Path& folder, const std::string& graph, Manifest& manifest) {
+  const std::string prefix = graph.substr(0, graph.rfind('/') + 1);
+  std::vector<std::string> beside;
+  for (const auto& [path, hash] : manifest) {
+    if (prefix.empty() || !path.starts_with(prefix) || HasOnnxSuffix(path)) continue;
+    const std::string name = path.substr(prefix.size());
+    const bool stays = name == kConfigFile || name.starts_with(kSamplePrefix) ||
+                       (name == kGraphSettingFile && manifest.contains(name));
+    if (!stays && path != graph) beside.push_back(name);
+  }
+  if (graph != kModelFile) RETURN_IF_ERROR(Move(folder, graph, std::string(kModelFile), manifest));
+  // Shorter paths go first, so that onnx/onnx/a finds the place of onnx/a free.
+  std::ranges::sort(beside, {}, [](const std::string& name) { return name.size(); });
+  for (const std::string& name : beside) {
+    RETURN_IF_ERROR(Move(folder, prefix + name, name, manifest));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 struct Upload::OpenFile {
   std::string path;
@@ -111,21 +156,17 @@ absl::Status Upload::NameMainFile() {
     RETURN_IF_ERROR(Open(kModelFile));
     RETURN_IF_ERROR(Close());
   }
-  const std::string main(kModelFile);
-  if (manifest_.contains(main)) return absl::OkStatus();
-  std::vector<std::string> candidates;
-  for (const auto& [path, hash] : manifest_) {
-    const bool is_model = manifest_.size() == 1 || absl::EndsWithIgnoreCase(path, ".onnx");
-    if (is_model && !absl::StrContains(path, '/')) candidates.push_back(path);
+  std::vector<std::string> paths;
+  for (const auto& [path, hash] : manifest_) paths.push_back(path);
+  std::string setting;
+  if (paths.size() > 1) {
+    ASSIGN_OR_RETURN(setting, ReadGraphSetting(folder_->path()));
+  } else if (!absl::StrContains(paths[0], '/')) {
+    // A lone file is the graph, whatever its name.
+    setting = paths[0];
   }
-  if (candidates.size() != 1 || IsFolder(folder_->path() / main)) {
-    return Invalid("expected a file named model.onnx, or just one .onnx file, but %d of %s are",
-                   candidates.size(), Counted(std::ssize(manifest_), "file"));
-  }
-  const Path from = folder_->path() / candidates[0];
-  if (rename(from.c_str(), (folder_->path() / main).c_str()) != 0) return FileError("rename", from);
-  manifest_[main] = manifest_.extract(candidates[0]).mapped();
-  return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::string graph, ChooseGraph(paths, setting));
+  return MoveToTop(folder_->path(), graph, manifest_);
 }
 
 }  // namespace onnxd

@@ -50,6 +50,14 @@ bool IsInside(const fs::path& file, const fs::path& folder) {
   return !folder.empty() && std::ranges::mismatch(folder, file).in1 == folder.end();
 }
 
+// The Hugging Face cache keeps large files in CACHE/blobs/XX/, which all its repositories share,
+// and the others in CACHE/REPOSITORY/blobs/.
+bool IsSharedBlob(const fs::path& file, const fs::path& model) {
+  const fs::path blobs = model.parent_path().parent_path().parent_path() / "blobs";
+  std::error_code ignored;
+  return IsInside(file, blobs) && fs::exists(blobs / ".huggingface-shared-blobs", ignored);
+}
+
 }  // namespace
 
 std::optional<std::string> ExternalLocation(const onnx::TensorProto& tensor) {
@@ -72,7 +80,7 @@ absl::StatusOr<InputFile> ExternalData::OpenInFolder(const std::string& location
     // A folder may be made of links, as Kubernetes mounts and the Hugging Face cache are. Its data
     // then lies where the model itself does.
     ASSIGN_OR_RETURN(const fs::path real_model, Canonical(model_path_));
-    if (!IsInside(target, real_model.parent_path())) {
+    if (!IsInside(target, real_model.parent_path()) && !IsSharedBlob(target, real_model)) {
       return absl::PermissionDeniedError("that is a link that leaves the model's folder");
     }
   }

@@ -8,6 +8,7 @@
 #include "server/cli/commands/commands.h"
 #include "server/cli/output.h"
 #include "server/lifecycle/repository_check.h"
+#include "server/store/export_folder.h"
 #include "server/store/names.h"
 
 namespace onnxd {
@@ -17,6 +18,7 @@ struct Settings {
   std::string model;
   std::string name;
   std::string fix;
+  std::vector<std::string> set;
   bool json = false;
   bool all = false;
   ClientOptions client;
@@ -41,8 +43,11 @@ ReportView ViewOf(const Settings& s, const Endpoint& endpoint) {
 
 // Uploads the model or, with no name, only has the server check it.
 int SendToServer(const Settings& s) {
-  const absl::StatusOr<ModelFiles> files = CollectModelFiles(s.model);
+  const absl::StatusOr<SettingChanges> changes = ParseSettingChanges(s.set);
+  if (!changes.ok()) return Fail(changes.status(), kExitUsage, s.json);
+  const absl::StatusOr<ModelFiles> files = CollectModelFiles(s.model, *changes);
   if (!files.ok()) return Fail(files.status(), kExitUsage, s.json);
+  if (changes->file.empty()) MentionOtherGraphs(s.model);
   const auto client = Client::Create(s.client, Privilege::kAdmin);
   if (!client.ok()) return Fail(client.status(), kExitUsage, s.json);
   const absl::StatusOr<Client::Sent> sent = (*client)->Send(*files, s.name);
@@ -95,6 +100,12 @@ std::string RepositoryText(const CheckedRepository& repository, const Settings& 
 int CheckFolder(const Settings& s) {
   const absl::StatusOr<CheckedRepository> repository = CheckRepository(s.model, VersionLoader({}));
   if (!repository.ok()) return Fail(repository.status(), kExitRefused, s.json);
+  if (repository->versions.empty() && HasTaskFiles(s.model).value_or(false)) {
+    return Fail(Invalid("%s has no .onnx file. Export one with `optimum-cli export onnx --model %s "
+                        "--task TASK OUTPUT`",
+                        Quoted(s.model), ShellWord(s.model)),
+                kExitUsage, s.json);
+  }
   if (repository->versions.empty()) {
     return Fail(Invalid("%s holds no model; expected NAME/VERSION/model.onnx, VERSION/NAME.onnx or "
                         "an .onnx file",
@@ -116,6 +127,7 @@ int Check(const Settings& s) {
   const absl::StatusOr<ModelFolder> model = ReadModelAt("", s.model);
   if (!model.ok()) return Fail(NoSuchFile(s.model), kExitUsage, s.json);
   const bool is_folder = IsFolder(s.model);
+  MentionOtherGraphs(s.model);
   const ModelVersion checked = VersionLoader({}).Load({.model = *model,
                                                        .version = 1,
                                                        .verify = is_folder,
@@ -138,10 +150,10 @@ Command CheckCommand() {
   std::vector<Flag> flags = CommonFlags(*s, "An .onnx file, its folder, or a repository");
   flags.push_back(
       {"--fix", &s->fix, "Write a standard copy, with each warning's repair made", "FILE"});
-  return {
-      .name = "check",
-      .summary = "Say whether a model runs, and what is wrong with it if not.",
-      .details = R"(A model's folder also has its config.pbtxt, labels and test_data_set_N checked.
+  return {.name = "check",
+          .summary = "Say whether a model runs, and what is wrong with it if not.",
+          .details =
+              R"(A model's folder also has its task files, config.pbtxt, labels and samples checked.
 A model repository is checked model by model. Nothing is stored.
 Exit codes: 0 accepted, 1 refused, 2 wrong usage, 3 the server failed.
 
@@ -150,8 +162,8 @@ Examples:
   onnxd check resnet.onnx --fix standard.onnx
   onnxd check /models --json
   onnxd check resnet.onnx --server models.example.com:8001)",
-      .flags = WithClientFlags(std::move(flags), s->client),
-      .run = [s] { return Check(*s); }};
+          .flags = WithClientFlags(std::move(flags), s->client),
+          .run = [s] { return Check(*s); }};
 }
 
 Command UploadCommand() {
@@ -159,15 +171,20 @@ Command UploadCommand() {
   std::vector<Flag> flags = CommonFlags(*s, "An .onnx file, or its folder");
   flags.insert(flags.begin() + 1,
                {"--name", &s->name, "The name to serve it under; by default the file's", "NAME"});
+  flags.insert(
+      flags.begin() + 2,
+      {"--set", &s->set, "Change a setting of onnxd.json, in the upload only", "KEY=VALUE"});
   return {.name = "upload",
           .summary = "Send a model to a server, which checks, stores and serves it.",
           .details =
-              R"(A file brings its external data. A folder also brings its config.pbtxt, labels and
-test_data_set_N; the model is then refused unless it gives those samples' outputs.
+              R"(A file brings its external data. A folder also brings its tokenizer and other task
+files, config.pbtxt, labels and test_data_set_N; the model is then refused unless it gives those
+samples' outputs.
 Exit codes: 0 accepted, 1 refused, 2 wrong usage, 3 the server failed.
 
 Examples:
   onnxd upload resnet.onnx --name resnet
+  onnxd upload e5-small-v2/ --set prompt="query: " --set file=onnx/model_quantized.onnx
   onnxd upload exports/bert/ --name bert --server models.example.com:8001 --tls)",
           .flags = WithClientFlags(std::move(flags), s->client),
           .run = [s] { return UploadModel(*s); }};

@@ -11,6 +11,7 @@
 #include "server/servables/graph/graph_servable.h"
 #include "server/servables/graph/samples.h"
 #include "server/store/findings.h"
+#include "server/store/graph_choice.h"
 #include "server/store/manifest.h"
 
 namespace onnxd {
@@ -22,11 +23,12 @@ std::optional<Path> ModelFile(const ServableSource& source, std::vector<Finding>
                               UsedFiles& files) {
   const auto version = source.model.versions.find(source.version);
   const std::string preferred = source.config ? source.config->default_model_filename : "";
+  const std::string setting = source.config ? source.config->settings.file : "";
   absl::StatusOr<Path> file =
       version == source.model.versions.end()
           ? absl::NotFoundError(
                 "the model has no version folder, such as 1/, that its policy takes")
-          : FindModelFile(version->second, preferred, &files);
+          : FindGraph(version->second, setting, preferred, files);
   if (!file.ok()) {
     // A model for another backend has no ONNX file, and that has been reported already.
     if (std::ranges::count(findings, "unsupported-config", &Finding::code) == 0) {
