@@ -23,6 +23,8 @@ COPY --from=build /src/build/package/onnxd /opt/onnxd
 COPY --from=build --chown=65532:65532 /volume/ /
 VOLUME /models
 ENV PATH=/opt/onnxd/bin:/usr/bin:/bin ONNXD_HOST=0.0.0.0 ONNXD_MODEL_REPOSITORY=/models
+# `onnxd pull` keeps a download here until it is uploaded. The store ignores names with a dot in front.
+ENV XDG_CACHE_HOME=/models/.cache
 USER 65532:65532
 EXPOSE 8000 8001 8002
 HEALTHCHECK --interval=10s --timeout=5s --start-period=5m CMD ["onnxd", "health"]

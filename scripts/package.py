@@ -20,6 +20,8 @@ PROGRAM = ROOT / "build" / "bin" / "onnxd"
 FOLDER = ROOT / "build" / "package" / "onnxd"
 # Packages whose code is compiled into the program, so that no library file need show them.
 COMPILED_IN = {"cli11", "indicators", "libboost-headers", "libhwy", "fmt", "spdlog"}
+# `onnxd pull` trusts these authorities on a machine that has none of its own.
+AUTHORITIES = ENVIRONMENT / "ssl" / "cacert.pem"
 
 
 def bundled_libraries() -> dict[str, Path]:
@@ -80,10 +82,11 @@ def main() -> None:
     copy_binary(PROGRAM, FOLDER / "bin" / "onnxd")
     for name, path in libraries.items():
         copy_binary(path, FOLDER / "lib" / name)
-    write_licences(list(libraries.values()))
+    write_licences([*libraries.values(), AUTHORITIES])
     (FOLDER / "share").mkdir()
     for example in ("onnxd.toml", "demo/digits.onnx", "demo/seven.npy"):
         shutil.copy(ROOT / "config" / example, FOLDER / "share")
+    shutil.copy(AUTHORITIES, FOLDER / "share")
 
     version = subprocess.check_output([FOLDER / "bin" / "onnxd", "--version"], text=True).split()[
         -1

@@ -14,7 +14,7 @@ int main(int argc, char** argv) {
   std::vector<onnxd::Command> commands = {
       // In the order of the help.
       onnxd::ServeCommand(), onnxd::CheckCommand(), onnxd::TensorsCommand(), onnxd::UploadCommand(),
-      onnxd::InferCommand(), onnxd::RunCommand(),   onnxd::BenchCommand(),
+      onnxd::PullCommand(),  onnxd::InferCommand(), onnxd::RunCommand(),     onnxd::BenchCommand(),
   };
   for (onnxd::Command& command : onnxd::AdminCommands()) commands.push_back(std::move(command));
   commands.push_back(onnxd::HealthCommand());

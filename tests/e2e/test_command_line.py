@@ -26,6 +26,7 @@ PAIR = text_model(
     "g (float[N,2] a, int64[N,2] b) => (float[N,2] y, int64[N,2] z) { y = Neg(a) z = Neg(b) }"
 )
 COMMANDS = ["check", "upload", "infer", "run", "bench", "models", "rollback", "delete", "health"]
+COMMANDS += ["pull"]
 
 
 def saved(folder, model, name="model.onnx"):

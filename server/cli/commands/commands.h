@@ -9,6 +9,7 @@ Command ServeCommand();
 Command CheckCommand();
 Command TensorsCommand();
 Command UploadCommand();
+Command PullCommand();
 Command InferCommand();
 Command RunCommand();
 Command BenchCommand();
