@@ -58,7 +58,8 @@ int64_t UnitOfK(const GemmArgs& args) {
 
 using BlockKernel = void (*)(const GemmArgs&);
 
-// The longest slice of K for more than one tile of rows: two panels take a quarter of the cache.
+// The longest slice of K: two panels take a quarter of the cache. Slicing decides where sums are
+// rounded, so it must not depend on the rows or on the kernel.
 int64_t MaxSliceOfK() { return std::min(CacheFloats() / 8, kMaxPanelFloats) / PanelWidth(); }
 
 // Runs a block in slices of at most `max_k` steps of K. A longer segment is sliced in turn.
@@ -87,7 +88,7 @@ void MultiplyInBlocks(const GemmArgs& args, int64_t max_rows, BlockKernel kernel
 // `args.segments` must not be empty.
 void MultiplyDense(const GemmArgs& args) {
   const int64_t tile_rows = TileRows();
-  if (args.rows <= tile_rows) return MultiplyPanelByPanel(args);
+  if (args.rows <= tile_rows) return MultiplyInSlices(args, MaxSliceOfK(), MultiplyPanelByPanel);
   const int64_t cache = CacheFloats();
   const int64_t b_floats = args.b.k * args.b.columns;
   const bool b_stays_in_l1 = b_floats <= 4 << 10;

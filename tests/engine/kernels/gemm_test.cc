@@ -120,6 +120,27 @@ TEST(GemmTest, MatchesAScalarLoop) {
   });
 }
 
+TEST(GemmTest, ARowGetsTheSameBitsAloneAsInABatch) {
+  constexpr int64_t kRows = 40;
+  constexpr int64_t kK = 4500;
+  constexpr int64_t kColumns = 139;
+  const std::vector<float> a = RandomFloats(kRows * kK, 1);
+  const std::vector<float> b = RandomFloats(kK * kColumns, 2);
+  const std::vector<float> bias = RandomFloats(kColumns, 3);
+  OnEveryTarget([&] {
+    const PackedWeights weights = *PackedWeights::Pack({b.data(), kK, kColumns, kColumns, 1});
+    std::vector<float> c(kRows * kColumns);
+    const GemmArgs args = {kRows, a.data(), kK, weights, c.data(), kColumns, {.bias = bias.data()}};
+    Gemm(args);
+    const std::vector<float> batched = c;
+    for (const int64_t rows : {1, 2, 5, 13}) {
+      std::fill_n(c.begin(), rows * kColumns, NAN);
+      Gemm(args.Rows(0, rows));
+      EXPECT_TRUE(c == batched) << rows;
+    }
+  });
+}
+
 void CheckFloat64Gemm(int64_t rows, int64_t k_count, int64_t columns, int layout) {
   // Dividing by 3 gives values that float32 does not hold.
   const auto random = [](int64_t count, int seed) {
