@@ -28,8 +28,7 @@ absl::Status StepRunner::Run(std::span<const Step> steps, const RunEnvironment& 
     RETURN_IF_ERROR(environment.control.Check());
     const auto start = profile ? RunControl::Clock::now() : RunControl::Clock::time_point();
     GatherOperands(step);
-    RETURN_IF_ERROR(At(step.node->place, step.deferred ? RunDeferred(step, environment)
-                                                       : RunPlanned(step, environment)));
+    RETURN_IF_ERROR(At(step.node->place, RunStep(step, environment)));
     if (profile) profile->push_back(Describe(step, RunControl::Clock::now() - start));
     Release(step);
   }
@@ -105,6 +104,19 @@ const Tensor* StepRunner::InputToOverwrite(const Step& step, const ValueInfo& ou
     }
   }
   return nullptr;
+}
+
+absl::Status StepRunner::RunStep(const Step& step, const RunEnvironment& environment) {
+  const Node& node = *step.node;
+  if (std::string_view(node.op_type) == "Concat" &&
+      plan_->storage[node.outputs[0]] == Storage::kHeap) {
+    Unpoison(arena_.data(), std::ssize(arena_));
+    if (Tensor grown = growing_.Append(node, inputs_)) {
+      *outputs_[0] = std::move(grown);
+      return absl::OkStatus();
+    }
+  }
+  return step.deferred ? RunDeferred(step, environment) : RunPlanned(step, environment);
 }
 
 absl::Status StepRunner::RunPlanned(const Step& step, const RunEnvironment& environment) {

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "engine/runtime/growing_tensors.h"
 #include "engine/runtime/plan.h"
 #include "engine/runtime/profile.h"
 
@@ -39,6 +40,7 @@ class StepRunner {
   void GatherOperands(const Step& step);
   void PoisonAllButOperands(const Step& step) const;
   const Tensor* InputToOverwrite(const Step& step, const ValueInfo& output) const;
+  absl::Status RunStep(const Step& step, const RunEnvironment& environment);
   absl::Status RunPlanned(const Step& step, const RunEnvironment& environment);
   absl::Status RunDeferred(const Step& step, const RunEnvironment& environment);
 
@@ -51,6 +53,7 @@ class StepRunner {
   std::vector<const Value*> inputs_;
   std::vector<Value*> outputs_;
   std::vector<const ValueInfo*> declared_;
+  GrowingTensors growing_;
 };
 
 }  // namespace onnxd

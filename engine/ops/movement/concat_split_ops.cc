@@ -6,6 +6,7 @@
 #include "engine/base/text.h"
 #include "engine/base/work_meter.h"
 #include "engine/ops/common/operands.h"
+#include "engine/ops/movement/concat.h"
 
 namespace onnxd {
 namespace {
@@ -94,6 +95,19 @@ class Concat final : public Operator {
     if (batch_axis == *ResolveAxis(axis_, ctx.output(0).rank()) && ctx.num_inputs() > 1)
       return std::nullopt;
     return batch_axis;
+  }
+
+  std::optional<Shape> EndToEndShape(std::span<const Value* const> inputs) const {
+    Shape shape = inputs[0]->tensor().shape();
+    const absl::StatusOr<int> axis = ResolveAxis(axis_, std::ssize(shape));
+    if (!axis.ok() || SplitAt(shape, *axis).outer != 1) return std::nullopt;
+    for (const Value* input : inputs.subspan(1)) {
+      if (input == nullptr || !input->is_tensor() ||
+          !Join(ValueInfo::Of(input->dtype(), input->tensor().shape()), *axis, shape)) {
+        return std::nullopt;
+      }
+    }
+    return shape;
   }
 
  private:
@@ -204,6 +218,11 @@ class Split final : public Operator {
 };
 
 }  // namespace
+
+std::optional<Shape> EndToEndShape(const Operator& op, std::span<const Value* const> inputs) {
+  const auto* concat = dynamic_cast<const Concat*>(&op);
+  return concat == nullptr ? std::nullopt : concat->EndToEndShape(inputs);
+}
 
 void RegisterConcatSplitOps(OperatorRegistry& ops) {
   ops.Add({.name = "Concat", .versions = {1, 4, 11, 13}, .make = FromNode<Concat>});
