@@ -11,6 +11,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/synchronization/mutex.h"
 #include "engine/base/poison.h"
+#include "engine/base/reservation_watch.h"
 #include "engine/base/resources.h"
 #include "engine/base/setting_names.h"
 #include "engine/base/status.h"
@@ -26,6 +27,8 @@ class MemoryTracker {
   std::atomic<int64_t> budget{AvailableMemory() / 10 * 9};
   // In a cache line of its own, since every reservation writes it.
   alignas(kAlignment) std::atomic<int64_t> in_use{0};
+  // The bytes that may still be reserved before the watch's next check.
+  std::atomic<int64_t> until_check{INT64_MAX};
 
   // One addition, which never has to be retried however many threads compete.
   bool Take(int64_t bytes) {
@@ -50,6 +53,30 @@ class MemoryTracker {
       }
     }
     return Take(bytes);
+  }
+
+  void Watch(int64_t (*check)()) {
+    const absl::MutexLock lock(check_mutex_);
+    check_ = check;
+    until_check = 0;
+  }
+
+  // Call this after taking `bytes`.
+  void CheckIfDue(int64_t bytes) {
+    if (until_check.fetch_sub(bytes, std::memory_order_relaxed) >= bytes) return;
+    // Network threads make small reservations, and should not queue behind a check.
+    constexpr int64_t kWaitsFromBytes = 1 << 20;
+    if (bytes >= kWaitsFromBytes) {
+      check_mutex_.lock();
+    } else if (!check_mutex_.try_lock()) {
+      return;
+    }
+    // What is reserved during the check is charged to its result.
+    if (const int64_t left = until_check; left < 0) {
+      until_check -= left;
+      until_check += check_ == nullptr ? INT64_MAX : check_();
+    }
+    check_mutex_.unlock();
   }
 
   void Add(const Reclaimable* memory, Reclaimable::Cost cost) {
@@ -83,6 +110,8 @@ class MemoryTracker {
   alignas(kAlignment) absl::Mutex mutex_;
   // By Reclaimable::Cost.
   std::array<Owners, 2> owners_ ABSL_GUARDED_BY(mutex_);
+  absl::Mutex check_mutex_;
+  int64_t (*check_)() ABSL_GUARDED_BY(check_mutex_) = nullptr;
 };
 
 MemoryTracker& Tracker() {
@@ -91,7 +120,15 @@ MemoryTracker& Tracker() {
 }
 
 struct Free {
-  void operator()(void* memory) const { std::free(memory); }
+  void operator()(void* memory) const {
+    // The advice would outlive the block. A small block that malloc later puts there would then
+    // make 2 MiB resident, of which malloc knows nothing and so never returns.
+    if (huge_bytes > 0) madvise(memory, huge_bytes, MADV_NOHUGEPAGE);
+    std::free(memory);
+  }
+
+  // The part that was advised to use huge pages.
+  int64_t huge_bytes;
 };
 
 struct Block {
@@ -104,14 +141,15 @@ struct Block {
 absl::StatusOr<Block> NewBlock(int64_t bytes) {
   ASSIGN_OR_RETURN(Reservation reservation, Reservation::Make(bytes));
   // Huge pages spare large blocks most of their page faults and TLB misses.
-  const bool huge = bytes >= kHugePage;
+  const int64_t huge_bytes = bytes / kHugePage * kHugePage;
+  const bool huge = huge_bytes > 0;
   void* memory = nullptr;
   if (posix_memalign(&memory, huge ? kHugePage : kAlignment, std::max<int64_t>(bytes, 1)) != 0) {
     return absl::ResourceExhaustedError(
         absl::StrFormat("the system refused %s of memory", HumanBytes(bytes)));
   }
-  if (huge) madvise(memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-  return Block{std::move(reservation), std::unique_ptr<void, Free>(memory)};
+  if (huge) madvise(memory, huge_bytes, MADV_HUGEPAGE);
+  return Block{std::move(reservation), std::unique_ptr<void, Free>(memory, {huge_bytes})};
 }
 
 }  // namespace
@@ -183,6 +221,7 @@ SpareBlocks::Use::~Use() {
 void SetMemoryBudget(int64_t bytes) { Tracker().budget = bytes; }
 int64_t MemoryBudget() { return Tracker().budget; }
 int64_t MemoryInUse() { return Tracker().in_use; }
+void WatchReservations(int64_t (*check)()) { Tracker().Watch(check); }
 
 absl::StatusOr<Reservation> Reservation::Make(int64_t bytes) {
   MemoryTracker& tracker = Tracker();
@@ -206,6 +245,7 @@ absl::StatusOr<Reservation> Reservation::Make(int64_t bytes) {
   }
   Reservation reservation;
   reservation.bytes_ = bytes;
+  if (bytes > 0) tracker.CheckIfDue(bytes);
   return reservation;
 }
 

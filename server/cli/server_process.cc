@@ -149,6 +149,7 @@ class Server {
 
   absl::Status Run() {
     RETURN_IF_ERROR(CompleteSettings(settings_));
+    CountFreedMemoryAgainstBudget();
     const int threads = settings_.api.scheduler.threads;
     settings_.api.registry.load.threads = std::make_shared<ThreadPool>(threads);
     spdlog::info("onnxd {}: {}, a memory budget of {}, models in {}", ServerVersion(),

@@ -8,8 +8,11 @@ namespace onnxd {
 // Returns freed memory to the system at once.
 void PurgeFreedMemory();
 
-// Does so if the process is close to its memory budget. Call it about ten
-// times a second.
+// From now on, a reservation that would not fit the budget beside the freed memory purges it first.
+void CountFreedMemoryAgainstBudget();
+
+// Purges if the process is close to its memory budget, so that requests seldom have to. Call it
+// about ten times a second.
 void PurgeIfNearBudget();
 
 }  // namespace onnxd

@@ -69,7 +69,8 @@ absl::StatusOr<Reservation> ReserveUnlessTiny(int64_t bytes) {
   return bytes <= kFieldBytes ? Reservation() : Reservation::Make(bytes);
 }
 
-// Takes the slices of a buffer, and frees each once it has been read.
+// Takes the slices of a buffer, and frees each once it has been read. It reserves as much as it
+// frees, for the message that takes their place, and ends early if that does not fit.
 class ConsumingReader final : public google::protobuf::io::ZeroCopyInputStream {
  public:
   explicit ConsumingReader(grpc::ByteBuffer& bytes) {
@@ -79,8 +80,9 @@ class ConsumingReader final : public google::protobuf::io::ZeroCopyInputStream {
 
   bool Next(const void** data, int* size) override {
     if (unread_ == 0) {
-      if (next_ == slices_.size()) return false;
+      if (next_ == slices_.size() || !status_.ok()) return false;
       current_ = std::exchange(slices_[next_++], {});
+      if (!ReserveWhatWasRead()) return false;
       unread_ = static_cast<int>(current_.size());
     }
     *data = current_.end() - unread_;
@@ -105,12 +107,28 @@ class ConsumingReader final : public google::protobuf::io::ZeroCopyInputStream {
 
   int64_t ByteCount() const override { return position_; }
 
+  const absl::Status& status() const { return status_; }
+
  private:
+  bool ReserveWhatWasRead() {
+    constexpr int64_t kStepBytes = 1 << 20;
+    if (position_ - reserved_bytes_ < kStepBytes) return true;
+    absl::StatusOr<Reservation> more = Reservation::Make(position_ - reserved_bytes_);
+    status_ = more.status();
+    if (!more.ok()) return false;
+    memory_.push_back(*std::move(more));
+    reserved_bytes_ = position_;
+    return true;
+  }
+
   std::vector<grpc::Slice> slices_;
   size_t next_ = 0;
   grpc::Slice current_;
   int unread_ = 0;
   int64_t position_ = 0;
+  std::vector<Reservation> memory_;
+  int64_t reserved_bytes_ = 0;
+  absl::Status status_;
 };
 
 absl::StatusOr<grpc::ByteBuffer> Decompress(const grpc::ByteBuffer& bytes, int64_t max_bytes) {
@@ -190,12 +208,15 @@ absl::StatusOr<Reservation> Parse(grpc::ByteBuffer& bytes, google::protobuf::Mes
     parsed_size = ParsedSize(input, *message.GetDescriptor());
   }
   {
+    // Protobuf grows a longer string by doubling, and so holds it twice for a moment.
+    constexpr int64_t kLongestPresizedString = 50'000'000;
+    const int64_t peak = std::max(parsed_size, size > kLongestPresizedString ? 2 * size : 0);
     // The bytes are counted already, and are freed as the message takes their place.
-    ASSIGN_OR_RETURN(const Reservation growth, ReserveUnlessTiny(parsed_size - size));
+    ASSIGN_OR_RETURN(const Reservation growth, ReserveUnlessTiny(peak - size));
     ConsumingReader reader(taken);
-    if (!message.ParseFromZeroCopyStream(&reader)) {
-      return Invalid("the request is not a valid %s", message.GetTypeName());
-    }
+    const bool is_valid = message.ParseFromZeroCopyStream(&reader);
+    RETURN_IF_ERROR(reader.status());
+    if (!is_valid) return Invalid("the request is not a valid %s", message.GetTypeName());
   }
   return ReserveUnlessTiny(parsed_size);
 }

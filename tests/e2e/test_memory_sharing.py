@@ -119,6 +119,30 @@ def test_a_run_that_cannot_fit_beside_the_weights_is_refused(start):
     assert send(server, hold_request("m", 20, 1)).code() == grpc.StatusCode.OK
 
 
+def test_memory_that_was_just_freed_is_returned_before_more_is_used(start):
+    # malloc keeps the pages of the small blocks, and cannot make the large one out of them.
+    budget, floats = 256 << 20, 4 << 20
+    server = start("--threads=1", f"--memory-budget={budget}")
+    graph = """g (int64[1] size, int64 blocks) => (float y) {
+        none = SequenceEmpty <dtype = 1> ()
+        all = Loop (blocks, "", none) <body = step (int64 i, bool go, seq(float) earlier)
+                                             => (bool on, seq(float) more) {
+            on = Identity(go)
+            block = ConstantOfShape <value = float[1] {1}> (size)
+            more = SequenceInsert(earlier, block)
+        }>
+        count = SequenceLength(all)
+        total = Mul(size, count)
+        large = ConstantOfShape <value = float[1] {3}> (total)
+        y = Gather(large, count)
+    }"""
+    server.add("m", text_model(graph))
+    before = server.memory()
+    for _ in range(3):
+        assert server.infer("m", {"size": np.array([floats]), "blocks": np.array(14)})["y"] == 3
+    assert server.memory("VmHWM") - before < 1.1 * budget or server.is_sanitized
+
+
 def classified(scores, datatype, count):
     request = raw_request("m", "x", scores, datatype)
     request.outputs.add(name="y", parameters={"classification": {"int64_param": count}})
