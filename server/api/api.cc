@@ -36,9 +36,8 @@ absl::StatusOr<int64_t> ParseVersion(std::string_view name, std::string_view tex
                                           " has no version 0; they start at 1"));
 }
 
-// Stands for what nothing else counts: the program's code, thread stacks, and freed pages that
-// malloc has not returned yet. A budget of 512 MiB or less is left whole, since models need it
-// more.
+// Stands for what nothing else counts: the program's code, thread stacks, and malloc's own tables.
+// A budget of 512 MiB or less is left whole, since models need it more.
 int64_t ProgramBytes() {
   constexpr int64_t kHalfGiB = 512 << 20;
   return std::clamp<int64_t>(MemoryBudget() - kHalfGiB, 0, kHalfGiB) / 8;
@@ -116,26 +115,23 @@ class ServingApi final : public Api {
 
   void Infer(InferRequest request, InferCallback done) override {
     absl::StatusOr<ModelVersionPtr> model = Find(request.model_name, request.model_version);
-    if (!MayAppear(request.model_name, model.status())) {
+    if (!MayAppear(model.status())) {
       Route(std::move(model), std::move(request), std::move(done));
       return;
     }
-    const std::string name = request.model_name;
-    const absl::Status waiting = Refresh(name, [this, request = std::move(request), done] {
-      Route(Find(request.model_name, request.model_version), request, done);
+    std::string name = request.model_name;
+    LoadIfChanged(std::move(name), [this, request = std::move(request),
+                                    done = std::move(done)](const absl::Status& status) {
+      Route(status.ok() ? Find(request.model_name, request.model_version) : status, request, done);
     });
-    if (!waiting.ok()) Route(waiting, {}, std::move(done));
   }
 
   void AwaitModel(const std::string& name, std::string_view version,
                   std::function<void(const absl::Status&)> then) override {
-    if (name.empty() || !MayAppear(name, Find(name, version).status()))
-      return then(absl::OkStatus());
+    if (name.empty() || !MayAppear(Find(name, version).status())) return then(absl::OkStatus());
     // Enough for a small model to load.
     constexpr auto kMaxWait = std::chrono::milliseconds(250);
-    const absl::Status waiting =
-        Refresh(name, [then] { then(absl::OkStatus()); }, Background::Clock::now() + kMaxWait);
-    if (!waiting.ok()) then(waiting);
+    LoadIfChanged(name, std::move(then), kMaxWait);
   }
 
   absl::StatusOr<ModelVersionPtr> Find(std::string_view name, std::string_view version) override {
@@ -210,17 +206,23 @@ class ServingApi final : public Api {
   }
 
  private:
-  // Whether the store has the model or version that a lookup missed, as it does just after an
+  // Whether the store may have the model or version that a lookup missed, as it does just after an
   // upload to another replica.
-  bool MayAppear(std::string_view name, const absl::Status& lookup) const {
-    return (absl::IsNotFound(lookup) || absl::IsUnavailable(lookup)) && started_ &&
-           registry_->ChangedOnDisk(name);
+  bool MayAppear(const absl::Status& lookup) const {
+    return (absl::IsNotFound(lookup) || absl::IsUnavailable(lookup)) && started_;
   }
 
-  absl::Status Refresh(const std::string& name, std::function<void()> then,
-                       std::optional<Background::Clock::time_point> deadline = {}) {
-    return background_.RunShared(
-        name, [this, name] { registry_->Refresh(name); }, std::move(then), deadline);
+  // Calls `then` once the model is in step with the store, or its load has taken `max_wait`. The
+  // store is read on other threads, so that a slow disk holds up no other call.
+  void LoadIfChanged(std::string name, std::function<void(const absl::Status&)> then,
+                     std::optional<Clock::duration> max_wait = {}) {
+    store_readers_.Run([this, name = std::move(name), then = std::move(then), max_wait] {
+      if (!registry_->ChangedOnDisk(name)) return then(absl::OkStatus());
+      const absl::Status waiting = background_.RunShared(
+          name, [this, name] { registry_->Refresh(name); }, [then] { then(absl::OkStatus()); },
+          max_wait ? std::optional(Clock::now() + *max_wait) : std::nullopt);
+      if (!waiting.ok()) then(waiting);
+    });
   }
 
   void Route(absl::StatusOr<ModelVersionPtr> found, InferRequest request, InferCallback done) {
@@ -248,6 +250,7 @@ class ServingApi final : public Api {
   std::unique_ptr<Registry> registry_;
   std::optional<Admin> admin_;
   Background background_;
+  WorkerPool store_readers_{4};
 };
 
 }  // namespace

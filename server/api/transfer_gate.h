@@ -36,6 +36,8 @@ class TransferGate {
 
   // An HTTP body up to this size bypasses the gate.
   static constexpr int64_t kLargeBytes = 64 << 10;
+  // For estimating the size of a compressed request before it has been read.
+  static constexpr int64_t kUsualCompressionRatio = 4;
 
   // A request, from its arrival until its reply is encoded, or a reply until it has been sent.
   class Transfer {

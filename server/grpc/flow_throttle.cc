@@ -29,7 +29,6 @@ constexpr uint32_t kLow31Bits = 0x7fffffff;
 // A request needs three times its size: for the received bytes, the parsed message, and the
 // outputs.
 constexpr int64_t kWorkingBytesPerByte = 3;
-constexpr int64_t kUsualCompressionRatio = 4;
 
 uint32_t ReadBigEndian(std::string_view bytes) {
   uint32_t value = 0;
@@ -221,7 +220,8 @@ bool FlowThrottle::OnLibraryFrame(const FrameHeader& header, uint32_t word) {
 bool FlowThrottle::OnWindowUpdate(uint32_t id, Stream& stream, uint32_t increment) {
   if (stream.transfer == nullptr && stream.message_bytes > shared_.initial_window &&
       stream.missing_bytes > stream.window) {
-    const int64_t bytes = stream.message_bytes * (stream.compressed ? kUsualCompressionRatio : 1);
+    const int64_t bytes =
+        stream.message_bytes * (stream.compressed ? TransferGate::kUsualCompressionRatio : 1);
     auto transfer = shared_.gate.Receive(peer_, kWorkingBytesPerByte * bytes, wake_);
     if (!transfer.ok()) {
       Refuse(id, transfer.status());

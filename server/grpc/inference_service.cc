@@ -1,6 +1,7 @@
 // inference.GRPCInferenceService.
 #include "inference.pb.h"
 #include "server/api/admin.h"
+#include "server/api/worker_pool.h"
 #include "server/grpc/infer_calls.h"
 #include "server/grpc/router.h"
 
@@ -90,13 +91,26 @@ std::string NameOf(const auto& request, auto& response) {
   return request.repository_name();
 }
 
+absl::Status AnswerIndex(const Api& api, const TransportOptions& options, ByteBuffer& in,
+                         ByteBuffer& out) {
+  oip::RepositoryIndexRequest request;
+  oip::RepositoryIndexResponse response;
+  ASSIGN_OR_RETURN(const Reservation memory, Parse(in, request, options.max_request_bytes));
+  api.RepositoryIndex(request.ready(), response);
+  ASSIGN_OR_RETURN(out, Serialize(response));
+  return absl::OkStatus();
+}
+
 void AddRepository(Api& api, Router& router) {
-  router.Add<oip::RepositoryIndexRequest, oip::RepositoryIndexResponse>(
-      MethodPath("RepositoryIndex"), Privilege::kInference,
-      [&api](const Caller&, auto& in, auto& out) {
-        api.RepositoryIndex(in.ready(), out);
-        return absl::OkStatus();
-      });
+  // The index reads the store's folders, which a network thread must not wait for.
+  router.AddRaw(MethodPath("RepositoryIndex"), Privilege::kInference,
+                [&api](RpcCall& call, ByteBuffer& in, ByteBuffer& out) {
+                  grpc::ServerUnaryReactor* reactor = call.context.DefaultReactor();
+                  api.codec_threads().Run([&api, &options = call.options, &in, &out, reactor] {
+                    reactor->Finish(ToGrpc(AnswerIndex(api, options, in, out)));
+                  });
+                  return reactor;
+                });
   router.Add<oip::RepositoryModelLoadRequest, oip::RepositoryModelLoadResponse>(
       MethodPath("RepositoryModelLoad"), Privilege::kAdmin,
       [&api](const Caller& caller, auto& in, auto& out) {

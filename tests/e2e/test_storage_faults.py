@@ -6,6 +6,7 @@ model is called bad or unknown, and the server comes back in step with the disk 
 
 import errno
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -13,9 +14,9 @@ import onnx
 import pytest
 
 from tests.e2e.rest_client import ROW, call, factor_of, write_files
-from tests.e2e.serving_models import scale
-from tests.support.failing_files import FailingFiles
-from tests.support.server import wait_until
+from tests.e2e.serving_models import raw_request, scale, send
+from tests.support.failing_files import HANG, FailingFiles
+from tests.support.server import request, wait_until
 
 ERRORS = [errno.EIO, errno.ENOSPC, errno.EMFILE]
 # One call fails, or it and all that follow.
@@ -47,7 +48,7 @@ class Store:
         write_files(self.root, bystanders)
         self.faults = FailingFiles(self.root, tmp_path / "plan")
         flags = ("--threads=2", "--repository-poll-secs=0.02", "--strict-readiness")
-        self.server = start(*flags, env=self.faults.env)
+        self.server = start(*flags, repository=self.root, env=self.faults.env)
         self.poller = self.faults.polling_thread()
         self.factors = itertools.count(1)
         # The factor of each version that must be on the disk.
@@ -123,10 +124,34 @@ class Store:
 
 
 @pytest.fixture
-def store(start, tmp_path):
+def stores(start, tmp_path, every_fault):
+    """The long form spends its time waiting for fsync, polls and retries, so it uses several."""
     if start(repository=tmp_path / "probe").is_sanitized:
         pytest.skip("a sanitizer replaces the same functions")
-    return Store(start, tmp_path)
+    return [Store(start, tmp_path / str(number)) for number in range(6 if every_fault else 1)]
+
+
+def sweep(stores, faults, attempt):
+    """Calls attempt(store, fault) for each fault, on whichever store is free, until one fails."""
+    left = list(reversed(faults))
+
+    def work(store):
+        while True:
+            try:
+                fault = left.pop()
+            except IndexError:
+                return
+            try:
+                store.reset()
+                attempt(store, fault)
+                store.expect_recovery()
+            except BaseException as error:
+                left.clear()
+                error.add_note(f"(errno, first call, count) was {fault}, in {store.root}")
+                raise
+
+    with ThreadPoolExecutor(len(stores)) as pool:
+        list(pool.map(work, stores))
 
 
 def faults_to_try(calls, every_fault):
@@ -143,43 +168,42 @@ SHORT_AND_LONG = [False, pytest.param(True, marks=[pytest.mark.slow, pytest.mark
 
 @pytest.mark.parametrize("every_fault", SHORT_AND_LONG)
 @pytest.mark.parametrize("change", ["upload", "rollback", "delete", "load"])
-def test_a_change_that_meets_a_fault_is_whole_or_says_to_try_again(store, change, every_fault):
-    store.reset()
-    with store.faults.failing(0, 0, 0, thread=-store.poller):
-        getattr(store, change)()
-    calls, refusals = store.faults.calls, 0
-    for fault in faults_to_try(calls, every_fault):
-        print(change, fault)
-        store.reset()
+def test_a_change_that_meets_a_fault_is_whole_or_says_to_try_again(stores, change, every_fault):
+    stores[0].reset()
+    with stores[0].faults.failing(0, 0, 0, thread=-stores[0].poller):
+        getattr(stores[0], change)()
+    calls, refused = stores[0].faults.calls, []
+
+    def attempt(store, fault):
         with store.faults.failing(*fault, thread=-store.poller):
             try:
                 getattr(store, change)()
             except grpc.RpcError as error:
                 assert error.code() in SERVERS_TROUBLE, error.details()
-                refusals += 1
+                refused.append(fault)
             store.expect_serving()
             # Only a delete may leave the model with no version that it can read.
             assert change == "delete" or factor_of(store.server, "m")
-        store.expect_recovery()
-    assert calls > 20 and refusals > 3
+
+    sweep(stores, faults_to_try(calls, every_fault), attempt)
+    assert calls > 20 and len(refused) > 3
 
 
 @pytest.mark.parametrize("every_fault", SHORT_AND_LONG)
-def test_a_poll_that_meets_a_fault_unloads_nothing_and_is_made_up_for(store, every_fault):
-    store.reset()
-    # More than two polls make, of which one loads the new version.
-    calls = 240
-    for error, first, count in faults_to_try(calls, every_fault):
-        print("poll", (error, first, count))
-        store.reset()
+def test_a_poll_that_meets_a_fault_unloads_nothing_and_is_made_up_for(stores, every_fault):
+    def attempt(store, fault):
+        error, first, count = fault
         with store.faults.failing(error, first, count, thread=store.poller):
             store.copy_in()
-            wait_until(lambda first=first: store.faults.calls > first + 20)
+            wait_until(lambda: store.faults.calls > first + 20)
             store.expect_serving()
             assert factor_of(store.server, "m") and store.server.client.is_server_ready()
-        store.expect_recovery()
+
+    # More calls than two polls make, of which one loads the new version.
+    sweep(stores, faults_to_try(240, every_fault), attempt)
     assert not any(
         f'"{name}" version' in line and "unloaded" in line
+        for store in stores
         for line in store.server.log.splitlines()
         for name in ("all", "loose")
     )
@@ -196,3 +220,27 @@ def test_a_load_that_met_a_fault_is_tried_again_without_polling(start, tmp_path,
         call(server, "GET", "/v2/models/m").assert_error(503, "Input/output error")
     wait_until(lambda: server.client.is_model_ready("m"))
     assert factor_of(server, "m") == (1, 5)
+
+
+def test_a_disk_that_hangs_holds_up_only_the_calls_that_need_it(start, tmp_path):
+    if start(repository=tmp_path / "probe").is_sanitized:
+        pytest.skip("a sanitizer replaces the same functions")
+    write_files(tmp_path / "store", {"m/1/model.onnx": scale(2)})
+    faults = FailingFiles(tmp_path / "store", tmp_path / "plan")
+    server = start("--threads=2", "--repository-poll-secs=1000", env=faults.env)
+    write_files(tmp_path / "store", {"new/1/model.onnx": scale(3)})
+    x = np.ones((1, 3), np.float32)
+    with ThreadPoolExecutor(8) as pool:
+        with faults.failing(HANG, 1, FROM_THEN_ON):
+            over_grpc = send(server, raw_request("new", "x", x, "FP32"))
+            indexes = [
+                server.rpc("RepositoryIndex").future(request("RepositoryIndex")) for _ in range(8)
+            ]
+            unknown = [pool.submit(call, server, "GET", f"/v2/models/u{i}") for i in range(8)]
+            wait_until(lambda: faults.calls >= 4)
+            assert factor_of(server, "m") == (1, 2)
+            assert server.infer("m", {"x": x}, client_timeout=30)["y"].sum() == 6
+            assert call(server, "GET", "/v2/health/ready").status == 200
+        assert {each.result().status for each in unknown} == {404}
+    assert over_grpc.result().raw_output_contents[0] == (3 * x).tobytes()
+    assert {len(each.result().models) for each in indexes} == {2}

@@ -22,6 +22,7 @@ namespace {
 // failing_files.py has the same fields in the same order.
 struct Plan {
   // The calls counted so far. Those numbered from `first` to `last` fail with `error`.
+  // If that is below 0 they wait instead, until `last` is lowered.
   std::atomic<int64_t> calls, first, last, error;
   // Above 0, only this thread's calls count. Below 0, only the other threads' do.
   std::atomic<int64_t> thread;
@@ -69,6 +70,10 @@ bool Fails(auto subject) {
   if (chosen > 0 ? thread != chosen : thread == -chosen) return false;
   const int64_t number = ++plan->calls;
   if (number < plan->first || number > plan->last) return false;
+  if (plan->error < 0) {
+    while (number <= plan->last) usleep(1000);
+    return false;
+  }
   errno = static_cast<int>(plan->error);
   return true;
 }

@@ -8,6 +8,9 @@ from pathlib import Path
 
 from tests.support.server import BUILD, wait_until
 
+# In place of an errno: the calls wait until the fault ends, and then succeed.
+HANG = -1
+
 
 class _Plan(ctypes.Structure):
     _fields_ = [

@@ -69,9 +69,9 @@ class BufferedExchange final : public Exchange {
   int64_t WorkingBytes(bool complete) const override {
     if (size_ <= TransferGate::kLargeBytes) return 0;
     const HttpRequest& request = state_->call.request;
-    constexpr int64_t kUsualCompressionRatio = 4;
     int64_t expected = request.content_length.value_or(max_bytes_ / 8);
-    if (!request.Header("Content-Encoding").empty()) expected *= kUsualCompressionRatio;
+    if (!request.Header("Content-Encoding").empty())
+      expected *= TransferGate::kUsualCompressionRatio;
     expected = complete ? size_ : std::clamp(expected, size_, max_bytes_);
     // The body, its tensors and the reply, and the parser's index of the JSON.
     return 3 * expected + kJsonParserBytes * JsonBytes(expected);
