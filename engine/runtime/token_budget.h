@@ -10,7 +10,7 @@ namespace onnxd {
 
 // With more tokens than this for each thread, reading the weights is a small part of a run, and the
 // activations no longer stay in the L2 cache.
-inline constexpr int64_t kPackedTokensPerThread = 512;
+inline constexpr int64_t kPackedTokensPerThread = 256;
 
 // The product of an input's dynamic dimensions, such as batch size times length. A request has as
 // many tokens as its largest input. `shape` must fit `spec`.

@@ -46,7 +46,7 @@ def test_mixed_lengths_take_few_runs(start):
     for request, future in zip(requests, queue_up(server, requests), strict=True):
         oracle.assert_same(floats(future), oracle.expected(model, request)[1])
     samples, runs = counts(server)
-    assert samples == 41 and runs <= 5
+    assert samples == 41 and runs <= 8
 
 
 def test_requests_for_other_outputs_and_long_ones_run_apart(start):

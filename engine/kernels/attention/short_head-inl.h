@@ -59,8 +59,8 @@ class ShortHead {
   static constexpr int64_t kLanes = hn::MaxLanes(D());
   // The queries that are scored together.
   static constexpr int64_t kBlock = 2 * kLanes;
-  // Up to these sizes a block's operands stay in the L1 cache.
-  static constexpr int64_t kMaxTokens = 128;
+  // With more tokens, packing pays for itself.
+  static constexpr int64_t kMaxTokens = 64;
   static constexpr int64_t kMaxHeadSize = 128;
   // Eight sums hide the latency of an FMA, and fit 16 registers with their operands.
   static constexpr int kSums = 8;

@@ -36,8 +36,8 @@ constexpr std::chrono::milliseconds kHoldBackTime{2};
 // work of one that waits also hold back, but only for this long after each of its counted failures.
 constexpr std::chrono::milliseconds kSimilarHoldBackTime{500};
 
-// A packed run of fewer tokens than this spends much of its time reading the weights.
-constexpr int64_t kEfficientTokens = 192;
+// A packed run of fewer tokens than this spends too much of its time reading the weights.
+constexpr int64_t kEfficientTokens = 128;
 
 constexpr double kAnyWork = std::numeric_limits<double>::max();
 

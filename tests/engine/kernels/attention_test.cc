@@ -125,8 +125,8 @@ TEST(AttentionTest, MatchesItsDefinition) {
 
 TEST(AttentionTest, ShortSequencesTakeEveryFormOfMask) {
   OnEveryTarget([] {
-    for (const int64_t queries : {3, 16, 17, 33, 128}) {
-      for (const int64_t keys : {1, 7, 32, 128}) {
+    for (const int64_t queries : {3, 16, 17, 33, 64}) {
+      for (const int64_t keys : {1, 7, 32, 64, 65}) {
         Problem problem(queries, keys);
         std::vector<float> bias = RandomFloats(2 * queries * keys, 9);
         problem.args.masks.push_back({.bias = {bias.data(), 0, queries * keys, keys}});
@@ -134,7 +134,7 @@ TEST(AttentionTest, ShortSequencesTakeEveryFormOfMask) {
         // A mask of zeros is skipped, so one term in its last place must still be found.
         std::ranges::fill(bias, 0.0f);
         bias.back() = -3;
-        const std::array<bool, 128> never = {};
+        const std::array<bool, 65> never = {};
         problem.args.masks.push_back({.condition = {never.data()}, .fills_when = true});
         problem.ExpectRight(1);
         problem.Place({.valid_keys = keys / 2});
