@@ -27,7 +27,7 @@ absl::StatusOr<std::string> PathOnHub(std::string_view text, const Url& endpoint
   const bool has_scheme = absl::StrContains(text, "://");
   if (!has_scheme && !IsPublicHub(text.substr(0, text.find('/')))) return std::string(text);
   ASSIGN_OR_RETURN(const Url url, Url::Parse(absl::StrCat(has_scheme ? "" : "https://", text)));
-  const std::string path = url.target.substr(0, url.target.find('?'));
+  std::string path = url.target.substr(0, url.target.find('?'));
   if (url.Origin() == endpoint.Origin())
     return std::string(absl::StripPrefix(path, endpoint.target));
   if (IsPublicHub(url.host)) return path;

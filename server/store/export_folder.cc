@@ -18,7 +18,7 @@ constexpr auto kTellingFiles = std::to_array<std::string_view>(
      "preprocessor_config.json", "genai_config.json"});
 // Many programs have a config.json. These keys are those of transformers and timm.
 constexpr auto kTellingKeys = std::to_array<std::string_view>(
-    {"\"model_type\"", "\"architectures\"", "\"pretrained_cfg\"", "\"num_classes\""});
+    {"\"model_type\"", "\"architectures\"", "\"pretrained_cfg\"", "\"crop_pct\""});
 
 // A path that is not a folder has no entries.
 absl::StatusOr<std::vector<std::string>> Entries(const Path& path) {

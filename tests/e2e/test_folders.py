@@ -226,7 +226,9 @@ def test_an_upload_does_not_inherit_from_an_export_that_was_copied_in(start, tmp
 
 def test_a_repository_stays_one_beside_stray_task_files(start, tmp_path):
     files = {"a.onnx": scale(1), "b.onnx": scale(2), "onnx/model.onnx": scale(3)}
-    root = write_files(tmp_path / "store", files | {"c/1/model.onnx": scale(4), "tokenizer.json": ""})
+    root = write_files(
+        tmp_path / "store", files | {"c/1/model.onnx": scale(4), "tokenizer.json": ""}
+    )
     server = start()
     assert [factor_of(server, name)[1] for name in ("a", "b", "onnx", "c")] == [1, 2, 3, 4]
     assert len(json.loads(onnxd("check", root, "--json").stdout)["models"]) == 4

@@ -280,7 +280,9 @@ def test_proxies_as_curl_has_them(new_hub, pull, identity, variable, scheme, sec
         pull("org/large", **variables, no_proxy="example.com,127.0.0.2/32")
         assert len(proxy.requests) == len(hub.requests) > 0
         for _, headers in proxy.requests:
-            login = headers["Login"] or base64.b64decode(headers["Proxy-Authorization"][6:]).decode()
+            login = (
+                headers["Login"] or base64.b64decode(headers["Proxy-Authorization"][6:]).decode()
+            )
             assert login == "me:p@ss" and (TOKEN not in str(headers) or not secure)
         assert not any("Proxy-Authorization" in headers for _, headers in hub.requests)
         proxy.requests.clear()

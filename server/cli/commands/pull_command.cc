@@ -65,7 +65,7 @@ absl::StatusOr<std::unique_ptr<Client>> FindServer(const Settings& s) {
   if (!named) options.server = ClientOptions().server;
   ASSIGN_OR_RETURN(std::unique_ptr<Client> client, Client::Create(options, Privilege::kAdmin));
   v1::ListModelsResponse models;
-  const absl::Status status = client->Call(v1::ListModelsRequest(), models);
+  absl::Status status = client->Call(v1::ListModelsRequest(), models);
   if (status.ok()) return client;
   if (named) return status;
   if (!absl::IsUnavailable(status)) {
