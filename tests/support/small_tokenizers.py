@@ -119,7 +119,7 @@ def unigram(byte_fallback: bool = False) -> Json:
     return part("Unigram", vocab=vocabulary, unk_id=0, byte_fallback=byte_fallback)
 
 
-def bpe(pre_tokenizer: Any, alphabet: list[str], extra: list[str], **affixes: str) -> Json:
+def bpe(pre_tokenizer: Any, alphabet: list[str], extra: list[str], **affixes: Any) -> Json:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizer
     trainer = trainers.BpeTrainer(

@@ -3,13 +3,15 @@
 import random
 from collections.abc import Sequence
 
-WORDS = (
+_WORDS = (
     "the a of and to in is was server model tokens unbelievably running Hello World HTTP gRPC "
     "don't I'm we've THEY'RE it's you'll he'd do not 3.14 1,000,000 2026 x86_64 e-mail #tag @you "
     "https://example.org/a?b=c naïve café Ångström İstanbul Straße ΟΔΟΣ ǅ ſ 'ſ Việt привет "
-    "你好世界 東京 こんにちは ｶﾞｷﾞ ＡＢＣ 안녕하세요 مرحبا שָׁלוֹם नमस्ते क्षि สวัสดี ﬁ ½ ² ㍿ ﷺ ™ … — “ ” ▁ Ġ ## "
+    "你好世界 東京 こんにちは ｶﾞｷﾞ ＡＢＣ 안녕하세요 مرحبا שָׁלוֹם नमस्ते क्षि สวัสดี "
+    "ﬁ ½ ² ㍿ ﷺ ™ … — “ ” ▁ Ġ ## "
     "😀 👩‍👩‍👧‍👦 👍🏽 🇩🇪🇫🇷 ❤️ 1️⃣ e\u0301 a\u0323\u0307 o\u0307\u0323 \u1112\u1161\u11ab \u0344 \u0f73"
-).split()
+)
+WORDS = _WORDS.split()
 SPACES = [" "] * 24 + [""] * 8 + ["  ", "   ", "\t", "\n", "\r\n", "\n\n", " \n", "\xa0", "\u3000"]
 BLOCKS = [
     (0x00, 0x20),  # Controls

@@ -83,10 +83,9 @@ def assert_encodes_alike(
         reference.enable_truncation(options["max_tokens"], direction=direction)
     wrong = []
     for text, reply in zip(texts, replies, strict=True):
-        parts = [text] if isinstance(text, str) else text
-        encoded = reference.encode(
-            *parts, add_special_tokens=options.get("add_special_tokens", True)
-        )
+        first, second = (text, None) if isinstance(text, str) else text
+        special = options.get("add_special_tokens", True)
+        encoded = reference.encode(first, second, add_special_tokens=special)
         expected = _expected_tokens(encoded, text)
         if reply.get("tokens") != expected:
             wrong.append((len(expected), ascii(text), reply.get("tokens", reply), expected))

@@ -1,6 +1,7 @@
 // Runs a tokenizer for the tests that are written in Python. It reads one JSON request a line, and
 // writes one JSON reply a line; see tests/support/tokenizer.py.
 #include <chrono>
+#include <ctime>
 #include <fstream>
 #include <iostream>
 #include <memory>
@@ -26,6 +27,8 @@ std::string Hex(std::string_view bytes) {
   return absl::StrCat("\"", absl::BytesToHexString(bytes), "\"");
 }
 
+int64_t CpuNanoseconds() { return std::clock() * (1'000'000'000 / CLOCKS_PER_SEC); }
+
 class Driver {
  public:
   absl::StatusOr<std::string> Answer(std::string line) {
@@ -42,6 +45,7 @@ class Driver {
     ASSIGN_OR_RETURN(const int64_t budget, request.Get("memory_budget", MemoryBudget()));
     SetMemoryBudget(budget);
     const int64_t before = MemoryInUse();
+    const int64_t start = CpuNanoseconds();
     std::stringstream content;
     content << std::ifstream(*request.Find("path")->As<std::string>()).rdbuf();
     if (const JsonValue* config = request.Find("bert_config")) {
@@ -50,9 +54,9 @@ class Driver {
       ASSIGN_OR_RETURN(const JsonTree file, ParseJsonFile(std::move(content).str()));
       ASSIGN_OR_RETURN(tokenizer_, MakeTokenizer(file.root));
     }
-    return absl::StrFormat(R"({"size":%d,"unknown_id":%d,"bytes":%d})",
+    return absl::StrFormat(R"({"size":%d,"unknown_id":%d,"bytes":%d,"nanoseconds":%d})",
                            tokenizer_->vocabulary_size(), tokenizer_->unknown_id().value_or(-1),
-                           MemoryInUse() - before);
+                           MemoryInUse() - before, CpuNanoseconds() - start);
   }
 
   absl::StatusOr<std::string> Decode(const JsonValue& request) const {
@@ -72,16 +76,17 @@ class Driver {
     ASSIGN_OR_RETURN(options.max_tokens, request.Get<int64_t>("max_tokens", 0));
     ASSIGN_OR_RETURN(options.truncate_left, request.Get("truncate_left", false));
     ASSIGN_OR_RETURN(const int64_t repeat, request.Get<int64_t>("repeat", 1));
-    const auto start = RunControl::Clock::now();
+    const int64_t start = CpuNanoseconds();
     if (const JsonValue* timeout = request.Find("timeout_ms")) {
-      options.control.deadline = start + std::chrono::milliseconds(*timeout->As<int64_t>());
+      options.control.deadline =
+          RunControl::Clock::now() + std::chrono::milliseconds(*timeout->As<int64_t>());
     }
     Encoding encoding;
     for (int64_t i = 0; i < repeat; ++i) {
       ASSIGN_OR_RETURN(encoding, tokenizer_->Encode(text, pair, options));
     }
-    const std::chrono::nanoseconds elapsed = RunControl::Clock::now() - start;
-    std::string reply = absl::StrCat(R"({"nanoseconds":)", elapsed.count(), R"(,"full_length":)",
+    const int64_t elapsed = CpuNanoseconds() - start;
+    std::string reply = absl::StrCat(R"({"nanoseconds":)", elapsed, R"(,"full_length":)",
                                      encoding.full_length, R"(,"tokens":[)");
     for (const Token& token : encoding.tokens) {
       absl::StrAppend(&reply, reply.ends_with('[') ? "[" : ",[", token.id, ",", token.type_id, ",",

@@ -51,7 +51,7 @@ absl::StatusOr<Object> ReadLines(std::string_view file, Reservation& memory) {
 }
 
 // The configuration gives a special token as a string, or as an added token's object.
-absl::StatusOr<JsonValue> SpecialToken(const JsonValue* member, std::string fallback) {
+absl::StatusOr<JsonValue> SpecialToken(const JsonValue* member, const std::string& fallback) {
   Object token;
   if (member != nullptr && member->As<Object>() != nullptr) {
     RETURN_IF_ERROR(member->Required<std::string>("content").status());
@@ -60,7 +60,7 @@ absl::StatusOr<JsonValue> SpecialToken(const JsonValue* member, std::string fall
   if (member != nullptr && member->As<std::string>() == nullptr) {
     return Invalid("it is %s; expected a string", member->KindName());
   }
-  Set(token, "content", member == nullptr ? std::move(fallback) : *member->As<std::string>());
+  Set(token, "content", member == nullptr ? fallback : *member->As<std::string>());
   Set(token, "special", true);
   return JsonValue{std::move(token)};
 }

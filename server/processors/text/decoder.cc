@@ -27,8 +27,8 @@ constexpr TypeByMember kOldForms[] = {
 };
 
 absl::StatusOr<std::string> GetSetting(const JsonValue& component, std::string_view key,
-                                       const std::string& fallback) {
-  ASSIGN_OR_RETURN(std::string text, component.Get(key, fallback));
+                                       std::string_view fallback) {
+  ASSIGN_OR_RETURN(std::string text, GetString(component, key, fallback));
   if (text.size() <= kMaxSettingBytes) return text;
   return Invalid("%s is longer than %d bytes", Quoted(key), kMaxSettingBytes);
 }
@@ -98,7 +98,11 @@ absl::StatusOr<Step> ReadWordPieceDecoder(const JsonValue& component) {
   return [=](Tokens& tokens, WorkBudget&) {
     for (size_t i = 0; i < tokens.size(); ++i) {
       std::string& token = tokens[i];
-      if (i > 0) token = token.starts_with(prefix) ? token.substr(prefix.size()) : " " + token;
+      if (i > 0 && token.starts_with(prefix)) {
+        token.erase(0, prefix.size());
+      } else if (i > 0) {
+        token.insert(0, 1, ' ');
+      }
       if (clean_up) CleanUp(token);
     }
   };

@@ -12,8 +12,12 @@ namespace onnxd::tokenizing {
 namespace {
 
 constexpr size_t kMaxSlots = 256;
+// Each is a copy of a text's tokens.
+constexpr int kMaxTextSlots = 4;
 
 constexpr TypeByMember kOldForms[] = {{"single", "TemplateProcessing"}};
+
+absl::Status TemplateTooLong() { return Invalid("a template has more than %d tokens", kMaxSlots); }
 
 // The id in a member such as "sep": ["[SEP]", 102].
 absl::StatusOr<int32_t> ReadNamedId(const JsonValue& component, std::string_view key) {
@@ -100,10 +104,10 @@ absl::Status PostProcessor::ApplyTemplate(const JsonValue& component, Layout& la
   if (count != 1 && count != 2) return Unsupported("another template before it");
   ASSIGN_OR_RETURN(const auto* pieces,
                    component.Required<JsonValue::Array>(count == 1 ? "single" : "pair"));
-  const absl::Status too_long = Invalid("a template has more than %d tokens", kMaxSlots);
-  if (pieces->size() > kMaxSlots) return too_long;
+  if (pieces->size() > kMaxSlots) return TemplateTooLong();
   std::vector<Segment> segments;
   size_t slots = 0;
+  int64_t text_slots = 0;
   for (const JsonValue& piece : *pieces) {
     const JsonValue* sequence = piece.Find("Sequence");
     const JsonValue* body = sequence != nullptr ? sequence : piece.Find("SpecialToken");
@@ -122,7 +126,7 @@ absl::Status PostProcessor::ApplyTemplate(const JsonValue& component, Layout& la
       for (Slot& slot : segments.back()) slot.type_id = type_id;
     } else if (layout.add_special_tokens) {
       ASSIGN_OR_RETURN(const auto* ids, SpecialIds(component, *name));
-      if (ids->size() > kMaxSlots) return too_long;
+      if (ids->size() > kMaxSlots) return TemplateTooLong();
       segments.emplace_back();
       for (const JsonValue& value : *ids) {
         ASSIGN_OR_RETURN(const int32_t id, ReadId(value));
@@ -132,7 +136,11 @@ absl::Status PostProcessor::ApplyTemplate(const JsonValue& component, Layout& la
       continue;
     }
     slots += segments.back().size();
-    if (slots > kMaxSlots) return too_long;
+    if (slots > kMaxSlots) return TemplateTooLong();
+    text_slots += std::ranges::count(segments.back(), false, &Slot::special);
+    if (text_slots > kMaxTextSlots) {
+      return Invalid("a template has more than %d sequences", kMaxTextSlots);
+    }
   }
   layout.segments = std::move(segments);
   return absl::OkStatus();

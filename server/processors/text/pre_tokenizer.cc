@@ -28,7 +28,7 @@ enum class Behavior : uint8_t {
 };
 
 absl::StatusOr<Behavior> ReadBehavior(const JsonValue& component) {
-  ASSIGN_OR_RETURN(const std::string name, component.Get<std::string>("behavior", "Isolated"));
+  ASSIGN_OR_RETURN(const std::string name, GetString(component, "behavior", "Isolated"));
   if (name == "Removed") return Behavior::kRemoved;
   if (name == "Isolated") return Behavior::kIsolated;
   if (name == "MergedWithPrevious") return Behavior::kMergedWithPrevious;

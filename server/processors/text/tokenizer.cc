@@ -107,8 +107,11 @@ class Pipeline : public Tokenizer {
       }
       budget.Push(result.tokens, token);
     };
+    size_t word_bytes = 0;
     const auto add_word = [&](AlignedView word) {
-      if (!budget.Spend(word.size())) return;
+      // A long prefix on each of many parts would pass the limit on the growth of one part.
+      word_bytes += word.size();
+      if (!budget.AllowsText(word_bytes) || !budget.Spend(word.size())) return;
       model_->Tokenize(word.text, budget, [&](int32_t id, size_t begin, size_t end) {
         if (budget.ok()) add_token(word.Slice(begin, end), id, true);
       });

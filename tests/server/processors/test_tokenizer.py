@@ -1,7 +1,9 @@
 """Each component of tokenizer.json gives the ids, type ids and offsets that `tokenizers` gives."""
 
 import random
+import string
 
+import numpy as np
 import pytest
 from tokenizers import BertWordPieceTokenizer, pre_tokenizers
 
@@ -140,6 +142,7 @@ def test_pre_tokenizer_rewrites(pre_tokenizer):
         r"[\w&&[^a-m]]+|[^\W\d]",
         r"\b",
         r"\B.",
+        r"\b[\w'-]+|(?<=[\h\s])\W",
         r"^.|.$",
         r"\A..|..\z|(?m:\n.)",
         r"\h+|[\v\t]|\x41|\x{1F600}|[\u4e00-\u9fa5]+",
@@ -180,6 +183,16 @@ def test_model(model, pre_tokenizer):
     check({"model": model, "pre_tokenizer": pre_tokenizer}, [*TEXTS, "<unk>", "a<unk>☃"])
 
 
+def test_unigram_breaks_ties_as_tokenizers_does():
+    # Sums of float32 scores are exact, so only the way in which they are read sets an order.
+    scores = np.random.default_rng(0).uniform(-14, -8, (26, 2)).astype(np.float32).tolist()
+    vocabulary = [["?", -9.0]]
+    for letter, (one, three) in zip(string.ascii_lowercase, scores, strict=True):
+        vocabulary += [letter, one], [letter * 3, three]
+    texts = ["?" * before + c * 7 for c in string.ascii_lowercase for before in range(4)]
+    check({"model": part("Unigram", vocab=vocabulary, unk_id=0)}, texts)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_old_file_has_no_model_type_and_merges_as_lines(family):
     model = {key: value for key, value in FAMILIES[family]["model"].items() if key != "type"}
@@ -205,7 +218,6 @@ def test_post_processor(processor):
     file["pre_tokenizer"] = byte_level(add_prefix_space=True)
     texts = [*seeded_texts(100, extra=["<mask>"]), "a\u3000<mask>"]
     check(file, texts)
-    # `tokenizers` does not say which text a token is from without a processor, so these are ASCII.
     pairs = [("the  a ", " model"), ("", "a"), ("a <mask>", "")]
     check(file, pairs)
     check(file, pairs, add_special_tokens=False)
@@ -220,7 +232,8 @@ def test_added_tokens(flags):
     file = FAMILIES["bert"] | {"added_tokens": [*tokens, added(""), added("World", special=True)]}
     check(file, seeded_texts(300, extra=words))
     size = load_reference(file).get_vocab_size()
-    assert ask(file)[0] | {"bytes": 0} == {"size": size, "unknown_id": 0, "bytes": 0}
+    (loaded,) = ask(file)
+    assert (loaded["size"], loaded["unknown_id"]) == (size, 0)
     assert_decodes_alike(file, load_reference(file), [list(range(size - 12, size))])
 
 

@@ -57,6 +57,8 @@ def word_level(**vocabulary):
         (small.splitting(post_processor=small.template("S:0 A:0", "A:0 B:0")), '"S" is not in'),
         (small.splitting(post_processor=small.template("B:0", "A:0 B:0")), 'sequence "B"'),
         (small.splitting(post_processor=small.template("A:0 " * 300, "A:0")), "256 tokens"),
+        (small.splitting(post_processor=small.template("A:0 " * 5, "A:0")), "4 sequences"),
+        (small.splitting(pre_tokenizer=split(r"\u1}\1")), "four hexadecimal digits"),
         (small.splitting(added_tokens=[{"id": 1}]), '"content" is missing'),
     ],
 )
@@ -152,6 +154,12 @@ def test_work_that_is_not_linear_is_stopped(file):
 )
 def test_text_cannot_grow_without_bound(components):
     assert "expands this text" in first_error(small.splitting(**components), "aé")
+
+
+def test_the_parts_of_a_text_cannot_together_grow_without_bound():
+    prefix = part("Prepend", prepend="b" * 500)
+    file = small.spelling(normalizer=prefix, added_tokens=[added("|")])
+    assert "expands this text" in first_error(file, "a|" * 1000)
 
 
 def test_a_decoder_cannot_grow_text_without_bound():

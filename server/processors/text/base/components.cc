@@ -75,6 +75,12 @@ absl::StatusOr<int32_t> ReadId(const JsonValue& value) {
                  id == nullptr ? std::string(value.KindName()) : absl::StrCat(*id), INT32_MAX);
 }
 
+absl::StatusOr<std::string> GetString(const JsonValue& component, std::string_view key,
+                                      std::string_view fallback) {
+  ASSIGN_OR_RETURN(const std::string* text, component.Optional<std::string>(key));
+  return text == nullptr ? std::string(fallback) : *text;
+}
+
 absl::StatusOr<std::string> RequiredCharacter(const JsonValue& component, std::string_view key) {
   ASSIGN_OR_RETURN(const std::string* text, component.Required<std::string>(key));
   if (CountChars(*text) == 1) return *text;
@@ -91,8 +97,7 @@ absl::StatusOr<size_t> GetCount(const JsonValue& component, std::string_view key
 absl::StatusOr<Metaspace> Metaspace::Read(const JsonValue& component) {
   ASSIGN_OR_RETURN(const std::string replacement, RequiredCharacter(component, "replacement"));
   ASSIGN_OR_RETURN(const bool old_prepend, component.Get("add_prefix_space", true));
-  ASSIGN_OR_RETURN(const std::string scheme,
-                   component.Get<std::string>("prepend_scheme", "always"));
+  ASSIGN_OR_RETURN(const std::string scheme, GetString(component, "prepend_scheme", "always"));
   if (!old_prepend || scheme == "never") return Metaspace{replacement, Prepend::kNever};
   if (scheme == "always") return Metaspace{replacement, Prepend::kAlways};
   if (scheme == "first") return Metaspace{replacement, Prepend::kFirst};

@@ -51,6 +51,8 @@ void ReadComponents(const JsonValue& file, const ComponentKind& kind, Problems& 
 
 // A token id or a type id.
 absl::StatusOr<int32_t> ReadId(const JsonValue& value);
+absl::StatusOr<std::string> GetString(const JsonValue& component, std::string_view key,
+                                      std::string_view fallback);
 // A member that is a string of one character.
 absl::StatusOr<std::string> RequiredCharacter(const JsonValue& component, std::string_view key);
 // A member that is an integer and not negative.

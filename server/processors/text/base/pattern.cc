@@ -48,6 +48,9 @@ absl::StatusOr<Owned<pcre2_code>> Compile(const std::string& regex, uint32_t opt
   PCRE2_SIZE position = 0;
   Owned<pcre2_code> code(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(regex.c_str()), regex.size(),
                                        options, &error, &position, context.get()));
+  if (error == PCRE2_ERROR_INTERNAL_BAD_CODE_LOOKBEHINDS) {
+    return Unsupported("both nested classes and a look-behind or \\b in its regular expression");
+  }
   if (code == nullptr) return Invalid("%s", ErrorText(error));
   return code;
 }
@@ -162,6 +165,7 @@ absl::StatusOr<Pattern> Pattern::Read(const JsonValue& component) {
   // An item such as a{1000} may read far and then fail, which the meter does not see.
   const size_t steps_per_item = 1 + translated.longest_repeat / 8;
   auto regex = Regex::Make(translated.pattern, PCRE2_AUTO_CALLOUT, steps_per_item);
+  if (absl::IsUnimplemented(regex.status())) return regex.status();
   if (!regex.ok()) return At(absl::StrCat("the pattern ", Quoted(*source)), regex.status());
   Pattern pattern;
   pattern.regex_ = *std::move(regex);

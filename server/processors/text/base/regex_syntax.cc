@@ -147,6 +147,15 @@ class Translator {
     return absl::OkStatus();
   }
 
+  // Nests classes only where it must, since PCRE2 refuses those beside a look-behind.
+  void AppendSet(std::string_view members, bool negated) {
+    if (class_depth_ > 0 && !negated) {
+      out_ += members;
+    } else {
+      absl::StrAppend(&out_, negated ? "[^" : "[", members, "]");
+    }
+  }
+
   absl::Status Escape() {
     rest_.remove_prefix(1);
     const std::string_view name = TakeChar();
@@ -160,16 +169,20 @@ class Translator {
       // PCRE2's own also takes U+180E.
       absl::StrAppend(&out_, c == 's' ? "\\p" : "\\P", "{White_Space}");
     } else if (c == 'w' || c == 'W') {
-      absl::StrAppend(&out_, c == 'w' ? "[" : "[^", word, "]");
+      AppendSet(word, c == 'W');
     } else if (c == 'h' || c == 'H') {
-      absl::StrAppend(&out_, c == 'h' ? "[" : "[^", "0-9A-Fa-f]");
+      AppendSet(R"(\p{ASCII_Hex_Digit})", c == 'H');
     } else if (c == 'b' || c == 'B') {
       absl::StrAppendFormat(&out_, "(?:(?<=[%1$s])(?%2$c[%1$s])|(?<![%1$s])(?%3$c[%1$s]))", word,
                             c == 'b' ? '!' : '=', c == 'b' ? '=' : '!');
     } else if (c == 'v') {
       out_ += "\\x0B";
     } else if (c == 'u') {
-      absl::StrAppend(&out_, "\\x{", Take(4), "}");
+      const std::string_view digits = Take(4);
+      if (digits.size() < 4 || !std::ranges::all_of(digits, absl::ascii_isxdigit)) {
+        return Invalid("\\u in its regular expression needs four hexadecimal digits");
+      }
+      absl::StrAppend(&out_, "\\x{", digits, "}");
     } else if (c == 'x') {
       // Without braces, \x80 and above are bytes in Oniguruma and characters in PCRE2.
       const std::string_view digits = TakeBraces();

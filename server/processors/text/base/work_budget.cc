@@ -54,8 +54,8 @@ bool WorkBudget::Reserve(size_t bytes) {
 
 bool WorkBudget::Take(size_t bytes, Reservation& holder) {
   absl::StatusOr<Reservation> reservation = Reservation::Make(static_cast<int64_t>(bytes));
-  if (reservation.ok()) holder = *std::move(reservation);
   Fail(reservation.status());
+  if (reservation.ok()) holder = *std::move(reservation);
   return ok();
 }
 

@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/processors/text/base/components.h"
 #include "server/processors/text/base/unicode.h"
 #include "server/processors/text/models/subword_model.h"
 
@@ -245,7 +246,7 @@ class Bpe : public SubwordModel {
 };
 
 absl::StatusOr<std::string> ReadAffix(const JsonValue& model, std::string_view key) {
-  ASSIGN_OR_RETURN(std::string affix, model.Get<std::string>(key, ""));
+  ASSIGN_OR_RETURN(std::string affix, GetString(model, key, ""));
   if (affix.size() <= kMaxAffixBytes) return affix;
   return Invalid("%s is longer than %d bytes", Quoted(key), kMaxAffixBytes);
 }

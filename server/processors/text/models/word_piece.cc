@@ -73,9 +73,8 @@ class WordLevel : public SubwordModel {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<SubwordModel>> ReadWordPiece(const JsonValue& model) {
-  ASSIGN_OR_RETURN(const std::string unknown, model.Get<std::string>("unk_token", "[UNK]"));
-  ASSIGN_OR_RETURN(const std::string prefix,
-                   model.Get<std::string>("continuing_subword_prefix", "##"));
+  ASSIGN_OR_RETURN(const std::string unknown, GetString(model, "unk_token", "[UNK]"));
+  ASSIGN_OR_RETURN(const std::string prefix, GetString(model, "continuing_subword_prefix", "##"));
   ASSIGN_OR_RETURN(const size_t max_chars, GetCount(model, "max_input_chars_per_word", 100));
   ASSIGN_OR_RETURN(Vocabulary vocabulary, Vocabulary::Read(model));
   const int32_t unknown_id = vocabulary.trie().Find(unknown);
@@ -83,7 +82,7 @@ absl::StatusOr<std::unique_ptr<SubwordModel>> ReadWordPiece(const JsonValue& mod
 }
 
 absl::StatusOr<std::unique_ptr<SubwordModel>> ReadWordLevel(const JsonValue& model) {
-  ASSIGN_OR_RETURN(const std::string unknown, model.Get<std::string>("unk_token", "<unk>"));
+  ASSIGN_OR_RETURN(const std::string unknown, GetString(model, "unk_token", "<unk>"));
   ASSIGN_OR_RETURN(Vocabulary vocabulary, Vocabulary::Read(model));
   const int32_t unknown_id = vocabulary.trie().Find(unknown);
   return std::make_unique<WordLevel>(std::move(vocabulary), unknown_id);
