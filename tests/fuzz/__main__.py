@@ -30,7 +30,9 @@ def fuzz(name: str, minutes: float) -> bool:
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("names", nargs="*", choices=list(fuzzers.SEEDS), metavar="model|grpc|rest")
+parser.add_argument(
+    "names", nargs="*", choices=list(fuzzers.SEEDS), metavar="|".join(fuzzers.SEEDS)
+)
 parser.add_argument("--minutes", type=float, default=20, help="for each fuzzer")
 options = parser.parse_args()
 with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

@@ -1,4 +1,4 @@
-"""The three fuzzers of the sanitized build, and how they are run."""
+"""The fuzzers of the sanitized build, and how they are run."""
 
 import os
 import subprocess
@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from tests.fuzz import model_seeds, wire_seeds
+from tests.fuzz import file_seeds, model_seeds, tokenizer_seeds, wire_seeds
 
 BUILD = Path(__file__).parents[2] / "build" / "address"
 # Inputs that once made a fuzzer fail, by fuzzer.
@@ -15,6 +15,9 @@ SEEDS: dict[str, Callable[[], Iterator[bytes]]] = {
     "model": model_seeds.from_cases,
     "grpc": wire_seeds.grpc_calls,
     "rest": wire_seeds.http_requests,
+    "tokenizer": tokenizer_seeds.files_and_texts,
+    "csv": file_seeds.tables,
+    "image": file_seeds.images,
 }
 SANITIZER_OPTIONS = {
     "ASAN_OPTIONS": "allocator_may_return_null=1:quarantine_size_mb=64:malloc_context_size=8",
