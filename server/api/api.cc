@@ -141,6 +141,24 @@ class ServingApi final : public Api {
     return model;
   }
 
+  std::vector<ModelVersionPtr> ActiveModels() const override {
+    std::vector<ModelVersionPtr> models = registry_->Loaded();
+    std::erase_if(models, [&](const ModelVersionPtr& model) {
+      const absl::StatusOr<ModelVersionPtr> active = registry_->Find(model->name);
+      return !active.ok() || (*active)->version != model->version;
+    });
+    return models;
+  }
+
+  absl::StatusOr<ModelVersionPtr> FindForTask(std::string_view name,
+                                              const TaskNeed& need) override {
+    absl::StatusOr<ModelVersionPtr> model =
+        name.empty() && !started_ ? absl::UnavailableError("the server is starting")
+                                  : ChooseModel(*this, name, options_.default_model, need);
+    if (!model.ok()) CountUnrouted(model.status());
+    return model;
+  }
+
   absl::StatusOr<bool> ModelReady(std::string_view name, std::string_view version) override {
     absl::Status status = Find(name, version).status();
     if (status.ok() || absl::IsUnavailable(status)) return status.ok();
@@ -225,12 +243,14 @@ class ServingApi final : public Api {
     });
   }
 
+  void CountUnrouted(const absl::Status& status) {
+    const absl::MutexLock lock(counts_mutex_);
+    ++counts_.unrouted[static_cast<int>(onnxd::OutcomeOf(status))];
+  }
+
   void Route(absl::StatusOr<ModelVersionPtr> found, InferRequest request, InferCallback done) {
     if (!found.ok()) {
-      {
-        const absl::MutexLock lock(counts_mutex_);
-        ++counts_.unrouted[static_cast<int>(onnxd::OutcomeOf(found.status()))];
-      }
+      CountUnrouted(found.status());
       done(found.status());
       return;
     }

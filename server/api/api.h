@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "server/api/access.h"
 #include "server/api/inference.h"
+#include "server/api/task_choice.h"
 #include "server/lifecycle/registry.h"
 #include "server/scheduler/scheduler_options.h"
 
@@ -40,6 +41,8 @@ struct ApiOptions {
   bool require_model = false;
   // As ServerMetadata gives it.
   std::string server_name = "onnxd";
+  // For task routes, when a request names no model.
+  std::string default_model;
 };
 
 // Thread-safe. A `version` string is passed as the client sent it; empty means the active version.
@@ -86,6 +89,12 @@ class Api {
                           std::function<void(const absl::Status&)> then) = 0;
   // The version that a request would get. NOT_FOUND or UNAVAILABLE if there is none.
   virtual absl::StatusOr<ModelVersionPtr> Find(std::string_view name, std::string_view version) = 0;
+  // The active version of each loaded model, by name.
+  virtual std::vector<ModelVersionPtr> ActiveModels() const = 0;
+  // The model that should answer a task route; see ChooseModel. A failure counts as a request that
+  // reached no model. Give the request to SubmitRequest.
+  virtual absl::StatusOr<ModelVersionPtr> FindForTask(std::string_view name,
+                                                      const TaskNeed& need) = 0;
   // False for a stored version that is not loaded, and NOT_FOUND for an unknown one.
   virtual absl::StatusOr<bool> ModelReady(std::string_view name, std::string_view version) = 0;
   virtual void ServerMetadata(inference::ServerMetadataResponse& out) const = 0;

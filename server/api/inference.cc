@@ -17,7 +17,9 @@ class CountingSink final : public ReplySink {
     const std::chrono::nanoseconds total = RunControl::Clock::now() - admitted_;
     if (result.ok()) {
       model_->stats->RecordSuccess(result->batch_size, total, result->queue_time, result->compute);
-      done_(InferResponse{std::move(model_), std::move(result->outputs)});
+      const TokenUsage& usage = result->usage;
+      if (usage.tokens > 0) model_->stats->RecordTokens(usage.tokens, usage.truncated_inputs);
+      done_(InferResponse{std::move(model_), std::move(result->outputs), usage});
       return;
     }
     model_->stats->RecordFailure(result.status(), total);

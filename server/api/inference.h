@@ -15,6 +15,7 @@ struct InferResponse {
   ModelVersionPtr model;
   // In the requested order. An optional output that has no value is left out.
   std::vector<InferOutput> outputs;
+  TokenUsage usage;
 };
 
 using InferCallback = std::function<void(absl::StatusOr<InferResponse>)>;

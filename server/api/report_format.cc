@@ -104,6 +104,11 @@ std::string OperatorsText(const Counts& operators) {
   return text;
 }
 
+std::vector<std::string> TaskLines(const v1::Task& task) {
+  if (task.name().empty()) return {absl::StrCat("none: ", Printable(task.missing()))};
+  return {Printable(task.name()), Printable("from " + absl::StrJoin(task.files(), ", "))};
+}
+
 std::string SummaryText(const v1::Report& report) {
   const v1::ModelSummary& summary = report.summary();
   if (summary.opsets().empty() && summary.operators().empty()) return {};
@@ -137,6 +142,10 @@ std::string SummaryText(const v1::Report& report) {
   row("Batching", {summary.batching().rows_independent()
                        ? "yes: waiting requests may be merged, since rows are independent"
                        : absl::StrCat("no: ", Printable(summary.batching().obstacle()))});
+  if (summary.batching().packs_tokens()) {
+    row("Packing", {"yes: requests of different lengths share a run, without padding"});
+  }
+  if (report.has_task()) row("Task", TaskLines(report.task()));
   return text;
 }
 
@@ -172,6 +181,10 @@ std::string ReportText(const v1::UploadModelResponse& result, const ReportView& 
     absl::StrAppend(&text, "\nServe it:\n\n", Printable(view.upload_command), "\n");
   }
   // The snippets are not indented, so that they work as pasted.
+  if (const std::string task = TaskSnippet(view.name, report.task().name(), view.endpoint);
+      !task.empty()) {
+    return absl::StrCat(text, "\nCall it with curl:\n\n", task, "\n");
+  }
   return absl::StrCat(text, "\nCall it with curl:\n\n", curl, "\n\nOr from Python:\n\n",
                       PythonSnippet(view.name, report.summary().inputs(), view.endpoint), "\n");
 }
@@ -199,7 +212,10 @@ void WriteResultMembers(const v1::UploadModelResponse& result, const ReportView&
   const std::string curl = CurlSnippet(view.name, inputs, view.endpoint);
   if (!IsRejected(result.report()) && !curl.empty()) {
     json.Key("snippets").BeginObject().Key("curl").String(curl);
-    json.Key("python").String(PythonSnippet(view.name, inputs, view.endpoint)).EndObject();
+    json.Key("python").String(PythonSnippet(view.name, inputs, view.endpoint));
+    const std::string task = TaskSnippet(view.name, result.report().task().name(), view.endpoint);
+    if (!task.empty()) json.Key("task").String(task);
+    json.EndObject();
   }
 }
 

@@ -41,6 +41,7 @@ void Fill(const ModelSummary& summary, v1::ModelSummary& out) {
   out.set_activation_bytes(summary.activation_bytes);
   out.mutable_batching()->set_rows_independent(summary.batching.rows_independent);
   out.mutable_batching()->set_obstacle(WireName(summary.batching.obstacle));
+  out.mutable_batching()->set_packs_tokens(summary.batching.packs_tokens);
 }
 
 }  // namespace
@@ -70,6 +71,11 @@ v1::Report ToProto(const Report& report) {
     group.set_count(std::ssize(findings));
   }
   Fill(report.summary, *out.mutable_summary());
+  if (const TaskSummary& task = report.task; !task.name.empty() || !task.missing.empty()) {
+    out.mutable_task()->set_name(task.name);
+    out.mutable_task()->mutable_files()->Add(task.files.begin(), task.files.end());
+    out.mutable_task()->set_missing(task.missing);
+  }
   return out;
 }
 

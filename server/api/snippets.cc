@@ -10,6 +10,7 @@
 #include "absl/strings/str_replace.h"
 #include "server/api/wire_tensor.h"
 #include "server/common/json_writer.h"
+#include "server/config/task_settings.h"
 
 namespace onnxd {
 namespace {
@@ -68,6 +69,13 @@ std::string PercentEncoded(std::string_view text) {
 // A JSON string is a Python string too.
 std::string Literal(std::string_view text) { return JsonWriter().String(text).Take(); }
 
+std::string Curl(const Endpoint& endpoint, std::string_view path) {
+  return absl::StrCat(
+      "curl ",
+      ShellWord(absl::StrCat(endpoint.tls ? "https://" : "http://", endpoint.address, path)),
+      endpoint.token ? " -H \"Authorization: Bearer $ONNXD_INFERENCE_TOKEN\"" : "");
+}
+
 std::string NumpyZeros(const ExampleInput& input) {
   const std::string shape = absl::StrCat("[", absl::StrJoin(input.shape, ", "), "]");
   const DType dtype = input.dtype;
@@ -124,15 +132,27 @@ std::string CurlSnippet(std::string_view model, const ValueSpecProtos& inputs,
     json.EndObject();
   }
   const std::string body = json.EndArray().EndObject().Take();
-  const std::string curl =
-      absl::StrCat("curl ",
-                   ShellWord(absl::StrCat(endpoint.tls ? "https://" : "http://", endpoint.address,
-                                          "/v2/models/", PercentEncoded(model), "/infer")),
-                   endpoint.token ? " -H \"Authorization: Bearer $ONNXD_INFERENCE_TOKEN\"" : "");
+  const std::string curl = Curl(endpoint, "/v2/models/" + PercentEncoded(model) + "/infer");
   if (piped_bytes == 0) return absl::StrCat(curl, " -d ", ShellWord(body));
   return absl::StrCat("{ printf %s ", ShellWord(body), "; head -c ", piped_bytes,
                       " /dev/zero; } |\n", curl,
                       " -H 'Inference-Header-Content-Length: ", body.size(), "' --data-binary @-");
+}
+
+std::string TaskSnippet(std::string_view model, std::string_view task, const Endpoint& endpoint) {
+  if (task.empty() || endpoint.address.empty()) return {};
+  const std::string path = "/models/" + PercentEncoded(model);
+  if (task == TaskName(TaskKind::kEmbedding)) {
+    return Curl(endpoint, path + "/v1/embeddings") + R"( -d '{"input": "Hello, world"}')";
+  }
+  if (task == TaskName(TaskKind::kRerank)) {
+    return Curl(endpoint, path + "/v1/rerank") +
+           R"( -d '{"query": "Who purrs?", "documents": ["Dogs bark", "Cats purr"]}')";
+  }
+  const bool takes_images = task == TaskName(TaskKind::kImageClassification) ||
+                            task == TaskName(TaskKind::kObjectDetection);
+  return Curl(endpoint, path) + (takes_images ? " --data-binary @photo.jpg"
+                                              : R"( -d '{"inputs": "Ada loved her day in Rome"}')");
 }
 
 std::string PythonSnippet(std::string_view model, const ValueSpecProtos& inputs,

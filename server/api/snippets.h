@@ -36,6 +36,9 @@ std::string CurlSnippet(std::string_view model, const ValueSpecProtos& inputs,
 std::string PythonSnippet(std::string_view model, const ValueSpecProtos& inputs,
                           const Endpoint& endpoint);
 
+// A curl call for the task of that name. Empty if there is none.
+std::string TaskSnippet(std::string_view model, std::string_view task, const Endpoint& endpoint);
+
 // Quotes `text` as one word for a POSIX shell.
 std::string ShellWord(std::string_view text);
 

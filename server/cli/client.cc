@@ -146,7 +146,7 @@ class GrpcClient final : public Client {
       input.mutable_shape()->Add(tensor.shape().begin(), tensor.shape().end());
       AppendRaw(tensor, *request.add_raw_input_contents());
     }
-    for (const auto& [name, classification] : wanted.outputs) {
+    for (const auto& [name, classification, in_graph_shape] : wanted.outputs) {
       auto& output = *request.add_outputs();
       output.set_name(name);
       if (classification == 0) continue;

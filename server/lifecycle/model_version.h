@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -19,6 +20,7 @@ struct ModelVersion {
   std::shared_ptr<Servable> servable;
   // Shared with the earlier and later loads of this version.
   std::shared_ptr<ModelStats> stats;
+  std::chrono::system_clock::time_point loaded_at = std::chrono::system_clock::now();
 
   const ServingConfig& config() const { return servable->signature(); }
 };

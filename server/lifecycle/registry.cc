@@ -27,9 +27,10 @@ Registry::Registry(RegistryOptions options, Repositories repositories, Scheduler
       load_threads_(static_cast<int>(
           std::clamp<int64_t>(options_.load_threads, 1, scheduler.options().threads))),
       repositories_(std::make_unique<Repositories>(std::move(repositories))),
-      loader_(std::make_unique<VersionLoader>(
-          ServableOptions{options_.load, options_.config_defaults, &scheduler},
-          options_.config_name)),
+      loader_(
+          std::make_unique<VersionLoader>(ServableOptions{options_.load, options_.config_defaults,
+                                                          &scheduler, options_.task_limits},
+                                          options_.config_name)),
       catalog_(std::make_unique<Catalog>(options_, *repositories_, *loader_, stopping_)) {}
 
 Registry::~Registry() { StopLoading(); }

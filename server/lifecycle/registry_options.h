@@ -8,6 +8,7 @@
 
 #include "engine/model.h"
 #include "server/config/serving_config.h"
+#include "server/servables/task_info.h"
 #include "server/store/upload.h"
 
 namespace onnxd {
@@ -48,6 +49,7 @@ struct RegistryOptions {
   ConfigDefaults config_defaults;
   // How many models load at once at the start, but no more than there are threads.
   int64_t load_threads = 4;
+  TaskLimits task_limits;
 };
 
 }  // namespace onnxd

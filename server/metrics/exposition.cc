@@ -103,6 +103,15 @@ void AddModelFamilies(Families& families, const ServerSnapshot& server) {
       MetricType::Gauge);
 }
 
+// Only the models that have read text have these series.
+void AddTokenFamily(Families& families, const ServerSnapshot& server, const char* name,
+                    const char* help, int64_t ModelTotals::* member) {
+  families.push_back({name, help, MetricType::Counter});
+  for (const ServerSnapshot::Model& model : server.models) {
+    if (model.totals.tokens > 0) AddSeries(families, LabelsOf(model), model.totals.*member);
+  }
+}
+
 int64_t ResidentBytes() {
   int64_t mapped_pages = 0;
   int64_t resident_pages = 0;
@@ -144,6 +153,10 @@ std::string PrometheusText(const ServerSnapshot& server) {
   Families families;
   AddServerFamilies(families, server);
   AddModelFamilies(families, server);
+  AddTokenFamily(families, server, "onnxd_tokens_total", "Tokens of the texts answered.",
+                 &ModelTotals::tokens);
+  AddTokenFamily(families, server, "onnxd_truncated_inputs_total",
+                 "Texts that were cut to the model's length.", &ModelTotals::truncated_inputs);
   return prometheus::TextSerializer().Serialize(families);
 }
 

@@ -79,6 +79,13 @@ void ModelStats::RecordFailure(const absl::Status& status, std::chrono::nanoseco
   totals.failure_time += total;
 }
 
+void ModelStats::RecordTokens(int64_t tokens, int64_t truncated_inputs) {
+  Shard& shard = ThisThreadsShard();
+  const absl::MutexLock lock(shard.mutex);
+  shard.totals.tokens += tokens;
+  shard.totals.truncated_inputs += truncated_inputs;
+}
+
 void ModelStats::RecordRun(int64_t batch_size, const ComputeTimes& compute) {
   // Clients choose the batch sizes, so large sizes share entries to bound the table.
   constexpr int64_t kLargestExact = 256;
@@ -106,6 +113,8 @@ ModelTotals ModelStats::Totals() const {
     sum.queue_time += part.queue_time;
     sum.compute_time += part.compute_time;
     sum.compute += part.compute;
+    sum.tokens += part.tokens;
+    sum.truncated_inputs += part.truncated_inputs;
     sum.runs += part.runs;
     for (const auto& [batch_size, runs] : part.runs_by_rows) {
       sum.runs_by_rows[batch_size].count += runs.count;

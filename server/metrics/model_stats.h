@@ -73,6 +73,10 @@ struct ModelTotals {
   DurationHistogram compute_time;
   ComputeTimes compute;
 
+  // Of the texts that a task has read.
+  int64_t tokens = 0;
+  int64_t truncated_inputs = 0;
+
   int64_t runs = 0;
   std::map<int64_t, Runs> runs_by_rows;
 
@@ -86,6 +90,7 @@ class ModelStats {
   void RecordSuccess(int64_t batch_size, std::chrono::nanoseconds total,
                      std::chrono::nanoseconds queue, const ComputeTimes& compute);
   void RecordFailure(const absl::Status& status, std::chrono::nanoseconds total);
+  void RecordTokens(int64_t tokens, int64_t truncated_inputs);
   void RecordRun(int64_t batch_size, const ComputeTimes& compute);
   // Takes a delta rather than a total, because during a reload two queues report here.
   void AddWaiting(int64_t requests) { waiting_.fetch_add(requests, std::memory_order_relaxed); }

@@ -5,15 +5,14 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
-#include <variant>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "engine/model.h"
+#include "server/servables/parameter.h"
+#include "server/servables/task_options.h"
 
 namespace onnxd {
-
-using Parameter = std::variant<bool, int64_t, uint64_t, double, std::string_view>;
 
 // Call one of these for each parameter of a request. Unknown parameters are ignored, except
 // sequence and shared-memory parameters, which are refused because ignoring them would give wrong
@@ -25,6 +24,8 @@ struct RequestedOutput {
   // If above 0, the output is replaced by its top classes: this many "value:index[:label]" strings,
   // highest first.
   int64_t classification = 0;
+  // As InferRequest::in_graph_shapes.
+  bool in_graph_shape = false;
 
   absl::Status SetParameter(std::string_view key, const Parameter& value);
 };
@@ -48,6 +49,9 @@ struct InferRequest {
   // The error from decoding the request, if any. Api::Infer replies with it, and counts it as a
   // failure of the model.
   absl::Status malformed;
+  TaskOptions task;
+  // Set by a task for the requests that it makes, to which the config's tensors do not apply.
+  bool in_graph_shapes = false;
 
   absl::Status SetParameter(std::string_view key, const Parameter& value);
 };
@@ -59,8 +63,15 @@ struct InferOutput {
   std::string name;
   // Always of a type that has a DatatypeName, and never borrows its data.
   Tensor tensor;
-  // For a ZipMap output, the labels of its columns as a JSON array. It lives as long as the model.
+  // For a ZipMap output and for a task's scores, the labels of the columns as a JSON array. It
+  // lives as long as the model.
   std::string_view class_labels;
+};
+
+// What a text task has read.
+struct TokenUsage {
+  int64_t tokens = 0;
+  int64_t truncated_inputs = 0;
 };
 
 }  // namespace onnxd

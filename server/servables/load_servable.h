@@ -22,6 +22,7 @@ struct ServableOptions {
   // The scheduler must outlive the servables. If null, models can only be checked, and their
   // samples run on the calling thread.
   Scheduler* scheduler = nullptr;
+  TaskLimits task_limits;
 };
 
 // The version to load.

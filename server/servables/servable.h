@@ -10,12 +10,14 @@
 #include "server/config/serving_config.h"
 #include "server/metrics/model_stats.h"
 #include "server/servables/infer_request.h"
+#include "server/servables/task_info.h"
 
 namespace onnxd {
 
 struct InferResult {
   // In the requested order. An optional output that has no value is left out.
   std::vector<InferOutput> outputs;
+  TokenUsage usage;
 
   // For the statistics.
   int64_t batch_size = 1;
@@ -42,6 +44,8 @@ class Servable {
   virtual const ServingConfig& signature() const = 0;
   // The size of its weights.
   virtual int64_t resident_bytes() const = 0;
+  // Null if the model takes only its graph's tensors.
+  virtual const TaskInfo* task() const { return nullptr; }
 
   // Checks the request and queues it. Never waits, but may run a request that takes microseconds.
   virtual void Submit(InferRequest request, std::unique_ptr<ReplySink> sink) = 0;

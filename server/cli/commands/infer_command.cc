@@ -9,6 +9,7 @@
 #include "server/cli/commands/commands.h"
 #include "server/cli/formats/value_files.h"
 #include "server/cli/output.h"
+#include "server/cli/task_arguments.h"
 #include "server/http/routes/infer_json.h"
 
 namespace onnxd {
@@ -89,6 +90,23 @@ absl::StatusOr<InferRequest> MakeRequest(const Settings& s, std::span<const Valu
   return request;
 }
 
+absl::StatusOr<InferRequest> MakeTaskRequest(const Settings& s,
+                                             std::span<const std::string> task_inputs) {
+  InferRequest request{.model_name = s.name, .model_version = s.version};
+  ASSIGN_OR_RETURN(request.inputs, ReadTaskArguments(s.inputs, task_inputs));
+  for (const std::string& output : s.outputs) request.outputs.push_back({output, s.top});
+  if (s.top > 0 && s.outputs.empty())
+    request.outputs.push_back({std::string(kScoresOutput), s.top});
+  return request;
+}
+
+// A task's entities, objects and tokens are JSON already.
+bool HoldsJson(const InferOutput& output) {
+  return output.tensor.dtype() == DType::kString &&
+         (output.name == kEntitiesOutput || output.name == kObjectsOutput ||
+          output.name == kTokensOutput);
+}
+
 std::string ValuesText(const Tensor& tensor) {
   constexpr int64_t kShown = 20;
   std::vector<std::string> items;
@@ -117,7 +135,12 @@ absl::Status PrintAnswer(const Settings& s, const Client::Answer& answer) {
     return absl::OkStatus();
   }
   std::vector<std::vector<std::string>> rows;
-  for (const auto& [name, tensor, class_labels] : outputs) {
+  for (const InferOutput& output : outputs) {
+    const auto& [name, tensor, class_labels] = output;
+    if (HoldsJson(output)) {
+      for (const std::string& json : tensor.values<std::string>()) rows.push_back({name, json});
+      continue;
+    }
     rows.push_back({name, tensor.TypeString(), ValuesText(tensor)});
     if (class_labels.empty()) continue;
     constexpr size_t kShownBytes = 200;
@@ -134,7 +157,12 @@ int Infer(const Settings& s) {
   if (!client.ok()) return Fail(client.status(), kExitUsage, s.json);
   const absl::StatusOr<std::vector<ValueSpec>> specs = (*client)->Inputs(s.name, s.version);
   if (!specs.ok()) return FailCall(specs.status(), s.json);
-  const absl::StatusOr<InferRequest> request = MakeRequest(s, *specs);
+  const absl::StatusOr<std::vector<std::string>> task_inputs =
+      s.input_dir.empty() ? TaskInputsFor(**client, s.name, s.version, s.inputs, *specs)
+                          : std::vector<std::string>();
+  if (!task_inputs.ok()) return FailCall(task_inputs.status(), s.json);
+  const absl::StatusOr<InferRequest> request =
+      task_inputs->empty() ? MakeRequest(s, *specs) : MakeTaskRequest(s, *task_inputs);
   if (!request.ok()) return Fail(request.status(), kExitUsage, s.json);
   const absl::StatusOr<Client::Answer> answer = (*client)->Infer(*request);
   if (!answer.ok()) return FailCall(answer.status(), s.json);
@@ -151,9 +179,13 @@ Command InferCommand() {
           .details =
               R"(An INPUT is a .npy, .pb or .json file, or JSON values. Inputs come in the model's
 order, or as NAME=INPUT. JSON values may leave out the batch axis, or be flat.
+For a model with a task, an INPUT is a text, a .txt file or an image file. A reranker's
+first text is the query.
 Exit codes: 0 answered, 1 refused, 2 wrong usage, 3 the server failed.
 
 Examples:
+  onnxd infer all-MiniLM-L6-v2 "a sentence" "and another"
+  onnxd infer resnet-50 photo.jpg --top 5
   onnxd infer digits config/demo/seven.npy
   onnxd infer iris '[5.1, 3.5, 1.4, 0.2]'
   onnxd infer bert input_ids=ids.npy attention_mask=mask.npy --output-dir out

@@ -37,6 +37,8 @@ std::vector<Flag> ModelFlags(ServeSettings& s) {
        "Where models are kept: a repository, one model's folder, or an .onnx file; may be repeated",
        "DIR"},
       {"--model-name,--model_name", &r.model_name, "The name, if that is one model", "NAME"},
+      {"--default-model", &s.api.default_model,
+       "The model for task routes, such as /embed, when a request names none", "NAME"},
       {"--demo", &s.demo, "Also serve a small classifier of handwritten digits, as `digits`"},
       ChoiceFlag("--model-control-mode", r.control_mode,
                  "Which models load, and who may change that",
@@ -106,10 +108,15 @@ std::vector<Flag> SchedulingFlags(ServeSettings& s) {
 std::vector<Flag> LimitFlags(ServeSettings& s) {
   UploadLimits& upload = s.api.registry.upload_limits;
   ModelLimits& model = s.api.registry.load.limits;
+  TaskLimits& task = s.api.registry.task_limits;
   return {
       {"--max-request-bytes", &s.transport.max_request_bytes,
        "Of one request, inflated; 0 is an eighth of the memory budget, up to 1 GiB", "SIZE"},
       SecondsFlag("--max-run-seconds", s.api.scheduler.max_run_time, "Of one run; 0 is no limit"),
+      NumberFlag("--max-inputs", &task.max_inputs, "Texts or images in one request", 1, 1e9),
+      {"--max-text-bytes", &task.max_text_bytes, "Of one text, before it is tokenized", "SIZE"},
+      NumberFlag("--max-image-pixels", &task.max_image_pixels,
+                 "Of one image, before and after it is resized", 1, 1e12),
       {"--max-upload-bytes", &upload.max_upload_bytes, "Of one upload", "SIZE"},
       NumberFlag("--max-upload-files", &upload.max_upload_files, "Of one upload", 1),
       NumberFlag("--max-uploads", &upload.max_uploads, "Uploads and checks in progress"),

@@ -13,11 +13,10 @@
 namespace onnxd {
 namespace {
 
-HttpResponse TooLarge(int64_t max_bytes) {
-  return ErrorResponse(
-      absl::ResourceExhaustedError(absl::StrFormat(
-          "the request is larger than the %d bytes that --max-request-bytes allows", max_bytes)),
-      413);
+HttpResponse TooLarge(const Call& call, int64_t max_bytes) {
+  const absl::Status status = absl::ResourceExhaustedError(absl::StrFormat(
+      "the request is larger than the %d bytes that --max-request-bytes allows", max_bytes));
+  return InForm(call.error_form, ErrorResponse(status, 413));
 }
 
 class BufferedExchange final : public Exchange {
@@ -29,10 +28,10 @@ class BufferedExchange final : public Exchange {
 
   Refusal Append(std::string_view piece) override {
     const int64_t needed = size_ + std::ssize(piece);
-    if (needed > max_bytes_) return TooLarge(max_bytes_);
+    if (needed > max_bytes_) return TooLarge(state_->call, max_bytes_);
     if (needed + kPadding > state_->body.size()) {
       absl::StatusOr<Buffer> larger = Buffer::Allocate(CapacityFor(needed) + kPadding);
-      if (!larger.ok()) return ErrorResponse(larger.status());
+      if (!larger.ok()) return InForm(state_->call.error_form, ErrorResponse(larger.status()));
       std::copy_n(state_->body.data<char>(), size_, larger->data<char>());
       state_->body = *std::move(larger);
     }
@@ -50,8 +49,11 @@ class BufferedExchange final : public Exchange {
       if (state->cancelled)
         return respond(ErrorResponse(absl::CancelledError("the client has gone")));
       handler(state->call, [state, respond](HttpResponse response) {
-        if (response.status == 200)
+        if (response.status == 200) {
           Compress(state->call.request.Header("Accept-Encoding"), response);
+        } else {
+          response = InForm(state->call.error_form, std::move(response));
+        }
         // Clients that reconnect are sent to a replica that is not draining.
         response.close = !state->call.api.Ready();
         respond(std::move(response));
@@ -117,7 +119,7 @@ class BufferedExchange final : public Exchange {
 }  // namespace
 
 Admission WholeBody(Call call, int64_t max_bytes, CallHandler handler) {
-  if (call.request.content_length > max_bytes) return TooLarge(max_bytes);
+  if (call.request.content_length > max_bytes) return TooLarge(call, max_bytes);
   return std::make_unique<BufferedExchange>(std::move(call), max_bytes, handler);
 }
 

@@ -10,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/api/api.h"
+#include "server/http/routes/error_forms.h"
 #include "server/http/transport/message.h"
 
 namespace onnxd {
@@ -29,6 +30,7 @@ struct Call {
   std::string version;
   // Set for the routes of AdminVerbs().
   const AdminVerb* verb = nullptr;
+  ErrorForm error_form = ErrorForm::kPlain;
   // Filled for the routes that WholeBody serves, and followed by kJsonPadding.
   std::string_view body;
   const std::atomic<bool>* cancelled = nullptr;

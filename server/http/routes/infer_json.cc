@@ -22,7 +22,7 @@ absl::Status ReadParameters(const JsonValue& owner, ParameterSink sink) {
   ASSIGN_OR_RETURN(const auto* members, owner.Optional<JsonValue::Object>("parameters"));
   if (members == nullptr) return absl::OkStatus();
   for (const JsonValue::Member& member : *members) {
-    // No parameter that onnxd acts on is null, a list or an object.
+    // The callers read the few parameters that are lists.
     RETURN_IF_ERROR(std::visit(
         [&]<typename T>(const T& value) {
           if constexpr (std::is_arithmetic_v<T> || std::is_same_v<T, std::string>) {
@@ -145,6 +145,11 @@ absl::Status DecodeInferBody(std::string_view body, std::optional<int64_t> json_
   RETURN_IF_ERROR(ReadParameters(root, [&](std::string_view key, const Parameter& value) {
     return request.SetParameter(key, value);
   }));
+  // The one parameter that is a list.
+  if (const JsonValue* parameters = root.Find("parameters")) {
+    const JsonValue* labels = parameters->Find("ignore_labels");
+    if (labels != nullptr) request.task.Set("ignore_labels", *labels);
+  }
   ASSIGN_OR_RETURN(const bool* all_binary, OptionalParameter<bool>(root, "binary_data_output"));
   form.binary_by_default = all_binary != nullptr && *all_binary;
 
@@ -153,6 +158,7 @@ absl::Status DecodeInferBody(std::string_view body, std::optional<int64_t> json_
     ASSIGN_OR_RETURN(std::string name, NameOf(input, "inputs", request.inputs.size()));
     absl::StatusOr<Tensor> tensor = ReadInput(input, binary);
     if (!tensor.ok()) return At(absl::StrCat("input ", Quoted(name)), tensor.status());
+    if (name == kImageInput) request.task.base64_files = input.Find("data") != nullptr;
     request.inputs.push_back({std::move(name), *std::move(tensor)});
   }
   if (!binary.empty()) {

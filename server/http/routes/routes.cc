@@ -1,6 +1,7 @@
 #include "server/http/routes/routes.h"
 
 #include <algorithm>
+#include <deque>
 #include <span>
 #include <vector>
 
@@ -17,6 +18,7 @@
 #include "server/http/routes/page_route.h"
 #include "server/http/routes/predict_route.h"
 #include "server/http/routes/v2_routes.h"
+#include "server/http/tasks/task_routes.h"
 #include "server/http/transport/compression.h"
 
 namespace onnxd {
@@ -64,9 +66,10 @@ struct Route {
   CallHandler with_body = nullptr;
   Admission (*streaming)(Call) = nullptr;
   const AdminVerb* verb = nullptr;
+  ErrorForm error_form = ErrorForm::kPlain;
 };
 
-// The first route that matches wins. The routes of AdminVerbs() are tried after these.
+// The first route that matches wins. kTaskRoutes and the routes of AdminVerbs() follow these.
 constexpr Route kRoutes[] = {
     {"GET", "/metrics", kNone, Inline<rest::Metrics>},
     {"GET", "/v2/health/live", kNone, Inline<rest::Live>},
@@ -96,6 +99,12 @@ constexpr Route kRoutes[] = {
     {"*", "/v2/logging", kInference, Inline<NotImplemented>},
 
     {"POST", "/v1/models/{name}:predict", kInference, rest::Predict},
+    {"GET", "/v1/models/{name}", kInference, AboutModel<rest::DescribeModel>, nullptr, nullptr,
+     ErrorForm::kOpenAi},
+    {"POST", "/models/{name}", kInference, rest::HubInference, nullptr, nullptr, ErrorForm::kTei},
+    {"POST", "/", kInference, rest::HubInference, nullptr, nullptr, ErrorForm::kTei},
+    {"GET", "/health", kNone, Inline<rest::Ready>},
+    {"GET", "/models/{name}/health", kInference, AboutModel<rest::ModelReady>},
 
     {"GET", "/", kNone, Inline<rest::PageFile>},
     {"GET", "/page/{name}", kNone, Inline<rest::PageFile>},
@@ -103,9 +112,36 @@ constexpr Route kRoutes[] = {
 };
 constexpr size_t kMetricsRoutes = 3;
 
+struct TaskRoute {
+  std::string_view method;
+  std::string_view path;
+  CallHandler handler;
+  ErrorForm error_form;
+};
+
+// Each takes the inference token, and also answers under /models/{name}.
+constexpr TaskRoute kTaskRoutes[] = {
+    {"GET", "/v1/models", AboutModel<rest::ListModels>, ErrorForm::kOpenAi},
+    {"POST", "/v1/embeddings", rest::OpenAiEmbeddings, ErrorForm::kOpenAi},
+    {"POST", "/v1/rerank", rest::CohereRerank, ErrorForm::kPlain},
+    {"POST", "/v2/rerank", rest::CohereRerank, ErrorForm::kPlain},
+    {"POST", "/embed", rest::TeiEmbed, ErrorForm::kTei},
+    {"POST", "/rerank", rest::TeiRerank, ErrorForm::kTei},
+    {"POST", "/predict", rest::TeiPredict, ErrorForm::kTei},
+    {"POST", "/tokenize", rest::TeiTokenize, ErrorForm::kTei},
+    {"GET", "/info", AboutModel<rest::TeiInfo>, ErrorForm::kTei},
+};
+
 std::span<const Route> AllRoutes() {
   static const auto* const routes = [] {
     auto* all = new std::vector<Route>(std::begin(kRoutes), std::end(kRoutes));
+    static auto* const paths = new std::deque<std::string>;
+    for (const auto& [method, path, handler, error_form] : kTaskRoutes) {
+      for (const char* prefix : {"", "/models/{name}"}) {
+        all->push_back({method, paths->emplace_back(absl::StrCat(prefix, path)), kInference,
+                        handler, nullptr, nullptr, error_form});
+      }
+    }
     for (const AdminVerb& verb : AdminVerbs()) {
       const bool is_unary = verb.kind == AdminVerb::Kind::kUnary;
       for (const auto& [method, path] : verb.routes) {
@@ -187,11 +223,12 @@ Admission Admit(Api& api, const Route& route, const Match& match, int64_t max_by
   absl::StatusOr<std::string> version = PercentDecoded(match.version);
   status.Update(name.status());
   status.Update(version.status());
-  if (!status.ok()) return ErrorResponse(status);
+  if (!status.ok()) return InForm(route.error_form, ErrorResponse(status));
 
   const std::string encoding(request.Header("Content-Encoding"));
-  Call call{api,       std::move(request), std::move(caller), *std::move(name), *std::move(version),
-            route.verb};
+  Call call{
+      api,        std::move(request), std::move(caller), *std::move(name), *std::move(version),
+      route.verb, route.error_form};
   // Routes that need no token refuse a body, so that anonymous clients cannot make the server
   // buffer one.
   if (route.privilege == kNone && call.request.content_length != 0) {

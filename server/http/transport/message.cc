@@ -46,7 +46,8 @@ std::string_view HttpRequest::Header(std::string_view name) const {
 HttpResponse ErrorResponse(const absl::Status& status, int http_status) {
   HttpResponse response{
       .status = http_status != 0 ? http_status : HttpStatusOf(status.code()),
-      .body = JsonWriter().BeginObject().Key("error").String(status.message()).EndObject().Take()};
+      .body = JsonWriter().BeginObject().Key("error").String(status.message()).EndObject().Take(),
+      .error = status};
   if (response.status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
   return response;
 }

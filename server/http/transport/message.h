@@ -43,6 +43,8 @@ struct HttpResponse {
   Reservation memory;
   // Asks the client to take its next request to a new connection.
   bool close = false;
+  // What the body reports, if it is from ErrorResponse.
+  absl::Status error;
 };
 
 // {"error": message}. If `http_status` is 0, it is derived from the code of `status`.

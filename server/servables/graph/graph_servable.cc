@@ -139,8 +139,7 @@ class GraphServable final : public Servable,
   };
 
   absl::Status Admit(InferRequest& request, QueuedRequest& queued) const {
-    RETURN_IF_ERROR(shapes_.ShapeInputs(request.inputs));
-    ASSIGN_OR_RETURN(queued.output_names, shapes_.OutputNames(request.outputs));
+    ASSIGN_OR_RETURN(queued.output_names, shapes_.ShapeRequest(request));
     RETURN_IF_ERROR(model_->Validate(request.inputs, queued.output_names));
     queued.inputs = std::move(request.inputs);
     queued.requested_outputs = std::move(request.outputs);

@@ -10,6 +10,8 @@
 #include "server/config/validate.h"
 #include "server/servables/graph/graph_servable.h"
 #include "server/servables/graph/samples.h"
+#include "server/servables/task/load_task.h"
+#include "server/servables/task/task_servable.h"
 #include "server/store/findings.h"
 #include "server/store/graph_choice.h"
 #include "server/store/manifest.h"
@@ -92,6 +94,11 @@ std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions
   if (!source.config) return nullptr;
   if (graph_is_known) FitConfig(source, options.config_defaults, report);
   ReadLabels(source.config_folder, *source.config, report.findings, files);
+  std::optional<Task> task;
+  if (graph_is_known) {
+    task = LoadTask(TaskFiles(TaskFolders(source.model, source.version, *file), files),
+                    file->filename(), source.config->settings, options.task_limits, report);
+  }
 
   if (result.model == nullptr) return nullptr;
   if (samples) {
@@ -99,8 +106,9 @@ std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions
   }
   if (HasErrors(report.findings) || !source.serve) return nullptr;
   if (!samples) WarmUp(*result.model, source.control, options.scheduler);
-  return MakeGraphServable(std::move(result.model), *std::move(source.config), *options.scheduler,
-                           std::move(source.stats));
+  std::shared_ptr<Servable> graph = MakeGraphServable(
+      std::move(result.model), *std::move(source.config), *options.scheduler, source.stats);
+  return task ? MakeTaskServable(*std::move(task), std::move(graph), *options.scheduler) : graph;
 }
 
 }  // namespace onnxd

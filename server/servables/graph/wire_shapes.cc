@@ -104,14 +104,16 @@ absl::Status WireShapes::ShapeInputs(std::span<NamedValue> inputs) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<std::string>> WireShapes::OutputNames(
-    std::span<const RequestedOutput> requested) const {
+absl::StatusOr<std::vector<std::string>> WireShapes::ShapeRequest(InferRequest& request) const {
+  const std::vector<RequestedOutput>& requested = request.outputs;
+  if (!request.in_graph_shapes) RETURN_IF_ERROR(ShapeInputs(request.inputs));
   std::vector<std::string> names;
   if (requested.empty() && config_.from_file) {
     for (const TensorConfig& output : config_.outputs) names.push_back(output.name);
   }
   for (const RequestedOutput& output : requested) {
-    if (config_.from_file && Named(config_.outputs, output.name) == nullptr) {
+    if (config_.from_file && !output.in_graph_shape &&
+        Named(config_.outputs, output.name) == nullptr) {
       const auto quote = [](std::string* out, const TensorConfig& listed) {
         out->append(Quoted(listed.name));
       };
@@ -161,6 +163,7 @@ absl::StatusOr<std::vector<InferOutput>> WireShapes::ShapeOutputs(
     }
     InferOutput& output =
         shaped.emplace_back(std::move(outputs[i].name), std::move(value.tensor()));
+    if (!requested.empty() && requested[i].in_graph_shape) continue;
     const int64_t classes = requested.empty() ? 0 : requested[i].classification;
     if (const absl::Status status = ShapeOutput(classes, control, output); !status.ok()) {
       return At("output " + Quoted(output.name), status);

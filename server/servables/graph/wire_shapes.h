@@ -22,12 +22,9 @@ class WireShapes {
 
   const ServingConfig& config() const { return config_; }
 
-  // Checks the inputs against the config, and gives them the graph's shapes.
-  absl::Status ShapeInputs(std::span<NamedValue> inputs) const;
-
-  // The value for RunOptions::outputs.
-  absl::StatusOr<std::vector<std::string>> OutputNames(
-      std::span<const RequestedOutput> requested) const;
+  // Checks the request against the config, and gives its inputs the graph's shapes. Returns the
+  // value for RunOptions::outputs.
+  absl::StatusOr<std::vector<std::string>> ShapeRequest(InferRequest& request) const;
 
   // Gives a run's outputs the form that the config and the request ask for.
   absl::StatusOr<std::vector<InferOutput>> ShapeOutputs(std::span<const RequestedOutput> requested,
@@ -40,6 +37,7 @@ class WireShapes {
     std::string json;
   };
 
+  absl::Status ShapeInputs(std::span<NamedValue> inputs) const;
   absl::Status ShapeOutput(int64_t classes, const RunControl& control, InferOutput& output) const;
 
   ServingConfig config_;

@@ -1,0 +1,26 @@
+// Chooses the model that answers a task route.
+#pragma once
+
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "server/lifecycle/model_version.h"
+
+namespace onnxd {
+
+class Api;
+
+// The tasks that a route can serve.
+struct TaskNeed {
+  bool (*fits)(TaskKind kind);
+  // For messages: "an embedding model".
+  std::string_view description;
+};
+
+// The model called `name`. With no name it is `default_model` if that fits, or else the only model
+// that does. An unknown name is NOT_FOUND, and a model with another task INVALID_ARGUMENT. The
+// message lists the models that fit.
+absl::StatusOr<ModelVersionPtr> ChooseModel(Api& api, std::string_view name,
+                                            std::string_view default_model, const TaskNeed& need);
+
+}  // namespace onnxd

@@ -1,0 +1,92 @@
+#include "server/http/tasks/serve_task.h"
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "engine/base/status.h"
+#include "server/api/worker_pool.h"
+#include "server/http/routes/infer_json.h"
+
+namespace onnxd::rest {
+namespace {
+
+struct ParsedBody {
+  JsonTree tree{.root = {JsonValue::Object()}};
+  std::string_view file;
+  std::string model;
+};
+
+absl::Status Parse(const Call& call, bool takes_files, ParsedBody& parsed) {
+  const std::string_view start =
+      absl::StripLeadingAsciiWhitespace(absl::StripPrefix(call.body, "\xEF\xBB\xBF"));
+  parsed.model = call.name;
+  if (takes_files && !start.empty() && !start.starts_with('{')) {
+    parsed.file = call.body;
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(parsed.tree, ParseJson(call.body));
+  ASSIGN_OR_RETURN(const std::string model, parsed.tree.root.Get<std::string>("model", ""));
+  if (parsed.tree.root.As<JsonValue::Object>() == nullptr) {
+    return Invalid("expected a JSON object, but got an array");
+  }
+  if (parsed.model.empty()) parsed.model = WithoutOrganization(model);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<HttpResponse> Encode(const Call& call, const InferResponse& result,
+                                    const ReplyWriter& write) {
+  CountedJson json({.cancelled = call.cancelled});
+  RETURN_IF_ERROR(write(result, json));
+  HttpResponse response{.body = json.Take(), .memory = json.TakeMemory()};
+  if (result.usage.truncated_inputs > 0) {
+    response.headers.emplace_back("Onnxd-Truncated", absl::StrCat(result.usage.truncated_inputs));
+  }
+  return response;
+}
+
+bool IsSlowReply(const Call& call, const InferResponse& result) {
+  // A reply may repeat the request's texts.
+  constexpr size_t kSlowBodyBytes = 64 << 10;
+  return call.body.size() > kSlowBodyBytes || IsSlowToEncode(result.outputs, {}, true);
+}
+
+void Submit(Call& call, const Respond& respond, const ModelVersionPtr& model,
+            std::shared_ptr<const ParsedBody> parsed, TaskDecoder decode) {
+  InferRequest request{.control = {.cancelled = call.cancelled}};
+  absl::StatusOr<ReplyWriter> write =
+      decode({parsed->tree.root, parsed->file, *model->servable->task()}, request);
+  request.malformed = write.status();
+  auto done = [&call, respond, parsed = std::move(parsed),
+               write = std::move(write)](absl::StatusOr<InferResponse> result) {
+    if (!result.ok()) return respond(ErrorResponse(result.status()));
+    const bool is_slow = IsSlowReply(call, *result);
+    auto reply = [&call, respond, parsed, write = *write, response = *std::move(result)] {
+      respond(ResponseOrError(Encode(call, response, write)));
+    };
+    is_slow ? call.api.codec_threads().Run(std::move(reply)) : reply();
+  };
+  SubmitRequest(model, std::move(request), std::move(done));
+}
+
+}  // namespace
+
+std::string_view WithoutOrganization(std::string_view name) {
+  return name.substr(name.rfind('/') + 1);
+}
+
+void ServeTask(Call& call, const Respond& respond, const TaskNeed& need, TaskDecoder decode,
+               bool takes_files) {
+  const auto parsed = std::make_shared<ParsedBody>();
+  if (const absl::Status status = Parse(call, takes_files, *parsed); !status.ok()) {
+    return respond(ErrorResponse(status));
+  }
+  call.api.AwaitModel(parsed->model, "",
+                      [&call, respond, need, decode, parsed](const absl::Status& waited) {
+                        const absl::StatusOr<ModelVersionPtr> model =
+                            waited.ok() ? call.api.FindForTask(parsed->model, need) : waited;
+                        if (!model.ok()) return respond(ErrorResponse(model.status()));
+                        Submit(call, respond, *model, parsed, decode);
+                      });
+}
+
+}  // namespace onnxd::rest

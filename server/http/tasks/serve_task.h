@@ -1,0 +1,39 @@
+// What all task routes do: choose the model, submit the request, and encode the reply.
+#pragma once
+
+#include <functional>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "server/common/json_reader.h"
+#include "server/http/routes/call.h"
+#include "server/servables/counted_json.h"
+
+namespace onnxd::rest {
+
+// All that it refers to lives until the reply has been written.
+struct TaskCall {
+  // An object.
+  const JsonValue& body;
+  // Set in place of `body` if the client sent a file.
+  std::string_view file;
+  const TaskInfo& task;
+};
+
+using ReplyWriter = std::function<absl::Status(const InferResponse& response, CountedJson& json)>;
+
+// Fills in the request's inputs, outputs and options, and returns how to write its reply.
+using TaskDecoder = absl::StatusOr<ReplyWriter> (*)(const TaskCall& call, InferRequest& request);
+
+// With `takes_files`, a body that is no JSON object is a file.
+void ServeTask(Call& call, const Respond& respond, const TaskNeed& need, TaskDecoder decode,
+               bool takes_files = false);
+
+// Clients name a model as its hub does: "sentence-transformers/all-MiniLM-L6-v2".
+std::string_view WithoutOrganization(std::string_view name);
+
+inline constexpr TaskNeed kAnyTask{[](TaskKind) { return true; }, "a model with a task"};
+inline constexpr TaskNeed kEmbedder{[](TaskKind kind) { return kind == TaskKind::kEmbedding; },
+                                    "an embedding model"};
+
+}  // namespace onnxd::rest
