@@ -24,8 +24,6 @@ onnxd_layer(tensor onnxd_base)
 onnxd_layer(graph onnxd_tensor)
 onnxd_layer(codecs onnxd_graph)
 target_link_libraries(onnxd_codecs PRIVATE JPEG::JPEG PNG::PNG WebPDecoder::WebPDecoder ZLIB::ZLIB)
-# The server's image processors link the codecs, and resample with a kernel.
-target_link_libraries(onnxd_codecs INTERFACE $<LINK_ONLY:onnxd_kernels>)
 onnxd_layer(weights onnxd_tensor absl::hash absl::synchronization)
 set(HEADER_SET kernel_headers)
 onnxd_layer(kernels onnxd_weights hwy::hwy)

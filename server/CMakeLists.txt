@@ -25,6 +25,7 @@ onnxd_layer(common onnxd_base simdjson::simdjson)
 onnxd_layer(metrics onnxd_common spdlog::spdlog prometheus-cpp::core absl::log_initialize
             absl::log_globals absl::log_sink_registry absl::synchronization)
 onnxd_layer(processors onnxd_common onnxd_graph onnxd_codecs utf8proc::utf8proc ${PCRE2_LIBRARY})
+target_link_libraries(onnxd_processors PRIVATE $<LINK_ONLY:onnxd_kernels>)
 onnxd_layer(store onnxd_metrics onnxd_engine OpenSSL::Crypto)
 set(HEADER_SET protobuf_headers)
 onnxd_layer(config onnxd_store onnxd_messages)

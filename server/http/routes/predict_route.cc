@@ -2,11 +2,13 @@
 
 #include "server/api/worker_pool.h"
 #include "server/http/routes/predict_table.h"
+#include "server/http/tasks/task_routes.h"
 
 namespace onnxd::rest {
 namespace {
 
 void PredictWith(const absl::StatusOr<ModelVersionPtr>& model, Call& call, const Respond& respond) {
+  if (model.ok() && (*model)->servable->task() != nullptr) return PredictWithTask(call, respond);
   if (model.ok()) return PredictTable(*model, call, respond);
   // Api::Infer counts the failure in the metrics.
   call.api.Infer({.model_name = call.name, .malformed = model.status()},
