@@ -14,6 +14,7 @@ MARKS = {
     "console": "the same, and compares the output with what is shown after the `$ ` command",
     "sh make": "it holds only make commands, whose targets `make test` looks up",
     "sh deploy": "`make test-deploy` runs it against a Kubernetes API server",
+    "sh needs-hub": "`make test-models` runs it: it downloads a model",
     "sh needs-docker": "not run: it needs a Docker engine",
     "sh needs-cluster": "not run: it needs a cluster with KServe",
     "text": "it holds no commands",

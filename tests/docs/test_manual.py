@@ -61,6 +61,10 @@ def test_every_findings_code_has_an_entry_and_no_other_does():
     sources = [path for folder in folders for path in (ROOT / folder).rglob("*.cc")]
     text = "".join(path.read_text() for path in [*sources, ROOT / "engine/model.cc"])
     codes = set(re.findall(r'"([a-z]+(?:-[a-z0-9]+)+)"', text))
+    codes -= {f"{kind}-classification" for kind in ("text", "token", "image")}
+    codes -= {"object-detection"}
+    # Values of "model_type" in a model's config.json.
+    codes -= {"xlm-roberta", "xlm-roberta-xl"}
     entries = re.findall(
         r"^\| `([a-z0-9-]+)` \| (?:error|warning)",
         (ROOT / "docs/findings.md").read_text(),

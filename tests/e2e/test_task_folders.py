@@ -55,7 +55,7 @@ def test_check_names_the_task_and_its_files_and_gives_a_call_that_works(
     report = check(tmp_path, make())
     assert (report["verdict"], report["task"]["name"]) == ("runs", task)
     assert set(report["task"]["files"]) >= set(make()) - {"model.onnx", "tokenizer_config.json"}
-    uploaded = json.loads(onnxd("upload", task, tmp_path, "--json", server=server).stdout)
+    uploaded = json.loads(onnxd("upload", tmp_path, "--name", task, "--json", server=server).stdout)
     (tmp_path / "photo.jpg").write_bytes(tiny.photo(kind="JPEG"))
     assert json.loads(shell(uploaded["snippets"]["task"] + " --fail --silent", cwd=tmp_path))
 
