@@ -35,7 +35,7 @@ test: build-all test-deps  ## Run the unit, conformance and end-to-end tests
 lint: configure test-deps  ## Check format, static analysis, locks, types and layering
 	$(PYTHON) scripts/lint.py $(ARGS)
 
-test-models: build test-deps models-deps  ## Compare real models with ONNX Runtime (8 GB of files)
+test-models: build-all test-deps models-deps  ## Compare real models with ONNX Runtime (8 GB of files)
 	$(MODELS_PYTHON) -m tests.models.zoo
 	$(PYTHON) -m pytest -m slow -v tests/models $(ARGS)
 
@@ -59,7 +59,7 @@ test-clients: build test-deps  ## Call the server with KServe, perf_analyzer, gr
 	$(PYTHON) -m pytest -m slow tests/clients/test_clients.py $(ARGS)
 
 .PHONY: fuzz differential test-sanitized fuzzers
-fuzz: fuzzers build-all  ## Try 100,000 random graphs, then each of the three fuzzers for 20 minutes
+fuzz: fuzzers build-all  ## Try 100,000 random graphs, then each fuzzer for 20 minutes
 	$(if $(ARGS),,$(PYTHON) -m tests.differential)
 	$(PYTHON) -m tests.fuzz $(ARGS)
 
@@ -72,7 +72,8 @@ test-sanitized: fuzzers build/thread/build.ninja build  ## Run the short tests u
 	$(PYTHON) -m pytest -q -m slow tests/fuzz $(ARGS)
 
 fuzzers: build/address/build.ninja
-	$(CMAKE) --build build/address --parallel $(JOBS) --target model_fuzzer grpc_fuzzer rest_fuzzer
+	$(CMAKE) --build build/address --parallel $(JOBS) --target model_fuzzer grpc_fuzzer rest_fuzzer \
+		tokenizer_fuzzer csv_fuzzer image_fuzzer
 
 # Clang takes the standard library and the C library from the GCC of the plain build.
 build/%/build.ninja: | sanitizer-deps

@@ -23,7 +23,6 @@ dependencies:
   - libjpeg-turbo=3.2
   - libpng=1.6
   - libwebp-base=1.6
-  - libcurl=8.23
   - gxx=14.4
   - cmake=4.4
   - ninja=1.13

@@ -57,7 +57,8 @@ struct JsonValue {
   absl::StatusOr<T> Get(std::string_view key, T fallback) const {
     const absl::StatusOr<const T*> member = Optional<T>(key);
     if (!member.ok()) return member.status();
-    return *member == nullptr ? std::move(fallback) : **member;
+    if (*member == nullptr) return fallback;
+    return **member;
   }
   // A whole number is stored as an integer, even if it was written "2.0". These take any number.
   std::optional<double> Number() const;

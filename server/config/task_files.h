@@ -17,7 +17,7 @@ namespace onnxd {
 inline constexpr int64_t kMaxTaskFileBytes = 64 << 20;
 
 // Where a version's task files may be, in order: beside `graph` if that is given, in the version's
-// folder, and in the model's. There are none for a model that is one file.
+// folder, and in the model's. A model that is one file has none, unless it lies in an export.
 std::vector<Path> TaskFolders(const ModelFolder& model, int64_t version, const Path& graph = {});
 
 class TaskFiles {

@@ -23,6 +23,7 @@ struct RootListing;
 struct VersionSource {
   Path folder;
   // Set for a file that is in no version folder. Its neighbours are then not part of the version.
+  // WholeFolder in graph_choice.h sets it to `folder`.
   Path loose_file;
 
   bool operator==(const VersionSource&) const = default;
@@ -44,8 +45,8 @@ struct ModelFolder {
 // The version whose config states the policy: the pinned one, or else the highest. 0 if none.
 int64_t PolicyVersion(const ModelFolder& model, int64_t pin);
 
-// A model made of the version folders in `folder` or, if there are none, of its one .onnx file as
-// version 1. NOT_FOUND if nothing in it looks like a model.
+// A model made of the version folders in `folder` or, if there are none, of the graph that
+// graph_choice.h chooses, as version 1. NOT_FOUND if nothing in it looks like a model.
 absl::StatusOr<ModelFolder> ReadModelFolder(std::string_view name, const Path& folder);
 
 // The model in the file or folder at `path`, likewise.

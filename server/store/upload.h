@@ -46,8 +46,8 @@ class Upload {
   // limit, or if the disk is full.
   absl::Status Append(std::string_view bytes);
 
-  // Ends the last file. If there is no model.onnx but one other .onnx file at the top level, that
-  // file is renamed to model.onnx. The registry calls this.
+  // Ends the last file. The graph that ChooseGraph chooses becomes model.onnx, and the files beside
+  // it move to the top. The registry calls this.
   absl::Status Finish();
 
   // Empty for a check.
