@@ -16,7 +16,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tests.benchmarks.serving.load import LIVE, Result, compare, generate, infer, show
+from tests.benchmarks.serving.embeddings import embeddings
+from tests.benchmarks.serving.load import LIVE, Result, compare, generate, infer, show, verdict
 from tests.benchmarks.serving.resnet18 import resnet18
 from tests.clients.tools import KSERVE_PYTHON
 from tests.models import zoo
@@ -78,12 +79,6 @@ def bare_rate(models: list[engine.Model], seconds: float) -> Result:
 
     with ThreadPoolExecutor(len(models)) as pool:
         return Result(sum(pool.map(rate, models)))
-
-
-def verdict(what: str, value: float, at_least: float = 0, at_most: float = float("inf")) -> None:
-    target = f"at least {at_least}" if at_least else f"at most {at_most}"
-    missed = "" if at_least <= value <= at_most else "  MISSED"
-    print(f"  => {what}: {value:.2f} (target {target}){missed}", flush=True)
 
 
 def tiny(seconds: float, rounds: int) -> None:
@@ -212,7 +207,8 @@ def threads(seconds: float, rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (tiny, overhead, batching, overload, idle, threads)}
+    in_order = (tiny, overhead, batching, overload, idle, threads, embeddings)
+    parts = {part.__name__: part for part in in_order}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", choices=parts, help="all by default")
     parser.add_argument("--seconds", type=float, default=1.5, help="of one measurement")

@@ -76,3 +76,9 @@ def show(name: str, result: Result, note: str = "") -> None:
         f"p50 {1e3 * result.p50:8.3f} ms  p99 {1e3 * result.p99:8.3f} ms" if result.p50 else ""
     )
     print(f"  {name:32}{result.per_second:10,.1f}/s  {latency:32}  {note}", flush=True)
+
+
+def verdict(what: str, value: float, at_least: float = 0, at_most: float = float("inf")) -> None:
+    target = f"at least {at_least}" if at_least else f"at most {at_most}"
+    missed = "" if at_least <= value <= at_most else "  MISSED"
+    print(f"  => {what}: {value:.2f} (target {target}){missed}", flush=True)
