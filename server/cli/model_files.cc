@@ -141,6 +141,17 @@ absl::Status AddSettings(const LocalVersion& version, const SettingChanges& chan
   return absl::OkStatus();
 }
 
+// Whether the settings among `files` turn the task off. The loader reports malformed ones.
+bool HasNoTask(const ModelFiles& files) {
+  const auto found = files.find(std::string(kTaskSettingsFile));
+  if (found == files.end()) return false;
+  const ModelFile& file = found->second;
+  const absl::StatusOr<JsonTree> settings = ParseJsonFile(
+      file.path.empty() ? file.content : ReadFile(file.path, kMaxTaskFileBytes).value_or(""));
+  return settings.ok() &&
+         settings->root.Get<std::string>("task", "").value_or("") == TaskName(TaskKind::kNone);
+}
+
 void AddConfigAndSamples(const LocalVersion& version, ModelFiles& files) {
   if (const Path folder = ConfigFolder(version.model, version.number); !folder.empty()) {
     files.try_emplace(std::string(kConfigFile), ModelFile{.path = folder / kConfigFile});
@@ -169,8 +180,13 @@ absl::StatusOr<ModelFiles> CollectModelFiles(const Path& path, const SettingChan
     AddIfPresent(graph.parent_path(), name, graph, files);
   }
   if (IsFolder(path)) AddConfigAndSamples(version, files);
-  RETURN_IF_ERROR(AddTaskFiles(version, files));
   RETURN_IF_ERROR(AddSettings(version, changes, files));
+  if (HasNoTask(files)) return files;
+  if (const absl::Status added = AddTaskFiles(version, files); !added.ok()) {
+    return absl::Status(added.code(), absl::StrCat(added.message(),
+                                                   ". With --set task=none, only the graph's "
+                                                   "files are sent"));
+  }
   return files;
 }
 

@@ -1,5 +1,7 @@
 #include "server/cli/task_arguments.h"
 
+#include <re2/re2.h>
+
 #include <algorithm>
 #include <map>
 
@@ -14,19 +16,27 @@
 namespace onnxd {
 namespace {
 
+// A text that is one word with such an ending is more likely the name of a file that is missing.
+bool NamesFile(std::string_view argument, std::initializer_list<std::string_view> suffixes) {
+  return (IsFile(argument) || !absl::StrContains(argument, ' ')) &&
+         std::ranges::any_of(suffixes, [&](std::string_view suffix) {
+           return absl::EndsWithIgnoreCase(argument, suffix);
+         });
+}
+
 bool IsTensorArgument(std::string_view argument, std::span<const ValueSpec> specs) {
+  static const LazyRE2 numbers = {R"((\w+=)?\[[][\d\s.,eE+-]*)"};
   const auto is_its_name = [&](const ValueSpec& spec) {
     return spec.dtype != DType::kString && argument.starts_with(spec.name + "=");
   };
-  const auto is_its_suffix = [&](std::string_view suffix) { return argument.ends_with(suffix); };
-  const bool is_numbers = argument.starts_with('[') &&
-                          argument.find_first_not_of("[]0123456789.,+-eE \n") == std::string::npos;
-  return is_numbers || std::ranges::any_of(specs, is_its_name) ||
-         (std::ranges::any_of(std::array{".npy", ".npz", ".pb", ".json"}, is_its_suffix) &&
-          IsFile(argument));
+  if (argument.starts_with("text=") || argument.starts_with("query=")) return false;
+  if (NamesFile(argument, {".jpg", ".jpeg", ".png", ".webp"})) return false;
+  return RE2::FullMatch(argument, *numbers) || std::ranges::any_of(specs, is_its_name) ||
+         NamesFile(argument, {".npy", ".npz", ".pb", ".json"});
 }
 
-absl::StatusOr<std::string> ReadContent(std::string_view input, std::string_view argument) {
+absl::StatusOr<std::string> ReadContent(std::string_view input, std::string_view argument,
+                                        bool is_named) {
   constexpr int64_t kMaxFileBytes = 1 << 30;
   if (input == kImageInput) {
     if (!IsFile(argument)) {
@@ -34,13 +44,15 @@ absl::StatusOr<std::string> ReadContent(std::string_view input, std::string_view
     }
     return ReadFile(argument, kMaxFileBytes);
   }
-  if (!IsFile(argument)) return std::string(argument);
-  if (absl::EndsWithIgnoreCase(argument, ".txt")) {
+  if (IsFile(argument) && absl::EndsWithIgnoreCase(argument, ".txt")) {
     ASSIGN_OR_RETURN(const std::string text, ReadFile(argument, kMaxFileBytes));
     return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
   }
-  if (!Path(argument).has_extension()) return std::string(argument);
-  return Invalid("the model takes texts and .txt files, but %s is another kind of file",
+  const bool is_path = NamesFile(argument, {".txt", ".jpg", ".jpeg", ".png", ".webp"}) ||
+                       (IsFile(argument) && Path(argument).has_extension()) ||
+                       (IsFolder(argument) && absl::StrContains(argument, '/'));
+  if (!is_path || is_named) return std::string(argument);
+  return Invalid("%s is no .txt file that exists. To send it as a text, put text= before it",
                  Quoted(argument));
 }
 
@@ -82,7 +94,8 @@ absl::StatusOr<std::vector<NamedValue>> ReadTaskArguments(std::span<const std::s
       return absl::ConsumePrefix(&argument, each + "=");
     });
     if (named != inputs.end()) input = *named;
-    ASSIGN_OR_RETURN(contents[std::string(input)].emplace_back(), ReadContent(input, argument));
+    ASSIGN_OR_RETURN(contents[std::string(input)].emplace_back(),
+                     ReadContent(input, argument, named != inputs.end()));
   }
   std::vector<NamedValue> values;
   for (const auto& [name, strings] : contents) {

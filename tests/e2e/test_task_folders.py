@@ -128,6 +128,40 @@ def test_with_no_modules_the_mean_is_assumed_with_a_warning(server, tmp_path):
     close(embed(server, files, pooling="cls", normalize=False), VECTORS[0])
 
 
+def test_a_model_that_gives_no_vector_or_no_classes_has_no_task(tmp_path):
+    colbert = tiny.embedder() | {"modules.json": tiny.modules_json("Dense")}
+    assert "no Pooling module" in check(tmp_path / "text", colbert)["task"]["missing"]
+    timm = {"input_size": [3, tiny.SIDE, tiny.SIDE], "mean": [0] * 3, "std": [1] * 3}
+    for classes, task in [(0, ""), (len(tiny.COLOURS), "image-classification"), (1000, "")]:
+        config = json.dumps({"num_classes": classes, "pretrained_cfg": timm})
+        report = check(tmp_path / "image", tiny.image_classifier() | {"config.json": config})
+        assert report["task"]["name"] == task
+
+
+def test_a_saved_length_cuts_after_the_last_module(server):
+    files = tiny.embedder() | {"config_sentence_transformers.json": '{"truncate_dim": 3}'}
+    close(embed(server, files), tiny.embedding_of(TEXT)[:3])
+    close(embed(server, files, options={"normalize": True}), tiny.unit(VECTORS.mean(0)[:3]))
+    close(embed(server, files, options={"dimensions": 5}), tiny.unit(VECTORS.mean(0)[:5]))
+
+
+def test_a_tokenizer_that_can_never_fit_the_budget_leaves_the_graph_served(start, tmp_path):
+    padding = {"padding": [[]] * 1_000_000}
+    tokenizer = json.dumps(json.loads(tiny.TOKENIZER.to_str()) | padding)
+    write_files(tmp_path / "store" / "large", tiny.embedder() | {"tokenizer.json": tokenizer})
+    server = start("--memory-budget=64MiB")
+    assert call(server, "GET", "/v2/models/large/ready").status == 200
+    assert "--memory-budget" in server.log
+
+
+def test_with_no_task_an_upload_leaves_the_task_files_alone(server, tmp_path):
+    folder = write_files(tmp_path / "linked", without(tiny.embedder(), "tokenizer.json"))
+    write_files(tmp_path, {"shared.json": tiny.TOKENIZER.to_str()})
+    (folder / "tokenizer.json").symlink_to("../shared.json")
+    assert "--set task=none" in onnxd("upload", folder, server=server, code=2).stderr
+    onnxd("upload", folder, "--set", "task=none", server=server)
+
+
 def test_several_pooling_modes_are_joined(server):
     flags = ["cls_token", "max_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken"]
     files = tiny.embedder() | {

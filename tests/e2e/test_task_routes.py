@@ -1,16 +1,18 @@
 """Texts and images through each route that clients speak."""
 
 import base64
+import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from PIL import Image
 from tritonclient.utils import InferenceServerException
 
 from tests.e2e import task_models as tiny
 from tests.e2e.rest_client import call, onnxd
-from tests.support.server import wait_until
+from tests.support.server import triton_inputs, wait_until
 
 TEXTS = ["the cat sat on the mat.", "a dog", "", "Ada loves Rome, the bird sings!"]
 LONG = "the cat " + "dog " * 30 + "on mat"
@@ -246,6 +248,26 @@ def test_kserve_predict_takes_strings_and_base64(tasks):
     close(reply["probabilities"], [tiny.colours_of(file)])
 
 
+def test_kserve_predict_still_gives_the_graph_its_tensors(tasks):
+    pixels = np.full((3, tiny.SIDE, tiny.SIDE), 0.5)
+    for instance in (pixels.tolist(), {"pixel_values": pixels.tolist()}):
+        reply = post(tasks, "/v1/models/colours:predict", {"instances": [instance]})
+        close(reply["predictions"], [pixels.ravel() @ tiny.WEIGHTS["colours"]])
+
+
+def test_a_small_request_does_not_wait_for_a_large_one_of_slow_images(tasks, start):
+    server = start("--threads=1", repository=tasks.repository)
+    file = io.BytesIO()
+    Image.new("L", (3000, 3000)).save(file, "PNG")
+    inputs = triton_inputs({"image": strings(*[file.getvalue()] * 1000)})
+    ended = []
+    large = server.client.async_infer("colours", inputs, lambda result, error: ended.append(error))
+    wait_until(lambda: server.metric("onnxd_runs_total", model="colours") > 0)
+    post(server, "/models/colours", tiny.photo())
+    assert not ended
+    large.cancel()
+
+
 def test_grpc_takes_texts_and_images_as_bytes(tasks):
     embeddings = tasks.infer("embedder", {"text": strings(*TEXTS).reshape(-1, 1)})["embedding"]
     close(embeddings, [tiny.embedding_of(text) for text in TEXTS])
@@ -333,8 +355,11 @@ def test_a_bulk_request_passes_through_a_queue_of_one(tasks, start):
 
 def test_a_deadline_ends_a_request_that_is_still_being_tokenized(tasks):
     inputs = {"query": strings("b " * 500_000), "text": strings(*["a"] * 2000)}
+    with pytest.raises(InferenceServerException, match="32 times --max-text-bytes"):
+        tasks.infer("reranker", inputs, parameters={"truncate": True})
+    inputs["text"] = inputs["text"][:32]
     with pytest.raises(InferenceServerException, match="(?i)deadline"):
-        tasks.infer("reranker", inputs, parameters={"truncate": True}, client_timeout=0.3)
+        tasks.infer("reranker", inputs, parameters={"truncate": True}, client_timeout=0.2)
     wait_until(
         lambda: sum(
             tasks.metric("onnxd_requests_total", model="reranker", outcome=outcome)
@@ -368,4 +393,7 @@ def test_the_command_line_sends_texts_and_files(tasks, tmp_path):
     best = tiny.COLOURS[tiny.colours_of(file).argmax()]
     assert first_output("colours", tmp_path / "photo.jpg")["data"] == [best]
     assert first_output("colours", tmp_path / "photo.jpg", "--top=2")["data"][0].endswith(best)
-    assert "no file" in onnxd("infer", "colours", "nothing.jpg", server=tasks, code=2).stderr
+    for model, name in [("colours", "no.jpg"), ("embedder", "no.txt"), ("embedder", "no.npy")]:
+        assert name in onnxd("infer", model, name, server=tasks, code=2).stderr
+    assert "no input" in onnxd("infer", "embedder", "ids=[[2, 3]]", server=tasks, code=2).stderr
+    close(first_output("embedder", "text=no.txt")["data"], tiny.embedding_of("no.txt"))

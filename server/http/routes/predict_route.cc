@@ -8,7 +8,7 @@ namespace onnxd::rest {
 namespace {
 
 void PredictWith(const absl::StatusOr<ModelVersionPtr>& model, Call& call, const Respond& respond) {
-  if (model.ok() && (*model)->servable->task() != nullptr) return PredictWithTask(call, respond);
+  if (model.ok() && HasTaskInstances(**model, call.body)) return PredictWithTask(call, respond);
   if (model.ok()) return PredictTable(*model, call, respond);
   // Api::Infer counts the failure in the metrics.
   call.api.Infer({.model_name = call.name, .malformed = model.status()},

@@ -4,6 +4,7 @@
 #include "absl/strings/escaping.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/common/json_document.h"
 #include "server/http/tasks/task_json.h"
 #include "server/http/tasks/task_routes.h"
 
@@ -97,6 +98,23 @@ absl::StatusOr<ReplyWriter> Decode(const TaskCall& call, InferRequest& request) 
 }
 
 }  // namespace
+
+bool HasTaskInstances(const ModelVersion& model, std::string_view body) {
+  if (model.servable->task() == nullptr) return false;
+  JsonDocument document;
+  simdjson::ondemand::value first;
+  if (!document.Open(TrimmedJson(body)).ok() ||
+      document.root().at_pointer("/instances/0").get(first) != simdjson::SUCCESS) {
+    return false;
+  }
+  if (!first.raw_json_token().starts_with('{')) return first.raw_json_token().starts_with('"');
+  for (auto field : first.get_object()) {
+    simdjson::ondemand::value value;
+    if (field.value().get(value) != simdjson::SUCCESS) break;
+    if (value.raw_json_token().starts_with('[')) return false;
+  }
+  return true;
+}
 
 void PredictWithTask(Call& call, const Respond& respond) {
   ServeTask(call, respond, kAnyTask, Decode);

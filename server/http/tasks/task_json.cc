@@ -56,7 +56,7 @@ absl::Status AddInput(std::string_view name, const Texts& texts, InferRequest& r
 absl::Status AddPairs(const TaskInfo& task, const Texts& firsts, const Texts& seconds,
                       InferRequest& request) {
   const bool reranks = task.kind == TaskKind::kRerank;
-  if (reranks && std::ranges::any_of(seconds, &std::string_view::empty)) {
+  if (reranks && std::ranges::count(seconds, nullptr, &std::string_view::data) > 0) {
     return Invalid(
         "the model is a reranker, so it scores pairs of a query and a text. For single texts, set "
         "\"task\" to text-classification in its onnxd.json");

@@ -27,7 +27,7 @@ absl::StatusOr<std::optional<int64_t>> ReadCount(const JsonValue& object, std::s
 void ReadOptions(const JsonValue& object, TaskOptions& options);
 
 absl::Status AddInput(std::string_view name, const Texts& texts, InferRequest& request);
-// For a text classifier or a reranker. An empty string in `seconds` means that there is no pair.
+// For a text classifier or a reranker. A null view in `seconds` means that there is no pair.
 absl::Status AddPairs(const TaskInfo& task, const Texts& firsts, const Texts& seconds,
                       InferRequest& request);
 

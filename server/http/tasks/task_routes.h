@@ -24,7 +24,9 @@ absl::StatusOr<HttpResponse> TeiInfo(Call& call);
 // hub_route.cc: huggingface_hub's InferenceClient.
 void HubInference(Call& call, const Respond& respond);
 
-// kserve_route.cc: `:predict`, for a model with a task.
+// kserve_route.cc: `:predict`, for a model with a task. Its graph takes tensors there too, so the
+// first instance decides.
+bool HasTaskInstances(const ModelVersion& model, std::string_view body);
 void PredictWithTask(Call& call, const Respond& respond);
 
 }  // namespace onnxd::rest

@@ -54,18 +54,25 @@ QueuePolicy::QueuePolicy(const ServingConfig& config, const SchedulerOptions& op
   }
 }
 
-void QueuePolicy::Classify(const Model& model, uint64_t priority, microseconds timeout,
-                           QueuedRequest& request) const {
-  request.arrival = RunControl::Clock::now();
-  request.expiry = DeadlineAfter(
-      request.arrival,
-      timeout.count() > 0 ? timeout : microseconds(settings.default_timeout_microseconds));
-
+uint64_t QueuePolicy::LevelOf(uint64_t priority) const {
   constexpr uint64_t kLeastUrgent = std::numeric_limits<uint64_t>::max();
   const uint64_t levels = settings.priority_levels > 0 ? settings.priority_levels : kLeastUrgent;
   const uint64_t usual =
       settings.default_priority_level > 0 ? settings.default_priority_level : levels;
-  request.rank.first = priority > 0 && priority <= levels ? priority : usual;
+  return priority > 0 && priority <= levels ? priority : usual;
+}
+
+RunControl::Clock::time_point QueuePolicy::ExpiryOf(RunControl::Clock::time_point arrival,
+                                                    microseconds timeout) const {
+  return DeadlineAfter(
+      arrival, timeout.count() > 0 ? timeout : microseconds(settings.default_timeout_microseconds));
+}
+
+void QueuePolicy::Classify(const Model& model, uint64_t priority, microseconds timeout,
+                           QueuedRequest& request) const {
+  request.arrival = RunControl::Clock::now();
+  request.expiry = ExpiryOf(request.arrival, timeout);
+  request.rank.first = LevelOf(priority);
 
   const std::vector<NamedValue>& inputs = request.inputs;
   if (const int64_t batch_size = MergeableBatchSize(model, request); batch_size > 0) {

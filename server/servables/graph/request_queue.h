@@ -26,6 +26,11 @@ struct QueuePolicy {
   void Classify(const Model& model, uint64_t priority, std::chrono::microseconds timeout,
                 QueuedRequest& request) const;
 
+  // A request's place among the priorities, lowest first, and when it times out in the queue.
+  uint64_t LevelOf(uint64_t priority) const;
+  RunControl::Clock::time_point ExpiryOf(RunControl::Clock::time_point arrival,
+                                         std::chrono::microseconds timeout) const;
+
   // Its max_queue_size is always set.
   DynamicBatching settings;
   bool has_batch_axis;

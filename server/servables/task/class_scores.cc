@@ -65,6 +65,10 @@ absl::StatusOr<std::vector<std::string>> ReadClassLabels(const JsonValue& config
     // transformers leaves out the labels when they are its default two.
     ASSIGN_OR_RETURN(classes, config.Get<int64_t>(is_timm ? "num_classes" : "num_labels", 2));
   }
+  ASSIGN_OR_RETURN(const int64_t stated, config.Get("num_classes", classes));
+  if (is_timm && stated != classes) {
+    return Invalid("\"num_classes\" is %d, but the graph has %d classes", stated, classes);
+  }
   if (classes < 1 || classes > kMaxClasses) {
     return Invalid("expected 1 to %d classes, but the model has %d", kMaxClasses, classes);
   }

@@ -77,8 +77,9 @@ absl::Status CheckDimensions(const TaskOptions& options, int64_t size) {
 class EmbeddingHead final : public Head {
  public:
   // With no pooling in `modules`, the graph gives the text's vector.
-  EmbeddingHead(SentenceModules modules, std::optional<bool> normalize, int64_t size)
-      : modules_(std::move(modules)), normalize_(normalize), size_(size) {}
+  EmbeddingHead(SentenceModules modules, std::optional<bool> normalize, int64_t size,
+                int64_t usual_size)
+      : modules_(std::move(modules)), normalize_(normalize), size_(size), usual_size_(usual_size) {}
 
   absl::Status CheckOptions(const TaskOptions& options) const override {
     return CheckDimensions(options, size_);
@@ -90,9 +91,11 @@ class EmbeddingHead final : public Head {
     for (const DenseModule& dense : modules_.dense) RETURN_IF_ERROR(ApplyDense(dense, vector));
     RETURN_IF_ERROR(CheckDimensions(options, std::ssize(vector)));
     if (options.dimensions > 0) vector.resize(options.dimensions);
-    const bool usually =
-        options.normalize_by_default || options.dimensions > 0 || modules_.normalize;
-    if (options.normalize.value_or(normalize_.value_or(usually))) Normalize(vector);
+    const bool usually = options.normalize_by_default || options.dimensions > 0;
+    const std::optional<bool> chosen = options.normalize ? options.normalize : normalize_;
+    if (modules_.normalize && !chosen) Normalize(vector);
+    if (options.dimensions == 0 && std::ssize(vector) > usual_size_) vector.resize(usual_size_);
+    if (chosen.value_or(usually)) Normalize(vector);
     ASSIGN_OR_RETURN(Tensor embedding, Tensor::Vector<float>(vector));
     return std::vector{std::move(embedding)};
   }
@@ -116,6 +119,8 @@ class EmbeddingHead final : public Head {
   const SentenceModules modules_;
   const std::optional<bool> normalize_;
   const int64_t size_;
+  // sentence-transformers cuts to this length after its last module.
+  const int64_t usual_size_;
 };
 
 // Exporters that name the output themselves still put it first.
@@ -147,7 +152,7 @@ SentenceModules ModulesToApply(TaskFolder& folder) {
     modules.pooling = folder.settings().pooling;
   } else if (!has_modules && folder.ok()) {
     folder.Warn("modules.json", "task-assumed",
-                "the folder has no such file, so it does not say how to pool the tokens",
+                "it is missing or has no Pooling module, so nothing says how to pool the tokens",
                 "Embeddings are their mean, normalized. Set \"pooling\" in onnxd.json to choose");
   }
   return modules;
@@ -192,12 +197,18 @@ void AddEmbeddingHead(TaskFolder& folder, Task& task) {
         "is set, sentence_embedding. Export the model for feature-extraction");
   }
   folder.BlameGraph(size.status());
+  int64_t usual_size = kMaxElements;
+  folder.Read("config_sentence_transformers.json", [&](const JsonValue& config) -> absl::Status {
+    ASSIGN_OR_RETURN(usual_size, config.Get("truncate_dim", usual_size));
+    return usual_size > 0 ? absl::OkStatus() : Invalid("\"truncate_dim\" is %d", usual_size);
+  });
   if (!folder.ok()) return;
   task.graph_outputs = {output->name};
-  task.info.outputs = {
-      {.name = std::string(kEmbeddingOutput), .dtype = DType::kFloat32, .dims = {kUnknown, *size}}};
-  task.head =
-      std::make_unique<EmbeddingHead>(std::move(modules), folder.settings().normalize, *size);
+  task.info.outputs = {{.name = std::string(kEmbeddingOutput),
+                        .dtype = DType::kFloat32,
+                        .dims = {kUnknown, std::min(*size, usual_size)}}};
+  task.head = std::make_unique<EmbeddingHead>(std::move(modules), folder.settings().normalize,
+                                              *size, usual_size);
 }
 
 }  // namespace onnxd

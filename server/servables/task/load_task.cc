@@ -42,7 +42,9 @@ absl::StatusOr<TaskKind> KindInConfig(const JsonValue& config, const TaskFolder&
     const auto labels = ReadClassLabels(config, LastDimension(*logits));
     return labels.ok() && labels->size() == 1 ? kRerank : kTextClassification;
   }
-  return TimmConfig(config) != nullptr ? kImageClassification : kNone;
+  // A timm model with no classes gives features.
+  ASSIGN_OR_RETURN(const double classes, config.GetNumber("num_classes", 1));
+  return TimmConfig(config) != nullptr && classes > 0 ? kImageClassification : kNone;
 }
 
 bool IsDecoder(const ModelSummary& graph) {
@@ -64,12 +66,14 @@ TaskKind FindKind(TaskFolder& folder, bool takes_text, std::string& why_none) {
     return absl::OkStatus();
   });
   if (kind != kNone || !folder.ok()) return kind;
-  if (takes_text && (folder.Output("sentence_embedding") != nullptr ||
-                     folder.Output("last_hidden_state") != nullptr)) {
-    return kEmbedding;
+  if (takes_text && folder.Output("sentence_embedding") != nullptr) return kEmbedding;
+  if (takes_text && folder.Output("last_hidden_state") != nullptr) {
+    if (!folder.Has("modules.json") || !folder.settings().pooling.empty()) return kEmbedding;
+    why_none = "modules.json has no Pooling module, and onnxd.json sets no \"pooling\"";
+    return kNone;
   }
   if (folder.Has(kModelConfigFile)) {
-    why_none = "\"architectures\" in config.json names no task that onnxd has";
+    why_none = "config.json names no architecture, or no classes, that onnxd has a task for";
   } else {
     folder.Lacks(kModelConfigFile);
     if (takes_text) RequireTokenizer(folder);

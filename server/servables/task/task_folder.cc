@@ -63,14 +63,21 @@ void TaskFolder::ReadBytes(std::string_view name,
   Blame(name, content.ok() ? use(*content) : content.status());
 }
 
+bool TaskFolder::FitsTheBudget(std::string_view file) const {
+  // The tree of a large tokenizer.json takes nearly this many times the file while it is read.
+  constexpr int64_t kTreeBytesPerByte = 20;
+  const int64_t bytes = Stat(files_.Find(file).value_or(Path())).value_or(FileInfo{}).bytes;
+  return kTreeBytesPerByte * bytes + graph().parameter_bytes < MemoryBudget();
+}
+
 void TaskFolder::Blame(std::string_view file, const absl::Status& status) {
   if (status.ok()) return;
   at_fault_ = true;
   FileFindings findings(file, report_.findings);
   // A passing fault fails the load, which is then tried again.
-  if (settings_.task || IsIoError(status) || IsMemoryShortage(status.message())) {
-    return findings.Fail(kUnusable, status);
-  }
+  const bool may_pass =
+      absl::IsUnavailable(status) || (IsMemoryShortage(status.message()) && FitsTheBudget(file));
+  if (settings_.task || may_pass) return findings.Fail(kUnusable, status);
   findings.Warning(kUnusable, status.message(), "The model takes only its graph's tensors");
 }
 

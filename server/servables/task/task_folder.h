@@ -51,6 +51,9 @@ class TaskFolder {
   void Summarize(TaskKind kind, std::string_view why_none = {});
 
  private:
+  // Whether the file could be read beside the graph, if nothing else took memory.
+  bool FitsTheBudget(std::string_view file) const;
+
   const TaskFiles& files_;
   const std::string graph_name_;
   const TaskSettings& settings_;

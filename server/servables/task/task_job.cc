@@ -15,6 +15,7 @@ namespace {
 
 // An item, and the tensors of its results apart from their elements.
 constexpr int64_t kBytesPerItem = 1024;
+constexpr int64_t kMaxQueryRepeats = 32;
 
 std::string NamesOf(const std::vector<TensorConfig>& tensors) {
   return absl::StrJoin(tensors, ", ", [](std::string* out, const TensorConfig& tensor) {
@@ -98,6 +99,14 @@ absl::Status TaskJob::MakeItems() {
   }
   if (queries != nullptr && queries->size() != 1 && queries->size() != count) {
     return Invalid("input \"query\": expected 1 or %d strings, but got %d", count, queries->size());
+  }
+  if (queries != nullptr && queries->size() == 1) {
+    // A shared query is tokenized again with each text.
+    const int64_t bytes = std::ssize(*queries->data<std::string>());
+    if (bytes * count / kMaxQueryRepeats > info.limits.max_text_bytes) {
+      return Invalid("a query of %d bytes for each of %d texts is over %d times --max-text-bytes",
+                     bytes, count, kMaxQueryRepeats);
+    }
   }
   if (pairs != nullptr && pairs->size() != count) {
     return Invalid("input \"text_pair\": expected %d strings, but got %d", count, pairs->size());

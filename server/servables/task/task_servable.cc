@@ -62,10 +62,8 @@ class TaskServable final : public Servable,
         graph_(std::move(graph)),
         signature_(TaskSignature(task_.info, graph_->signature())),
         scheduler_(scheduler),
-        max_jobs_(QueuePolicy(signature_, scheduler.options()).settings.max_queue_size),
-        // Half of the graph's queue is left for requests with tensors.
-        max_load_(
-            std::clamp<int64_t>(max_jobs_ / 2, 1, kLoadPerThread * scheduler.options().threads)) {}
+        policy_(signature_, scheduler.options()),
+        max_load_(kLoadPerThread * scheduler.options().threads) {}
 
   const ServingConfig& signature() const override { return signature_; }
   int64_t resident_bytes() const override { return graph_->resident_bytes(); }
@@ -110,7 +108,7 @@ class TaskServable final : public Servable,
         const InferRequest& request = pending->job.request();
         absl::Status status = reason;
         status.Update(request.control.Check());
-        if (pending->fed == 0 && now >= DeadlineAfter(pending->arrival, request.timeout)) {
+        if (pending->fed == 0 && now >= policy_.ExpiryOf(pending->arrival, request.timeout)) {
           status.Update(absl::UnavailableError("Request timeout expired"));
         }
         if (!status.ok() && Advance(pending, status)) finished.push_back(pending);
@@ -150,19 +148,30 @@ class TaskServable final : public Servable,
 
   absl::Status Enqueue(const PendingPtr& pending) ABSL_LOCKS_EXCLUDED(mutex_) {
     const absl::MutexLock lock(mutex_);
-    if (std::ssize(to_examine_) + std::ssize(to_feed_) >= max_jobs_) {
+    const int64_t max_jobs = policy_.settings.max_queue_size;
+    if (std::ssize(to_examine_) + std::ssize(to_feed_) >= max_jobs) {
       return absl::UnavailableError(absl::StrFormat(
           "Exceeds maximum queue size: %d requests wait for this model already (--max-queue-size, "
           "or max_queue_size in its config)",
-          max_jobs_));
+          max_jobs));
     }
     jobs_.insert(pending);
-    to_examine_.push_back(pending);
+    Push(pending, to_examine_);
     return absl::OkStatus();
   }
 
+  // Puts the job behind those that are at least as urgent.
+  void Push(const PendingPtr& pending, std::deque<PendingPtr>& queue) const {
+    const auto level = [&](const PendingPtr& each) {
+      return policy_.LevelOf(each->job.request().priority);
+    };
+    queue.insert(std::ranges::upper_bound(queue, level(pending), {}, level), pending);
+  }
+
   bool CanFeed() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    return !to_feed_.empty() && load_ < max_load_;
+    // Half of the graph's queue is left for requests with tensors.
+    return !to_feed_.empty() && load_ < max_load_ &&
+           2 * items_in_graph_ < policy_.settings.max_queue_size;
   }
 
   void ScheduleStep() ABSL_LOCKS_EXCLUDED(mutex_) {
@@ -177,7 +186,9 @@ class TaskServable final : public Servable,
 
   std::optional<Work> TakeWork() ABSL_LOCKS_EXCLUDED(mutex_) {
     const absl::MutexLock lock(mutex_);
-    const bool feeds = CanFeed();
+    // The two queues take turns, or slow images would keep new jobs from being examined.
+    const bool feeds = CanFeed() && (to_examine_.empty() || !fed_last_);
+    fed_last_ = feeds;
     std::deque<PendingPtr>& queue = feeds ? to_feed_ : to_examine_;
     if (queue.empty()) return std::nullopt;
     Work work{std::move(queue.front())};
@@ -191,7 +202,8 @@ class TaskServable final : public Servable,
                     ? kImageLoad
                     : std::max<int64_t>(pending.job.TokensOf(work.item) / kTokensPerLoad, 1);
     load_ += work.load;
-    if (pending.fed < pending.job.size()) to_feed_.push_back(work.pending);
+    ++items_in_graph_;
+    if (pending.fed < pending.job.size()) Push(work.pending, to_feed_);
     return work;
   }
 
@@ -211,9 +223,9 @@ class TaskServable final : public Servable,
     const absl::MutexLock lock(mutex_);
     if (work.load == 0 && status.ok() && pending.status.ok()) {
       if (++pending.examined < pending.job.size()) {
-        to_examine_.push_back(work.pending);
+        Push(work.pending, to_examine_);
       } else if (pending.job.runs_graph()) {
-        to_feed_.push_back(work.pending);
+        Push(work.pending, to_feed_);
       }
     }
     if (EndWork(work, status)) finished.push_back(work.pending);
@@ -237,6 +249,7 @@ class TaskServable final : public Servable,
   bool EndWork(const Work& work, const absl::Status& status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     --work.pending->busy;
     load_ -= work.load;
+    if (work.load > 0) --items_in_graph_;
     return Advance(work.pending, status);
   }
 
@@ -274,7 +287,7 @@ class TaskServable final : public Servable,
   const std::shared_ptr<Servable> graph_;
   const ServingConfig signature_;
   Scheduler& scheduler_;
-  const int64_t max_jobs_;
+  const QueuePolicy policy_;
   const int64_t max_load_;
 
   absl::Mutex mutex_;
@@ -282,7 +295,9 @@ class TaskServable final : public Servable,
   absl::flat_hash_set<PendingPtr> jobs_ ABSL_GUARDED_BY(mutex_);
   std::deque<PendingPtr> to_examine_ ABSL_GUARDED_BY(mutex_);
   std::deque<PendingPtr> to_feed_ ABSL_GUARDED_BY(mutex_);
-  // Of the items that are on their way through the graph.
+  bool fed_last_ ABSL_GUARDED_BY(mutex_) = false;
+  // The items that are on their way through the graph, and their load.
+  int64_t items_in_graph_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t load_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
