@@ -23,6 +23,8 @@ dependencies:
   - libjpeg-turbo=3.2
   - libpng=1.6
   - libwebp-base=1.6
+  - libsndfile=1.2
+  - soxr=0.1
   - gxx=14.4
   - cmake=4.4
   - ninja=1.13

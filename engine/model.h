@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "engine/base/limits.h"
+#include "engine/base/precision.h"
 #include "engine/graph/report.h"
 #include "engine/graph/run_context.h"
 #include "engine/import/value_protos.h"
@@ -28,7 +29,13 @@ struct LoadOptions {
   bool rewrites = true;
   // Stops the load early, with the one finding "load-cancelled". The model does not keep it.
   RunControl control;
+  // The model stays in float32 unless CpuSupports(precision).
+  Precision precision = Precision::kFloat32;
 };
+
+// Whether this CPU has instructions that make `precision` worth using. The first question about
+// bfloat16 asks Linux for AMX, after which an alternate signal stack needs about 12 KiB.
+bool CpuSupports(Precision precision);
 
 struct RunOptions {
   // The outputs to return, in this order. Empty means all, in the model's order. Nodes that only

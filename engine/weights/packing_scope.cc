@@ -12,8 +12,8 @@ thread_local PackingScope* active_scope = nullptr;
 
 }  // namespace
 
-PackingScope::PackingScope(Parallel& threads)
-    : threads_(threads), outer_(std::exchange(active_scope, this)) {}
+PackingScope::PackingScope(Parallel& threads, Precision precision)
+    : threads_(threads), precision_(precision), outer_(std::exchange(active_scope, this)) {}
 
 PackingScope::~PackingScope() { active_scope = outer_; }
 
@@ -22,6 +22,10 @@ bool PackingScope::IsActive() { return active_scope != nullptr; }
 Parallel& PackingScope::Threads() {
   static Serial serial;
   return IsActive() ? active_scope->threads_ : serial;
+}
+
+Precision PackingScope::WantedPrecision() {
+  return IsActive() ? active_scope->precision_ : Precision::kFloat32;
 }
 
 absl::Status PackingScope::CheckInterrupt() {

@@ -15,6 +15,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "engine/base/parallel.h"
+#include "engine/base/precision.h"
 #include "engine/tensor/tensor.h"
 
 namespace onnxd {
@@ -23,7 +24,7 @@ namespace onnxd {
 class PackingScope {
  public:
   // `threads` must outlive it.
-  explicit PackingScope(Parallel& threads);
+  explicit PackingScope(Parallel& threads, Precision precision = Precision::kFloat32);
   PackingScope(const PackingScope&) = delete;
   PackingScope& operator=(const PackingScope&) = delete;
   ~PackingScope();
@@ -31,6 +32,8 @@ class PackingScope {
   static bool IsActive();
   // The threads to pack on. Outside a scope, only the calling one.
   static Parallel& Threads();
+  // The precision that the load asks for. Outside a scope, float32.
+  static Precision WantedPrecision();
   // Returns an error if the load has been cancelled. The packing threads may then have left their
   // work half done.
   static absl::Status CheckInterrupt();
@@ -66,6 +69,7 @@ class PackingScope {
   static std::any* Find(Key key);
 
   Parallel& threads_;
+  Precision precision_;
   PackingScope* outer_;
   // Keyed by the address of the constant's first element.
   std::map<const void*, Source> sources_;

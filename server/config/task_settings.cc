@@ -16,7 +16,7 @@ using Names = std::span<const std::string_view>;
 
 constexpr auto kTaskNames = std::to_array<std::string_view>(
     {"none", "embedding", "rerank", "text-classification", "token-classification",
-     "image-classification", "object-detection"});
+     "image-classification", "object-detection", "generation", "transcription"});
 constexpr auto kPoolingNames = std::to_array<std::string_view>(
     {"cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"});
 constexpr auto kSignatureNames = std::to_array<std::string_view>({"graph", "task"});

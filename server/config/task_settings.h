@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "engine/base/precision.h"
 
 namespace onnxd {
 
@@ -23,6 +24,8 @@ enum class TaskKind : uint8_t {
   kTokenClassification,
   kImageClassification,
   kObjectDetection,
+  kGeneration,
+  kTranscription,
 };
 
 // "embedding", "text-classification".
@@ -54,6 +57,8 @@ struct TaskSettings {
   std::vector<std::string> columns;
   // Whether ModelMetadata and ModelConfig show the task's tensors in place of the graph's.
   bool task_signature = false;
+  // Overrides the server's --precision.
+  std::optional<Precision> precision;
 };
 
 // An unknown key or a wrong value is an error, which lists every such fault.

@@ -68,10 +68,13 @@ struct InferOutput {
   std::string_view class_labels;
 };
 
-// What a text task has read.
+// What a text task has read and written.
 struct TokenUsage {
   int64_t tokens = 0;
   int64_t truncated_inputs = 0;
+  // For generation: how many of `tokens` came from a reused prefix, and how many it has written.
+  int64_t cached_tokens = 0;
+  int64_t generated_tokens = 0;
 };
 
 }  // namespace onnxd

@@ -30,6 +30,12 @@ class ReplySink {
  public:
   virtual ~ReplySink() = default;
 
+  // A piece of the reply to a request with GenerationOptions::stream. It never waits, and is called
+  // before Finish, with no lock held, by one thread at a time. Finish then gives the last piece.
+  virtual void Send(InferResult /*piece*/) {}  // NOLINT(performance-unnecessary-value-param)
+  // Whether the client has fallen behind in reading the pieces, so that their source should pause.
+  virtual bool Congested() const { return false; }
+
   // Called exactly once, with no lock held, on any thread: perhaps before Submit returns. What the
   // request borrowed may be freed from then on.
   virtual void Finish(absl::StatusOr<InferResult> result) = 0;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/servables/generation_options.h"
 #include "server/servables/parameter.h"
 
 namespace onnxd {
@@ -41,6 +42,8 @@ struct TaskOptions {
   // nullopt stands for the one label "O".
   std::optional<std::vector<std::string>> ignore_labels;
   double threshold = 0.5;
+
+  GenerationOptions generation;
 
   // Each text holds token ids, as int32 in the machine's byte order.
   bool texts_are_ids = false;
