@@ -35,23 +35,30 @@ test: build-all test-deps  ## Run the unit, conformance and end-to-end tests
 lint: configure test-deps  ## Check format, static analysis, locks, types and layering
 	$(PYTHON) scripts/lint.py $(ARGS)
 
-test-models: build-all test-deps models-deps  ## Compare real models with ONNX Runtime (8 GB of files)
+test-models: build-all test-deps models-deps  ## Compare real models with their oracles (13 GB of files)
 	$(MODELS_PYTHON) -m tests.models.zoo
-	$(PYTHON) -m pytest -m slow -v tests/models $(ARGS)
+	$(MODELS_PYTHON) -m tests.models.task_zoo
+	$(MODELS_PYTHON) -m tests.models.generator_zoo
+	$(PYTHON) -m pytest -m slow -v tests/models tests/docs $(ARGS)
 
 bench: configure models-deps  ## Time the engine beside ONNX Runtime and OpenVINO
-	$(BUILD) --target onnxd_test_engine
+	$(BUILD) --target onnxd_test_engine $(if $(filter x86_64,$(shell uname -m)),hide_avx512)
 	$(MODELS_PYTHON) -m tests.benchmarks.engine $(ARGS)
 
-.PHONY: bench-check bench-serving test-clients
+.PHONY: bench-check bench-serving bench-generation test-clients
+bench-generation: build test-deps models-deps  ## Time generation and speech beside GenAI, llama.cpp and faster-whisper
+	@scripts/install-deps.sh llama
+	$(PYTHON) -m tests.benchmarks.generation $(ARGS)
+
 bench-check: build test-deps models-deps  ## Time onnxd check on a small model and a large one
 	$(MODELS_PYTHON) -m tests.models.zoo vgg16
 	$(PYTHON) -m tests.benchmarks.check
 
-bench-serving: build test-deps models-deps  ## Time the server under load, beside KServe's
+bench-serving: build test-deps models-deps  ## Time the server under load, beside KServe and Infinity
 	@scripts/install-deps.sh clients
 	$(BUILD) --target onnxd_test_engine load_generator
-	$(MODELS_PYTHON) -m tests.models.zoo resnet50 minilm
+	$(MODELS_PYTHON) -m tests.models.zoo resnet50 minilm minilm-optimized
+	$(MODELS_PYTHON) -m tests.models.task_zoo minilm
 	$(PYTHON) -m tests.benchmarks.serving $(ARGS)
 
 test-clients: build test-deps  ## Call the server with KServe, perf_analyzer, grpcurl and promtool
@@ -159,7 +166,7 @@ sanitizer-deps:
 	@scripts/install-deps.sh build onnx test sanitizers
 
 models-deps:
-	@scripts/install-deps.sh models
+	@scripts/install-deps.sh models rivals
 
 deploy-deps:
 	@scripts/install-deps.sh deploy

@@ -7,7 +7,8 @@
 #   test     venv-test/, onnx-pytorch-cases/  Python test tools and test data; needs `build`
 #   sanitizers  env-sanitizers/  Clang, with its sanitizers and libFuzzer
 #   models   venv-models/  exporters and rival runtimes
-#   rivals   venv-rivals/  rival embedding servers; needs `models`
+#   rivals   venv-rivals/  Optimum, and rival embedding servers; needs `models`
+#   llama    llama.cpp/    a rival, built from source for this CPU; needs `build`
 #   deploy   env-deploy/   Helm, Kubernetes, Prometheus and a load balancer
 #   clients  venv-clients/, env-clients/, perf-analyzer/  other projects' clients; needs `build`
 #   arm      env-arm/, env-arm-libraries/, googletest/  a cross-compiler, qemu and aarch64 libraries
@@ -110,6 +111,7 @@ for set in "$@"; do
         "$cache/venv-models/bin/python" -m venv --system-site-packages "$cache/venv-rivals"
       install_lists venv-rivals tests/benchmarks/serving/requirements.txt
       ;;
+    llama) [ -d "$cache/llama.cpp" ] || tests/benchmarks/generation/build-llama.sh "$cache" ;;
     deploy)
       install_lists env-deploy tests/deploy/environment.yml
       # conda-forge's Prometheus comes without it.
@@ -120,6 +122,6 @@ for set in "$@"; do
       CONDA_SUBDIR=linux-aarch64 install_lists env-arm-libraries tests/arm/libraries.yml
       debian_path googletest usr/src/googletest googletest
       ;;
-    *) echo "Usage: $0 [build|onnx|test|sanitizers|models|rivals|deploy|clients|arm]..." >&2; exit 2 ;;
+    *) echo "Usage: $0 [build|onnx|test|sanitizers|models|rivals|llama|deploy|clients|arm]..." >&2; exit 2 ;;
   esac
 done

@@ -47,6 +47,9 @@ if(ONNXD_BUILD_SERVER)
   target_link_libraries(load_generator PRIVATE gRPC::grpc++)
 endif()
 
+add_library(hide_avx512 MODULE EXCLUDE_FROM_ALL benchmarks/engine/hide_avx512.cc)
+set_target_properties(hide_avx512 PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+
 add_subdirectory(fuzz)
 include(support/image_binding.cmake)
 

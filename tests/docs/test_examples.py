@@ -90,6 +90,15 @@ def test_the_examples_run(page, terminal):
         terminal.follow(block)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "sh needs-hub")], ids=lambda page: page.name
+)
+def test_the_examples_that_download_a_model_run(page, terminal):
+    for block in blocks(page, "sh needs-hub"):
+        assert terminal.follow(block)
+
+
 def test_the_readme_leads_from_training_to_a_rollback(terminal):
     printed = "".join(terminal.follow(block) for block in blocks(PAGES[0], *RUN_HERE))
     assert re.search(

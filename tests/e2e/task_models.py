@@ -13,7 +13,7 @@ from onnx import numpy_helper
 from PIL import Image
 from tokenizers import BertWordPieceTokenizer
 
-WORDS = "the a cat dog sat on mat bird sings query passage rome ada loves".split()
+WORDS = ["the", "a", "cat", "dog", "sat", "on", "mat", "bird", "sings", "query", "passage", "rome", "ada", "loves"]
 VOCABULARY = [
     *["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, *".,:!?"],
     *[prefix + letter for prefix in ("", "##") for letter in string.ascii_lowercase[1:]],

@@ -20,7 +20,7 @@ class Recipe:
     expected_in_float64: bool = False
 
 
-UNTUNED_ARCHITECTURES = (
+TIMM_ARCHITECTURES = (
     "efficientnet_b0",
     "mobilenetv3_large_100",
     "densenet121",
@@ -29,6 +29,19 @@ UNTUNED_ARCHITECTURES = (
     "convnext_tiny",
     "inception_v3",
     "swin_tiny_patch4_window7_224",
+)
+# No profile of these may guide a change, so that they show whether the engine's speed is general.
+UNTUNED_ARCHITECTURES = (
+    "ghostnet_100",
+    "mixnet_s",
+    "mnasnet_100",
+    "rexnet_100",
+    "seresnet50",
+    "repvgg_a2",
+    "dla34",
+    "xception41",
+    "mobilevit_s",
+    "poolformer_s12",
 )
 
 CATALOG = {
@@ -44,8 +57,12 @@ CATALOG = {
     "resnet18": Recipe("timm/resnet18.a1_in1k", "vision.pretrained", ("resnet18.a1_in1k",)),
     "vit-b": Recipe("google/vit-base-patch16-224, TorchScript exporter", "vision.vit", ("script",)),
     "distilgpt2": Recipe("distilbert/distilgpt2 with its key-value cache", "text.distilgpt2"),
-    "smollm2": Recipe("SmolLM2-135M-Instruct from GenAI's builder", "genai.smollm2", ("fp32",)),
-    "smollm2-int4": Recipe("SmolLM2-135M-Instruct with 4-bit weights", "genai.smollm2", ("int4",)),
+    "smollm2": Recipe(
+        "SmolLM2-135M-Instruct from GenAI's builder", "genai.smollm2", ("smollm2-genai",)
+    ),
+    "smollm2-int4": Recipe(
+        "SmolLM2-135M-Instruct with 4-bit weights", "genai.smollm2", ("smollm2-int4",)
+    ),
     "minilm-int8": Recipe(
         "MiniLM, dynamically quantized", "optimized.dynamic", ("minilm",), QUANTIZED_TOLERANCE
     ),
@@ -57,6 +74,7 @@ CATALOG = {
     ),
     "lstm": Recipe("Two-layer LSTM of 256 units, seeded", "text.lstm"),
     "gbdt-500": Recipe("XGBoost, 500 trees of depth 6", "classical.large_boosting"),
+    "lightgbm-500": Recipe("LightGBM, 500 trees of 31 leaves", "classical.large_lightgbm"),
     "vit-b-dynamo": Recipe(
         "google/vit-base-patch16-224, dynamo exporter", "vision.vit", ("dynamo",)
     ),
@@ -109,5 +127,5 @@ CATALOG = {
     "over-2gb": Recipe("Perceptron with 2.4 GB of external data, seeded", "large.perceptron"),
 } | {
     name: Recipe(f"timm's {name}, seeded", "vision.seeded_timm", (name,))
-    for name in UNTUNED_ARCHITECTURES
+    for name in TIMM_ARCHITECTURES + UNTUNED_ARCHITECTURES
 }

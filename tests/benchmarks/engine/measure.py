@@ -4,6 +4,7 @@ import contextlib
 import statistics
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from tests.benchmarks.engine.rows import Row
 from tests.benchmarks.engine.runtimes import OURS
@@ -13,6 +14,11 @@ from tests.models.catalog import CATALOG
 
 MIN_ROUNDS = 5
 ROUNDS = 15
+
+_CPU = Path("/proc/cpuinfo").read_text()
+_SIMD_FLAGS = {"avx512f": "AVX-512", "avx2": "AVX2", "asimd": "NEON"}
+# This CPU's widest instructions.
+SIMD = next((name for flag, name in _SIMD_FLAGS.items() if flag in _CPU), "baseline")
 
 
 @dataclass
@@ -33,6 +39,8 @@ class Figures:
 class Result:
     row: Row
     threads: int
+    # The widest instructions that the runtimes were shown.
+    simd: str
     # Only the runtimes that could run the model.
     figures: dict[str, Figures]
 
@@ -40,10 +48,17 @@ class Result:
     def rivals(self) -> list[Figures]:
         return [figures for name, figures in self.figures.items() if name != OURS]
 
+    @property
+    def fastest_rival(self) -> Figures:
+        return min(self.rivals, key=lambda figures: figures.seconds)
+
+    @property
+    def ratio(self) -> float:
+        return self.ratio_quartiles()[1]
+
     def ratio_quartiles(self) -> list[float]:
         """Our speed over the faster rival's, round by round."""
-        rival = min(self.rivals, key=lambda figures: figures.seconds)
-        pairs = zip(rival.rounds, self.figures[OURS].rounds, strict=True)
+        pairs = zip(self.fastest_rival.rounds, self.figures[OURS].rounds, strict=True)
         return statistics.quantiles((theirs / ours for theirs, ours in pairs), method="inclusive")
 
 
@@ -62,13 +77,17 @@ def _prepare(worker: Worker, runtime: str, row: Row, threads: int) -> Figures:
     return Figures(seconds, peak, error)
 
 
-def measure(row: Row, threads: int, runtimes: list[str], seconds: float, cpu_time: bool) -> Result:
+def measure(
+    row: Row, threads: int, runtimes: list[str], seconds: float, cpu_time: bool, simd: str = SIMD
+) -> Result:
     """Gives each runtime about `seconds`. Raises WorkerError if onnxd fails or is wrong."""
     with contextlib.ExitStack() as stack:
         workers, figures = {}, {}
         for runtime in runtimes:
             worker = stack.enter_context(contextlib.closing(Worker()))
             try:
+                if simd != SIMD:
+                    worker.call("hide_avx512")
                 figures[runtime] = _prepare(worker, runtime, row, threads)
                 workers[runtime] = worker
             except WorkerError as error:
@@ -91,4 +110,4 @@ def measure(row: Row, threads: int, runtimes: list[str], seconds: float, cpu_tim
                 figures[runtime].rounds.append(median)
         for runtime, worker in workers.items():
             figures[runtime].resident_bytes = worker.call("resident")
-    return Result(row, threads, figures)
+    return Result(row, threads, simd, figures)

@@ -3,13 +3,16 @@
 import importlib.metadata
 import os
 import re
+import statistics
 from collections.abc import Iterable
 from pathlib import Path
 
-from tests.benchmarks.engine.measure import Figures, Result
+from tests.benchmarks.engine.measure import SIMD, Figures, Result
 from tests.benchmarks.engine.runtimes import OURS, RUNTIMES
 from tests.models import zoo
 from tests.models.catalog import CATALOG
+
+MEAN_GOAL = 1.3
 
 
 def table_line(cells: Iterable[object]) -> str:
@@ -20,43 +23,71 @@ def table_head(*titles: str) -> str:
     return table_line(titles) + "\n|---" + "|--:" * (len(titles) - 1) + "|"
 
 
-SPEED_HEAD = table_head(
-    "Model", "Threads", *(f"{name}, ms" for name in RUNTIMES), "Ratio", "Quartiles", "Goal"
-)
-
-
 def machine() -> str:
     info = Path("/proc/cpuinfo").read_text()
     cpu = next(iter(re.findall(r"model name\s*: (.*)", info)), os.uname().machine)
-    simd = next((name for name in ("avx512f", "avx2", "asimd") if name in info), "baseline")
-    version = importlib.metadata.version
+    return f"{cpu} ({SIMD}), {len(os.sched_getaffinity(0))} cores."
+
+
+def versions(runtimes: Iterable[str]) -> str:
+    packages = {name: name.lower().replace(" ", "") for name in runtimes if name != OURS}
     return (
-        f"{cpu} ({simd}), {len(os.sched_getaffinity(0))} cores. "
-        f"ONNX Runtime {version('onnxruntime')}, OpenVINO {version('openvino')}."
+        ", ".join(f"{name} {importlib.metadata.version(p)}" for name, p in packages.items()) + "."
     )
 
 
-def speed_line(result: Result) -> str:
-    def milliseconds(figures: Figures | None) -> str:
-        if figures is None:
+def _milliseconds(figures: Figures) -> str:
+    value = figures.seconds * 1e3
+    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def _dagger(result: Result, figures: Figures) -> str:
+    return "†" if figures.error > CATALOG[result.row.model].tolerance else ""
+
+
+def _setting(result: Result) -> str:
+    return f"{result.simd}, {result.threads} thread{'s' * (result.threads > 1)}"
+
+
+def times_head(runtimes: list[str]) -> str:
+    return table_head(
+        "Model", "Run on", *(f"{name}, ms" for name in runtimes), "Ratio", "Quartiles"
+    )
+
+
+def times_line(result: Result, runtimes: list[str]) -> str:
+    cells = [result.row.title, _setting(result)]
+    for figures in map(result.figures.get, runtimes):
+        cells.append(_milliseconds(figures) + _dagger(result, figures) if figures else "–")
+    if OURS not in result.figures or not result.rivals:
+        return table_line([*cells, "–", "–"])
+    low, ratio, high = result.ratio_quartiles()
+    return table_line([*cells, f"**{ratio:.2f}**", f"{low:.2f}–{high:.2f}"])
+
+
+def ratio_table(results: list[Result], with_mean: bool = False) -> str:
+    """A line for each row, and a column for each setting. A ratio that meets its goal is bold."""
+    settings = list(dict.fromkeys(map(_setting, results)))
+    found = {(result.row, _setting(result)): result for result in results if result.rivals}
+
+    def cell(result: Result | None) -> str:
+        if result is None:
             return "–"
-        inexact = figures.error > CATALOG[result.row.model].tolerance
-        value = figures.seconds * 1e3
-        return (f"{value:.0f}" if value >= 100 else f"{value:#.3g}") + ("†" if inexact else "")
+        bold = "**" if round(result.ratio, 2) >= result.row.goal else ""
+        return f"{bold}{result.ratio:.2f}{bold}{_dagger(result, result.fastest_rival)}"
 
-    cells = [result.row.title, result.threads]
-    cells += [milliseconds(result.figures.get(name)) for name in RUNTIMES]
-    if OURS in result.figures and result.rivals:
-        low, ratio, high = result.ratio_quartiles()
-        verdict = "met" if ratio >= result.row.goal else "missed"
-        cells += [f"**{ratio:.2f}**", f"{low:.2f}–{high:.2f}", f"{result.row.goal} {verdict}"]
-    else:
-        cells += ["–"] * 3
-    return table_line(cells)
-
-
-def speed_table(results: list[Result]) -> str:
-    return "\n".join([SPEED_HEAD, *map(speed_line, results)])
+    lines = [table_head("Model", "onnxd, ms", *settings, "Goal")]
+    for row in dict.fromkeys(result.row for result in results):
+        first = next(result for result in results if result.row == row)
+        ratios = [cell(found.get((row, setting))) for setting in settings]
+        lines.append(table_line([row.title, _milliseconds(first.figures[OURS]), *ratios, row.goal]))
+    if with_mean:
+        means = [
+            statistics.geometric_mean(r.ratio for (_, s), r in found.items() if s == setting)
+            for setting in settings
+        ]
+        lines.append(table_line(["Geometric mean", "", *(f"{m:.2f}" for m in means), MEAN_GOAL]))
+    return "\n".join(lines)
 
 
 def loading_table(results: list[Result]) -> str:
@@ -64,7 +95,7 @@ def loading_table(results: list[Result]) -> str:
     threads = max(result.threads for result in results)
     firsts: dict[str, Result] = {}
     for result in results:
-        if result.threads == threads:
+        if result.threads == threads and result.simd == SIMD:
             firsts.setdefault(result.row.model, result)
     lines = [table_head("Model", "File, MB", "Load, ms", "Peak in loading, MB", "Resident, MB")]
     for model, result in firsts.items():
@@ -88,13 +119,14 @@ def loading_table(results: list[Result]) -> str:
 
 def chart(results: list[Result]) -> str:
     """An SVG of our ratio over the faster rival, with a bar for each row and thread count."""
+    results = [result for result in results if result.simd == SIMD]
     titles = list(dict.fromkeys(result.row.title for result in results))
     threads = sorted({result.threads for result in results})
     colours = ["#8bb8e8", "#1f5fa8", "#0b2c50"]
     left, top, bar, width = 210, 58, 11, 740
     pitch = bar * len(threads) + 8
     bottom = top + pitch * len(titles)
-    unit = (width - left - 50) / max(2, *(result.ratio_quartiles()[1] for result in results))
+    unit = (width - left - 50) / max(2, *(result.ratio for result in results))
 
     def text(x: float, y: float, words: str, style: str = "") -> str:
         return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{words}</text>'
@@ -117,7 +149,7 @@ def chart(results: list[Result]) -> str:
     for index, title in enumerate(titles):
         parts.append(text(left - 8, top + pitch * (index + 0.5), title, 'text-anchor="end"'))
     for result in results:
-        ratio = result.ratio_quartiles()[1]
+        ratio = result.ratio
         y = top + pitch * titles.index(result.row.title) + bar * threads.index(result.threads)
         size = f'width="{ratio * unit:.0f}" height="{bar - 1}"'
         parts.append(f'<rect x="{left}" y="{y}" {size} fill="{colour(result.threads)}"/>')

@@ -18,6 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from tests.benchmarks.engine.runtimes import RUNTIMES, Shapes
+from tests.benchmarks.engine.specialists import SPECIALISTS
+from tests.support.engine import BUILD
 
 
 class WorkerError(Exception):
@@ -32,9 +34,16 @@ def _memory(field: str) -> int:
 class _Session:
     """The far side of a Worker."""
 
+    def hide_avx512(self) -> None:
+        """Must come before the runtime is imported."""
+        hide = ctypes.CDLL(str(BUILD / "tests" / "libhide_avx512.so")).HideAvx512
+        hide.restype = ctypes.c_bool
+        if not hide():
+            raise RuntimeError("this CPU or kernel cannot hide AVX-512")
+
     def load(self, runtime: str, path: Path, threads: int, shapes: Shapes) -> tuple[float, int]:
         """The seconds that loading took, and the most memory that it added."""
-        load = RUNTIMES[runtime](path, threads, shapes)
+        load = (RUNTIMES | SPECIALISTS)[runtime](path, threads, shapes)
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         self.baseline = _memory("VmRSS")

@@ -109,9 +109,24 @@ def lightgbm_classifier(path: Path) -> list[Tensors]:
     return _save(exported, path, rows[:200])
 
 
-def large_boosting(path: Path) -> list[Tensors]:
+def _large_table() -> tuple[np.ndarray, np.ndarray]:
     rows, labels = make_classification(21000, 40, n_informative=25, flip_y=0.05, random_state=0)
-    rows = rows.astype(np.float32)
+    return rows.astype(np.float32), labels
+
+
+def large_lightgbm(path: Path) -> list[Tensors]:
+    """LightGBM's own file is kept, for the tree compilers."""
+    rows, labels = _large_table()
+    model = lightgbm.LGBMClassifier(n_estimators=500, learning_rate=0.05, n_jobs=1, verbose=-1)
+    model.fit(rows[1000:], labels[1000:])
+    (path.parent / "native").mkdir()
+    model.booster_.save_model(path.parent / "native" / "lightgbm.txt")
+    exported = onnxmltools.convert_lightgbm(model, initial_types=_row_type(rows), zipmap=False)
+    return _save(exported, path, rows[:1000])
+
+
+def large_boosting(path: Path) -> list[Tensors]:
+    rows, labels = _large_table()
     model = xgboost.XGBClassifier(n_estimators=500, max_depth=6, learning_rate=0.05, n_jobs=1)
     model.fit(rows[1000:], labels[1000:])
     exported = onnxmltools.convert_xgboost(model, initial_types=_row_type(rows))
