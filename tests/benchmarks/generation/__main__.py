@@ -22,7 +22,7 @@ EXPORTS = {
     "smollm2": ("float32, Optimum's export", "fp32"),
     "smollm2-int4": ("4 bits", "int4"),
 }
-# For each field of Rates: its title, its goal, and the tokens that one reading of the weights serves.
+# For each field of Rates: a title, a goal, and the tokens that one reading of the weights serves.
 FIGURES = {
     "one_stream": ("one stream", 1.2, 1),
     "prompt": (f"a prompt of {workload.LONG_PROMPT}", 1.2, workload.LONG_PROMPT),
