@@ -6,6 +6,7 @@
 #include "engine/base/text.h"
 #include "engine/import/finding_log.h"
 #include "engine/import/importer.h"
+#include "engine/kernels/gemm/bf16.h"
 #include "engine/runtime/batch_chunks.h"
 #include "engine/runtime/batch_proof.h"
 #include "engine/runtime/compile.h"
@@ -82,7 +83,8 @@ absl::StatusOr<std::unique_ptr<Variant>> CompileVariant(ImportedModel& imported,
   Graph graph = std::move(imported.graph);
   absl::Status compiled;
   WithThreads(options, options.control, 0, [&](Parallel& parallel) {
-    compiled = Compile(graph, options.rewrites, options.limits, {parallel, options.control});
+    compiled = Compile(graph, options.rewrites, options.limits, {parallel, options.control},
+                       options.precision);
   });
   RETURN_IF_ERROR(compiled);
   auto variant =
@@ -325,6 +327,10 @@ absl::StatusOr<std::vector<std::vector<NamedValue>>> Model::RunTogether(
     ASSIGN_OR_RETURN(outputs.emplace_back(), Run(inputs, options));
   }
   return outputs;
+}
+
+bool CpuSupports(Precision precision) {
+  return precision == Precision::kFloat32 || simd::HasFastBf16();
 }
 
 Report Check(const std::string& path, const LoadOptions& options) {

@@ -33,8 +33,8 @@ struct LoadOptions {
   Precision precision = Precision::kFloat32;
 };
 
-// Whether this CPU has instructions that make `precision` worth using. The first question about
-// bfloat16 asks Linux for AMX, after which an alternate signal stack needs about 12 KiB.
+// Whether this CPU has instructions that make `precision` worth using. For bfloat16 those are
+// AVX512-BF16 on AMD's CPUs; Intel's run them no faster than float32.
 bool CpuSupports(Precision precision);
 
 struct RunOptions {

@@ -53,12 +53,13 @@ void CompactValues(Graph& graph) {
 
 class Compiler {
  public:
-  Compiler(bool rewrites, const ModelLimits& limits, const RunEnvironment& load)
+  Compiler(bool rewrites, const ModelLimits& limits, const RunEnvironment& load,
+           Precision precision)
       : rewrites_(rewrites),
         load_(load.control),
         folding_(limits, load.control),
         environment_{serial_, folding_.control()},
-        packing_(load.parallel) {}
+        packing_(load.parallel, precision) {}
 
   // Call this first. Subgraphs, and nodes that were folded alike, hold the same constant under
   // several ValueIds.
@@ -152,8 +153,8 @@ class Compiler {
 }  // namespace
 
 absl::Status Compile(Graph& graph, bool rewrites, const ModelLimits& limits,
-                     const RunEnvironment& load) {
-  Compiler compiler(rewrites, limits, load);
+                     const RunEnvironment& load, Precision precision) {
+  Compiler compiler(rewrites, limits, load, precision);
   compiler.TrackConstants(graph);
   return compiler.Compile(graph);
 }

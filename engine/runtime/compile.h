@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engine/base/limits.h"
+#include "engine/base/precision.h"
 #include "engine/graph/graph.h"
 
 namespace onnxd {
@@ -10,7 +11,7 @@ namespace onnxd {
 // that the process already holds, for this model or another, are shared with that copy. Packing
 // uses the threads of `load`, and stops when its control says to.
 absl::Status Compile(Graph& graph, bool rewrites, const ModelLimits& limits,
-                     const RunEnvironment& load);
+                     const RunEnvironment& load, Precision precision = Precision::kFloat32);
 
 // About how much memory a compiled graph takes, apart from its tensors.
 int64_t BookkeepingBytes(const Graph& graph);

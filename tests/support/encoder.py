@@ -58,8 +58,8 @@ FEED_FORWARD = """
 """
 
 
-def encoder(attention: str = ATTENTION) -> onnx.ModelProto:
-    """Has the outputs `hidden` and `pooled`."""
+def encoder(attention: str = ATTENTION, inner: int = 70) -> onnx.ModelProto:
+    """Has the outputs `hidden` and `pooled`. `inner` is the feed-forward block's width."""
     random = np.random.default_rng(0)
 
     def drawn(*shape: int) -> np.ndarray:
@@ -81,7 +81,7 @@ def encoder(attention: str = ATTENTION) -> onnx.ModelProto:
         "by_token": np.array([0, 0, WIDTH]),
     }
     shapes = dict.fromkeys("qkvo", (WIDTH, WIDTH))
-    shapes |= {"qkv": (WIDTH, 3 * WIDTH), "up": (WIDTH, 70), "down": (70, WIDTH)}
+    shapes |= {"qkv": (WIDTH, 3 * WIDTH), "up": (WIDTH, inner), "down": (inner, WIDTH)}
     nodes = EMBEDDINGS
     for layer in range(LAYERS):
         constants |= {f"{name}_weights{layer}": drawn(*shape) for name, shape in shapes.items()}

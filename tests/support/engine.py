@@ -38,7 +38,7 @@ def _library() -> ctypes.CDLL:
         "ReplySize": [number, pointer, number],
         "ReplyData": [pointer, pointer, number],
         "ReplyFree": [None, pointer],
-        "SessionOpen": [pointer, text, number, number, number, pointer, ctypes.c_double],
+        "SessionOpen": [pointer, text, number, number, number, pointer, ctypes.c_double, number],
         "SessionClose": [None, pointer],
         "SessionReport": [pointer, pointer],
         "SessionClearInputs": [None, pointer],
@@ -223,6 +223,7 @@ class Model:
         rewrites: bool,
         limits: Mapping[str, int],
         timeout: float = 0,
+        bf16: bool = False,
     ):
         self._library = _library()
         if isinstance(source, onnx.ModelProto):
@@ -233,7 +234,7 @@ class Model:
         values = (ctypes.c_int64 * len(LIMITS))()
         for name, value in limits.items():
             values[LIMITS.index(name)] = value
-        self._session = self._library.SessionOpen(data, size, threads, rewrites, values, timeout)
+        self._session = self._library.SessionOpen(data, size, threads, rewrites, values, timeout, bf16)
         self._borrowed: list[np.ndarray] = []
         self.report = _read_report(self._library.SessionReport(self._session))
 
@@ -340,8 +341,15 @@ class Model:
         ]
 
 
-def load(source: Source, threads: int = 1, rewrites: bool = True, **limits: int) -> Model:
-    model = Model(source, threads, rewrites, limits)
+def cpu_has_bf16() -> bool:
+    """Whether the manual says that precision bf16 takes effect on this CPU."""
+    return {"AuthenticAMD", "avx512_bf16"} <= set(Path("/proc/cpuinfo").read_text().split())
+
+
+def load(
+    source: Source, threads: int = 1, rewrites: bool = True, bf16: bool = False, **limits: int
+) -> Model:
+    model = Model(source, threads, rewrites, limits, bf16=bf16)
     if model.report.verdict == "rejected":
         raise Refused(model.report)
     return model

@@ -82,8 +82,10 @@ void ReplyFree(Reply* reply) { delete reply; }
 // `size` is -1 if `source` is a path. `limits` are those of ModelLimits in order, 0 for the
 // default.
 Session* SessionOpen(const char* source, int64_t size, int64_t threads, int64_t rewrites,
-                     const int64_t* limits, double seconds) {
-  LoadOptions options = {.rewrites = rewrites != 0, .control = Within(seconds)};
+                     const int64_t* limits, double seconds, int64_t bf16) {
+  LoadOptions options = {.rewrites = rewrites != 0,
+                         .control = Within(seconds),
+                         .precision = bf16 != 0 ? Precision::kBFloat16 : Precision::kFloat32};
   // Work is partitioned for this many threads, however few CPUs there are.
   const auto cpus = static_cast<int>(threads);
   if (threads > 1) options.threads = std::make_shared<ThreadPool>(cpus, cpus);

@@ -12,6 +12,7 @@
 #include "engine/kernels/conv/band.h"
 #include "engine/kernels/conv/filter.h"
 #include "engine/kernels/conv/filter_panels.h"
+#include "engine/kernels/gemm/bf16.h"
 #include "engine/kernels/gemm/gemm.h"
 #include "engine/kernels/gemm/packing.h"
 #include "engine/weights/packing_scope.h"
@@ -233,9 +234,11 @@ class DirectFilter final : public Filter {
 FilterOr PackDirect(const ConvWeights& weights) {
   const int64_t width = PanelWidth();
   const int64_t depth = weights.inputs * weights.taps;
+  const bool rounds = PacksRoundedPairs(depth, weights.outputs);
   const WeightFormat format =
-      ChooseFormat({weights.data, static_cast<size_t>(weights.out_channels() * depth)},
-                   weights.outputs * depth, PackingScope::Threads());
+      rounds ? WeightFormat{WeightType::kRoundedPairs}
+             : ChooseFormat({weights.data, static_cast<size_t>(weights.out_channels() * depth)},
+                            weights.outputs * depth, PackingScope::Threads());
   const int64_t tap_floats = weights.inputs * format.RowFloats();
   const int64_t group_floats = PackedSize(depth, weights.outputs, format);
   ASSIGN_OR_RETURN(const Buffer packed,
@@ -245,6 +248,13 @@ FilterOr PackDirect(const ConvWeights& weights) {
     if (first == 0) ZeroPackedTail(depth, weights.outputs, group_start, format);
     // In the weights K runs over channels and then taps; in a window, over taps and then channels.
     float* to = group_start + first / width * weights.taps * tap_floats;
+    if (rounds) {
+      // A pair may span two taps.
+      const auto row = [&](int64_t k) {
+        return panel + (k % weights.inputs * weights.taps + k / weights.inputs) * width;
+      };
+      return StoreRoundedPairs(row, depth, to);
+    }
     for (int64_t tap = 0; tap < weights.taps; ++tap, to += tap_floats) {
       StorePanelRows(panel + tap * width, weights.taps * width, weights.inputs, format.type, to);
     }

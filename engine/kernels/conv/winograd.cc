@@ -1,6 +1,7 @@
 #include "engine/kernels/conv/winograd.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <utility>
 
@@ -12,7 +13,9 @@
 #include "engine/kernels/conv/non_finite.h"
 #include "engine/kernels/conv/winograd_partition.h"
 #include "engine/kernels/conv/winograd_transforms.h"
+#include "engine/kernels/gemm/bf16.h"
 #include "engine/kernels/gemm/gemm.h"
+#include "engine/kernels/gemm/packing.h"
 #include "engine/weights/shared_weights.h"
 
 namespace onnxd::simd {
@@ -37,8 +40,35 @@ int64_t SpreadStride(int64_t floats) {
   return (CeilDiv(floats, kWinogradChannels) | 1) * kWinogradChannels;
 }
 
-int64_t PositionFloats(const ConvWeights& weights) {
-  return SpreadStride(weights.groups * PackedSize(weights.inputs, weights.outputs));
+int64_t PositionFloats(const ConvWeights& weights, WeightFormat format) {
+  return SpreadStride(weights.groups * PackedSize(weights.inputs, weights.outputs, format));
+}
+
+// With `tile` 0, that of the direct algorithm. The 4x4 tile's transforms would magnify the rounding
+// of bfloat16 too much, so it stays in float32.
+WeightFormat FormatOf(const ConvWeights& weights, int tile) {
+  const int64_t k = weights.inputs * (tile == 0 ? weights.taps : 1);
+  const bool rounds = tile < 4 && PacksRoundedPairs(k, weights.outputs);
+  return {rounds ? WeightType::kRoundedPairs : WeightType::kFloat32};
+}
+
+// Like TransformWeights, for panels of any format.
+void TransformPanel(int size, const float* panel, int64_t inputs, WeightFormat format, float* to,
+                    int64_t position_stride) {
+  if (format.type == WeightType::kFloat32) {
+    return TransformWeights(size, panel, inputs, to, position_stride);
+  }
+  constexpr int64_t kPieceFloats = 512;
+  std::array<float, Positions(6) * kPieceFloats> pieces;
+  const int64_t width = PanelWidth();
+  for (int64_t first = 0; first < inputs; first += kPieceFloats / width) {
+    const int64_t count = std::min(kPieceFloats / width, inputs - first);
+    TransformWeights(size, panel + first * 9 * width, count, pieces.data(), kPieceFloats);
+    for (int64_t position = 0; position < Positions(size); ++position) {
+      StorePanelRows(pieces.data() + position * kPieceFloats, width, count, format.type,
+                     to + position * position_stride + first * format.RowFloats());
+    }
+  }
 }
 
 class WinogradFilter final : public Filter {
@@ -48,6 +78,7 @@ class WinogradFilter final : public Filter {
       : weights_(weights),
         tile_(tile),
         size_(size),
+        format_(FormatOf(weights, tile)),
         packed_(std::move(packed)),
         fallback_(std::move(fallback)) {}
 
@@ -207,17 +238,18 @@ class WinogradFilter final : public Filter {
   // Computes `slice`, which lies within the channels that the scratch holds.
   void Multiply(const Scratch& scratch, int64_t position, int64_t tiles, Slice held,
                 Slice slice) const {
-    const int64_t group_floats = PackedSize(weights_.inputs, weights_.outputs);
-    GemmArgs args = {tiles,
-                     scratch.inputs + position * scratch.stride,
-                     weights_.in_channels(),
-                     {packed_.data<float>() + position * PositionFloats(weights_), weights_.inputs,
-                      weights_.outputs, weights_.inputs * PanelWidth()},
-                     scratch.products + position * scratch.stride + slice.first - held.first,
-                     held.count};
+    const int64_t group_floats = PackedSize(weights_.inputs, weights_.outputs, format_);
+    GemmArgs args = {
+        tiles,
+        scratch.inputs + position * scratch.stride,
+        weights_.in_channels(),
+        {packed_.data<float>() + position * PositionFloats(weights_, format_), weights_.inputs,
+         weights_.outputs, weights_.inputs * format_.RowFloats(), format_},
+        scratch.products + position * scratch.stride + slice.first - held.first,
+        held.count};
     if (weights_.groups == 1) {
       args.b = args.b.Columns(slice.first, slice.count);
-      args.next_b = args.b.data + PositionFloats(weights_);
+      args.next_b = args.b.data + PositionFloats(weights_, format_);
     }
     for (int64_t group = 0; group < weights_.groups; ++group) {
       Gemm(args);
@@ -266,6 +298,7 @@ class WinogradFilter final : public Filter {
   ConvWeights weights_;
   int tile_;
   int size_;
+  WeightFormat format_;
   // [positions, groups, panels, inputs, PanelWidth()]
   SharedWeights packed_;
   NonFiniteFallback fallback_;
@@ -294,19 +327,21 @@ FilterOr PackWinograd(const ConvWeights& weights, int tile, int64_t stride) {
     wide.data = joined.data<float>();
   }
 
-  const int64_t pitch = PositionFloats(wide);
+  const WeightFormat format = FormatOf(wide, tile);
+  const int64_t pitch = PositionFloats(wide, format);
   ASSIGN_OR_RETURN(const Buffer packed, Buffer::Allocate(Positions(size) * pitch * sizeof(float)));
-  const int64_t group_floats = PackedSize(wide.inputs, wide.outputs);
+  const int64_t group_floats = PackedSize(wide.inputs, wide.outputs, format);
   const auto transform = [&](int64_t group, int64_t first, const float* panel) {
-    float* to = packed.data<float>() + group * group_floats + first * wide.inputs;
-    TransformWeights(size, panel, wide.inputs, to, pitch);
+    float* to = packed.data<float>() + group * group_floats +
+                first / PanelWidth() * wide.inputs * format.RowFloats();
+    TransformPanel(size, panel, wide.inputs, format, to, pitch);
   };
   RETURN_IF_ERROR(ForEachFilterPanel(wide, transform));
   // ShareWeights compares the padding too.
   for (int64_t position = 0; position < Positions(size); ++position) {
     float* const start = packed.data<float>() + position * pitch;
     for (int64_t group = 0; group < wide.groups; ++group) {
-      ZeroPackedTail(wide.inputs, wide.outputs, start + group * group_floats);
+      ZeroPackedTail(wide.inputs, wide.outputs, start + group * group_floats, format);
     }
     std::fill(start + wide.groups * group_floats, start + pitch, 0.0f);
   }
@@ -318,10 +353,12 @@ FilterOr PackWinograd(const ConvWeights& weights, int tile, int64_t stride) {
 ConvCost CostOf3x3(const ConvWeights& weights, int64_t images, int64_t height, int64_t width,
                    int tile, int64_t stride) {
   // A core does PanelWidth() multiplications per cycle, and loading a weight takes as long as using
-  // it for up to 16 rows. A transform takes about three cycles for each vector that it stores.
+  // it for up to 16 rows. A transform takes about three cycles for each vector that it stores. In
+  // bfloat16, a float holds two weights, which are loaded and multiplied together.
   const ConvWeights used = tile == 0 ? weights : WithWideGroups(weights);
   const int64_t per_weight = tile == 0 ? 9 : Positions(SizeOf(tile, stride));
-  const int64_t floats = per_weight * used.groups * PackedSize(used.inputs, used.outputs);
+  const int64_t floats =
+      per_weight * used.groups * PackedSize(used.inputs, used.outputs, FormatOf(used, tile));
   const int64_t step = std::max(tile, 1);
   const double rows = static_cast<double>(images) * CeilDiv(height, step) * CeilDiv(width, step);
   const auto panel = static_cast<double>(PanelWidth());

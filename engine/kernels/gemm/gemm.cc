@@ -8,6 +8,7 @@
 #include "engine/base/status.h"
 #include "engine/kernels/common/cache_size.h"
 #include "engine/kernels/common/tasks.h"
+#include "engine/kernels/gemm/bf16.h"
 #include "engine/kernels/gemm/gemm_tile.h"
 #include "engine/kernels/gemm/packing.h"
 #include "engine/kernels/gemm/partition.h"
@@ -119,6 +120,7 @@ PackedB PackInFormat(const MatrixB& b, WeightFormat format, float* memory, Paral
 }
 
 WeightFormat FormatOf(const MatrixB& b, Parallel& parallel) {
+  if (PacksRoundedPairs(b.k, b.columns)) return {WeightType::kRoundedPairs};
   const bool contiguous = (b.column_stride == 1 && b.k_stride == b.columns) ||
                           (b.k_stride == 1 && b.column_stride == b.k);
   if (!contiguous) return {};
@@ -132,6 +134,7 @@ GemmPartition PartitionOf(const GemmArgs& args, int workers) {
   constexpr int64_t kLeastSparseRows = 48;
   GemmPartition::Sizes sizes = {args.rows,  args.b.k,     args.b.columns,
                                 TileRows(), PanelWidth(), CacheFloats()};
+  if (args.b.format.type == WeightType::kRoundedPairs) sizes.panel_width *= kBf16Panels;
   if (workers == 1 || !PaysToSkipZeros(args)) return {sizes, workers};
   const int64_t groups = CeilDiv(sizes.columns, kSparsePanels * sizes.panel_width);
   if (groups % workers == 0 || groups >= 4 * workers) sizes.panel_width *= kSparsePanels;
@@ -235,6 +238,7 @@ void Gemm(const GemmArgs& args) {
   static constexpr int64_t kWholeRow[] = {0};
   GemmArgs whole = args;
   if (whole.segments.empty()) whole.segments = kWholeRow;
+  if (args.b.format.type == WeightType::kRoundedPairs) return MultiplyInBf16(whole);
   if (!PaysToSkipZeros(whole)) return MultiplyDense(whole);
   const int64_t rest = args.b.columns % (kSparsePanels * PanelWidth());
   const int64_t grouped = args.b.columns - rest;

@@ -29,8 +29,15 @@ struct MatrixB {
   int64_t column_stride;
 };
 
-// How packed weights are stored. The arithmetic is always float32.
-enum class WeightType : uint8_t { kFloat32, kBFloat16, kFloat16 };
+// How packed weights are stored. The arithmetic is float32, except with kRoundedPairs.
+enum class WeightType : uint8_t {
+  kFloat32,
+  kBFloat16,
+  kFloat16,
+  // For the kernel of bf16.h. Each 32-bit word has one column's weights for two steps along K, so
+  // PackedB::Rows must not split a pair. An odd last row is stored as with kBFloat16.
+  kRoundedPairs,
+};
 
 struct WeightFormat {
   // The size of one row of a panel, counted in floats.
@@ -72,7 +79,8 @@ PackedB PackB(const MatrixB& b, float* memory);
 PackedB PackB(const MatrixB& b, float* memory, Parallel& parallel);
 
 // A packed constant B that owns its memory. Copies share that memory, as do all equal matrices
-// packed during a load. A large matrix is stored in 16 bits if that changes none of its values.
+// packed during a load. A large matrix is stored in 16 bits if that changes none of its values,
+// or if the load asks for bfloat16.
 struct PackedWeights : PackedB {
   static absl::StatusOr<PackedWeights> Pack(const MatrixB& b);
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <atomic>
 
+#include "engine/kernels/gemm/bf16.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "engine/kernels/gemm/packing.cc"
 #include <hwy/foreach_target.h>
@@ -117,6 +119,9 @@ void StoreRowsOnTarget(const float* from, int64_t stride, int64_t rows, WeightTy
   using enum WeightType;
   if (type == kBFloat16) return StoreRows<kBFloat16>(from, stride, rows, to);
   if (type == kFloat16) return StoreRows<kFloat16>(from, stride, rows, to);
+  if (type == kRoundedPairs) {
+    return StoreRoundedPairs([&](int64_t row) { return from + row * stride; }, rows, to);
+  }
   StoreRows<kFloat32>(from, stride, rows, to);
 }
 
