@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "engine/graph/evaluate.h"
 #include "engine/ops/matmul/matmul.h"
+#include "engine/ops/matmul/matmul_n_bits.h"
 #include "engine/ops/quantized/int8_matmul.h"
 #include "engine/rewrite/graph_editor.h"
 
@@ -75,6 +76,7 @@ bool KeepsRowsApart(const Graph& graph, const TokenMatMul& matmul) {
 // The one input besides A that may vary, by having the output's shape.
 bool IsResidual(const Node& node, int input) {
   if (const auto* int8 = node.As<Int8MatMul>()) return input == int8->form()[Role::kAddend];
+  if (IsOp(node, "com.microsoft.MatMulNBits")) return input == kMatMulNBitsResidual;
   return node.As<MatMulOperator>() != nullptr && input >= MatMulOperator::kBias;
 }
 

@@ -2,10 +2,16 @@
 // quantized in blocks. The weights stay quantized in memory.
 #include <array>
 #include <bit>
+#include <functional>
+#include <optional>
 
 #include "engine/base/memory.h"
+#include "engine/kernels/nbits/nbits.h"
+#include "engine/ops/common/epilogue.h"
+#include "engine/ops/common/input_shapes.h"
 #include "engine/ops/common/operands.h"
 #include "engine/ops/matmul/dequantizing_matmul.h"
+#include "engine/ops/matmul/matmul_n_bits.h"
 
 namespace onnxd {
 namespace {
@@ -36,10 +42,6 @@ class BlockQuantizedMatMul : public Operator {
     }
   }
 
-  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
-    return BatchAxisOtherThan(ctx, -1);
-  }
-
   double Flops(const NodeInfo& node) const override {
     return 2.0 * node.input(0).size() * matmul_.n;
   }
@@ -66,10 +68,12 @@ class BlockQuantizedMatMul : public Operator {
   int64_t block_size_;
 };
 
-class MatMulNBits final : public BlockQuantizedMatMul {
+// Constant weights of 4 or 8 bits are packed for the kernels of nbits.h. The rare forms are
+// dequantized as they are read: 2 bits, g_idx, very long blocks, and weights that a run computes.
+class MatMulNBits final : public BlockQuantizedMatMul, public EpilogueOperator {
  public:
-  explicit MatMulNBits(NodeReader& node) : BlockQuantizedMatMul(node) {
-    node.Ignore("accuracy_level");  // The lowest precision allowed, and float32 is the highest.
+  explicit MatMulNBits(NodeReader& node)
+      : BlockQuantizedMatMul(node), allows_int8_(node.Int("accuracy_level", 0) == kInt8Level) {
     if (node.Int("weight_prepacked", 0) != 0) {
       node.Refuse(
           Unsupported("weight_prepacked must be 0: other layouts belong to one GPU's kernels"));
@@ -82,17 +86,14 @@ class MatMulNBits final : public BlockQuantizedMatMul {
   }
 
   absl::Status Infer(InferContext& ctx) const override {
-    const auto check = [&](Input input, std::string_view name, DType type, int64_t per_channel) {
-      return CheckFlatInput(ctx, input, name, type, MultiplySizes(per_channel, matmul_.n));
-    };
-    RETURN_IF_ERROR(check(kBias, "bias", kFloat32, 1));
+    RETURN_IF_ERROR(CheckPerChannel(ctx, kBias, "bias", kFloat32, 1));
+    RETURN_IF_ERROR(InferOutput(ctx));
+    if (ctx.has_input(kResidual)) {
+      RETURN_IF_ERROR(CheckInputShape(ctx, kResidual, "the residual", ctx.output(0).shape));
+    }
     // Until B's size is known it may be empty, and so may the quantization parameters.
-    if (!ctx.input(kWeights).is_static() || IsOmitted(ctx.input(kWeights))) return InferOutput(ctx);
-    RETURN_IF_ERROR(check(kWeights, "B", kUint8, channel_bytes()));
-    RETURN_IF_ERROR(check(kScales, "scales", kFloat32, blocks()));
-    RETURN_IF_ERROR(ctx.has_input(kZeros) && ctx.input(kZeros).dtype == kFloat32
-                        ? check(kZeros, "zero_points", kFloat32, blocks())
-                        : check(kZeros, "zero_points", kUint8, zero_bytes()));
+    if (!ctx.input(kWeights).is_static() || IsOmitted(ctx.input(kWeights))) return absl::OkStatus();
+    RETURN_IF_ERROR(CheckWeights(ctx));
     if (ctx.has_input(kGroups)) {
       // Some exporters pad g_idx to whole blocks.
       const int64_t padded = blocks() * block_size_;
@@ -100,23 +101,126 @@ class MatMulNBits final : public BlockQuantizedMatMul {
       RETURN_IF_ERROR(CheckFlatInput(ctx, kGroups, "g_idx", kInt32, size));
     }
     if (const Tensor* groups = ctx.constant(kGroups)) RETURN_IF_ERROR(CheckGroups(*groups));
-    return InferOutput(ctx);
+    return absl::OkStatus();
   }
 
   Kernel Prepare(const PrepareContext& ctx) const override {
-    if (ctx.input(kWeights).size() == 0) return WriteBias;
-    Kernel kernel = [this](RunContext& run) {
-      if (run.has_input(kGroups)) RETURN_IF_ERROR(CheckGroups(run.input_tensor(kGroups)));
-      return Multiply(
-          run,
-          [&](int64_t channel, float* out) { Channel(run, channel).Dequantize(matmul_.k, out); },
-          run.input<float>(kBias));
+    if (packed_) return PackedKernel(ctx, *packed_);
+    const bool omitted = ctx.input(kWeights).size() == 0;
+    Kernel kernel = [this, omitted](RunContext& run) {
+      RETURN_IF_ERROR(omitted ? WriteBias(run) : MultiplyUnpacked(run));
+      float* y = run.output<float>(0);
+      const int64_t size = run.output_tensor(0).size();
+      if (run.has_input(kResidual)) {
+        std::transform(y, y + size, run.input<float>(kResidual), y, std::plus());
+      }
+      if (HasActivation()) simd::Activate(activation_, y, size, y);
+      return absl::OkStatus();
     };
-    return std::move(kernel).WithScratch(matmul_.ScratchBytes(ctx.workers()));
+    return std::move(kernel).WithScratch(omitted ? 0 : matmul_.ScratchBytes(ctx.workers()));
+  }
+
+  absl::StatusOr<Binding> BindConstants(const NodeInfo& node) const override {
+    simd::NBitsMatrix matrix = {.shape = {matmul_.k, matmul_.n, block_size_, bits_}};
+    const Tensor* codes = node.constant(kWeights);
+    const Tensor* scales = node.constant(kScales);
+    const Tensor* zeros = node.constant(kZeros);
+    // Infer has not checked the operands if the rank of one is unknown.
+    if (!matrix.shape.IsSupported() || codes == nullptr || scales == nullptr ||
+        (node.has_input(kZeros) && zeros == nullptr) || node.has_input(kGroups) ||
+        !CheckWeights(node).ok()) {
+      return Binding{};
+    }
+    matrix.codes = codes->data<uint8_t>();
+    matrix.scales = scales->data<float>();
+    if (zeros != nullptr && zeros->dtype() == kFloat32) matrix.float_zeros = zeros->data<float>();
+    if (zeros != nullptr && zeros->dtype() == kUint8) matrix.packed_zeros = zeros->data<uint8_t>();
+    auto bound = std::make_shared<MatMulNBits>(*this);
+    ASSIGN_OR_RETURN(bound->packed_, simd::PackedNBits::Pack(matrix));
+    // Like ONNX Runtime, it computes in float32 if the zero points are floats.
+    bound->allows_int8_ = allows_int8_ && matrix.float_zeros == nullptr;
+    return Binding{bound, {kWeights, kScales, kZeros}};
+  }
+
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    const int axis = ctx.batch_axis(kA);
+    for (int i = kWeights; i < ctx.num_inputs(); ++i) {
+      const int wanted = i == kResidual ? axis : BatchContext::kNoBatchAxis;
+      if (ctx.has_input(i) && ctx.batch_axis(i) != wanted) return std::nullopt;
+    }
+    if (axis == BatchContext::kNoBatchAxis || axis == ctx.input(kA).rank() - 1) return std::nullopt;
+    return axis;
+  }
+
+  bool HasActivation() const override { return !activation_.is_none(); }
+
+  bool FuseActivation(const simd::Activation& activation, Node& node) const override {
+    auto fused = std::make_shared<MatMulNBits>(*this);
+    fused->activation_ = activation;
+    node.op = std::move(fused);
+    return true;
+  }
+
+  bool FuseResidual(const Graph& graph, ValueId residual, Node& node) const override {
+    const ValueInfo& term = graph.values[residual];
+    const bool is_bias = term.constant && term.rank() == 1 && term.size() == matmul_.n;
+    if (is_bias && AddInput(node, kBias, residual)) return true;
+    return HasOutputShape(graph, node, residual) && AddInput(node, kResidual, residual);
   }
 
  private:
-  enum Input : uint8_t { kA, kWeights, kScales, kZeros, kGroups, kBias };
+  enum Input : uint8_t {
+    kA,
+    kWeights,
+    kScales,
+    kZeros,
+    kGroups,
+    kBias,
+    kResidual = kMatMulNBitsResidual
+  };
+
+  // The accuracy_level that allows activations to be rounded to int8. The others allow 16-bit
+  // floats at most, and run in float32.
+  static constexpr int64_t kInt8Level = 4;
+
+  absl::Status CheckPerChannel(const NodeInfo& node, Input input, std::string_view name, DType type,
+                               int64_t count) const {
+    return CheckFlatInput(node, input, name, type, MultiplySizes(count, matmul_.n));
+  }
+
+  absl::Status CheckWeights(const NodeInfo& node) const {
+    RETURN_IF_ERROR(CheckPerChannel(node, kWeights, "B", kUint8, channel_bytes()));
+    RETURN_IF_ERROR(CheckPerChannel(node, kScales, "scales", kFloat32, blocks()));
+    return node.has_input(kZeros) && node.input(kZeros).dtype == kFloat32
+               ? CheckPerChannel(node, kZeros, "zero_points", kFloat32, blocks())
+               : CheckPerChannel(node, kZeros, "zero_points", kUint8, zero_bytes());
+  }
+
+  Kernel PackedKernel(const PrepareContext& ctx, const simd::PackedNBits& b) const {
+    const simd::NBitsArgs sizes = {.rows = ctx.input(kA).size() / b.k,
+                                   .b = &b,
+                                   .activation = activation_,
+                                   .quantizes_a = allows_int8_};
+    Kernel kernel = [sizes](RunContext& run) {
+      simd::NBitsArgs args = sizes;
+      args.a = run.input<float>(kA);
+      args.c = run.output<float>(0);
+      args.bias = run.input<float>(kBias);
+      args.residual = run.input<float>(kResidual);
+      simd::NBitsGemm(args, run.scratch(), run.parallel());
+      return absl::OkStatus();
+    };
+    if (ctx.has_input(kResidual)) kernel.overwritable_inputs = 1U << kResidual;
+    return std::move(kernel).WithScratch(
+        simd::NBitsScratchBytes(b, sizes.rows, allows_int8_, ctx.workers()));
+  }
+
+  absl::Status MultiplyUnpacked(RunContext& run) const {
+    if (run.has_input(kGroups)) RETURN_IF_ERROR(CheckGroups(run.input_tensor(kGroups)));
+    return Multiply(
+        run, [&](int64_t channel, float* out) { Channel(run, channel).Dequantize(matmul_.k, out); },
+        run.input<float>(kBias));
+  }
 
   int64_t blocks() const { return CeilDiv(matmul_.k, block_size_); }
   int64_t channel_bytes() const { return blocks() * block_size_ * bits_ / 8; }
@@ -166,6 +270,9 @@ class MatMulNBits final : public BlockQuantizedMatMul {
   }
 
   int bits_;
+  bool allows_int8_;
+  simd::Activation activation_;
+  std::optional<simd::PackedNBits> packed_;
 };
 
 // The values of the 16 codes of bitsandbytes' two types. NF4's are quantiles of a normal
@@ -216,6 +323,10 @@ class MatMulBnb4 final : public BlockQuantizedMatMul {
     return std::move(kernel).WithScratch(matmul_.ScratchBytes(ctx.workers()));
   }
 
+  std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
+    return BatchAxisOtherThan(ctx, -1);
+  }
+
  private:
   bool transpose_b_;
   CodeValues code_values_;
@@ -231,7 +342,7 @@ void RegisterMatmulNBitsOps(OperatorRegistry& ops) {
            .min_inputs = 3,
            .max_inputs = 6,
            .make = FromNode<MatMulNBits>,
-           .note = "2, 4 or 8 bits. It always computes in float32."});
+           .note = "2, 4 or 8 bits. accuracy_level 4 rounds activations to int8."});
   ops.Add({.name = "MatMulBnb4",
            .domain = kMicrosoftDomain,
            .versions = {1},

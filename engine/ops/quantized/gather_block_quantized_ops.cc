@@ -3,9 +3,11 @@
 #include <array>
 #include <bit>
 #include <numeric>
+#include <optional>
 
 #include "engine/base/memory.h"
 #include "engine/kernels/elementwise/convert.h"
+#include "engine/kernels/nbits/nbits.h"
 #include "engine/ops/common/input_shapes.h"
 #include "engine/ops/common/input_types.h"
 #include "engine/ops/common/numbers.h"
@@ -127,7 +129,7 @@ class GatherBlockQuantized final : public Operator {
   Kernel Prepare(const PrepareContext& ctx) const override {
     const Table table = *Measure(ctx.input(kData));
     const TableReader reader(table, ctx.input(kData).dtype, ctx.input(kScales).shape, block_size_);
-    return [reader, split = SplitAt(table.shape, table.gather_axis)](RunContext& run) {
+    return [this, reader, split = SplitAt(table.shape, table.gather_axis)](RunContext& run) {
       const Tensor& indices = run.input_tensor(kIndices);
       const auto gather = [&](int64_t begin, int64_t end, int /*worker*/) {
         for (int64_t slice = begin; slice < end; ++slice) {
@@ -138,14 +140,43 @@ class GatherBlockQuantized final : public Operator {
             std::fill_n(out, split.inner, 0.0f);
             continue;
           }
-          const int64_t row = slice / indices.size() * split.size + index;
-          reader.Read(run, (index < 0 ? row + split.size : row) * split.inner, split.inner, out);
+          const int64_t row =
+              slice / indices.size() * split.size + (index < 0 ? index + split.size : index);
+          if (packed_) {
+            packed_->DequantizeColumn(row, out);
+          } else {
+            reader.Read(run, row * split.inner, split.inner, out);
+          }
         }
       };
       run.parallel().ForRanges(split.outer * indices.size(), CeilDiv(kElementGrain, split.inner),
                                gather);
       return absl::OkStatus();
     };
+  }
+
+  // A table of embeddings is packed as MatMulNBits packs its weights. A language model whose head
+  // has the same weights then keeps one copy of them.
+  absl::StatusOr<Binding> BindConstants(const NodeInfo& node) const override {
+    const Tensor* data = node.constant(kData);
+    const Tensor* scales = node.constant(kScales);
+    const Tensor* zeros = node.constant(kZeros);
+    if (data == nullptr || scales == nullptr || (node.has_input(kZeros) && zeros == nullptr) ||
+        data->dtype() != kUint8 || data->rank() != 2 || !CheckTypes(node).ok()) {
+      return Binding{};
+    }
+    const absl::StatusOr<Table> table = Measure(node.input(kData));
+    if (!table.ok() || !CheckScalesAndZeros(node, *table).ok()) return Binding{};
+    const simd::NBitsShape shape = {table->shape[1], table->shape[0], block_size_, table->bits};
+    if (table->gather_axis != 0 || table->quantize_axis != 1 || !shape.IsSupported() ||
+        shape.k % block_size_ != 0) {
+      return Binding{};
+    }
+    auto bound = std::make_shared<GatherBlockQuantized>(*this);
+    ASSIGN_OR_RETURN(bound->packed_,
+                     simd::PackedNBits::Pack({shape, data->data<uint8_t>(), scales->data<float>(),
+                                              zeros ? zeros->data<uint8_t>() : nullptr}));
+    return Binding{bound, {kData, kScales, kZeros}};
   }
 
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
@@ -209,6 +240,7 @@ class GatherBlockQuantized final : public Operator {
   // 0 if the whole axis is one block.
   int64_t block_size_;
   int64_t bits_;
+  std::optional<simd::PackedNBits> packed_;
 };
 
 }  // namespace

@@ -38,11 +38,16 @@ Pattern Linear(const Capture& matmul) {
   });
 }
 
+bool HasEpilogue(const Node& node) {
+  return node.As<MatMulOperator>() != nullptr || IsOp(node, "com.microsoft.MatMulNBits");
+}
+
 // A Gemm with beta 0 ignores its C. If a residual enlarged the result, the kernel would compute
 // 0 * C instead, which is NaN where C is infinite.
 bool TakesResidual(const Node& node) {
   const auto* matmul = node.As<MatMulOperator>();
-  return matmul != nullptr && (matmul->options().beta != 0 || InputOf(node, kBias) == kNoValue);
+  if (matmul == nullptr) return HasEpilogue(node);
+  return matmul->options().beta != 0 || InputOf(node, kBias) == kNoValue;
 }
 
 // Packing a transposed B costs the same as packing a plain one.
@@ -183,7 +188,7 @@ Rewrite FoldBatchNorm() {
 void FuseMatMuls(Graph& graph, const OperatorRegistry& operators) {
   ApplyRewrites(graph, operators,
                 {FoldTranspose(), DropFlattening(), FuseResidual(TakesResidual), FoldScale(),
-                 FoldBatchNorm(), FuseActivation(IsAnyOf<MatMulOperator>)});
+                 FoldBatchNorm(), FuseActivation(HasEpilogue)});
 }
 
 }  // namespace onnxd
