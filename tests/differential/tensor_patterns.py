@@ -157,8 +157,42 @@ def optimizer_fusions(g: Builder, x: Value) -> Value:
     if g.chance():
         return g.add("com.microsoft." + g.pick("BiasGelu", "FastGelu"), x, g.operand([8]))
     skip = g.operand(g.pick(x.shape, x.shape, x.shape[1:]))
-    inputs = [x, skip, *(g.operand([8]) for _ in range(g.pick(1, 2, 3)))]
-    return g.add("com.microsoft.SkipLayerNormalization", *inputs, epsilon=0.01)
+    kind, most = g.pick(("", 3), ("Simplified", 2))
+    inputs = [x, skip, *(g.operand([8]) for _ in range(g.random.randint(1, most)))]
+    return g.add(f"com.microsoft.Skip{kind}LayerNormalization", *inputs, epsilon=0.01)
+
+
+def rotary(g: Builder, x: Value) -> Value:
+    """x * cos + rotate_half(x) * sin, as transformers writes it."""
+    require(x.rank >= 2)
+    half = g.pick(1, 4, 19)
+    x = steps.multiply(g, x, g.weight([x.shape[-1], 2 * half], 0.5))
+
+    def part(start: int) -> Value:
+        start = 1 if g.miss() else start
+        bounds = [start - g.pick(0, 2 * half), start + half, g.pick(-1, x.rank - 1)]
+        operands = [g.constant([bound]) for bound in bounds]
+        return g.add("Slice", g.same(x), *operands, shape=[*x.shape[:-1], half])
+
+    def table() -> Value:
+        return g.operand([*g.partner(x)[:-1], 1 if g.miss() else 2 * half])
+
+    turned = g.add("Concat", g.add("Neg", part(half)), part(0), shape=x.shape, axis=-1)
+    return g.binary("Add", g.binary("Mul", x, table()), g.binary("Mul", turned, table()))
+
+
+def n_bits_epilogue(g: Builder, x: Value) -> Value:
+    """MatMulNBits, whose 2-bit weights take another kernel, and what may be fused into it."""
+    require(x.rank >= 2 and least(x.shape[-1]) > 0)
+    k, n, bits = fixed(x.shape[-1]), g.pick(1, 8, 35), g.pick(2, 4, 8)
+    blocks = -(-k // 16)
+    codes = g.constant(g.numbers.integers(0, 256, [n, blocks, 2 * bits]), np.uint8)
+    scales = g.scale(g.numbers.uniform(-1, 1, [n, blocks]) / 2**bits)
+    sizes = {"K": k, "N": n, "bits": bits, "block_size": 16}
+    y = g.add("com.microsoft.MatMulNBits", x, codes, scales, shape=[*x.shape[:-1], n], **sizes)
+    for _ in range(g.pick(0, 1, 2)):
+        y = g.binary("Add", y, g.operand(g.pick([n], y.shape, g.partner(y))))
+    return g.add(g.pick("Relu", "Sigmoid", "Neg"), y)
 
 
 def projected_attention(g: Builder, x: Value) -> Value:

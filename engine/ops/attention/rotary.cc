@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/kernels/elementwise/rotate_halves.h"
 #include "engine/ops/reduction/reduction.h"
 
 namespace onnxd {
@@ -10,13 +11,14 @@ namespace {
 void RotateHead(const float* in, const RotaryTables& tables, int64_t position, float* out) {
   const float* cosines = tables.cosines + position * tables.pairs;
   const float* sines = tables.sines + position * tables.pairs;
-  const int64_t step = tables.interleaved ? 2 : 1;
-  const int64_t partner = tables.interleaved ? 1 : tables.pairs;
+  if (!tables.interleaved) {
+    return simd::RotateHalves(in, tables.pairs, {cosines, sines}, {cosines, sines}, out);
+  }
   for (int64_t i = 0; i < tables.pairs; ++i) {
-    const float real = in[i * step];
-    const float imaginary = in[i * step + partner];
-    out[i * step] = cosines[i] * real - sines[i] * imaginary;
-    out[i * step + partner] = sines[i] * real + cosines[i] * imaginary;
+    const float real = in[2 * i];
+    const float imaginary = in[2 * i + 1];
+    out[2 * i] = cosines[i] * real - sines[i] * imaginary;
+    out[2 * i + 1] = sines[i] * real + cosines[i] * imaginary;
   }
 }
 

@@ -1,8 +1,9 @@
-// Fuses the activations and normalizations that exporters decompose into elementary operators.
+// Fuses the activations, normalizations and rotary embeddings that exporters decompose.
 #include <algorithm>
 #include <cmath>
 #include <numbers>
 
+#include "engine/ops/attention/rotate_halves.h"
 #include "engine/ops/elementwise/elementwise.h"
 #include "engine/ops/normalization/layer_norm.h"
 #include "engine/rewrite/queries.h"
@@ -217,6 +218,51 @@ Rewrite FuseLogSoftmax() {
   };
 }
 
+// Whether a Slice takes the first (0) or second (1) half of the last axis, and all of the others.
+bool TakesHalf(const GraphEditor& graph, const Node& slice, int which) {
+  const ValueInfo& x = graph.info(slice.inputs[0]);
+  const ValueInfo& part = graph.info(slice.outputs[0]);
+  if (x.rank() == 0 || part.rank() != x.rank() || !IsKnown(part.dim(-1)) ||
+      x.dim(-1) != 2 * part.dim(-1)) {
+    return false;
+  }
+  const int64_t start = which * part.dim(-1);
+  const std::optional<Shape> starts = ListOf(graph, slice, "starts", 1);
+  const std::optional<Shape> axes = ListOf(graph, slice, "axes", 3);
+  return (starts == Shape{start} || starts == Shape{start - x.dim(-1)}) &&
+         (axes == Shape{-1} || axes == Shape{x.rank() - 1}) &&
+         (InputOf(slice, 4) == kNoValue || ListOf(graph, slice, "steps", 4) == Shape{1});
+}
+
+Rewrite FuseRotary() {
+  const Capture x("x", DType::kFloat32);
+  const Capture cosines("cosines");
+  const Capture sines("sines");
+  const Capture turned("turned");
+  const auto half = [&](int which) {
+    return Op("Slice", x).If([which](const GraphEditor& graph, ValueId value) {
+      return TakesHalf(graph, *graph.Producer(value), which);
+    });
+  };
+  const Pattern swapped = Op("Concat", Op("Neg", half(1)), half(0)).As(turned);
+  return {
+      .name = "fuse-rotary",
+      .pattern = Op("Add", Op("Mul", swapped, sines), Op("Mul", x, cosines)),
+      .replace =
+          [=](const Match& match, GraphPatch& patch) {
+            const Node& concat = *match.node(turned);
+            const auto* axis = FindAttribute<int64_t>(concat.attributes, "axis");
+            if (concat.inputs.size() != 2 || axis == nullptr ||
+                (*axis != -1 && *axis != match.info(x).rank() - 1) ||
+                !match.info(cosines).has_rank || !match.info(sines).has_rank) {
+              return kNoValue;
+            }
+            return patch.Add("RotateHalves", MakeRotateHalves(),
+                             {match[x], match[cosines], match[sines]});
+          },
+  };
+}
+
 // The next two rules split off an Add, which costs nothing once it is fused into the matmul before
 // it.
 
@@ -242,7 +288,8 @@ Rewrite SplitSkipLayerNorm() {
   const Capture x("x", DType::kFloat32);
   return {
       .name = "split-skip-layer-norm",
-      .pattern = Op("com.microsoft.SkipLayerNormalization", x),
+      .pattern = AnyOf({Op("com.microsoft.SkipLayerNormalization", x),
+                        Op("com.microsoft.SkipSimplifiedLayerNormalization", x)}),
       .replace =
           [x](const Match& match, GraphPatch& patch) {
             const Node& root = match.root();
@@ -252,11 +299,15 @@ Rewrite SplitSkipLayerNorm() {
               if (match.graph().UseCount(root.outputs[i]) > 0) return kNoValue;
             }
             ValueId sum = match[x];
-            if (InputOf(root, 4) != kNoValue) sum = patch.AddOnnx("Add", {sum, root.inputs[4]});
+            // The simplified form is an RMS normalization, and has no beta before its bias.
+            const bool centered = root.op_type == "SkipLayerNormalization";
+            const ValueId beta = centered ? InputOf(root, 3) : kNoValue;
+            const ValueId bias = InputOf(root, centered ? 4 : 3);
+            if (bias != kNoValue) sum = patch.AddOnnx("Add", {sum, bias});
             sum = patch.AddOnnx("Add", {sum, root.inputs[1]});
             if (root.outputs.size() > 3) patch.Replace(root.outputs[3], sum);
-            return AddLayerNorm({.epsilon = *epsilon}, {sum, root.inputs[2], InputOf(root, 3)},
-                                patch);
+            return AddLayerNorm({.epsilon = *epsilon, .centered = centered},
+                                {sum, root.inputs[2], beta}, patch);
           },
   };
 }
@@ -267,7 +318,7 @@ void RecognizeFunctions(Graph& graph, const OperatorRegistry& operators) {
   ApplyRewrites(
       graph, operators,
       {FuseGelu(), FuseGeluTanh(), FuseSilu(), FuseHardSwish(), FuseRmsNorm(), FuseCentering(),
-       FuseScaleAndBias(), FuseLogSoftmax(), SplitBiasGelu(), SplitSkipLayerNorm()});
+       FuseScaleAndBias(), FuseLogSoftmax(), FuseRotary(), SplitBiasGelu(), SplitSkipLayerNorm()});
 }
 
 }  // namespace onnxd

@@ -30,6 +30,7 @@ CONSTANTS = {
     "first": np.array(0),
     "last": np.array([-1]),
     "flat": np.array([-1, 8]),
+    **{f"at{index}": np.array([index]) for index in (0, 4, 8)},
 }
 X = {"x": normal(2, 5, 8) * 2}
 
@@ -64,6 +65,8 @@ GATED = [
 NORM = """mean = ReduceMean <axes = [{}]> (x) d = Sub(x, mean) s = Pow(d, two)
     v = ReduceMean <axes = [-1]> (s) e = Add(v, small) r = Sqrt(e) n = Div(d, r) m = Mul(n, row)
     y = Add(m, row2)"""
+ROTARY = """low = Slice(x, at0, at4, last) high = Slice(x, at4, at8, last) n = Neg({})
+    turned = Concat <axis = -1> (n, {}) a = Mul(x, row) b = Mul(turned, row2) y = Add(a, b)"""
 
 
 @pytest.mark.parametrize(
@@ -76,6 +79,7 @@ NORM = """mean = ReduceMean <axes = [{}]> (x) d = Sub(x, mean) s = Pow(d, two)
         ("s = HardSigmoid <alpha = 0.16666667> (x) y = Mul(x, s)", "HardSwish"),
         ("a = Add(x, three) b = Clip(a, zero, six) c = Mul(x, b) y = Div(c, six)", "HardSwish"),
         (NORM.format(2), "LayerNormalization"),
+        (ROTARY.format("high", "low"), "RotateHalves"),
         (
             """s = Mul(x, x) v = ReduceMean <axes = [-1]> (s) e = Add(v, small) r = Sqrt(e)
             i = Div(one, r) n = Mul(x, i) y = Mul(row, n)""",
@@ -94,6 +98,7 @@ def test_spelled_out_functions_become_one_node(body, fused):
         ("a = Mul(x, row) s = Sigmoid(a) y = Mul(x, s)", "Sigmoid"),
         ("s = HardSigmoid(x) y = Mul(x, s)", "HardSigmoid"),
         (NORM.format(1), "Sub"),
+        (ROTARY.format("low", "high"), "Concat"),
     ],
 )
 def test_near_misses_stay(body, kept):
@@ -126,6 +131,13 @@ def test_nodes_that_change_nothing_go():
 )
 def test_a_product_takes_in_what_follows(rest):
     assert steps(f"p = MatMul(x, w) {rest}") == ["MatMul"]
+
+
+def test_the_skip_of_an_rms_normalization_becomes_a_residual():
+    body = """p = MatMul(x, w)
+        y, mean, inverse, sum = com.microsoft.SkipSimplifiedLayerNormalization <epsilon = 0.01>
+            (x, p, row)"""
+    assert steps(body, outputs="y sum") == ["MatMul", "RMSNormalization"]
 
 
 def test_nothing_is_added_after_a_fused_activation():
