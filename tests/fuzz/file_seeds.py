@@ -1,9 +1,10 @@
-"""Seeds for the fuzzers whose input is one file: csv_fuzzer and image_fuzzer."""
+"""Seeds for the fuzzers whose input is one file: csv_fuzzer, image_fuzzer and audio_fuzzer."""
 
 import codecs
 from collections.abc import Iterator
 from typing import Any
 
+from tests.support import audio
 from tests.support.images import picture, save
 
 TABLES = [
@@ -44,3 +45,11 @@ def images() -> Iterator[bytes]:
     frames = {"save_all": True, "append_images": [picture(8, 8, seed=1)]}
     yield save(picture(8, 8), "WEBP", None, **frames)
     yield save(picture(8, 8), "PNG", None, **frames)
+
+
+def sounds() -> Iterator[bytes]:
+    for kind in audio.KINDS:
+        yield audio.save(audio.sound(0.05, 16000), 16000, kind)
+        yield audio.save(audio.sound(0.05, 8000, channels=2), 8000, kind)
+    # It fills several of the fuzzer's windows.
+    yield audio.save(0 * audio.sound(5, 1000), 1000, "flac")

@@ -18,6 +18,7 @@ SEEDS: dict[str, Callable[[], Iterator[bytes]]] = {
     "tokenizer": tokenizer_seeds.files_and_texts,
     "csv": file_seeds.tables,
     "image": file_seeds.images,
+    "audio": file_seeds.sounds,
 }
 SANITIZER_OPTIONS = {
     "ASAN_OPTIONS": "allocator_may_return_null=1:quarantine_size_mb=64:malloc_context_size=8",

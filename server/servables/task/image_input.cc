@@ -2,10 +2,10 @@
 
 #include <array>
 
-#include "absl/strings/escaping.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/processors/image/image_processor.h"
+#include "server/servables/task/base64_file.h"
 #include "server/servables/task/graph_inputs.h"
 
 namespace onnxd {
@@ -13,22 +13,6 @@ namespace {
 
 constexpr std::string_view kPreprocessorFile = "preprocessor_config.json";
 constexpr std::string_view kMaskInput = "pixel_mask";
-
-absl::Status DecodeBase64(TaskItem& item) {
-  std::string_view text = item.content;
-  if (text.starts_with("http://") || text.starts_with("https://")) {
-    return Invalid("it is a URL, and the server fetches none. Send the file itself");
-  }
-  if (text.starts_with("data:")) text.remove_prefix(text.find(',') + 1);
-  ASSIGN_OR_RETURN(const Reservation while_decoding, Reservation::Make(std::ssize(text)));
-  ASSIGN_OR_RETURN(item.decoded, Tensor::Allocate(DType::kString, {}));
-  std::string& file = *item.decoded.mutable_data<std::string>();
-  if (!absl::Base64Unescape(text, &file)) {
-    return Invalid("expected an image file in base64, but got %s", Quoted(text.substr(0, 40)));
-  }
-  item.content = file;
-  return item.decoded.ReserveCharacters();
-}
 
 class ImageInput final : public Preprocessor {
  public:
@@ -41,7 +25,10 @@ class ImageInput final : public Preprocessor {
 
   absl::Status Examine(TaskItem& item, const TaskOptions& options,
                        const RunControl&) const override {
-    if (options.base64_files) RETURN_IF_ERROR(DecodeBase64(item));
+    if (options.base64_files) {
+      ASSIGN_OR_RETURN(item.decoded, DecodeBase64File(item.content, "an image file"));
+      item.content = *item.decoded.data<std::string>();
+    }
     return processor_->Check(item.content, max_pixels_);
   }
 
