@@ -36,7 +36,7 @@ set(HEADER_SET onnx_headers)
 onnxd_layer(import onnxd_runtime)
 target_link_libraries(onnxd_import PRIVATE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf)
 
-file(GLOB face CONFIGURE_DEPENDS *.cc *.h)
+file(GLOB face CONFIGURE_DEPENDS *.cc *.h generation/*.cc generation/*.h)
 add_library(onnxd_engine STATIC ${face})
 set_target_properties(onnxd_engine PROPERTIES LINKER_LANGUAGE CXX)
 target_link_libraries(onnxd_engine PUBLIC onnxd_import)

@@ -66,6 +66,9 @@ struct DecoderInfo {
   int64_t cache_bytes_per_token = 0;
   // The arithmetic for one token of a prompt, by which to size chunks.
   double flops_per_token = 0;
+  // Empty if the cache grows in place, and the sequences of a step share its matmuls. Otherwise
+  // each sequence runs alone and copies its cache, and this names what in the graph makes it so.
+  std::string obstacle;
 };
 
 // Immutable and thread-safe.

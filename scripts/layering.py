@@ -19,6 +19,7 @@ LAYERS = [
     ["server/metrics"],
     ["server/common"],
     ["server"],
+    ["engine/generation"],
     ["engine"],
     ["engine/import"],
     ["engine/runtime"],

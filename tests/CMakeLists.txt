@@ -54,6 +54,6 @@ add_subdirectory(fuzz)
 include(support/image_binding.cmake)
 
 # The engine for the tests that are written in Python.
-add_library(onnxd_test_engine MODULE support/engine_binding.cc)
+add_library(onnxd_test_engine MODULE support/engine_binding.cc support/decoder_binding.cc)
 target_link_libraries(onnxd_test_engine PRIVATE onnxd_engine)
 target_link_options(onnxd_test_engine PRIVATE LINKER:--no-undefined)
