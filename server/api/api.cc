@@ -113,16 +113,17 @@ class ServingApi final : public Api {
     return PrometheusText(server);
   }
 
-  void Infer(InferRequest request, InferCallback done) override {
+  void Infer(InferRequest request, InferCallback done, std::shared_ptr<PieceSink> pieces) override {
     absl::StatusOr<ModelVersionPtr> model = Find(request.model_name, request.model_version);
     if (!MayAppear(model.status())) {
-      Route(std::move(model), std::move(request), std::move(done));
+      Route(std::move(model), std::move(request), std::move(done), std::move(pieces));
       return;
     }
     std::string name = request.model_name;
-    LoadIfChanged(std::move(name), [this, request = std::move(request),
-                                    done = std::move(done)](const absl::Status& status) {
-      Route(status.ok() ? Find(request.model_name, request.model_version) : status, request, done);
+    LoadIfChanged(std::move(name), [this, request = std::move(request), done = std::move(done),
+                                    pieces = std::move(pieces)](const absl::Status& status) {
+      Route(status.ok() ? Find(request.model_name, request.model_version) : status, request, done,
+            pieces);
     });
   }
 
@@ -150,11 +151,11 @@ class ServingApi final : public Api {
     return models;
   }
 
-  absl::StatusOr<ModelVersionPtr> FindForTask(std::string_view name,
-                                              const TaskNeed& need) override {
+  absl::StatusOr<ModelVersionPtr> FindForTask(std::string_view name, const TaskNeed& need,
+                                              std::string_view version) override {
     absl::StatusOr<ModelVersionPtr> model =
         name.empty() && !started_ ? absl::UnavailableError("the server is starting")
-                                  : ChooseModel(*this, name, options_.default_model, need);
+                                  : ChooseModel(*this, name, version, options_.default_model, need);
     if (!model.ok()) CountUnrouted(model.status());
     return model;
   }
@@ -248,13 +249,14 @@ class ServingApi final : public Api {
     ++counts_.unrouted[static_cast<int>(onnxd::OutcomeOf(status))];
   }
 
-  void Route(absl::StatusOr<ModelVersionPtr> found, InferRequest request, InferCallback done) {
+  void Route(absl::StatusOr<ModelVersionPtr> found, InferRequest request, InferCallback done,
+             std::shared_ptr<PieceSink> pieces) {
     if (!found.ok()) {
       CountUnrouted(found.status());
       done(found.status());
       return;
     }
-    SubmitRequest(*found, std::move(request), std::move(done));
+    SubmitRequest(*found, std::move(request), std::move(done), std::move(pieces));
   }
 
   const ApiOptions options_;

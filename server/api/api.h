@@ -80,7 +80,9 @@ class Api {
   // Privilege::kInference. The calls below never wait for a load.
 
   // Calls `done` once: on another thread or, for a refusal or a very short run, before it returns.
-  virtual void Infer(InferRequest request, InferCallback done) = 0;
+  // `pieces` is as for SubmitRequest.
+  virtual void Infer(InferRequest request, InferCallback done,
+                     std::shared_ptr<PieceSink> pieces = nullptr) = 0;
   // Call this before any method below that names a model. It calls `then` at once, unless the store
   // has a version that is not loaded yet (as just after an upload to another replica). In that case
   // `then` runs on another thread, once the version has loaded or about 250 ms have passed. `then`
@@ -93,8 +95,8 @@ class Api {
   virtual std::vector<ModelVersionPtr> ActiveModels() const = 0;
   // The model that should answer a task route; see ChooseModel. A failure counts as a request that
   // reached no model. Give the request to SubmitRequest.
-  virtual absl::StatusOr<ModelVersionPtr> FindForTask(std::string_view name,
-                                                      const TaskNeed& need) = 0;
+  virtual absl::StatusOr<ModelVersionPtr> FindForTask(std::string_view name, const TaskNeed& need,
+                                                      std::string_view version = "") = 0;
   // False for a stored version that is not loaded, and NOT_FOUND for an unknown one.
   virtual absl::StatusOr<bool> ModelReady(std::string_view name, std::string_view version) = 0;
   virtual void ServerMetadata(inference::ServerMetadataResponse& out) const = 0;

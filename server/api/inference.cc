@@ -10,8 +10,13 @@ namespace {
 // Holds the version until the reply has been handed on, so that a swap fails no request.
 class CountingSink final : public ReplySink {
  public:
-  CountingSink(ModelVersionPtr model, InferCallback done)
-      : model_(std::move(model)), done_(std::move(done)) {}
+  CountingSink(ModelVersionPtr model, InferCallback done, std::shared_ptr<PieceSink> pieces)
+      : model_(std::move(model)), done_(std::move(done)), pieces_(std::move(pieces)) {}
+
+  void Send(InferResult piece) override {
+    if (pieces_ != nullptr) pieces_->Send({model_, std::move(piece.outputs), piece.usage});
+  }
+  bool Congested() const override { return pieces_ != nullptr && pieces_->Congested(); }
 
   void Finish(absl::StatusOr<InferResult> result) override {
     const std::chrono::nanoseconds total = RunControl::Clock::now() - admitted_;
@@ -31,13 +36,26 @@ class CountingSink final : public ReplySink {
  private:
   ModelVersionPtr model_;
   InferCallback done_;
+  const std::shared_ptr<PieceSink> pieces_;
   const RunControl::Clock::time_point admitted_ = RunControl::Clock::now();
 };
 
+bool Generates(const ModelVersion& model) {
+  const TaskInfo* task = model.servable->task();
+  return task != nullptr &&
+         (task->kind == TaskKind::kGeneration || task->kind == TaskKind::kTranscription);
+}
+
 }  // namespace
 
-void SubmitRequest(const ModelVersionPtr& model, InferRequest request, InferCallback done) {
-  auto sink = std::make_unique<CountingSink>(model, std::move(done));
+void SubmitRequest(const ModelVersionPtr& model, InferRequest request, InferCallback done,
+                   std::shared_ptr<PieceSink> pieces) {
+  const bool generates = Generates(*model);
+  bool& streams = request.task.generation.stream;
+  streams = streams && generates && pieces != nullptr;
+  if (streams) pieces->Begin();
+  auto sink =
+      std::make_unique<CountingSink>(model, std::move(done), streams ? std::move(pieces) : nullptr);
   if (!request.malformed.ok()) return sink->Finish(request.malformed);
   model->servable->Submit(std::move(request), std::move(sink));
 }

@@ -38,9 +38,10 @@ std::string TaskOf(const ModelVersion& model) {
 }  // namespace
 
 absl::StatusOr<ModelVersionPtr> ChooseModel(Api& api, std::string_view name,
+                                            std::string_view version,
                                             std::string_view default_model, const TaskNeed& need) {
   if (!name.empty() || !default_model.empty()) {
-    absl::StatusOr<ModelVersionPtr> model = api.Find(name.empty() ? default_model : name, "");
+    absl::StatusOr<ModelVersionPtr> model = api.Find(name.empty() ? default_model : name, version);
     if (model.ok() ? Fits(**model, need) : !absl::IsNotFound(model.status())) return model;
     // Another model's embeddings must not stand in for those of a default model that is missing.
     if (!model.ok()) {

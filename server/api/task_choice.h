@@ -19,8 +19,9 @@ struct TaskNeed {
 
 // The model called `name`. With no name it is `default_model` if that fits, or else the only model
 // that does. An unknown name is NOT_FOUND, and a model with another task INVALID_ARGUMENT. The
-// message lists the models that fit.
+// message lists the models that fit. An empty `version` is the active one.
 absl::StatusOr<ModelVersionPtr> ChooseModel(Api& api, std::string_view name,
+                                            std::string_view version,
                                             std::string_view default_model, const TaskNeed& need);
 
 }  // namespace onnxd

@@ -58,6 +58,52 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(
   return grpc::SslCredentials(tls);
 }
 
+absl::StatusOr<inference::ModelInferRequest> Encode(const InferRequest& wanted) {
+  inference::ModelInferRequest request;
+  request.set_model_name(wanted.model_name);
+  request.set_model_version(wanted.model_version);
+  for (const auto& [name, value] : wanted.inputs) {
+    const Tensor& tensor = value.tensor();
+    if (DatatypeName(tensor.dtype()).empty()) {
+      return Invalid("input %s: the protocol cannot carry %v", Quoted(name), value.dtype());
+    }
+    auto& input = *request.add_inputs();
+    input.set_name(name);
+    input.set_datatype(DatatypeName(tensor.dtype()));
+    input.mutable_shape()->Add(tensor.shape().begin(), tensor.shape().end());
+    AppendRaw(tensor, *request.add_raw_input_contents());
+  }
+  for (const auto& [name, classification, in_graph_shape] : wanted.outputs) {
+    auto& output = *request.add_outputs();
+    output.set_name(name);
+    if (classification == 0) continue;
+    (*output.mutable_parameters())["classification"].set_int64_param(classification);
+  }
+  if (const std::optional<int64_t> max_tokens = wanted.task.generation.max_tokens) {
+    (*request.mutable_parameters())["max_tokens"].set_int64_param(*max_tokens);
+  }
+  return request;
+}
+
+absl::StatusOr<Client::Answer> Decode(const inference::ModelInferResponse& response) {
+  if (response.raw_output_contents_size() != response.outputs_size()) {
+    return absl::InternalError("the server did not answer with raw tensors");
+  }
+  Client::Answer answer{.version = response.model_version()};
+  for (int i = 0; i < response.outputs_size(); ++i) {
+    const auto& output = response.outputs(i);
+    ASSIGN_OR_RETURN(const DType dtype, ParseDatatype(output.datatype()));
+    ASSIGN_OR_RETURN(const Tensor borrowed,
+                     TensorFromRaw(dtype, output.shape(), response.raw_output_contents(i)));
+    ASSIGN_OR_RETURN(Tensor tensor, borrowed.Owned());
+    answer.outputs.push_back({output.name(), std::move(tensor)});
+    const auto labels = output.parameters().find(kClassLabelsParameter);
+    answer.class_labels.push_back(
+        labels == output.parameters().end() ? "" : labels->second.string_param());
+  }
+  return answer;
+}
+
 class GrpcClient final : public Client {
  public:
   GrpcClient(ClientOptions options, std::string token,
@@ -132,44 +178,29 @@ class GrpcClient final : public Client {
   }
 
   absl::StatusOr<Answer> Infer(const InferRequest& wanted) override {
-    inference::ModelInferRequest request;
-    request.set_model_name(wanted.model_name);
-    request.set_model_version(wanted.model_version);
-    for (const auto& [name, value] : wanted.inputs) {
-      const Tensor& tensor = value.tensor();
-      if (DatatypeName(tensor.dtype()).empty()) {
-        return Invalid("input %s: the protocol cannot carry %v", Quoted(name), value.dtype());
-      }
-      auto& input = *request.add_inputs();
-      input.set_name(name);
-      input.set_datatype(DatatypeName(tensor.dtype()));
-      input.mutable_shape()->Add(tensor.shape().begin(), tensor.shape().end());
-      AppendRaw(tensor, *request.add_raw_input_contents());
-    }
-    for (const auto& [name, classification, in_graph_shape] : wanted.outputs) {
-      auto& output = *request.add_outputs();
-      output.set_name(name);
-      if (classification == 0) continue;
-      (*output.mutable_parameters())["classification"].set_int64_param(classification);
-    }
+    ASSIGN_OR_RETURN(const inference::ModelInferRequest request, Encode(wanted));
     inference::ModelInferResponse response;
     RETURN_IF_ERROR(FromGrpc(inference_->ModelInfer(NewContext().get(), request, &response)));
-    if (response.raw_output_contents_size() != response.outputs_size()) {
-      return absl::InternalError("the server did not answer with raw tensors");
+    return Decode(response);
+  }
+
+  absl::Status InferInPieces(const InferRequest& wanted,
+                             absl::FunctionRef<void(const Answer&)> take) override {
+    ASSIGN_OR_RETURN(inference::ModelInferRequest request, Encode(wanted));
+    (*request.mutable_parameters())["stream"].set_bool_param(true);
+    const auto context = NewContext();
+    // An error then ends the call with its status code.
+    context->AddMetadata("triton_grpc_error", "true");
+    const auto call = inference_->ModelStreamInfer(context.get());
+    call->WriteLast(request, {});
+    absl::Status decoded;
+    for (inference::ModelStreamInferResponse message; decoded.ok() && call->Read(&message);) {
+      const absl::StatusOr<Answer> piece = Decode(message.infer_response());
+      decoded = piece.status();
+      decoded.ok() ? take(*piece) : context->TryCancel();
     }
-    Answer answer{.version = response.model_version()};
-    for (int i = 0; i < response.outputs_size(); ++i) {
-      const auto& output = response.outputs(i);
-      ASSIGN_OR_RETURN(const DType dtype, ParseDatatype(output.datatype()));
-      ASSIGN_OR_RETURN(const Tensor borrowed,
-                       TensorFromRaw(dtype, output.shape(), response.raw_output_contents(i)));
-      ASSIGN_OR_RETURN(Tensor tensor, borrowed.Owned());
-      answer.outputs.push_back({output.name(), std::move(tensor)});
-      const auto labels = output.parameters().find(kClassLabelsParameter);
-      answer.class_labels.push_back(
-          labels == output.parameters().end() ? "" : labels->second.string_param());
-    }
-    return answer;
+    decoded.Update(FromGrpc(call->Finish()));
+    return decoded;
   }
 
  private:

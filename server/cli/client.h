@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "server/api/access.h"
 #include "server/api/inference.h"
@@ -64,8 +65,11 @@ class Client {
     // For each output, as InferOutput::class_labels.
     std::vector<std::string> class_labels;
   };
-  // Uses the request's model, version, inputs and outputs.
+  // Uses the request's model, version, inputs, outputs and max_tokens.
   virtual absl::StatusOr<Answer> Infer(const InferRequest& request) = 0;
+  // Like Infer, but asks for a stream, and calls `take` with each piece.
+  virtual absl::Status InferInPieces(const InferRequest& request,
+                                     absl::FunctionRef<void(const Answer&)> take) = 0;
 };
 
 }  // namespace onnxd

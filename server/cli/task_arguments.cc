@@ -29,7 +29,9 @@ bool IsTensorArgument(std::string_view argument, std::span<const ValueSpec> spec
   const auto is_its_name = [&](const ValueSpec& spec) {
     return spec.dtype != DType::kString && argument.starts_with(spec.name + "=");
   };
-  if (argument.starts_with("text=") || argument.starts_with("query=")) return false;
+  for (const std::string_view input : {kTextInput, kQueryInput, kPromptInput}) {
+    if (argument.starts_with(absl::StrCat(input, "="))) return false;
+  }
   if (NamesFile(argument, {".jpg", ".jpeg", ".png", ".webp"})) return false;
   return RE2::FullMatch(argument, *numbers) || std::ranges::any_of(specs, is_its_name) ||
          NamesFile(argument, {".npy", ".npz", ".pb", ".json"});
@@ -38,9 +40,9 @@ bool IsTensorArgument(std::string_view argument, std::span<const ValueSpec> spec
 absl::StatusOr<std::string> ReadContent(std::string_view input, std::string_view argument,
                                         bool is_named) {
   constexpr int64_t kMaxFileBytes = 1 << 30;
-  if (input == kImageInput) {
+  if (input == kImageInput || input == kAudioInput) {
     if (!IsFile(argument)) {
-      return Invalid("the model takes image files, and there is no file %s", Quoted(argument));
+      return Invalid("the model takes %s files, and there is no file %s", input, Quoted(argument));
     }
     return ReadFile(argument, kMaxFileBytes);
   }
@@ -48,7 +50,8 @@ absl::StatusOr<std::string> ReadContent(std::string_view input, std::string_view
     ASSIGN_OR_RETURN(const std::string text, ReadFile(argument, kMaxFileBytes));
     return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
   }
-  const bool is_path = NamesFile(argument, {".txt", ".jpg", ".jpeg", ".png", ".webp"}) ||
+  const bool is_path = NamesFile(argument, {".txt", ".jpg", ".jpeg", ".png", ".webp", ".wav",
+                                            ".flac", ".ogg", ".mp3"}) ||
                        (IsFile(argument) && Path(argument).has_extension()) ||
                        (IsFolder(argument) && absl::StrContains(argument, '/'));
   if (!is_path || is_named) return std::string(argument);
@@ -82,13 +85,15 @@ absl::StatusOr<std::vector<std::string>> TaskInputsFor(Client& client, const std
 
 absl::StatusOr<std::vector<NamedValue>> ReadTaskArguments(std::span<const std::string> arguments,
                                                           std::span<const std::string> inputs) {
-  const bool takes_images = inputs[0] == kImageInput;
-  if (arguments.empty()) return Invalid("give %s", takes_images ? "an image file" : "a text");
+  const bool takes_files = inputs[0] == kImageInput || inputs[0] == kAudioInput;
+  if (arguments.empty()) {
+    return takes_files ? Invalid("give an %s file", inputs[0]) : Invalid("give a text");
+  }
   const bool names_query = std::ranges::any_of(
       arguments, [](std::string_view argument) { return argument.starts_with("query="); });
   std::map<std::string, std::vector<std::string>> contents;
   for (std::string_view argument : arguments) {
-    std::string_view input = takes_images ? kImageInput : kTextInput;
+    std::string_view input = takes_files ? std::string_view(inputs[0]) : kTextInput;
     if (inputs[0] == kQueryInput && contents.empty() && !names_query) input = kQueryInput;
     const auto named = std::ranges::find_if(inputs, [&](const std::string& each) {
       return absl::ConsumePrefix(&argument, each + "=");

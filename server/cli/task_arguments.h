@@ -1,4 +1,4 @@
-// The texts and images that `onnxd infer` sends to a model's task.
+// The texts, images and audio that `onnxd infer` sends to a model's task.
 #pragma once
 
 #include <span>
@@ -17,7 +17,8 @@ absl::StatusOr<std::vector<std::string>> TaskInputsFor(Client& client, const std
                                                        std::span<const std::string> arguments,
                                                        std::span<const ValueSpec> specs);
 
-// Each argument is a text, a .txt file or an image file, with an optional "INPUT=" in front.
+// Each argument is a text, a .txt file, or an image or audio file, with an optional "INPUT=" in
+// front.
 absl::StatusOr<std::vector<NamedValue>> ReadTaskArguments(std::span<const std::string> arguments,
                                                           std::span<const std::string> inputs);
 

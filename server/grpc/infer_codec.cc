@@ -201,8 +201,8 @@ int64_t TypedFieldBytes(const InferResponse& response) {
   return bytes;
 }
 
-void MarkFinal(ModelInferResponse& message) {
-  (*message.mutable_parameters())["triton_final_response"].set_bool_param(true);
+void MarkFinal(ModelInferResponse& message, bool is_final) {
+  (*message.mutable_parameters())["triton_final_response"].set_bool_param(is_final);
 }
 
 }  // namespace
@@ -215,7 +215,7 @@ InferRequest DecodeRequest(const ModelInferRequest& message) {
 }
 
 absl::StatusOr<grpc::ByteBuffer> EncodeResponse(const ModelInferRequest& request,
-                                                const InferResponse& response, bool in_stream,
+                                                const InferResponse& response, ReplyRole role,
                                                 bool always_raw) {
   const bool raw = always_raw || AnswersRaw(request, response);
   ASSIGN_OR_RETURN(const Reservation memory,
@@ -224,7 +224,8 @@ absl::StatusOr<grpc::ByteBuffer> EncodeResponse(const ModelInferRequest& request
   message.set_model_name(response.model->name);
   message.set_model_version(absl::StrCat(response.model->version));
   message.set_id(request.id());
-  if (in_stream) MarkFinal(message);
+  const bool in_stream = role != ReplyRole::kUnary;
+  if (in_stream) MarkFinal(message, role == ReplyRole::kFinal);
   for (const InferOutput& output : response.outputs) {
     const Tensor& tensor = output.tensor;
     ModelInferResponse::InferOutputTensor& described = *message.add_outputs();
@@ -253,12 +254,17 @@ absl::StatusOr<grpc::ByteBuffer> EncodeResponse(const ModelInferRequest& request
                                  : 0);
 }
 
+bool WantsEmptyFinalResponse(const ModelInferRequest& request) {
+  const auto found = request.parameters().find("triton_enable_empty_final_response");
+  return found != request.parameters().end() && found->second.bool_param();
+}
+
 absl::StatusOr<grpc::ByteBuffer> EncodeStreamError(const ModelInferRequest& request,
                                                    const absl::Status& error) {
   inference::ModelStreamInferResponse message;
   message.set_error_message(Printable(error.message()));
   message.mutable_infer_response()->set_id(request.id());
-  MarkFinal(*message.mutable_infer_response());
+  MarkFinal(*message.mutable_infer_response(), true);
   return Serialize(message);
 }
 

@@ -3,6 +3,8 @@
 
 #include <grpcpp/support/byte_buffer.h>
 
+#include <cstdint>
+
 #include "absl/status/statusor.h"
 #include "server/api/inference.h"
 
@@ -15,12 +17,21 @@ namespace onnxd {
 // The result borrows from `message`. Decoding errors are stored in InferRequest::malformed.
 InferRequest DecodeRequest(const inference::ModelInferRequest& message);
 
-// Encodes a ModelInferResponse, wrapped in a ModelStreamInferResponse if `in_stream` is set. The
-// bytes share the elements of large outputs, and count against the memory budget until they are
-// freed. A typed request gets a typed reply, unless `always_raw`.
+enum class ReplyRole : uint8_t {
+  kUnary,
+  // These are wrapped in a ModelStreamInferResponse, and differ in triton_final_response.
+  kPiece,
+  kFinal,
+};
+
+// Encodes a ModelInferResponse. The bytes share the elements of large outputs, and count against
+// the memory budget until they are freed. A typed request gets a typed reply, unless `always_raw`.
 absl::StatusOr<grpc::ByteBuffer> EncodeResponse(const inference::ModelInferRequest& request,
-                                                const InferResponse& response, bool in_stream,
+                                                const InferResponse& response, ReplyRole role,
                                                 bool always_raw);
+
+// Whether a reply in pieces should end with a message that has no outputs.
+bool WantsEmptyFinalResponse(const inference::ModelInferRequest& request);
 
 absl::StatusOr<grpc::ByteBuffer> EncodeStreamError(const inference::ModelInferRequest& request,
                                                    const absl::Status& error);

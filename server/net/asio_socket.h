@@ -37,7 +37,8 @@ class AsioSocket final : public Socket {
         on_destroyed_(std::move(on_destroyed)),
         strand_(socket.get_executor()),
         socket_(std::move(socket)),
-        timer_(strand_) {
+        timer_(strand_),
+        watch_timer_(strand_) {
     ErrorCode ignored;
     std::ignore = socket_.set_option(Tcp::no_delay(true), ignored);
     const Tcp::endpoint peer = Unmapped(socket_.remote_endpoint(ignored));
@@ -97,14 +98,21 @@ class AsioSocket final : public Socket {
         sendmsg(socket_.native_handle(), &message, MSG_DONTWAIT | MSG_NOSIGNAL), 0);
   }
 
-  void WatchForHangUp(absl::AnyInvocable<void(bool)> done) override {
+  void WatchForHangUp(Clock::duration delay, absl::AnyInvocable<void(bool)> done) override {
+    if (delay > Clock::duration::zero()) {
+      watch_timer_.expires_after(delay);
+      watch_timer_.async_wait([this, done = std::move(done)](ErrorCode) mutable {
+        WatchForHangUp({}, std::move(done));
+      });
+      return;
+    }
     socket_.async_wait(TcpSocket::wait_read,
                        [this, done = std::move(done)](ErrorCode error) mutable {
                          if (error || !socket_.is_open()) return done(false);
                          pollfd state{.fd = socket_.native_handle(), .events = POLLRDHUP | POLLIN};
                          // No pending event means that a Read has consumed the bytes, so keep
                          // watching.
-                         if (poll(&state, 1, 0) == 0) return WatchForHangUp(std::move(done));
+                         if (poll(&state, 1, 0) == 0) return WatchForHangUp({}, std::move(done));
                          done(state.revents != POLLIN);
                        });
   }
@@ -127,6 +135,7 @@ class AsioSocket final : public Socket {
     ErrorCode ignored;
     std::ignore = socket_.close(ignored);
     timer_.cancel();
+    watch_timer_.cancel();
   }
 
   bool is_open() const override { return socket_.is_open(); }
@@ -161,6 +170,7 @@ class AsioSocket final : public Socket {
   TcpSocket socket_;
   std::optional<asio::ssl::stream<TcpSocket&>> tls_;
   Timer timer_;
+  Timer watch_timer_;
   std::string peer_;
   Address peer_address_;
   Address local_address_;

@@ -52,8 +52,8 @@ class Socket {
   virtual size_t TryWrite(std::span<const std::string_view> pieces) = 0;
 
   // Calls `done(true)` if the peer hangs up, or `done(false)` if it sends bytes or Close is called.
-  // It reads nothing.
-  virtual void WatchForHangUp(absl::AnyInvocable<void(bool)> done) = 0;
+  // It reads nothing, so to watch on past unread bytes, call it again with a `delay`.
+  virtual void WatchForHangUp(Clock::duration delay, absl::AnyInvocable<void(bool)> done) = 0;
   // Runs `task` at `time`, unless the timer is set again or the socket is closed first.
   virtual void SetTimer(Clock::time_point time, Task task) = 0;
 

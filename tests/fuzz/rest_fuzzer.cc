@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_split.h"
 #include "server/http/routes/routes.h"
+#include "server/http/transport/body_stream.h"
 #include "server/http/transport/request_parser.h"
 #include "tests/fuzz/fuzzed_api.h"
 #include "tests/fuzz/fuzzer.h"
@@ -21,7 +22,11 @@ HttpResponse AwaitAnswer(Exchange& exchange) {
                                          promise.set_value(std::move(*given));
                                          delete given;
                                        });
-  exchange.Finish([answer = std::move(answer)](HttpResponse given) { *answer = std::move(given); });
+  exchange.Finish([answer = std::move(answer)](HttpResponse given) {
+    // Nothing reads a stream here, so it would pause for good.
+    if (given.stream != nullptr) given.stream->Close();
+    *answer = std::move(given);
+  });
   return future.get();
 }
 

@@ -8,6 +8,7 @@
 #include "server/cli/client.h"
 #include "server/cli/commands/commands.h"
 #include "server/cli/formats/value_files.h"
+#include "server/cli/generate.h"
 #include "server/cli/output.h"
 #include "server/cli/task_arguments.h"
 #include "server/http/routes/infer_json.h"
@@ -21,6 +22,7 @@ struct Settings {
   std::string version;
   std::vector<std::string> outputs;
   int64_t top = 0;
+  int64_t max_tokens = 0;
   std::string input_dir;
   std::string output_dir;
   bool json = false;
@@ -94,6 +96,14 @@ absl::StatusOr<InferRequest> MakeTaskRequest(const Settings& s,
                                              std::span<const std::string> task_inputs) {
   InferRequest request{.model_name = s.name, .model_version = s.version};
   ASSIGN_OR_RETURN(request.inputs, ReadTaskArguments(s.inputs, task_inputs));
+  if (AnswersWithText(task_inputs)) {
+    if (s.inputs.size() > 1) {
+      return Invalid("the model takes one input, but got %d. Put a text in quotes",
+                     s.inputs.size());
+    }
+    RETURN_IF_ERROR(AskAsChat(task_inputs, request));
+    if (s.max_tokens != 0) request.task.generation.max_tokens = s.max_tokens;
+  }
   for (const std::string& output : s.outputs) request.outputs.push_back({output, s.top});
   if (s.top > 0 && s.outputs.empty())
     request.outputs.push_back({std::string(kScoresOutput), s.top});
@@ -164,6 +174,10 @@ int Infer(const Settings& s) {
   const absl::StatusOr<InferRequest> request =
       task_inputs->empty() ? MakeRequest(s, *specs) : MakeTaskRequest(s, *task_inputs);
   if (!request.ok()) return Fail(request.status(), kExitUsage, s.json);
+  if (AnswersWithText(*task_inputs) && !s.json && s.outputs.empty() && s.output_dir.empty()) {
+    const absl::Status status = PrintGeneratedText(**client, *request);
+    return status.ok() ? 0 : FailCall(status, s.json);
+  }
   const absl::StatusOr<Client::Answer> answer = (*client)->Infer(*request);
   if (!answer.ok()) return FailCall(answer.status(), s.json);
   const absl::Status printed = PrintAnswer(s, *answer);
@@ -179,12 +193,15 @@ Command InferCommand() {
           .details =
               R"(An INPUT is a .npy, .pb or .json file, or JSON values. Inputs come in the model's
 order, or as NAME=INPUT. JSON values may leave out the batch axis, or be flat.
-For a model with a task, an INPUT is a text, a .txt file or an image file. A reranker's
-first text is the query.
+For a model with a task, an INPUT is a text, a .txt file, or an image or audio file.
+A reranker's first text is the query. A generator's answer is printed as it comes. If it
+has a chat template, the text is a question; text_input=TEXT is continued as it is.
 Exit codes: 0 answered, 1 refused, 2 wrong usage, 3 the server failed.
 
 Examples:
   onnxd infer all-MiniLM-L6-v2 "a sentence" "and another"
+  onnxd infer smollm2 "Why is the sky blue?"
+  onnxd infer whisper-tiny speech.wav
   onnxd infer resnet-50 photo.jpg --top 5
   onnxd infer digits config/demo/seven.npy
   onnxd infer iris '[5.1, 3.5, 1.4, 0.2]'
@@ -196,6 +213,7 @@ Examples:
                {"--version", &s->version, "This version, not the active one", "N"},
                {"--output", &s->outputs, "Only this output; may be repeated", "NAME"},
                {"--top", &s->top, "Give the K highest classes of each --output", "K"},
+               {"--max-tokens", &s->max_tokens, "Generate at most this many tokens", "N"},
                {"--input-dir", &s->input_dir, "Read input_N.pb or input_N.npy from here", "DIR"},
                {"--output-dir", &s->output_dir, "Also write output_N.npy here", "DIR"},
                JsonFlag(s->json)},

@@ -77,6 +77,11 @@ constexpr Route kRoutes[] = {
     // The metrics port has only the routes above.
     {"POST", "/v2/models/{name}/infer", kInference, rest::Infer},
     {"POST", "/v2/models/{name}/versions/{version}/infer", kInference, rest::Infer},
+    {"POST", "/v2/models/{name}/generate", kInference, rest::TritonGenerate},
+    {"POST", "/v2/models/{name}/versions/{version}/generate", kInference, rest::TritonGenerate},
+    {"POST", "/v2/models/{name}/generate_stream", kInference, rest::TritonGenerateStream},
+    {"POST", "/v2/models/{name}/versions/{version}/generate_stream", kInference,
+     rest::TritonGenerateStream},
     {"GET", "/v2", kInference, Inline<rest::ServerMetadata>},
     {"GET", "/v2/models/stats", kInference, Inline<rest::ModelStatistics>},
     {"GET", "/v2/models/{name}", kInference, AboutModel<rest::ModelMetadata>},
@@ -123,6 +128,8 @@ struct TaskRoute {
 constexpr TaskRoute kTaskRoutes[] = {
     {"GET", "/v1/models", AboutModel<rest::ListModels>, ErrorForm::kOpenAi},
     {"POST", "/v1/embeddings", rest::OpenAiEmbeddings, ErrorForm::kOpenAi},
+    {"POST", "/v1/chat/completions", rest::OpenAiChat, ErrorForm::kOpenAi},
+    {"POST", "/v1/completions", rest::OpenAiCompletions, ErrorForm::kOpenAi},
     {"POST", "/v1/rerank", rest::CohereRerank, ErrorForm::kPlain},
     {"POST", "/v2/rerank", rest::CohereRerank, ErrorForm::kPlain},
     {"POST", "/embed", rest::TeiEmbed, ErrorForm::kTei},

@@ -83,7 +83,13 @@ absl::StatusOr<ReplyWriter> Decode(const TaskCall& call, InferRequest& request) 
 }  // namespace
 
 void HubInference(Call& call, const Respond& respond) {
-  ServeTask(call, respond, kAnyTask, Decode, /*takes_files=*/true);
+  const auto decode = [](const TaskCall& task_call,
+                         InferRequest& request) -> absl::StatusOr<TaskReply> {
+    if (task_call.task.kind == kGeneration && task_call.file.empty())
+      return DecodeHubGeneration(task_call, request);
+    return Decode(task_call, request);
+  };
+  ServeTask(call, respond, kAnyTask, decode, /*takes_files=*/true);
 }
 
 }  // namespace onnxd::rest

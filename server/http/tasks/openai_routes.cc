@@ -1,6 +1,4 @@
 // OpenAI's /v1/models and /v1/embeddings.
-#include <limits>
-
 #include "absl/strings/escaping.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
@@ -26,15 +24,7 @@ absl::Status AddTokenIds(const JsonValue& input, InferRequest& request) {
   const bool is_batch = Items(input)[0].As<JsonValue::Array>() != nullptr;
   std::vector<std::string> packed;
   for (const JsonValue& list : is_batch ? Items(input) : std::span(&input, 1)) {
-    std::string& bytes = packed.emplace_back();
-    for (const JsonValue& item : Items(list)) {
-      const int64_t* id = item.As<int64_t>();
-      if (id == nullptr || *id < 0 || *id > std::numeric_limits<int32_t>::max()) {
-        return Invalid("\"input\" mixes token ids with other values");
-      }
-      const auto narrow = static_cast<int32_t>(*id);
-      bytes.append(reinterpret_cast<const char*>(&narrow), sizeof(narrow));
-    }
+    ASSIGN_OR_RETURN(packed.emplace_back(), PackTokenIds(list, "input"));
   }
   request.task.texts_are_ids = true;
   return AddInput(kTextInput, Texts(packed.begin(), packed.end()), request);

@@ -51,16 +51,26 @@ bool IsSlowReply(const Call& call, const InferResponse& result) {
 }
 
 void Submit(Call& call, const Respond& respond, const ModelVersionPtr& model,
-            std::shared_ptr<const ParsedBody> parsed, TaskDecoder decode) {
+            std::shared_ptr<const ParsedBody> parsed, const TaskDecoder& decode) {
   InferRequest request{.control = {.cancelled = call.cancelled}};
-  absl::StatusOr<ReplyWriter> write =
+  absl::StatusOr<TaskReply> write =
       decode({parsed->tree.root, parsed->file, *model->servable->task()}, request);
   request.malformed = write.status();
+  if (write.ok() && std::holds_alternative<EventWriter>(*write)) {
+    request.task.generation.stream = true;
+    const auto events = std::make_shared<EventStream>(respond, call.error_form,
+                                                      std::get<EventWriter>(*std::move(write)));
+    auto done = [events, parsed](const absl::StatusOr<InferResponse>& last) {
+      events->Finish(last);
+    };
+    return SubmitRequest(model, std::move(request), std::move(done), events);
+  }
   auto done = [&call, respond, parsed = std::move(parsed),
                write = std::move(write)](absl::StatusOr<InferResponse> result) {
     if (!result.ok()) return respond(ErrorResponse(result.status()));
     const bool is_slow = IsSlowReply(call, *result);
-    auto reply = [&call, respond, parsed, write = *write, response = *std::move(result)] {
+    auto reply = [&call, respond, parsed, write = std::get<ReplyWriter>(*write),
+                  response = *std::move(result)] {
       respond(ResponseOrError(Encode(call, response, write)));
     };
     is_slow ? call.api.codec_threads().Run(std::move(reply)) : reply();
@@ -80,13 +90,14 @@ void ServeTask(Call& call, const Respond& respond, const TaskNeed& need, TaskDec
   if (const absl::Status status = Parse(call, takes_files, *parsed); !status.ok()) {
     return respond(ErrorResponse(status));
   }
-  call.api.AwaitModel(parsed->model, "",
-                      [&call, respond, need, decode, parsed](const absl::Status& waited) {
-                        const absl::StatusOr<ModelVersionPtr> model =
-                            waited.ok() ? call.api.FindForTask(parsed->model, need) : waited;
-                        if (!model.ok()) return respond(ErrorResponse(model.status()));
-                        Submit(call, respond, *model, parsed, decode);
-                      });
+  call.api.AwaitModel(
+      parsed->model, call.version,
+      [&call, respond, need, decode = std::move(decode), parsed](const absl::Status& waited) {
+        const absl::StatusOr<ModelVersionPtr> model =
+            waited.ok() ? call.api.FindForTask(parsed->model, need, call.version) : waited;
+        if (!model.ok()) return respond(ErrorResponse(model.status()));
+        Submit(call, respond, *model, parsed, decode);
+      });
 }
 
 }  // namespace onnxd::rest

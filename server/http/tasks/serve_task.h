@@ -3,10 +3,12 @@
 
 #include <functional>
 #include <string_view>
+#include <variant>
 
 #include "absl/status/statusor.h"
 #include "server/common/json_reader.h"
 #include "server/http/routes/call.h"
+#include "server/http/tasks/event_stream.h"
 #include "server/servables/counted_json.h"
 
 namespace onnxd::rest {
@@ -22,8 +24,12 @@ struct TaskCall {
 
 using ReplyWriter = std::function<absl::Status(const InferResponse& response, CountedJson& json)>;
 
+// How to write a reply: whole, or as a stream of events.
+using TaskReply = std::variant<ReplyWriter, EventWriter>;
+
 // Fills in the request's inputs, outputs and options, and returns how to write its reply.
-using TaskDecoder = absl::StatusOr<ReplyWriter> (*)(const TaskCall& call, InferRequest& request);
+using TaskDecoder =
+    std::function<absl::StatusOr<TaskReply>(const TaskCall& call, InferRequest& request)>;
 
 // With `takes_files`, a body that is no JSON object is a file.
 void ServeTask(Call& call, const Respond& respond, const TaskNeed& need, TaskDecoder decode,
@@ -35,5 +41,7 @@ std::string_view WithoutOrganization(std::string_view name);
 inline constexpr TaskNeed kAnyTask{[](TaskKind) { return true; }, "a model with a task"};
 inline constexpr TaskNeed kEmbedder{[](TaskKind kind) { return kind == TaskKind::kEmbedding; },
                                     "an embedding model"};
+inline constexpr TaskNeed kGenerator{[](TaskKind kind) { return kind == TaskKind::kGeneration; },
+                                     "a model that generates text"};
 
 }  // namespace onnxd::rest

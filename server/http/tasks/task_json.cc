@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 #include <tuple>
 
@@ -41,6 +42,19 @@ absl::StatusOr<std::optional<int64_t>> ReadCount(const JsonValue& object, std::s
   return *count;
 }
 
+absl::StatusOr<std::string> PackTokenIds(const JsonValue& ids, std::string_view key) {
+  std::string bytes;
+  for (const JsonValue& item : Items(ids)) {
+    const int64_t* id = item.As<int64_t>();
+    if (id == nullptr || *id < 0 || *id > std::numeric_limits<int32_t>::max()) {
+      return Invalid("%s mixes token ids with other values", Quoted(key));
+    }
+    const auto narrow = static_cast<int32_t>(*id);
+    bytes.append(reinterpret_cast<const char*>(&narrow), sizeof(narrow));
+  }
+  return bytes;
+}
+
 void ReadOptions(const JsonValue& object, TaskOptions& options) {
   for (const auto& [key, value] : *object.As<JsonValue::Object>()) options.Set(key, value);
 }
@@ -78,6 +92,12 @@ std::vector<int64_t> BestFirst(std::span<const float> scores, std::optional<int6
   });
   order.resize(kept);
   return order;
+}
+
+std::string_view TextOf(const InferResponse& response, std::string_view name) {
+  const auto found = std::ranges::find(response.outputs, name, &InferOutput::name);
+  if (found == response.outputs.end()) return {};
+  return *found->tensor.data<std::string>();
 }
 
 std::span<const float> Row(const Tensor& output, int64_t index) {

@@ -23,6 +23,9 @@ absl::StatusOr<Texts> ReadTexts(const JsonValue& object, std::string_view key);
 // The member `key` as an integer of 1 or more, or nullopt if it is absent.
 absl::StatusOr<std::optional<int64_t>> ReadCount(const JsonValue& object, std::string_view key);
 
+// An array of token ids, as TaskOptions::texts_are_ids has them. `key` is for messages.
+absl::StatusOr<std::string> PackTokenIds(const JsonValue& ids, std::string_view key);
+
 // Takes the members of `object` that are task options, and ignores the others.
 void ReadOptions(const JsonValue& object, TaskOptions& options);
 
@@ -36,6 +39,9 @@ void AskForScores(const TaskInfo& task, InferRequest& request);
 
 // The positions of the `count` highest scores, highest first. NaN comes last.
 std::vector<int64_t> BestFirst(std::span<const float> scores, std::optional<int64_t> count = {});
+
+// The one string of the output `name`. Empty if the response lacks it.
+std::string_view TextOf(const InferResponse& response, std::string_view name);
 
 // Row `index` of a float32 output.
 std::span<const float> Row(const Tensor& output, int64_t index);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "server/http/routes/call.h"
+#include "server/http/tasks/serve_task.h"
 
 namespace onnxd::rest {
 
@@ -10,6 +11,15 @@ namespace onnxd::rest {
 absl::StatusOr<HttpResponse> ListModels(Call& call);
 absl::StatusOr<HttpResponse> DescribeModel(Call& call);
 void OpenAiEmbeddings(Call& call, const Respond& respond);
+
+// completion_routes.cc.
+void OpenAiChat(Call& call, const Respond& respond);
+void OpenAiCompletions(Call& call, const Respond& respond);
+
+// generate_routes.cc. The last is HubInference's, for a model that generates.
+void TritonGenerate(Call& call, const Respond& respond);
+void TritonGenerateStream(Call& call, const Respond& respond);
+absl::StatusOr<TaskReply> DecodeHubGeneration(const TaskCall& call, InferRequest& request);
 
 // rerank_routes.cc.
 void CohereRerank(Call& call, const Respond& respond);

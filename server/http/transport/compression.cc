@@ -80,6 +80,7 @@ void Compress(std::string_view accept_encoding, HttpResponse& response) {
   // Client libraries send a list of codings by default, and then small bodies are not worth it.
   // A single coding is a deliberate request, and is always honoured.
   constexpr size_t kWorthwhileBytes = 1400;
+  if (response.stream != nullptr) return;
   const std::string& body = response.body;
   const bool is_default = accept_encoding.find(',') != std::string_view::npos;
   if (accept_encoding.empty() || (is_default && body.size() < kWorthwhileBytes)) return;

@@ -6,7 +6,9 @@
 #include <cstring>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "engine/base/memory.h"
+#include "server/http/transport/body_stream.h"
 #include "server/http/transport/request_parser.h"
 
 namespace onnxd {
@@ -29,6 +31,9 @@ constexpr auto kIdleInRequestTime = 2s;
 constexpr auto kLingerTime = 10s;
 // At shutdown, how long an idle connection gets for a request that is already on its way.
 constexpr auto kDrainTime = 200ms;
+// How often to look for a hang-up behind unread bytes, such as a pipelined request or TLS's
+// goodbye.
+constexpr auto kHangUpPollTime = 20ms;
 
 class HttpConnection final : public net::Connection,
                              public std::enable_shared_from_this<HttpConnection> {
@@ -45,7 +50,8 @@ class HttpConnection final : public net::Connection,
   }
 
   void Close() override {
-    if (state_ == State::kAwaitingAnswer) parser_->exchange()->Cancel();
+    if (IsServing()) parser_->exchange()->Cancel();
+    if (stream_ != nullptr) stream_->Close();
     socket().Close();
     transfer_.reset();
     self_while_queued_.reset();
@@ -59,8 +65,16 @@ class HttpConnection final : public net::Connection,
     kParsingElsewhere,  // Only a thread of body_threads may touch parser_ and unread_.
     kAwaitingTurn,
     kAwaitingAnswer,
+    kAwaitingPiece,  // All that a streamed response has so far has been sent.
+    kSendingPiece,
     kAnswering,
   };
+
+  // Whether the server is still working on the response.
+  bool IsServing() const {
+    return state_ == State::kAwaitingAnswer || state_ == State::kAwaitingPiece ||
+           state_ == State::kSendingPiece;
+  }
 
   // Zero is never. Moving the deadline later is cheap, since the timer only checks it when it
   // fires.
@@ -223,16 +237,58 @@ class HttpConnection final : public net::Connection,
       self->socket().Dispatch(
           [self, response = std::move(response)]() mutable { self->Answer(std::move(response)); });
     });
-    if (state_ != State::kAwaitingAnswer || std::exchange(watching_, true)) return;
-    socket().WatchForHangUp([self = shared_from_this()](bool hung_up) {
+    WatchForHangUp(0s);
+  }
+
+  void WatchForHangUp(Clock::duration delay) {
+    if (!IsServing() || !socket().is_open() || std::exchange(watching_, true)) return;
+    socket().WatchForHangUp(delay, [self = shared_from_this()](bool hung_up) {
       self->watching_ = false;
-      if (hung_up && self->state_ == State::kAwaitingAnswer) self->Close();
+      hung_up && self->IsServing() ? self->Close() : self->WatchForHangUp(kHangUpPollTime);
     });
   }
 
   void Answer(HttpResponse response) {
+    if (response.stream != nullptr && !parser_->takes_chunks()) response.close = true;
     SetAnswer(response);
-    Write(response.close ? &HttpConnection::HangUp : &HttpConnection::NextRequest);
+    after_answer_ = response.close ? &HttpConnection::HangUp : &HttpConnection::NextRequest;
+    if (response.stream == nullptr) return Write(after_answer_);
+    stream_ = std::move(response.stream);
+    stream_->Watch(
+        [self = shared_from_this()] { self->socket().Post([self] { self->OnStreamWritten(); }); });
+    state_ = State::kSendingPiece;
+    Write(&HttpConnection::SendPiece);
+  }
+
+  void OnStreamWritten() {
+    if (!socket().is_open()) return;
+    if (state_ == State::kAwaitingPiece) return SendPiece();
+    if (state_ != State::kSendingPiece || transfer_ != nullptr || !stream_->Congested()) return;
+    // A paused request keeps its memory, so the gate may end it as it does a large, unread reply.
+    transfer_ = context_.gate.Send(socket().peer(), stream_->unsent_bytes(), GateCallback())
+                    .value_or(nullptr);
+  }
+
+  // Sends all that the stream has, as one chunk.
+  void SendPiece() {
+    if (!socket().is_open()) return;
+    BodyStream::Batch batch = stream_->Take();
+    if (!stream_->Congested()) transfer_.reset();
+    if (batch.bytes.empty() && !batch.last) return AwaitServer(State::kAwaitingPiece);
+    head_.clear();
+    body_ = std::move(batch.bytes);
+    if (parser_->takes_chunks() && !body_.empty()) {
+      absl::StrAppend(&head_, absl::Hex(body_.size()), "\r\n");
+      body_ += "\r\n";
+    }
+    if (parser_->takes_chunks() && batch.last) body_ += "0\r\n\r\n";
+    AwaitClient(batch.last ? State::kAnswering : State::kSendingPiece);
+    Write(batch.last ? &HttpConnection::EndStream : &HttpConnection::SendPiece);
+  }
+
+  void EndStream() {
+    std::exchange(stream_, nullptr)->Close();
+    (this->*after_answer_)();
   }
 
   // Moves the answer to head_ and body_, and decides response.close.
@@ -327,6 +383,9 @@ class HttpConnection final : public net::Connection,
   std::string head_;
   std::string body_;
   Reservation body_memory_;
+  // Set while a streamed response is sent.
+  std::shared_ptr<BodyStream> stream_;
+  Step after_answer_ = nullptr;
 };
 
 }  // namespace

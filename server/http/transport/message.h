@@ -16,6 +16,8 @@
 
 namespace onnxd {
 
+class BodyStream;
+
 using HttpHeaders = std::vector<std::pair<std::string, std::string>>;
 
 // A request's method, target and headers, without the body.
@@ -45,6 +47,8 @@ struct HttpResponse {
   bool close = false;
   // What the body reports, if it is from ErrorResponse.
   absl::Status error;
+  // If set, it takes the place of `body`, and is never compressed.
+  std::shared_ptr<BodyStream> stream;
 };
 
 // {"error": message}. If `http_status` is 0, it is derived from the code of `status`.
@@ -71,7 +75,8 @@ class Exchange {
   virtual int64_t BufferedBytes() const { return 0; }
   // Called when the whole body has arrived.
   virtual void Finish(Respond respond) = 0;
-  // Called when the client disconnects, at any time after Finish. Respond must still be called.
+  // Called when the client disconnects, at any time between Finish and the end of a streamed
+  // response. Respond must still be called.
   virtual void Cancel() {}
 };
 

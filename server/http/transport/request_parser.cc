@@ -126,6 +126,7 @@ RequestParser::~RequestParser() = default;
 RequestParser::Next RequestParser::Feed(std::string_view& bytes) { return parser_->Feed(bytes); }
 bool RequestParser::head_is_whole() const { return parser_->is_header_done(); }
 bool RequestParser::is_whole() const { return parser_->is_done(); }
+bool RequestParser::takes_chunks() const { return !parser_->is_http_1_0; }
 bool RequestParser::can_keep_alive() const { return is_whole() && parser_->keep_alive(); }
 Exchange* RequestParser::exchange() { return parser_->exchange.get(); }
 void RequestParser::FreeExchange() { parser_->exchange.reset(); }
@@ -133,9 +134,12 @@ HttpResponse& RequestParser::answer() { return *parser_->answer; }
 
 std::string RequestParser::ResponseHead(HttpResponse& response) const {
   const Text reason = http::obsolete_reason(http::int_to_status(response.status));
+  const std::string framing = response.stream == nullptr
+                                  ? absl::StrCat("\r\nContent-Length: ", response.body.size())
+                              : takes_chunks() ? "\r\nTransfer-Encoding: chunked"
+                                               : "";
   std::string head = absl::StrCat("HTTP/1.1 ", response.status, " ", std::string_view(reason),
-                                  "\r\nContent-Type: ", response.content_type,
-                                  "\r\nContent-Length: ", response.body.size(),
+                                  "\r\nContent-Type: ", response.content_type, framing,
                                   "\r\nX-Content-Type-Options: nosniff\r\n",
                                   response.close         ? "Connection: close\r\n"
                                   : parser_->is_http_1_0 ? "Connection: keep-alive\r\n"

@@ -34,6 +34,8 @@ class RequestParser {
   // False if the client asked to close, or if the request was not read to its end.
   bool can_keep_alive() const;
   bool is_whole() const;
+  // False for HTTP/1.0, where a streamed response ends with its connection.
+  bool takes_chunks() const;
   // Null until the head has been accepted, and after a refusal.
   Exchange* exchange();
   // Destroys the Exchange. Call it once the request has been answered.
