@@ -135,7 +135,9 @@ def test_every_route_but_probes_metrics_and_the_page_needs_its_token(start):
     for route in routes:
         path = route["path"].format(name="main.js", version=1).replace("*", "status")
         method = route["method"].replace("*", "GET")
-        is_open = path in ("/", "/metrics") or path.startswith(("/v2/health/", "/page/"))
+        is_open = method == "GET" and (
+            path in ("/", "/metrics", "/health") or path.startswith(("/v2/health/", "/page/"))
+        )
         is_admin = path.startswith("/onnxd/v1/") or path.endswith("load")
         status = {
             token: call(server, method, path, headers=bearer(token)).status
