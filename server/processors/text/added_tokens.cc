@@ -19,11 +19,11 @@ constexpr int64_t kScratchBytesPerToken = 256;
 
 absl::StatusOr<AddedTokens::Rules> AddedTokens::ReadRules(const JsonValue& token) {
   Rules rules;
-  ASSIGN_OR_RETURN(const bool special, token.Get("special", false));
+  ASSIGN_OR_RETURN(rules.special, token.Get("special", false));
   ASSIGN_OR_RETURN(rules.single_word, token.Get("single_word", false));
   ASSIGN_OR_RETURN(rules.strip_left, token.Get("lstrip", false));
   ASSIGN_OR_RETURN(rules.strip_right, token.Get("rstrip", false));
-  ASSIGN_OR_RETURN(rules.normalized, token.Get("normalized", !special));
+  ASSIGN_OR_RETURN(rules.normalized, token.Get("normalized", !rules.special));
   return rules;
 }
 
@@ -87,6 +87,16 @@ std::string_view AddedTokens::Text(int32_t id) const {
   if (!rules_.contains(id)) return {};
   const std::string_view text = original_.tokens.Text(id);
   return text.empty() ? normalized_.tokens.Text(id) : text;
+}
+
+int32_t AddedTokens::Find(std::string_view text) const {
+  const int32_t id = original_.tokens.trie().Find(text);
+  return id == kNoId ? normalized_.tokens.trie().Find(text) : id;
+}
+
+bool AddedTokens::IsSpecial(int32_t id) const {
+  const auto found = rules_.find(id);
+  return found != rules_.end() && found->second.special;
 }
 
 bool AddedTokens::TouchesWord(std::string_view text, size_t begin, size_t end,

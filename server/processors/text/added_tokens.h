@@ -36,11 +36,15 @@ class AddedTokens {
 
   // Empty if no added token has the id.
   std::string_view Text(int32_t id) const;
+  // kNoId if no added token has the text.
+  int32_t Find(std::string_view text) const;
+  bool IsSpecial(int32_t id) const;
   // One more than the largest id.
   int64_t end_id() const { return end_id_; }
 
  private:
   struct Rules {
+    bool special = false;
     bool single_word = false;
     bool strip_left = false;
     bool strip_right = false;

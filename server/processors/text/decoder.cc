@@ -1,6 +1,7 @@
 #include "server/processors/text/decoder.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <optional>
 #include <utility>
@@ -50,20 +51,19 @@ void CleanUp(std::string& token) {
 void Fuse(Tokens& tokens, WorkBudget&) { tokens = Tokens{absl::StrJoin(tokens, "")}; }
 
 // A token with a character outside the alphabet, such as an added one, stands for itself.
+std::string UnspellBytes(std::string_view token) {
+  std::string bytes;
+  for (size_t at = 0; at < token.size();) {
+    const char32_t c = NextChar(token, at);
+    if (c >= kByteOfChar.size() || kByteOfChar[c] < 0) return std::string(token);
+    bytes += static_cast<char>(kByteOfChar[c]);
+  }
+  return bytes;
+}
+
 void DecodeByteLevel(Tokens& tokens, WorkBudget&) {
   std::string bytes;
-  for (const std::string& token : tokens) {
-    const size_t start = bytes.size();
-    for (size_t at = 0; at < token.size();) {
-      const char32_t c = NextChar(token, at);
-      if (c >= kByteOfChar.size() || kByteOfChar[c] < 0) {
-        bytes.resize(start);
-        bytes += token;
-        break;
-      }
-      bytes += static_cast<char>(kByteOfChar[c]);
-    }
-  }
+  for (const std::string& token : tokens) bytes += UnspellBytes(token);
   tokens = Tokens{RepairUtf8(bytes)};
 }
 
@@ -200,6 +200,8 @@ Decoder::Decoder(const JsonValue& file, Problems& problems)
                  [&](std::string_view type, const JsonValue& component) {
                    ASSIGN_OR_RETURN(Step step, ReadStep(type, component));
                    steps_.push_back(std::move(step));
+                   byte_level_ |= type == "ByteLevel";
+                   byte_fallback_ |= type == "ByteFallback";
                    return absl::OkStatus();
                  });
 }
@@ -218,6 +220,26 @@ std::string Decoder::Join(std::span<const std::string_view> tokens) const {
     if (budget.ok()) return absl::StrJoin(decoded, "");
   }
   return RepairUtf8(absl::StrJoin(tokens, " "));
+}
+
+std::string Decoder::Bytes(std::string_view token, std::string_view previous) const {
+  if (token.empty()) return "";
+  if (byte_level_) {
+    std::string bytes = UnspellBytes(RepairUtf8(token));
+    if (steps_.size() == 1 || ValidUtf8Prefix(bytes) < bytes.size()) return bytes;
+  }
+  if (const std::optional<char> byte = byte_fallback_ ? ByteOf(token) : std::nullopt) {
+    // At the start, a space may be stripped.
+    if (!previous.empty() || *byte != ' ') return {*byte};
+  }
+  // No decoder looks further back than one token.
+  const std::array pair = {previous, token};
+  if (previous.empty()) return Join(std::span(pair).last(1));
+  return Join(pair).erase(0, Join(std::span(pair).first(1)).size());
+}
+
+bool Decoder::IsByte(std::string_view token) const {
+  return byte_fallback_ && ByteOf(token).has_value();
 }
 
 }  // namespace onnxd::tokenizing

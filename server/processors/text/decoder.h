@@ -23,8 +23,16 @@ class Decoder {
   // and growth, it is the tokens with spaces between them.
   std::string Join(std::span<const std::string_view> tokens) const;
 
+  // What `token` adds to a text that ends in the token `previous`, which is empty at the start. It
+  // may be part of a character.
+  std::string Bytes(std::string_view token, std::string_view previous) const;
+  // Whether ByteFallback turns the token into a byte.
+  bool IsByte(std::string_view token) const;
+
  private:
   bool present_;
+  bool byte_level_ = false;
+  bool byte_fallback_ = false;
   std::vector<Step> steps_;
 };
 

@@ -84,6 +84,20 @@ class Pipeline : public Tokenizer {
     return decoder_.Join(tokens);
   }
 
+  std::string TokenBytes(int32_t id, std::optional<int32_t> previous) const override {
+    return decoder_.Bytes(TokenText(id), previous ? TokenText(*previous) : "");
+  }
+
+  bool IsSpecial(int32_t id) const override { return added_tokens_.IsSpecial(id); }
+  bool IsByteToken(int32_t id) const override { return decoder_.IsByte(TokenText(id)); }
+
+  std::optional<int32_t> FindToken(std::string_view text) const override {
+    int32_t id = added_tokens_.Find(text);
+    if (id == kNoId) id = model_->vocabulary().trie().Find(text);
+    if (id == kNoId) return std::nullopt;
+    return id;
+  }
+
   int64_t vocabulary_size() const override { return vocabulary_size_; }
 
   std::optional<int32_t> unknown_id() const override {

@@ -59,6 +59,16 @@ class Tokenizer {
   // Joins tokens, spelled as TokenText gives them, into text with the file's decoder.
   virtual std::string Join(std::span<const std::string_view> tokens) const = 0;
 
+  // The bytes that the token adds to a decoded text, after the token `previous` or at the start.
+  // They may be part of a character. Empty for an unknown id.
+  virtual std::string TokenBytes(int32_t id, std::optional<int32_t> previous) const = 0;
+  // Whether it is an added token that is marked as special, such as <|endoftext|>.
+  virtual bool IsSpecial(int32_t id) const = 0;
+  // Whether it is one such as <0x0A>, and the decoder turns those into bytes.
+  virtual bool IsByteToken(int32_t id) const = 0;
+  // The inverse of TokenText.
+  virtual std::optional<int32_t> FindToken(std::string_view text) const = 0;
+
   // One more than the largest id.
   virtual int64_t vocabulary_size() const = 0;
   virtual std::optional<int32_t> unknown_id() const = 0;
