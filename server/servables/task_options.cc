@@ -9,6 +9,7 @@
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/common/json_reader.h"
+#include "server/servables/generation_parameters.h"
 
 namespace onnxd {
 namespace {
@@ -112,19 +113,32 @@ constexpr auto kOptions = std::to_array<Option>({
     {"threshold", SetThreshold},
 });
 
+// Other tasks ignore an error in an option of generation, so it must not hide one that they heed.
+void KeepError(const absl::Status& status, TaskOptions& options) {
+  if (!status.ok() && IsGenerationError(options.malformed)) options.malformed = absl::OkStatus();
+  options.malformed.Update(status);
+}
+
+bool SetForGeneration(Key key, const auto& value, TaskOptions& options) {
+  if (!IsGenerationParameter(key)) return false;
+  options.malformed.Update(SetGenerationParameter(key, value, options.generation));
+  return true;
+}
+
 }  // namespace
 
 bool TaskOptions::Set(std::string_view key, const Parameter& value) {
   const auto* const option = std::ranges::find(kOptions, key, &Option::key);
-  if (option == kOptions.end()) return false;
-  malformed.Update(option->set(key, value, *this));
+  if (option == kOptions.end()) return SetForGeneration(key, value, *this);
+  KeepError(option->set(key, value, *this), *this);
   return true;
 }
 
 bool TaskOptions::Set(std::string_view key, const JsonValue& value) {
-  if (std::ranges::count(kOptions, key, &Option::key) == 0) return false;
+  if (std::ranges::count(kOptions, key, &Option::key) == 0)
+    return SetForGeneration(key, value, *this);
   if (const auto* list = value.As<JsonValue::Array>(); list != nullptr && key == "ignore_labels") {
-    malformed.Update(SetIgnoredLabels(*list, *this));
+    KeepError(SetIgnoredLabels(*list, *this), *this);
     return true;
   }
   std::visit(
@@ -132,8 +146,9 @@ bool TaskOptions::Set(std::string_view key, const JsonValue& value) {
         if constexpr (std::is_arithmetic_v<T> || std::is_same_v<T, std::string>) {
           Set(key, Parameter(content));
         } else if constexpr (!std::is_null_pointer_v<T>) {
-          malformed.Update(Invalid("parameter %s: expected a single value, but got %s", Quoted(key),
-                                   value.KindName()));
+          KeepError(Invalid("parameter %s: expected a single value, but got %s", Quoted(key),
+                            value.KindName()),
+                    *this);
         }
       },
       value.content);

@@ -145,10 +145,13 @@ absl::Status DecodeInferBody(std::string_view body, std::optional<int64_t> json_
   RETURN_IF_ERROR(ReadParameters(root, [&](std::string_view key, const Parameter& value) {
     return request.SetParameter(key, value);
   }));
-  // The one parameter that is a list.
+  // Only tasks have parameters that are lists or objects.
   if (const JsonValue* parameters = root.Find("parameters")) {
-    const JsonValue* labels = parameters->Find("ignore_labels");
-    if (labels != nullptr) request.task.Set("ignore_labels", *labels);
+    for (const auto& [key, value] : *parameters->As<JsonValue::Object>()) {
+      if (value.As<JsonValue::Array>() != nullptr || value.As<JsonValue::Object>() != nullptr) {
+        request.task.Set(key, value);
+      }
+    }
   }
   ASSIGN_OR_RETURN(const bool* all_binary, OptionalParameter<bool>(root, "binary_data_output"));
   form.binary_by_default = all_binary != nullptr && *all_binary;

@@ -4,6 +4,7 @@
 #include "engine/base/text.h"
 #include "server/http/tasks/task_json.h"
 #include "server/http/tasks/task_routes.h"
+#include "server/servables/generation_parameters.h"
 
 namespace onnxd::rest {
 namespace {
@@ -20,7 +21,8 @@ absl::StatusOr<std::optional<int64_t>> ReadParameters(const TaskCall& call, Task
   if (parameters == nullptr) return std::nullopt;
   for (const auto& [key, value] : *parameters) {
     if (key == "top_k" || value.As<std::nullptr_t>() != nullptr) continue;
-    if (!options.Set(key == "truncation" ? "truncate" : key, value)) {
+    const bool applies = call.task.kind == kTranscription || !IsGenerationParameter(key);
+    if (!applies || !options.Set(key == "truncation" ? "truncate" : key, value)) {
       return Invalid("the parameter %s is not supported for %s", Quoted(key),
                      TaskName(call.task.kind));
     }

@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/servables/generation_parameters.h"
 #include "server/servables/graph/classification.h"
 #include "server/servables/task/safetensors.h"
 
@@ -53,7 +54,7 @@ TaskJob::TaskJob(const Task& task, InferRequest request)
     : task_(task), request_(std::move(request)) {}
 
 absl::Status TaskJob::Start() {
-  RETURN_IF_ERROR(request_.task.malformed);
+  if (!IsGenerationError(request_.task.malformed)) RETURN_IF_ERROR(request_.task.malformed);
   RETURN_IF_ERROR(CheckInputs(task_.info, request_));
   RETURN_IF_ERROR(task_.head->CheckOptions(request_.task));
   RETURN_IF_ERROR(ChooseOutputs());

@@ -7,12 +7,16 @@
 namespace onnxd {
 namespace {
 
+std::string_view TaskDatatype(DType dtype) {
+  return dtype == DType::kString ? "BYTES" : dtype == DType::kBool ? "BOOL" : "FP32";
+}
+
 std::string TensorsJson(const std::vector<TensorConfig>& tensors) {
   JsonWriter json;
   json.BeginArray();
   for (const TensorConfig& tensor : tensors) {
     json.BeginObject().Key("name").String(tensor.name);
-    json.Key("datatype").String(tensor.dtype == DType::kString ? "BYTES" : "FP32");
+    json.Key("datatype").String(TaskDatatype(tensor.dtype));
     json.Key("shape").Ints(tensor.dims);
     if (tensor.optional) json.Key("optional").Bool(true);
     json.EndObject();
