@@ -82,7 +82,7 @@ test-sanitized: fuzzers build/thread/build.ninja build  ## Run the short tests u
 
 fuzzers: build/address/build.ninja
 	$(CMAKE) --build build/address --parallel $(JOBS) --target model_fuzzer grpc_fuzzer rest_fuzzer \
-		tokenizer_fuzzer csv_fuzzer image_fuzzer audio_fuzzer
+		tokenizer_fuzzer template_fuzzer csv_fuzzer image_fuzzer audio_fuzzer
 
 # Clang takes the standard library and the C library from the GCC of the plain build.
 build/%/build.ninja: | sanitizer-deps

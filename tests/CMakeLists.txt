@@ -37,11 +37,12 @@ if(ONNXD_BUILD_SERVER)
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
   target_link_libraries(onnxd_failing_files PRIVATE ${CMAKE_DL_LIBS})
 
-  # The tokenizers, for the tests that are written in Python.
-  add_executable(tokenizer_driver support/tokenizer_driver.cc)
-  set_target_properties(tokenizer_driver PROPERTIES
-    RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-  target_link_libraries(tokenizer_driver PRIVATE onnxd_processors)
+  # The tokenizers, templates and sampler, for the tests that are written in Python.
+  foreach(driver tokenizer_driver generation_driver)
+    add_executable(${driver} support/${driver}.cc)
+    set_target_properties(${driver} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+    target_link_libraries(${driver} PRIVATE onnxd_processors)
+  endforeach()
 
   add_executable(load_generator EXCLUDE_FROM_ALL benchmarks/serving/load_generator.cc)
   target_link_libraries(load_generator PRIVATE gRPC::grpc++)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tests.fuzz import file_seeds, model_seeds, tokenizer_seeds, wire_seeds
+from tests.support import chat_templates
 
 BUILD = Path(__file__).parents[2] / "build" / "address"
 # Inputs that once made a fuzzer fail, by fuzzer.
@@ -16,6 +17,7 @@ SEEDS: dict[str, Callable[[], Iterator[bytes]]] = {
     "grpc": wire_seeds.grpc_calls,
     "rest": wire_seeds.http_requests,
     "tokenizer": tokenizer_seeds.files_and_texts,
+    "template": chat_templates.seeds,
     "csv": file_seeds.tables,
     "image": file_seeds.images,
     "audio": file_seeds.sounds,
