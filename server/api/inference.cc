@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include "engine/base/text.h"
+#include "server/servables/generation_parameters.h"
 
 namespace onnxd {
 namespace {
@@ -40,17 +41,13 @@ class CountingSink final : public ReplySink {
   const RunControl::Clock::time_point admitted_ = RunControl::Clock::now();
 };
 
-bool Generates(const ModelVersion& model) {
-  const TaskInfo* task = model.servable->task();
-  return task != nullptr &&
-         (task->kind == TaskKind::kGeneration || task->kind == TaskKind::kTranscription);
-}
-
 }  // namespace
 
 void SubmitRequest(const ModelVersionPtr& model, InferRequest request, InferCallback done,
                    std::shared_ptr<PieceSink> pieces) {
-  const bool generates = Generates(*model);
+  const TaskInfo* task = model->servable->task();
+  const bool generates = task != nullptr && Generates(task->kind);
+  if (generates) request.malformed.Update(ApplyOptionInputs(request));
   bool& streams = request.task.generation.stream;
   streams = streams && generates && pieces != nullptr;
   if (streams) pieces->Begin();

@@ -22,6 +22,11 @@ struct InferResponse {
 
 using InferCallback = std::function<void(absl::StatusOr<InferResponse>)>;
 
+// Whether the task writes its reply token by token.
+constexpr bool Generates(TaskKind kind) {
+  return kind == TaskKind::kGeneration || kind == TaskKind::kTranscription;
+}
+
 // A transport's end of a reply that comes in pieces. The InferCallback gets the last piece, or an
 // error. No method may wait.
 class PieceSink {

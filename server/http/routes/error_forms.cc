@@ -1,6 +1,7 @@
 #include "server/http/routes/error_forms.h"
 
 #include "server/common/json_writer.h"
+#include "server/servables/context_error.h"
 
 namespace onnxd {
 
@@ -16,9 +17,10 @@ HttpResponse InForm(ErrorForm form, HttpResponse response) {
     json.BeginObject().Key("message").String(response.error.message());
     json.Key("type").String(by_client ? "invalid_request_error" : "server_error");
     json.Key("param").Raw("null").Key("code");
-    json.Raw(response.status == 404   ? R"("model_not_found")"
-             : response.status == 401 ? R"("invalid_api_key")"
-                                      : "null");
+    json.Raw(response.status == 404           ? R"("model_not_found")"
+             : response.status == 401         ? R"("invalid_api_key")"
+             : IsContextError(response.error) ? R"("context_length_exceeded")"
+                                              : "null");
     json.EndObject();
   }
   response.body = json.EndObject().Take();

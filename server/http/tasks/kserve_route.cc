@@ -117,7 +117,9 @@ bool HasTaskInstances(const ModelVersion& model, std::string_view body) {
 }
 
 void PredictWithTask(Call& call, const Respond& respond) {
-  ServeTask(call, respond, kAnyTask, Decode);
+  static constexpr TaskNeed kNeed{[](TaskKind kind) { return !Generates(kind); },
+                                  "a model whose task does not generate"};
+  ServeTask(call, respond, kNeed, Decode);
 }
 
 }  // namespace onnxd::rest

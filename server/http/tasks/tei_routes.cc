@@ -10,7 +10,8 @@ namespace {
 
 using enum TaskKind;
 
-constexpr TaskNeed kTextModel{[](TaskKind kind) { return !TakesImages(kind); }, "a text model"};
+constexpr TaskNeed kTextModel{[](TaskKind kind) { return !TakesImages(kind) && !Generates(kind); },
+                              "a text model that does not generate"};
 constexpr TaskNeed kClassifier{
     [](TaskKind kind) { return kind == kTextClassification || kind == kRerank; },
     "a text classifier or a reranker"};
@@ -59,6 +60,8 @@ void WriteModelType(const TaskInfo& task, JsonWriter& json) {
     const auto name = [](std::string* out, Pooling mode) { *out += PoolingName(mode); };
     json.Key("embedding").BeginObject().Key("pooling");
     json.String(task.pooling.empty() ? "graph" : absl::StrJoin(task.pooling, "+", name));
+  } else if (Generates(task.kind)) {
+    json.Key(TaskName(task.kind)).BeginObject();
   } else {
     json.Key(task.kind == kRerank ? "reranker" : "classifier").BeginObject();
     json.Key("id2label").BeginObject();

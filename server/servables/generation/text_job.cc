@@ -220,6 +220,10 @@ class TextJobs final : public JobFactory {
                          OneElement(kSamplingParametersInput, true)},
               .max_tokens = folder.max_tokens,
               .limits = folder.limits} {
+    // Clients see from this input whether the model can chat.
+    if (!model_.chat().ok()) {
+      std::erase_if(info_.inputs, [](const auto& input) { return input.name == kMessagesInput; });
+    }
     for (const std::string_view name : kOutputs) {
       info_.outputs.push_back(OneElement(name, /*optional=*/name == kLogprobsOutput));
     }

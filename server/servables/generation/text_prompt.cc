@@ -6,6 +6,7 @@
 
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/servables/context_error.h"
 
 namespace onnxd {
 namespace {
@@ -19,8 +20,9 @@ absl::Status CheckLength(int64_t tokens, const LanguageModel& model, const TaskI
   // An encoder's prompt does not share its room with the reply.
   const bool shares = model.config().decoder_prompt.empty();
   if (tokens + (shares ? 1 : 0) <= info.max_tokens) return absl::OkStatus();
-  return Invalid("the prompt has %d tokens, but the model's context length is %d%s. Shorten it",
-                 tokens, info.max_tokens, shares ? ", for the prompt and the reply together" : "");
+  return AsContextError(
+      Invalid("the prompt has %d tokens, but the model's context length is %d%s. Shorten it",
+              tokens, info.max_tokens, shares ? ", for the prompt and the reply together" : ""));
 }
 
 absl::StatusOr<std::string> RenderMessages(std::string_view json, const LanguageModel& model,
