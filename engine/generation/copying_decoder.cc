@@ -100,11 +100,7 @@ absl::Status KeepLastLogits(Graph& graph) {
                                                 .inputs = {logits, last},
                                                 .attributes = {{"axis", int64_t{1}}}}));
   }
-  if (graph.values[logits].dtype == DType::kFloat32) return absl::OkStatus();
-  ASSIGN_OR_RETURN(logits, AppendNode(graph, {.op_type = "Cast",
-                                              .place = "the logits",
-                                              .inputs = {logits},
-                                              .attributes = {{"to", int64_t{1}}}}));
+  ASSIGN_OR_RETURN(logits, AppendCast(graph, logits, DType::kFloat32, "the logits"));
   return absl::OkStatus();
 }
 

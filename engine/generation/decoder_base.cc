@@ -82,6 +82,10 @@ absl::StatusOr<Tensor> DecoderBase::Encode(const Tensor& source, const RunEnviro
     return Invalid("the encoder must return [1,length,width], but returns %s",
                    encoded.TypeString());
   }
+  if (parts_.fixed_source_length > 0 && encoded.dim(1) != parts_.fixed_source_length) {
+    return Invalid("the encoder must return %d positions, but returns %s",
+                   parts_.fixed_source_length, encoded.TypeString());
+  }
   return encoded;
 }
 

@@ -22,6 +22,8 @@ class DecoderBase : public Decoder {
     std::shared_ptr<ThreadPool> threads;
     // Null if there is none.
     std::unique_ptr<const CompiledGraph> encoder;
+    // As in DecoderGraphs.
+    int64_t fixed_source_length = 0;
   };
 
   const DecoderInfo& info() const final { return parts_.info; }

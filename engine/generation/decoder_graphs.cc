@@ -1,22 +1,12 @@
 #include "engine/generation/decoder_graphs.h"
 
-#include "engine/graph/evaluate.h"
-#include "engine/ops/common/builtin_operators.h"
+#include "engine/ops/common/operands.h"
 
 namespace onnxd {
 namespace {
 
-absl::StatusOr<Tensor> Converted(const Tensor& tensor, DType dtype) {
-  if (tensor.dtype() == dtype) return tensor;
-  const ValueInfo input = ValueInfo::Of(tensor.dtype(), tensor.shape());
-  ValueInfo output;
-  NodeOperands operands;
-  operands.inputs = {&input};
-  operands.outputs = {&output};
-  ASSIGN_OR_RETURN(
-      const OperatorPtr cast,
-      BuiltinOperators().Make("", "Cast", {{"to", static_cast<int64_t>(dtype)}}, operands.info()));
-  return Evaluate(*cast, {tensor});
+absl::StatusOr<Tensor> AsType(const Tensor& tensor, DType dtype) {
+  return tensor.dtype() == dtype ? tensor : Converted(tensor, dtype);
 }
 
 }  // namespace
@@ -34,6 +24,7 @@ Shape DecoderGraph::InputShape(size_t input, std::span<const CacheEntry> entries
     const CacheEntry& entry = entries[port.entry];
     return entry.ShapeFor(entry.grows ? lengths.past : lengths.source);
   }
+  if (port.role == Role::kPastLength || port.role == Role::kSourceLength) return {1};
   const ValueInfo& info = input_info(input);
   if (port.role == Role::kSource) {
     return {1, lengths.source, info.rank() == 3 ? std::max(info.dim(2), kUnknown) : kUnknown};
@@ -50,16 +41,17 @@ Shape DecoderGraph::InputShape(size_t input, std::span<const CacheEntry> entries
 absl::StatusOr<Tensor> DecoderGraph::PositionalInput(size_t input, const Lengths& lengths) const {
   ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(DType::kInt64, InputShape(input, {}, lengths)));
   const std::span<int64_t> values = tensor.mutable_values<int64_t>();
-  if (ports[input].role == Role::kPositions) {
+  const Role role = ports[input].role;
+  if (role == Role::kPositions || role == Role::kPastLength) {
     for (int64_t i = 0; i < tensor.size(); ++i) values[i] = lengths.past + i % lengths.added;
   } else {
-    std::ranges::fill(values, 1);
+    std::ranges::fill(values, role == Role::kSourceLength ? lengths.source : 1);
   }
-  return Converted(tensor, input_info(input).dtype);
+  return AsType(tensor, input_info(input).dtype);
 }
 
 absl::StatusOr<Tensor> DecoderGraph::ConvertedInput(size_t input, const Tensor& content) const {
-  return Converted(content, input_info(input).dtype);
+  return AsType(content, input_info(input).dtype);
 }
 
 absl::Status DecoderGraph::CheckInput(size_t input, const Tensor& content) const {

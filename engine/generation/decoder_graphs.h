@@ -18,13 +18,16 @@ enum class Role : uint8_t {
   kSource,     // What the encoder takes or, for a decoder, what the encoder returned.
   kSourceMask,
   kPast,
+  // One number each. Only a TokenStep has these two.
+  kPastLength,
+  kSourceLength,
 };
 
 // One input of a graph.
 struct Port {
   // Whether the content follows from the lengths alone.
   bool is_positional() const {
-    return role == Role::kMask || role == Role::kPositions || role == Role::kSourceMask;
+    return role != Role::kTokens && role != Role::kSource && role != Role::kPast;
   }
 
   Role role;
@@ -77,6 +80,9 @@ struct DecoderGraph {
 };
 
 struct DecoderGraphs {
+  // For probes. Seven differs from their other lengths.
+  int64_t SampleSourceLength() const { return fixed_source_length > 0 ? fixed_source_length : 7; }
+
   std::optional<DecoderGraph> encoder;
   // The graph for an empty cache, if there is one for that alone.
   std::optional<DecoderGraph> first;
@@ -85,8 +91,8 @@ struct DecoderGraphs {
   // token, and may leave its causal mask out.
   bool next_takes_chunks = true;
   std::vector<CacheEntry> entries;
-  // A length of the encoder's output that the graphs accept.
-  int64_t sample_source_length = 0;
+  // The length of the encoder's output, or 0 if it is dynamic.
+  int64_t fixed_source_length = 0;
 };
 
 }  // namespace onnxd

@@ -94,8 +94,8 @@ absl::Status Specialize(Graph& graph, const RunControl& control) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<ValueId> AppendNode(Graph& graph, Node node) {
-  const ValueId output = graph.AddValue();
+absl::StatusOr<ValueId> AppendNode(Graph& graph, Node node, ValueId output) {
+  if (output == kNoValue) output = graph.AddValue();
   node.outputs = {output};
   const NodeOperands operands(node, graph.values);
   if (node.op == nullptr) {
@@ -106,6 +106,15 @@ absl::StatusOr<ValueId> AppendNode(Graph& graph, Node node) {
   RETURN_IF_ERROR(AtNode(node, operands.info(), graph.Infer(node)));
   if (!operands.outputs_are_constant()) graph.nodes.push_back(std::move(node));
   return output;
+}
+
+absl::StatusOr<ValueId> AppendCast(Graph& graph, ValueId value, DType type,
+                                   const std::string& place) {
+  if (graph.values[value].dtype == type) return value;
+  return AppendNode(graph, {.op_type = "Cast",
+                            .place = place,
+                            .inputs = {value},
+                            .attributes = {{"to", static_cast<int64_t>(type)}}});
 }
 
 absl::StatusOr<ValueId> AddInts(Graph& graph, Dims values) {

@@ -15,8 +15,11 @@ namespace onnxd {
 absl::Status Specialize(Graph& graph, const RunControl& control);
 
 // Appends a node with one output, and infers it. With no `op`, it is the newest version of the
-// ai.onnx operator `op_type`.
-absl::StatusOr<ValueId> AppendNode(Graph& graph, Node node);
+// ai.onnx operator `op_type`. With no `output`, it computes a new value.
+absl::StatusOr<ValueId> AppendNode(Graph& graph, Node node, ValueId output = kNoValue);
+// Returns `value` itself if it has that type.
+absl::StatusOr<ValueId> AppendCast(Graph& graph, ValueId value, DType type,
+                                   const std::string& place);
 // Adds an int64 vector, for shapes and axes.
 absl::StatusOr<ValueId> AddInts(Graph& graph, Dims values);
 

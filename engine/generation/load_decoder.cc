@@ -8,6 +8,7 @@
 #include "engine/decoder.h"
 #include "engine/generation/copying_decoder.h"
 #include "engine/generation/probe.h"
+#include "engine/generation/resident_decoder.h"
 #include "engine/generation/signature.h"
 
 namespace onnxd {
@@ -31,10 +32,21 @@ absl::StatusOr<std::shared_ptr<const Decoder>> CompileDecoder(DecoderGraphs grap
                                                               const DecoderInfo& info,
                                                               const LoadOptions& options,
                                                               const RunEnvironment& load) {
-  DecoderBase::Parts parts = {.info = info, .threads = options.threads};
+  DecoderBase::Parts parts = {
+      .info = info, .threads = options.threads, .fixed_source_length = graphs.fixed_source_length};
   if (graphs.encoder) {
     ASSIGN_OR_RETURN(parts.encoder, CompiledGraph::Make(std::move(*graphs.encoder), options, load));
   }
+  absl::StatusOr<ResidentGraphs> resident = options.rewrites
+                                                ? MakeResidentGraphs(graphs, load.control)
+                                                : Unsupported("the rewrites are off");
+  if (resident.ok()) {
+    // Weights are freed as they are packed only if no other graph holds them.
+    graphs = {};
+    return MakeResidentDecoder(*std::move(resident), std::move(parts), options, load);
+  }
+  if (absl::IsResourceExhausted(resident.status())) return resident.status();
+  parts.info.obstacle = Printable(resident.status().message());
   return MakeCopyingDecoder(std::move(graphs), std::move(parts), options, load);
 }
 

@@ -129,7 +129,7 @@ absl::StatusOr<DecoderInfo> MeasureDecoder(const DecoderGraphs& graphs, const Ru
   constexpr int64_t kPast = 1;
   std::array<Probe, 2> probes;
   for (const int i : {0, 1}) {
-    const Lengths lengths = {.past = kPast + i, .source = graphs.sample_source_length};
+    const Lengths lengths = {.past = kPast + i, .source = graphs.SampleSourceLength()};
     absl::StatusOr<Probe> probe = ProbeGraph(graphs.next, graphs.entries, lengths, control);
     absl::Status status = probe.status();
     if (status.ok()) status = CheckPresents(graphs, *probe, lengths.past + 1);

@@ -112,7 +112,7 @@ class SignatureReader {
                           .grows = !absl::StrContains(spec.name, ".encoder.")};
       if (!entry.grows && spec.shape.size() == 4 && IsKnown(spec.shape[2])) {
         entry.axis = 2;
-        graphs_.sample_source_length = spec.shape[2];
+        graphs_.fixed_source_length = spec.shape[2];
       } else if (!axis || spec.kind != ValueKind::kTensor || spec.dtype == DType::kString) {
         Refuse(file, spec,
                absl::StrCat("a past must be a tensor of numbers with a dynamic axis for its "
@@ -221,7 +221,7 @@ class SignatureReader {
     if (role == Role::kPast) return;
     if (role == Role::kSource) {
       if (spec.shape.size() == 3 && IsKnown(spec.shape[1])) {
-        graphs_.sample_source_length = spec.shape[1];
+        graphs_.fixed_source_length = spec.shape[1];
       }
       return;
     }
@@ -290,7 +290,7 @@ class SignatureReader {
         FindOutput(file, std::vector<std::string>{"last_hidden_state"}).value_or(0);
     const ValueSpec& spec = file.model.report.summary.outputs[output];
     if (spec.shape.size() == 3 && IsKnown(spec.shape[1])) {
-      graphs_.sample_source_length = spec.shape[1];
+      graphs_.fixed_source_length = spec.shape[1];
     }
     result.graph.outputs = {result.graph.outputs[output]};
     result.graph.RemoveUnused();
@@ -319,8 +319,6 @@ class SignatureReader {
              absl::StrCat("its shape for one token is ", ShapeString(shape),
                           ", and neither the graph nor a config file gives a usable one"));
     }
-    // Seven tells the encoder's length from the others that the graphs are tried with.
-    if (graphs_.sample_source_length == 0) graphs_.sample_source_length = 7;
   }
 
   static constexpr std::string_view kNeedsEncoder = "it needs an encoder, but there is none";

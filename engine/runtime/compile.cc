@@ -28,29 +28,6 @@ class Readers {
   std::vector<int32_t> counts_;
 };
 
-// Renumbers the values that are still in use, since every plan copies the whole table.
-void CompactValues(Graph& graph) {
-  std::deque<ValueInfo> kept;
-  std::vector<ValueId> renumbered(graph.values.size(), kNoValue);
-  const auto keep = [&](std::span<ValueId> ids) {
-    for (ValueId& id : ids) {
-      if (id == kNoValue) continue;
-      if (renumbered[id] == kNoValue) {
-        renumbered[id] = static_cast<ValueId>(kept.size());
-        kept.push_back(std::move(graph.values[id]));
-      }
-      id = renumbered[id];
-    }
-  };
-  keep(graph.inputs);
-  for (Node& node : graph.nodes) {
-    keep(node.inputs);
-    keep(node.outputs);
-  }
-  keep(graph.outputs);
-  graph.values = std::move(kept);
-}
-
 class Compiler {
  public:
   Compiler(bool rewrites, const ModelLimits& limits, const RunEnvironment& load,
@@ -157,6 +134,28 @@ absl::Status Compile(Graph& graph, bool rewrites, const ModelLimits& limits,
   Compiler compiler(rewrites, limits, load, precision);
   compiler.TrackConstants(graph);
   return compiler.Compile(graph);
+}
+
+void CompactValues(Graph& graph) {
+  std::deque<ValueInfo> kept;
+  std::vector<ValueId> renumbered(graph.values.size(), kNoValue);
+  const auto keep = [&](std::span<ValueId> ids) {
+    for (ValueId& id : ids) {
+      if (id == kNoValue) continue;
+      if (renumbered[id] == kNoValue) {
+        renumbered[id] = static_cast<ValueId>(kept.size());
+        kept.push_back(std::move(graph.values[id]));
+      }
+      id = renumbered[id];
+    }
+  };
+  keep(graph.inputs);
+  for (Node& node : graph.nodes) {
+    keep(node.inputs);
+    keep(node.outputs);
+  }
+  keep(graph.outputs);
+  graph.values = std::move(kept);
 }
 
 int64_t BookkeepingBytes(const Graph& graph) {

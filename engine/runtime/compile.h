@@ -13,6 +13,9 @@ namespace onnxd {
 absl::Status Compile(Graph& graph, bool rewrites, const ModelLimits& limits,
                      const RunEnvironment& load, Precision precision = Precision::kFloat32);
 
+// Renumbers the values that are still in use, since every plan copies the whole table.
+void CompactValues(Graph& graph);
+
 // About how much memory a compiled graph takes, apart from its tensors.
 int64_t BookkeepingBytes(const Graph& graph);
 
