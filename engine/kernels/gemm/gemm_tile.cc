@@ -97,6 +97,21 @@ int64_t RunWideTiles(const GemmArgs& args, TileRun& run) {
   return column;
 }
 
+// Multiplies rows that make one tile by the current panel. Memory sets the speed, so the tile
+// prefetches every line, in order, a little ahead of itself.
+template <WeightType kType>
+HWY_INLINE void RunOnlyTile(TileRun& run, int64_t rows) {
+  constexpr int64_t kDistance = 4 << 10;
+  constexpr int64_t kRowBytes = RowFloats(kType) * sizeof(float);
+  run.fetch = reinterpret_cast<const char*>(run.b) + kDistance;
+  run.stream_bytes = kRowBytes;
+  run.fetch_step = 4 * kRowBytes;
+  run.row_step = rows;
+  const bool is_tall = rows == kMaxRows && run.columns > kLanes;
+  (is_tall ? MultiplyTiles<kType, kMaxRows, 2, false, 4> : KernelFor<kType>(rows, run.columns))(run,
+                                                                                                1);
+}
+
 // Multiplies all rows by the current panel, and prefetches the panel at `next`.
 template <WeightType kType, bool kKeeps>
 HWY_INLINE void RunDownPanel(const GemmArgs& args, TileRun& run, const RowTiles& tiles,
@@ -163,7 +178,9 @@ HWY_NOINLINE void RunPanels(const GemmArgs& args) {
     const void* next = column == args.b.columns && args.next_b != nullptr
                            ? args.next_b
                            : run.b + panels * run.panel_stride;
-    if (panels == 1) {
+    if (!kKeeps && tiles.count == 1) {
+      RunOnlyTile<kType>(run, args.rows);
+    } else if (panels == 1) {
       RunDownPanel<kType, kKeeps>(args, run, tiles, next);
     } else if constexpr (kPairsPanels) {
       RunDownPair<kType>(args, run, next);
@@ -178,8 +195,8 @@ HWY_NOINLINE void RunPanels(const GemmArgs& args) {
 }
 
 void RunPanelByPanel(const GemmArgs& args) {
-  // After the first tile, at least four rows must be left to keep the FMA units busy.
-  const bool keeps = args.rows >= kMaxRows + 4;
+  // For two tiles, upcasting twice costs less than storing the panel and loading it again.
+  const bool keeps = args.rows > 2 * kMaxRows;
   if (args.b.format.type == kBFloat16) {
     return keeps ? RunPanels<kBFloat16, true>(args) : RunPanels<kBFloat16, false>(args);
   }

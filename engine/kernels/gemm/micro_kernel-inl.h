@@ -212,7 +212,8 @@ HWY_INLINE const char* PrefetchStreams(const char* fetch, TileRun& run) {
 }
 
 // The micro-kernel. A tile is kRows by kVectors, which is half a panel, one, or several.
-template <WeightType kType, int kRows, int kVectors, bool kKeeps = false>
+template <WeightType kType, int kRows, int kVectors, bool kKeeps = false,
+          int kStreams = Streams(kRows)>
 HWY_NOINLINE void MultiplyTiles(TileRun& run, int64_t tiles) {
   const D d;
   constexpr int kPanels = CeilDiv(kVectors, 2);
@@ -247,7 +248,7 @@ HWY_NOINLINE void MultiplyTiles(TileRun& run, int64_t tiles) {
       int64_t k = *segment * kFloat;
       const int64_t end = k + run.segment_length * kFloat;
       while (k < end - 3 * kFloat) {
-        if constexpr (kVectors == 2) fetch = PrefetchStreams<kType, Streams(kRows)>(fetch, run);
+        if constexpr (kVectors == 2) fetch = PrefetchStreams<kType, kStreams>(fetch, run);
         if constexpr (kIsPair) fetch = PrefetchStreams<kType, 2>(fetch, run);
         ONNXD_UNROLLED for (int i = 0; i < 4; ++i) {
           Accumulate<kType, kKeeps>(sums, rows, k, b, kept, i);

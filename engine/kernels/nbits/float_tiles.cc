@@ -35,16 +35,18 @@ HWY_INLINE void ForEachWeight(const PackedNBits& b, int64_t panel, int64_t first
   constexpr int kCodes = 32 / kBits;
   const hn::RebindToSigned<D> ints;
   const int64_t panel_bytes = b.panel_bytes;
+  // Panels that are read side by side prefetch the same places of the next ones.
+  const int64_t distance = kPanels == 1 ? kPrefetchDistance : kPanels * panel_bytes;
   const std::byte* block = b.Panel(panel) + first / b.block_size * b.block_bytes;
   for (int64_t k = first; k < end; block += b.block_bytes) {
     V scales[2 * kPanels];
     V zeros[2 * kPanels];
     ONNXD_UNROLLED for (int p = 0; p < kPanels; ++p) {
       LoadScalesAndZeros(b, block + p * panel_bytes, scales + 2 * p, zeros + 2 * p);
-      PrefetchAhead<kAlignment>(block + p * panel_bytes);
+      PrefetchAhead<kWordRowBytes>(block + p * panel_bytes, distance);
     }
     const std::byte* words = block + b.codes_offset;
-    const auto step = [&](int code) HWY_ATTR {
+    const auto step = [&](int code) HWY_ATTR __attribute__((always_inline)) {
       ONNXD_UNROLLED for (int v = 0; v < 2 * kPanels; ++v) {
         const auto* from = reinterpret_cast<const int32_t*>(words + v / 2 * panel_bytes);
         const auto shifted =
@@ -56,7 +58,7 @@ HWY_INLINE void ForEachWeight(const PackedNBits& b, int64_t panel, int64_t first
     const int64_t block_end = std::min(end, k + b.block_size);
     for (; k + kCodes <= block_end; k += kCodes, words += kWordRowBytes) {
       ONNXD_UNROLLED for (int p = 0; p < kPanels; ++p) {
-        PrefetchAhead<kWordRowBytes>(words + p * panel_bytes);
+        PrefetchAhead<kWordRowBytes>(words + p * panel_bytes, distance);
       }
       ONNXD_UNROLLED for (int code = 0; code < kCodes; ++code) step(code);
     }

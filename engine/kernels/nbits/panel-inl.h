@@ -42,11 +42,11 @@ HWY_INLINE void LoadParameters(WeightType type, const std::byte* row, V& left, V
 
 // Prefetches the weights that lie some blocks past these. Panels follow one another, so the last
 // blocks of one fetch the first of the next.
+inline constexpr int64_t kPrefetchDistance = 4 << 10;
 template <int64_t kBytes>
-HWY_INLINE void PrefetchAhead(const std::byte* weights) {
-  constexpr int64_t kDistance = 4 << 10;
+HWY_INLINE void PrefetchAhead(const std::byte* weights, int64_t distance = kPrefetchDistance) {
   ONNXD_UNROLLED for (int64_t at = 0; at < kBytes; at += kAlignment) {
-    __builtin_prefetch(weights + kDistance + at);
+    __builtin_prefetch(weights + distance + at);
   }
 }
 
