@@ -29,6 +29,7 @@ onnxd_tests(engine/runtime onnxd_engine)
 if(ONNXD_BUILD_SERVER)
   onnxd_tests(server/api onnxd_api)
   onnxd_tests(server/scheduler onnxd_scheduler)
+  onnxd_tests(server/servables/generation onnxd_servables)
   onnxd_tests(server/servables/graph onnxd_servables)
 
   # The tests of storage faults preload this into the server.

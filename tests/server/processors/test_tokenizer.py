@@ -19,6 +19,27 @@ from tests.support.tokenizer import (
 )
 
 FAMILIES = small.families()
+FAMILIES["llama3"] = FAMILIES["qwen2"] | {
+    "normalizer": None,
+    "pre_tokenizer": small.part(
+        "Sequence",
+        pretokenizers=[
+            small.split(small.QWEN2_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")),
+            small.byte_level(use_regex=False),
+        ],
+    ),
+    "post_processor": small.part(
+        "Sequence",
+        processors=[
+            small.byte_level(add_prefix_space=True, trim_offsets=False),
+            small.template("S:0 A:0", "S:0 A:0 S:1 B:1", S=[1]),
+        ],
+    ),
+}
+FAMILIES["mistral"] = FAMILIES["llama2"] | {
+    "normalizer": None,
+    "pre_tokenizer": small.metaspace("first", split=False),
+}
 TEXTS = seeded_texts(300)
 BEHAVIORS = ["Removed", "Isolated", "MergedWithPrevious", "MergedWithNext", "Contiguous"]
 MARKS = {"cls": ["<s>", 1], "sep": ["</s>", 2]}
