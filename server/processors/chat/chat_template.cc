@@ -91,7 +91,7 @@ class JinjaTemplate final : public ChatTemplate {
       return Invalid("expected an object, but got %s", message.KindName());
     }
     ASSIGN_OR_RETURN(const std::string* role, message.Required<std::string>("role"));
-    const Value result = FromJson(runtime, message);
+    Value result = FromJson(runtime, message);
     Dict& members = *std::get<Dict*>(result.content);
     // OpenAI's newer name for a system message.
     if (*role == "developer" && !knows_developer_) {

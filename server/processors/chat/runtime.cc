@@ -54,8 +54,8 @@ bool Runtime::Reserve(size_t bytes, Reservation& holder) {
   if (!ok() || std::cmp_less_equal(bytes, holder.bytes())) return ok();
   holder = {};
   absl::StatusOr<Reservation> larger = Reservation::Make(static_cast<int64_t>(bytes + bytes / 2));
-  if (larger.ok()) holder = *std::move(larger);
   Fail(larger.status());
+  if (larger.ok()) holder = *std::move(larger);
   return ok();
 }
 

@@ -56,7 +56,7 @@ Chat ParseAndTry(const absl::StatusOr<std::string_view>& source, const SpecialTo
   RETURN_IF_ERROR(source.status());
   ASSIGN_OR_RETURN(std::unique_ptr<ChatTemplate> chat, ParseChatTemplate(*source, tokens));
   ASSIGN_OR_RETURN(const JsonTree trial, ParseJsonFile(R"([{"role": "user", "content": "Hi"}])"));
-  const absl::Status rendered = chat->Render(trial.root, kMaxTrialBytes, {}).status();
+  absl::Status rendered = chat->Render(trial.root, kMaxTrialBytes, {}).status();
   if (rendered.ok()) return chat;
   // Some templates insist on a system message.
   ASSIGN_OR_RETURN(const JsonTree with_system, ParseJsonFile(R"([
