@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "absl/container/inlined_vector.h"
+#include "engine/kernels/common/tasks.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "engine/kernels/attention/paged_attention.cc"
@@ -55,15 +56,17 @@ class Call {
     if (parallel_.Interrupted()) return;
     int64_t work = 0;
     for (const Task& task : tasks) work += Work(task);
-    if (work < kMinSharedWork) {
-      for (const Task& task : tasks) RunTask(task, 0);
-      return;
-    }
-    if (workers_ > 1) tasks = SplitKeys(tasks, CeilDiv(work, 2 * workers_));
-    parallel_.For(std::ssize(tasks), [&](int64_t task, int worker) HWY_ATTR {
-      if (work < kWorkBetweenChecks || !parallel_.Interrupted()) RunTask(tasks[task], worker);
-    });
-    if (parallel_.Interrupted()) return;
+    const bool is_shared = workers_ > 1 && work >= kMinSharedWork;
+    if (is_shared) tasks = SplitKeys(tasks, CeilDiv(work, 2 * workers_));
+    const int64_t task_count = std::ssize(tasks);
+    ForShares(parallel_, task_count, is_shared ? 1 : task_count,
+              [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
+                for (int64_t i = begin; i < end; ++i) {
+                  if (work >= kWorkBetweenChecks && parallel_.Interrupted()) return;
+                  RunTask(tasks[i], tasks[std::min(i + 1, task_count - 1)], worker);
+                }
+              });
+    if (!is_shared || parallel_.Interrupted()) return;
     for (const Task& task : tasks) {
       if (task.parts > 0) Finish(task, Slot(task.slot), task.parts);
     }
@@ -82,7 +85,6 @@ class Call {
     const bool adds_keys = args_.key.data != nullptr;
     const bool task_appends = adds_keys && end - first == 1 && group_ <= kBlockRows;
     if (adds_keys && !task_appends) {
-      // A grain of whole key groups keeps the threads out of each other's cache lines, mostly.
       parallel_.ForRanges(end - first, kKeyGroup,
                           [&](int64_t from, int64_t to, int worker) HWY_ATTR {
                             for (int64_t head = 0; head < cache_.heads; ++head) {
@@ -136,10 +138,11 @@ class Call {
                args_.value.data + token * args_.value.stride + head * cache_.value_size);
   }
 
-  void RunTask(const Task& task, int worker) const {
+  void RunTask(const Task& task, const Task& next, int worker) const {
     if (task.appends) Append(task.first_row / group_, task.head, worker);
     float* sums = task.slot < 0 ? Scratch(worker) + Block::ScratchFloats(cache_) : Slot(task.slot);
-    Block(args_, task, Scratch(worker), Sums(cache_, sums)).Run();
+    Block(args_, task, Scratch(worker), Sums(cache_, sums))
+        .Run(KeyAt(cache_, args_.tokens[next.first_row / group_].pages, next.head, next.begin));
     if (task.slot < 0) Finish(task, sums, 1);
   }
 

@@ -75,16 +75,26 @@ inline void PrepareHead(const PagedAttentionArgs& args, int64_t token, const Hea
     for (int64_t i = 0; i < size; ++i) out[i] = in[i] * scale;
   }
   const int64_t pairs = args.pairs;
-  const auto rotate = [&](int64_t pair, float& real, float& imaginary) HWY_ATTR {
-    const float cosine = args.cosines[token * pairs + pair];
-    const float sine = args.sines[token * pairs + pair];
-    imaginary = sine * std::exchange(real, cosine * real - sine * imaginary) + cosine * imaginary;
-  };
+  if (pairs == 0) return;
+  const float* cosines = args.cosines + token * pairs;
+  const float* sines = args.sines + token * pairs;
+  const hn::ScalableTag<float> d;
   if (args.interleaved) {
-    for (int64_t i = 0; i < pairs; ++i) rotate(i, out[2 * i], out[2 * i + 1]);
-  } else {
-    for (int64_t i = 0; i < pairs; ++i) rotate(i, out[i], out[pairs + i]);
+    for (int64_t i = 0; i < pairs; ++i) {
+      const float real = out[2 * i];
+      out[2 * i] = cosines[i] * real - sines[i] * out[2 * i + 1];
+      out[2 * i + 1] = sines[i] * real + cosines[i] * out[2 * i + 1];
+    }
+    return;
   }
+  ForVectors(pairs, [&](int64_t i, auto count) HWY_ATTR {
+    const auto cosine = LoadSome(d, cosines + i, count);
+    const auto sine = LoadSome(d, sines + i, count);
+    const auto real = LoadSome(d, out + i, count);
+    const auto imaginary = LoadSome(d, out + pairs + i, count);
+    StoreSome(hn::NegMulAdd(sine, imaginary, hn::Mul(cosine, real)), d, out + i, count);
+    StoreSome(hn::MulAdd(sine, real, hn::Mul(cosine, imaginary)), d, out + pairs + i, count);
+  });
 }
 
 // C = A * B, or C += A * B, for a few rows and vectors.
@@ -204,7 +214,8 @@ class Block {
         queries_(scratch + kBlockRows * kSpanKeys),
         sums_(sums) {}
 
-  void Run() {
+  // `next` is what the thread will probably read after this block, as a prefetch hint.
+  void Run(const float* next) {
     const int64_t size = cache_.key_size;
     int64_t token = task_.first_row / group_;
     int64_t member = task_.first_row % group_;
@@ -224,8 +235,12 @@ class Block {
     for (int64_t begin = task_.begin; begin < task_.end;) {
       const int64_t end = std::min(task_.end, begin - begin % kPageTokens + kSpanKeys);
       Score(begin, end);
-      for (int64_t row = 0; row < task_.rows; ++row) Exponentiate(row, begin, end);
-      Weigh(begin, end);
+      // Taking all the rows through one step before the next lets their long chains of dependent
+      // instructions overlap.
+      for (int64_t row = 0; row < task_.rows; ++row) Mask(row, begin, end);
+      for (int64_t row = 0; row < task_.rows; ++row) RaisePeak(row, end - begin);
+      for (int64_t row = 0; row < task_.rows; ++row) Exponentiate(row, end - begin);
+      Weigh(begin, end, end < task_.end ? Key(end) : next);
       begin = end;
     }
   }
@@ -263,8 +278,9 @@ class Block {
     }
   }
 
-  // Turns a row's scores into weights, which are 0 for the keys that it does not see.
-  void Exponentiate(int64_t row, int64_t begin, int64_t end) const {
+  // Leaves minus infinity for the keys that the row does not see, and in the rest of the last
+  // group.
+  void Mask(int64_t row, int64_t begin, int64_t end) const {
     float* scores = scores_ + row * kSpanKeys;
     const int64_t count = RoundUp(end - begin, kKeyGroup);
     const int64_t first = std::clamp(rows_[row].begin, begin, end) - begin;
@@ -277,24 +293,36 @@ class Block {
       for (int64_t i = first; i < last; ++i) scores[i] += bias[begin + i];
     }
     std::fill(scores, scores + first, kMinusInfinity);
-    std::fill(scores + last, scores + count, kMinusInfinity);
-
-    const float before = sums_.peaks[row];
-    const float peak = sums_.peaks[row] = std::max(before, RowPeak(scores, count));
-    if (peak > before && before != kMinusInfinity) {
-      const float factor = std::exp(before - peak);
-      sums_.weights[row] *= factor;
-      ScaleRow(sums_.values + row * cache_.ValueStride(), cache_.ValueStride(), factor);
+    // Whole vectors are stored, since loading one that was written in pieces stalls.
+    const hn::ScalableTag<float> d;
+    for (int64_t i = last - last % kLanes; i < count; i += kLanes) {
+      const auto visible = hn::FirstN(d, std::max<int64_t>(last - i, 0));
+      hn::Store(hn::IfThenElse(visible, hn::Load(d, scores + i), hn::Set(d, kMinusInfinity)), d,
+                scores + i);
     }
-    sums_.weights[row] +=
-        SumOfExponentials(scores, count, peak == kMinusInfinity ? 0 : peak, scores);
   }
 
-  void Weigh(int64_t begin, int64_t end) const {
+  void RaisePeak(int64_t row, int64_t keys) const {
+    const float before = sums_.peaks[row];
+    const float peak = sums_.peaks[row] =
+        std::max(before, RowPeak(scores_ + row * kSpanKeys, RoundUp(keys, kKeyGroup)));
+    if (before == kMinusInfinity || peak == before) return;
+    const float factor = std::exp(before - peak);
+    sums_.weights[row] *= factor;
+    ScaleRow(sums_.values + row * cache_.ValueStride(), cache_.ValueStride(), factor);
+  }
+
+  void Exponentiate(int64_t row, int64_t keys) const {
+    float* scores = scores_ + row * kSpanKeys;
+    const float peak = sums_.peaks[row] == kMinusInfinity ? 0 : sums_.peaks[row];
+    sums_.weights[row] += SumOfExponentials(scores, RoundUp(keys, kKeyGroup), peak, scores);
+  }
+
+  void Weigh(int64_t begin, int64_t end, const float* after) const {
     const int64_t width = cache_.ValueStride();
     for (int64_t first = begin; first < end; first = EndOfPage(first)) {
       const int64_t last = std::min(end, EndOfPage(first));
-      const float* next = last < end ? Value(last) : last < task_.end ? Key(last) : Value(first);
+      const float* next = last < end ? Value(last) : after;
       for (int64_t column = 0; column < width; column += kTileVectors * kLanes) {
         MultiplyRows({.a = scores_ + (first - begin),
                       .a_stride = kSpanKeys,
