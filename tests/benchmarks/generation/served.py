@@ -100,7 +100,8 @@ class Served:
         return statistics.median(seconds), text
 
     def weight_bytes(self) -> int:
-        return int(self.server.models(self.name)[0].versions[0].resident_bytes)
+        (found,) = self.server.call("ModelStatistics", name=self.name).model_stats
+        return int(found.memory_usage[0].byte_size)
 
 
 @contextlib.contextmanager
