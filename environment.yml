@@ -25,6 +25,7 @@ dependencies:
   - libwebp-base=1.6
   - libsndfile=1.2
   - soxr=0.1
+  - aws-c-s3=1.0
   - gxx=14.4
   - cmake=4.4
   - ninja=1.13
