@@ -72,6 +72,12 @@ CATALOG = {
         ("resnet50", "QDQ"),
         QUANTIZED_TOLERANCE,
     ),
+    "mobilenetv2-int8": Recipe(
+        "MobileNetV2, statically quantized, QDQ form",
+        "optimized.static",
+        ("mobilenetv2", "QDQ"),
+        QUANTIZED_TOLERANCE,
+    ),
     "lstm": Recipe("Two-layer LSTM of 256 units, seeded", "text.lstm"),
     "gbdt-500": Recipe("XGBoost, 500 trees of depth 6", "classical.large_boosting"),
     "lightgbm-500": Recipe("LightGBM, 500 trees of 31 leaves", "classical.large_lightgbm"),

@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "engine/kernels/common/cache_size.h"
+#include "engine/kernels/int8/interleaved_depthwise.h"
 #include "engine/kernels/int8/partition.h"
 #include "engine/kernels/int8/tile.h"
 
@@ -147,6 +148,7 @@ void Int8Gemm(const Int8GemmArgs& args, std::byte* scratch, Parallel& parallel) 
   const PackedInt8& b = *args.b;
   if (args.rows == 0 || b.columns == 0) return;
   const ColumnTerms terms = ComputeTerms(args, scratch);
+  if (CanInterleaveDepthwise(args, terms)) return RunInterleavedDepthwise(args, terms, parallel);
   auto* staging = reinterpret_cast<uint8_t*>(scratch + TermBytes(b.columns));
   const Int8GemmShape shape = ShapeOf(args);
   const Int8Partition partition(shape, MaxBlockRows(shape.a_width()), parallel.workers());

@@ -17,12 +17,14 @@
 
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "engine/base/memory.h"
 #include "engine/base/parallel.h"
 #include "engine/kernels/elementwise/activation.h"
+#include "engine/kernels/image/window.h"
 #include "engine/kernels/int8/quantize.h"
 #include "engine/tensor/dtype.h"
 #include "engine/weights/shared_weights.h"
@@ -121,6 +123,9 @@ struct Int8GemmArgs {
   // For a depthwise B: writes the address of pixel k of row `first + i` to `to[k * stride + i]`,
   // unless it is padding.
   std::function<void(int64_t first, int64_t count, const uint8_t** to, int64_t stride)> locate;
+  // For a depthwise B, optionally: the window over the images at `a`, whose pixels lie `a_stride`
+  // bytes apart. The common windows then run faster, without `locate`.
+  std::span<const WindowAxis> axes;
   Int8Quantization a_quantization;
 
   const PackedInt8* b = nullptr;

@@ -1,5 +1,6 @@
 // Conversions between vectors of float32 and of int8 or uint8. Include it after
 // hwy/foreach_target.h.
+#include <array>
 #include <cstdint>
 
 #if defined(ONNXD_KERNELS_QUANTIZE_INL_H_) == defined(HWY_TARGET_TOGGLE)
@@ -30,22 +31,51 @@ HWY_INLINE V ClampNumber(V x, V low, V high) {
 // the lowest bits.
 inline constexpr float kRounder = 0x1.8p23f;
 
+// Rounds ties to even. `x` must be below 2^22 in magnitude.
+HWY_INLINE auto RoundSmall(hn::Vec<hn::ScalableTag<float>> x) {
+  const hn::ScalableTag<int32_t> ints;
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  // Highway's NearestInt spends more instructions on numbers that are out of range.
+  auto rounded = hn::Zero(ints).raw;
+  asm("vcvtps2dq %1, %0" : "=v"(rounded) : "v"(x.raw));
+  return hn::Vec<decltype(ints)>{rounded};
+#else
+  return hn::Sub(hn::BitCast(ints, hn::Add(x, hn::Set(hn::ScalableTag<float>(), kRounder))),
+                 hn::Set(ints, hwy::BitCastScalar<int32_t>(kRounder)));
+#endif
+}
+
 // One vector of 8-bit values from the four vectors of floats `part(0)` to `part(3)`, which are
 // within [-zero_point, 255 - zero_point]. Each is rounded, added to `zero_point`, and XORed with
-// `sign_flip`, which is 0x80 for int8 and 0 for uint8.
+// `sign_flip`, which is 0x80 for int8 and 0 for uint8. Each 16-byte block of the result comes from
+// that block of the four parts.
 template <class Part>
-HWY_INLINE auto RoundToBytes(const Part& part, int32_t zero_point, uint8_t sign_flip) {
+HWY_INLINE auto RoundToBytesByBlock(const Part& part, int32_t zero_point, uint8_t sign_flip) {
   const hn::ScalableTag<int16_t> shorts;
   const hn::ScalableTag<uint8_t> bytes;
-  const hn::ScalableTag<int32_t> ints;
-  const auto rounded = [&](int i) HWY_ATTR {
-    return hn::Sub(hn::BitCast(ints, hn::Add(part(i), hn::Set(hn::ScalableTag<float>(), kRounder))),
-                   hn::Set(ints, hwy::BitCastScalar<int32_t>(kRounder) - zero_point));
-  };
   const auto half = [&](int first) HWY_ATTR {
-    return hn::OrderedDemote2To(shorts, rounded(first), rounded(first + 1));
+    return hn::Add(
+        hn::ReorderDemote2To(shorts, RoundSmall(part(first)), RoundSmall(part(first + 1))),
+        hn::Set(shorts, static_cast<int16_t>(zero_point)));
   };
-  return hn::Xor(hn::OrderedDemote2To(bytes, half(0), half(2)), hn::Set(bytes, sign_flip));
+  return hn::Xor(hn::ReorderDemote2To(bytes, half(0), half(2)), hn::Set(bytes, sign_flip));
+}
+
+// The same, with the values in the order of the parts.
+template <class Part>
+HWY_INLINE auto RoundToBytes(const Part& part, int32_t zero_point, uint8_t sign_flip) {
+  const hn::ScalableTag<int32_t> ints;
+  constexpr int kBlocks = hn::MaxLanes(ints) / 4;
+  const auto by_block = RoundToBytesByBlock(part, zero_point, sign_flip);
+  if constexpr (kBlocks == 1) return by_block;
+  static constexpr auto kOrder = [] {
+    std::array<int32_t, size_t{4} * kBlocks> order = {};
+    for (int i = 0; i < 4 * kBlocks; ++i) order[i] = i % kBlocks * 4 + i / kBlocks;
+    return order;
+  }();
+  return hn::BitCast(
+      hn::ScalableTag<uint8_t>(),
+      hn::TableLookupLanes(hn::BitCast(ints, by_block), hn::SetTableIndices(ints, kOrder.data())));
 }
 
 // Returns one vector of float((byte ^ sign_flip) - zero_point).

@@ -12,6 +12,7 @@
 #include "hwy/foreach_target.h"
 // Must be included after foreach_target.h.
 #include "engine/kernels/common/registers.h"
+#include "engine/kernels/int8/bounds-inl.h"
 #include "engine/kernels/int8/panel-inl.h"
 #include "engine/kernels/int8/quantize-inl.h"
 
@@ -288,25 +289,6 @@ void StoreFloats(const Strip strip, const Int8Epilogue& epilogue, float* c) {
   if (epilogue.activation.is_none()) return;
   ActivateRows(epilogue.activation, c + strip.first, strip.rows, strip.columns, strip.stride);
 }
-
-// The clamp bounds, in quantization steps from the zero point.
-struct Bounds {
-  Bounds(Int8Quantization quantization, const Activation& clamp) {
-    const Floats least = hn::Set(kFloats, -quantization.unsigned_zero());
-    const Floats most = hn::Set(kFloats, 255 - quantization.unsigned_zero());
-    const auto bound = [&](float value, Floats otherwise) HWY_ATTR {
-      if (clamp.is_none()) return otherwise;
-      return ClampNumber(hn::Set(kFloats, value / quantization.scale), least, most);
-    };
-    low = bound(clamp.low(), least);
-    high = bound(clamp.high(), most);
-  }
-
-  HWY_INLINE Floats Clamp(Floats x) const { return ClampNumber(x, low, high); }
-
-  Floats low;
-  Floats high;
-};
 
 // Stores up to a vector of 8-bit results in each row, from column `n` of the strip on. They come
 // from kParts vectors of sums.

@@ -12,7 +12,7 @@ namespace onnxd::simd {
 // target.
 inline constexpr int64_t kInt8StripColumns = 64;
 inline constexpr int64_t kInt8TileRows = 4;
-inline constexpr int64_t kInt8MaxBlockRows = 64;
+inline constexpr int64_t kInt8MaxBlockRows = 96;
 
 // The per-column terms that the epilogue applies to the sums, padded to whole strips.
 struct ColumnTerms {

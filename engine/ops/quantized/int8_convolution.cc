@@ -109,6 +109,7 @@ absl::Status Int8Convolution::Run(const simd::ConvShape& shape, RunContext& run)
     const simd::Int8Images images = {args.a, image + x.size(), args.a_stride, channels,
                                      static_cast<uint8_t>(args.a_quantization.zero_point)};
     if (args.b->depthwise) {
+      args.axes = shape.axes;
       args.locate = [&](int64_t first, int64_t count, const uint8_t** to, int64_t stride) {
         simd::LocatePatches(images, shape.axes, first, count, to, stride);
       };
