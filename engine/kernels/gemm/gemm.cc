@@ -11,6 +11,7 @@
 #include "engine/kernels/gemm/bf16.h"
 #include "engine/kernels/gemm/gemm_tile.h"
 #include "engine/kernels/gemm/packing.h"
+#include "engine/kernels/gemm/paired.h"
 #include "engine/kernels/gemm/partition.h"
 #include "engine/kernels/gemm/skip_zeros.h"
 #include "engine/weights/packing_scope.h"
@@ -101,6 +102,41 @@ void MultiplyDense(const GemmArgs& args) {
   MultiplyInBlocks(args, kMaxBlockRows, by_rows ? MultiplyRowByRow : MultiplyPanelByPanel);
 }
 
+// Pairs round differently, so this is asked once for a whole GEMM. The result then does not depend
+// on which thread takes which block.
+bool PaysToPair(const GemmArgs& args) {
+  if (!args.b.format.finite || args.b.format.type == WeightType::kRoundedPairs) return false;
+  const double cost = PairedCost(args);
+  return cost < 0.97 && !PaysToSkipZeros(args, cost);
+}
+
+// `args.segments` must not be empty.
+void MultiplyInPairs(const GemmArgs& args) {
+  // The dense kernel takes a last half panel in half the time.
+  const int64_t rest = args.b.columns % PanelWidth();
+  const int64_t paired = args.b.columns - (2 * rest <= PanelWidth() ? rest : 0);
+  if (paired < args.b.columns) MultiplyDense(args.Columns(paired, rest));
+  const int64_t step = EvenStep(args.rows, kMaxPairedRows, TileRows());
+  for (int64_t row = 0; row < args.rows && paired > 0; row += step) {
+    MultiplyInSlices(args.Rows(row, std::min(step, args.rows - row)).Columns(0, paired),
+                     kMaxPairedK, MultiplyPaired);
+  }
+}
+
+void Multiply(const GemmArgs& args, bool pairs) {
+  if (args.rows == 0 || args.b.columns == 0) return;
+  static constexpr int64_t kWholeRow[] = {0};
+  GemmArgs whole = args;
+  if (whole.segments.empty()) whole.segments = kWholeRow;
+  if (args.b.format.type == WeightType::kRoundedPairs) return MultiplyInBf16(whole);
+  if (pairs) return MultiplyInPairs(whole);
+  if (!PaysToSkipZeros(whole)) return MultiplyDense(whole);
+  const int64_t rest = args.b.columns % (kSparsePanels * PanelWidth());
+  const int64_t grouped = args.b.columns - rest;
+  MultiplyInBlocks(whole.Columns(0, grouped), kMaxSparseRows, MultiplySkippingZeros);
+  if (rest > 0) MultiplyDense(whole.Columns(grouped, rest));
+}
+
 PackedB PackInFormat(const MatrixB& b, WeightFormat format, float* memory, Parallel& parallel) {
   const int64_t width = PanelWidth();
   const int64_t panel_stride = b.k * format.RowFloats();
@@ -130,11 +166,18 @@ WeightFormat FormatOf(const MatrixB& b, Parallel& parallel) {
 
 // The kernel that skips zeros needs whole groups of panels, and enough rows to repay loading each
 // group. The threads get such blocks if that leaves their shares even.
-GemmPartition PartitionOf(const GemmArgs& args, int workers) {
+GemmPartition PartitionOf(const GemmArgs& args, bool pairs, int workers) {
   constexpr int64_t kLeastSparseRows = 48;
   GemmPartition::Sizes sizes = {args.rows,  args.b.k,     args.b.columns,
                                 TileRows(), PanelWidth(), CacheFloats()};
   if (args.b.format.type == WeightType::kRoundedPairs) sizes.panel_width *= kBf16Panels;
+  if (pairs) {
+    // Each block makes its own scaled copy of the operand that is not partitioned.
+    GemmPartition partition(sizes, workers);
+    const int64_t least = (partition.by_rows ? 96 : 256) / partition.main.unit;
+    partition.grain = std::max(partition.grain, std::min(least, partition.items() / workers));
+    return partition;
+  }
   if (workers == 1 || !PaysToSkipZeros(args)) return {sizes, workers};
   const int64_t groups = CeilDiv(sizes.columns, kSparsePanels * sizes.panel_width);
   if (groups % workers == 0 || groups >= 4 * workers) sizes.panel_width *= kSparsePanels;
@@ -148,7 +191,7 @@ GemmPartition PartitionOf(const GemmArgs& args, int workers) {
 
 // Runs on the calling thread, and halves a large GEMM until the parts are short enough to check for
 // an interruption between them.
-void GemmInterruptibly(const GemmArgs& args, const Parallel& parallel) {
+void GemmInterruptibly(const GemmArgs& args, bool pairs, const Parallel& parallel) {
   const int64_t columns = args.b.columns;
   const int64_t k = args.b.k;
   const int64_t width = PanelWidth();
@@ -156,11 +199,11 @@ void GemmInterruptibly(const GemmArgs& args, const Parallel& parallel) {
   // Writing an element of C to fresh memory takes as long as 64 steps along K.
   const double work =
       static_cast<double>(args.rows + 16) * RoundUp(columns, width) * std::max<int64_t>(k, 64);
-  if (work <= kMaxUncheckedWork) return Gemm(args);
+  if (work <= kMaxUncheckedWork) return Multiply(args, pairs);
   const auto run_halves = [&](int64_t size, int64_t unit, auto part) {
     const int64_t half = RoundUp(size / 2, unit);
-    GemmInterruptibly(part(0, half), parallel);
-    if (!parallel.Interrupted()) GemmInterruptibly(part(half, size - half), parallel);
+    GemmInterruptibly(part(0, half), pairs, parallel);
+    if (!parallel.Interrupted()) GemmInterruptibly(part(half, size - half), pairs, parallel);
   };
   if (args.rows > std::max(columns, TileRows()) || (args.rows > TileRows() && columns <= width)) {
     run_halves(args.rows, TileRows(), std::bind_front(&GemmArgs::Rows, &args));
@@ -169,7 +212,7 @@ void GemmInterruptibly(const GemmArgs& args, const Parallel& parallel) {
   } else if (k > UnitOfK(args)) {
     run_halves(k, UnitOfK(args), std::bind_front(SliceOfK, std::cref(args)));
   } else {
-    Gemm(args);
+    Multiply(args, pairs);
   }
 }
 
@@ -233,22 +276,12 @@ GemmArgs GemmArgs::Columns(int64_t first, int64_t count) const {
   return part;
 }
 
-void Gemm(const GemmArgs& args) {
-  if (args.rows == 0 || args.b.columns == 0) return;
-  static constexpr int64_t kWholeRow[] = {0};
-  GemmArgs whole = args;
-  if (whole.segments.empty()) whole.segments = kWholeRow;
-  if (args.b.format.type == WeightType::kRoundedPairs) return MultiplyInBf16(whole);
-  if (!PaysToSkipZeros(whole)) return MultiplyDense(whole);
-  const int64_t rest = args.b.columns % (kSparsePanels * PanelWidth());
-  const int64_t grouped = args.b.columns - rest;
-  MultiplyInBlocks(whole.Columns(0, grouped), kMaxSparseRows, MultiplySkippingZeros);
-  if (rest > 0) MultiplyDense(whole.Columns(grouped, rest));
-}
+void Gemm(const GemmArgs& args) { Multiply(args, PaysToPair(args)); }
 
 void Gemm(const GemmArgs& args, Parallel& parallel) {
   if (!IsWorthSplitting(args.rows, args.b.k, args.b.columns)) return Gemm(args);
-  const GemmPartition partition = PartitionOf(args, parallel.workers());
+  const bool pairs = PaysToPair(args);
+  const GemmPartition partition = PartitionOf(args, pairs, parallel.workers());
   // Each range may be too short to check for interruption itself, even though the whole GEMM is
   // long.
   const bool is_long = static_cast<double>(args.rows) * args.b.columns * args.b.k > 1 << 26;
@@ -257,7 +290,7 @@ void Gemm(const GemmArgs& args, Parallel& parallel) {
       const int64_t stop = std::min(end, partition.BandEnd(begin));
       const GemmBlockRange block = partition.Block(std::exchange(begin, stop), stop);
       GemmInterruptibly(
-          args.Rows(block.first_row, block.rows).Columns(block.first_column, block.columns),
+          args.Rows(block.first_row, block.rows).Columns(block.first_column, block.columns), pairs,
           parallel);
     }
   });

@@ -57,14 +57,21 @@ HWY_INLINE uint64_t NonZeros(const float* values, int64_t count) {
   return mask;
 }
 
-bool Pays(const GemmArgs& args) {
+bool Fits(int64_t length, int64_t columns) {
+  return columns >= kColumns && length >= kMaxChunk / 2;
+}
+
+// Zen 5 comes much nearer than Intel's cores to loading two vectors in every cycle.
+double FixedCost() { return HWY_TARGET <= HWY_AVX3 && __builtin_cpu_is("amd") != 0 ? 0.08 : 0.2; }
+
+bool Pays(const GemmArgs& args, double rival_cost) {
   const int64_t segments = std::max<int64_t>(std::ssize(args.segments), 1);
   const int64_t length = args.b.k / segments;
-  if (args.b.columns < kColumns || length < kMaxChunk / 2) return false;
+  if (!Fits(length, args.b.columns)) return false;
   // The kernel's costs, as fractions of the dense kernel's time, are its share of non-zero values,
   // a fixed cost for each row in each chunk, and loading the weights into L1.
   const double chunks_per_step = static_cast<double>(CeilDiv(length, ChunkLength())) / length;
-  const double most_non_zero = 0.8 - 10 * chunks_per_step - 4.0 / args.rows;
+  const double most_non_zero = rival_cost - FixedCost() - 10 * chunks_per_step - 4.0 / args.rows;
   if (most_non_zero <= 0) return false;
 
   // Multiples of two irrational fractions spread the samples evenly over rows and K.
@@ -217,7 +224,8 @@ void Multiply(const GemmArgs& args) {
 
 #else
 
-bool Pays(const GemmArgs& /*args*/) { return false; }
+bool Fits(int64_t /*length*/, int64_t /*columns*/) { return false; }
+bool Pays(const GemmArgs& /*args*/, double /*rival_cost*/) { return false; }
 void Multiply(const GemmArgs& args) { MultiplyPanelByPanel(args); }
 
 #endif
@@ -229,12 +237,18 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace onnxd::simd {
 
+HWY_EXPORT(Fits);
 HWY_EXPORT(Pays);
 HWY_EXPORT(Multiply);
 
-bool PaysToSkipZeros(const GemmArgs& args) {
+bool MaySkipZeros(int64_t length, int64_t columns, WeightFormat format) {
+  return format.finite && HWY_DYNAMIC_DISPATCH(Fits)(length, columns);
+}
+
+bool PaysToSkipZeros(const GemmArgs& args, double rival_cost) {
   // Zero times NaN or infinity is NaN, so only finite weights can be left out.
-  return args.b.format.finite && args.rows > TileRows() && HWY_DYNAMIC_DISPATCH(Pays)(args);
+  return args.b.format.finite && args.rows > TileRows() &&
+         HWY_DYNAMIC_DISPATCH(Pays)(args, rival_cost);
 }
 
 void MultiplySkippingZeros(const GemmArgs& args) { HWY_DYNAMIC_DISPATCH(Multiply)(args); }

@@ -12,8 +12,12 @@ namespace onnxd::simd {
 inline constexpr int64_t kSparsePanels = 4;
 inline constexpr int64_t kMaxSparseRows = 256;
 
+// Whether the kernel takes such weights, if the rows of A come in segments of `length` values.
+bool MaySkipZeros(int64_t length, int64_t columns, WeightFormat format);
+
 // Whether skipping is valid and should be faster, judged from the sizes and a sample of A.
-bool PaysToSkipZeros(const GemmArgs& args);
+// `rival_cost` is the time to beat, as a fraction of the dense kernel's.
+bool PaysToSkipZeros(const GemmArgs& args, double rival_cost = 1);
 
 // Multiplies a block of at most kMaxSparseRows rows, whose columns are whole groups of
 // kSparsePanels panels. Neither K nor `args.segments` may be empty.

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/kernels/gemm/gemm.h"
+#include "engine/kernels/gemm/paired.h"
 #include "engine/kernels/gemm/skip_zeros.h"
 #include "tests/engine/kernels/kernel_testing.h"
 
@@ -97,6 +98,7 @@ void Check(const Product& p, WeightType type, bool sparse, int variant) {
     Gemm(args, workers);
     for (size_t i = 0; i < c.size(); ++i) ASSERT_NEAR(c[i], expected[i], 1e-7 * p.k) << i;
 
+    if (!sparse && PairedCost(args) < 1) return;  // Pairs round differently.
     std::ranges::copy(before, c.begin());
     Gemm(args);
     const std::vector<float> fast = c;

@@ -1,0 +1,171 @@
+// The kernel that pairs its terms. Targets without it run the dense kernel here.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "engine/kernels/gemm/gemm.h"
+#include "engine/kernels/gemm/paired.h"
+#include "tests/engine/kernels/kernel_testing.h"
+
+namespace onnxd::simd {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+struct Product {
+  float& A(int64_t row, int64_t i) { return a[row * k + i]; }
+  float& B(int64_t i, int64_t column) { return b[i * columns + column]; }
+
+  // C starts as `residual`, to which the product is added.
+  std::vector<float> Run(absl::FunctionRef<void(const GemmArgs&)> multiply = MultiplyPaired) const {
+    const PackedWeights weights = *PackedWeights::Pack({b.data(), k, columns, columns, 1});
+    std::vector<int64_t> starts(segments);
+    for (int64_t i = 0; i < segments; ++i) starts[i] = i * k / segments;
+    std::vector<float> c = residual;
+    const Epilogue epilogue = {alpha, bias.data(), c.data(), columns, Activation::LeakyRelu(slope)};
+    multiply({rows, a.data(), k, weights, c.data(), columns, epilogue, nullptr, starts});
+    return c;
+  }
+
+  std::vector<double> Expected() const {
+    std::vector<double> c(rows * columns);
+    for (int64_t at = 0; at < rows * columns; ++at) {
+      double sum = 0;
+      for (int64_t i = 0; i < k; ++i) {
+        sum += static_cast<double>(a[at / columns * k + i]) * b[i * columns + at % columns];
+      }
+      sum = alpha * sum + bias[at % columns] + residual[at];
+      c[at] = sum < 0 ? slope * sum : sum;
+    }
+    return c;
+  }
+
+  // Within 1e-5 of the largest finite result of the row, and with the same NaN and infinities.
+  void Check(absl::FunctionRef<void(const GemmArgs&)> multiply = MultiplyPaired) const {
+    const std::vector<double> expected = Expected();
+    OnEveryTarget([&] {
+      const std::vector<float> c = Run(multiply);
+      for (int64_t first = 0; first < rows * columns; first += columns) {
+        double largest = 0;
+        for (int64_t i = first; i < first + columns; ++i) {
+          if (std::isfinite(expected[i])) largest = std::max(largest, std::abs(expected[i]));
+        }
+        for (int64_t i = first; i < first + columns; ++i) {
+          ASSERT_TRUE(std::isnan(expected[i])
+                          ? std::isnan(c[i])
+                          : c[i] == expected[i] || std::abs(c[i] - expected[i]) <= 1e-5 * largest)
+              << rows << "x" << k << "x" << columns << " at " << i << ": " << c[i] << " for "
+              << expected[i];
+        }
+      }
+    });
+  }
+
+  Product& WithEpilogue() {
+    alpha = 0.75f;
+    slope = 0.5f;
+    bias = RandomFloats(columns, 3);
+    residual = RandomFloats(rows * columns, 4);
+    return *this;
+  }
+
+  int64_t rows = 19;
+  int64_t k = 100;
+  int64_t columns = 53;
+  int64_t segments = 1;
+  float alpha = 1;
+  float slope = 1;
+  std::vector<float> a = RandomFloats(rows * k, 1);
+  std::vector<float> b = RandomFloats(k * columns, 2);
+  std::vector<float> bias = std::vector<float>(columns);
+  std::vector<float> residual = std::vector<float>(rows * columns);
+};
+
+TEST(PairedTest, MatchesAScalarLoopAtEverySize) {
+  for (int64_t rows = 1; rows <= 17; ++rows)
+    Product{rows, 31 + rows, 4 * rows}.WithEpilogue().Check();
+  for (const int64_t k : {1, 2, 3, 96}) Product{9, k, 33}.WithEpilogue().Check();
+  Product{11, 135, 40, 3}.WithEpilogue().Check();
+  Product{kMaxPairedRows, kMaxPairedK, 20}.WithEpilogue().Check();
+}
+
+TEST(PairedTest, TakesWeightsOf16Bits) {
+  for (const float steps : {128.0f, 1024.0f}) {
+    Product p = {9, 260, 260};
+    for (float& weight : p.b) weight = std::round(weight * steps) / steps;
+    p.Check();
+  }
+}
+
+TEST(PairedTest, RowsAndColumnsMayHaveAnyScale) {
+  for (const float weight_scale : {1e-7f, 1.0f, 1e7f}) {
+    Product p;
+    for (int64_t i = 0; i < p.rows * p.k; ++i) p.a[i] *= std::pow(1e3f, i / p.k - 9.0f);
+    for (int64_t i = 0; i < p.k * p.columns; ++i) {
+      p.b[i] *= weight_scale * std::pow(0.7f, i % p.columns);
+    }
+    p.Check();
+  }
+}
+
+TEST(PairedTest, SmallColumnsKeepTheirOwnPrecision) {
+  Product p;
+  for (int64_t i = 0; i < p.k; ++i) p.B(i, 5) *= 1e-6f;
+  const std::vector<double> expected = p.Expected();
+  OnEveryTarget([&] {
+    const std::vector<float> c = p.Run();
+    for (size_t i = 5; i < c.size(); i += p.columns) EXPECT_NEAR(c[i], expected[i], 1e-10);
+  });
+}
+
+// Here the norms of the rows and columns are far above their inner products.
+TEST(PairedTest, LargeValuesThatMeetSmallOnesLoseNothing) {
+  Product features;
+  for (int64_t i = 0; i < features.k; ++i) {
+    const float unit = std::pow(10.0f, i % 9 - 4.0f);
+    for (int64_t row = 0; row < features.rows; ++row) features.A(row, i) *= unit;
+    for (int64_t column = 0; column < features.columns; ++column) features.B(i, column) /= unit;
+  }
+  features.Check();
+
+  for (const float weight : {1e5f, 1e30f}) {
+    Product dead_channel;
+    for (int64_t row = 0; row < dead_channel.rows; ++row) dead_channel.A(row, 7) = 0;
+    dead_channel.B(7, 40) = weight;
+    dead_channel.Check();
+  }
+}
+
+TEST(PairedTest, UnusualRowsAreRightAndChangeNoOtherRow) {
+  const Product clean;
+  Product p;
+  p.A(1, 0) = NAN;
+  p.A(3, 40) = kInfinity;
+  p.A(5, 99) = -kInfinity;
+  p.A(5, 1) = kInfinity;
+  p.A(7, 2) = 1e30f;
+  std::fill_n(&p.A(9, 0), p.k, 0.0f);
+  p.Check();
+  OnEveryTarget([&] {
+    const std::vector<float> before = clean.Run();
+    const std::vector<float> after = p.Run();
+    for (int64_t i = 0; i < p.rows * p.columns; ++i) {
+      if (i / p.columns % 2 == 1) continue;
+      ASSERT_EQ(after[i], before[i]) << i;
+    }
+  });
+  p.B(2, 3) = kInfinity;
+  p.Check();
+}
+
+TEST(PairedTest, ALargeGemmGivesOneResultOnAnyThreads) {
+  Product p = {230, 600, 140, 2};
+  const auto alone = [](const GemmArgs& args) { Gemm(args); };
+  p.WithEpilogue().Check(alone);
+  ThreeWorkers workers;
+  EXPECT_TRUE(p.Run(alone) == p.Run([&](const GemmArgs& args) { Gemm(args, workers); }));
+}
+
+}  // namespace
+}  // namespace onnxd::simd
