@@ -16,6 +16,7 @@
 #include "engine/kernels/gemm/bf16.h"
 #include "engine/kernels/gemm/gemm.h"
 #include "engine/kernels/gemm/packing.h"
+#include "engine/kernels/gemm/skip_zeros.h"
 #include "engine/weights/shared_weights.h"
 
 namespace onnxd::simd {
@@ -49,7 +50,7 @@ int64_t PositionFloats(const ConvWeights& weights, WeightFormat format) {
 WeightFormat FormatOf(const ConvWeights& weights, int tile) {
   const int64_t k = weights.inputs * (tile == 0 ? weights.taps : 1);
   const bool rounds = tile < 4 && PacksRoundedPairs(k, weights.outputs);
-  return {rounds ? WeightType::kRoundedPairs : WeightType::kFloat32};
+  return {rounds ? WeightType::kRoundedPairs : WeightType::kFloat32, !rounds};
 }
 
 // Like TransformWeights, for panels of any format.
@@ -351,7 +352,7 @@ FilterOr PackWinograd(const ConvWeights& weights, int tile, int64_t stride) {
 }
 
 ConvCost CostOf3x3(const ConvWeights& weights, int64_t images, int64_t height, int64_t width,
-                   int tile, int64_t stride) {
+                   int tile, int64_t stride, bool follows_relu) {
   // A core does PanelWidth() multiplications per cycle, and loading a weight takes as long as using
   // it for up to 16 rows. A transform takes about three cycles for each vector that it stores. In
   // bfloat16, a float holds two weights, which are loaded and multiplied together.
@@ -363,6 +364,11 @@ ConvCost CostOf3x3(const ConvWeights& weights, int64_t images, int64_t height, i
   const double rows = static_cast<double>(images) * CeilDiv(height, step) * CeilDiv(width, step);
   const auto panel = static_cast<double>(PanelWidth());
   double cycles = std::max(rows, std::min(panel, 16.0)) / panel * floats;
+  if (tile == 0 && follows_relu && rows > TileRows() &&
+      MaySkipZeros(used.inputs * 3, used.outputs, FormatOf(used, tile))) {
+    // In trained networks, about 60% of the inputs of such a layer are zero.
+    cycles *= 0.63;
+  }
   if (tile != 0) {
     cycles += rows * per_weight * (used.in_channels() + used.out_channels()) * 6 / panel;
   }

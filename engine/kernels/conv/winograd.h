@@ -24,8 +24,9 @@ struct ConvCost {
   int64_t packed_bytes;
 };
 
-// With `tile` 0, the cost of the direct algorithm. The weights' data is not read.
+// With `tile` 0, the cost of the direct algorithm. The weights' data is not read. After a
+// ReLU the direct algorithm skips zeros, which Winograd's transform would fill in.
 ConvCost CostOf3x3(const ConvWeights& weights, int64_t images, int64_t height, int64_t width,
-                   int tile, int64_t stride);
+                   int tile, int64_t stride, bool follows_relu);
 
 }  // namespace onnxd::simd

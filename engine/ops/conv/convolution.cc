@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/kernels/common/scratch.h"
+#include "engine/kernels/conv/grouped.h"
 #include "engine/kernels/conv/winograd.h"
 #include "engine/kernels/movement/transpose.h"
 #include "engine/ops/common/input_shapes.h"
@@ -97,6 +98,9 @@ simd::FilterOr Convolution::Pack(const Tensor& weights) const {
   sizes.data = weights.data<float>();
   if (options_.transposed) return simd::PackTransposed(sizes);
   if (IsDepthwise(weights.shape())) return simd::PackDepthwise(sizes);
+  if (weights.rank() == 4 && weights.dim(2) == 3 && simd::HasNarrowGroups(sizes)) {
+    return simd::PackNarrowGroups(sizes);
+  }
   if (options_.winograd_tile != 0) {
     const Shape& strides = options_.window.strides;
     return simd::PackWinograd(sizes, options_.winograd_tile, strides.empty() ? 1 : strides[0]);

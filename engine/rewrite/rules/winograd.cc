@@ -2,8 +2,11 @@
 
 #include <algorithm>
 
+#include "engine/kernels/conv/grouped.h"
 #include "engine/kernels/conv/winograd.h"
 #include "engine/ops/conv/convolution.h"
+#include "engine/ops/elementwise/elementwise.h"
+#include "engine/ops/normalization/batch_norm.h"
 #include "engine/rewrite/queries.h"
 
 namespace onnxd {
@@ -28,10 +31,26 @@ bool SuitsWinograd(const Convolution& conv, const Tensor* weights) {
   return weights != nullptr && options.layout == Layout::kChannelsLast && !options.transposed &&
          weights->rank() == 4 && weights->dim(2) == 3 && StrideOf(conv) <= 2 &&
          AllAre(options.window.strides, StrideOf(conv)) && AllAre(options.window.dilations, 1) &&
-         simd::FitsWinograd(conv.SizesOf(weights->shape()));
+         simd::FitsWinograd(conv.SizesOf(weights->shape())) &&
+         !simd::HasNarrowGroups(conv.SizesOf(weights->shape()));
 }
 
-simd::ConvCost CostOf(const Graph& graph, const Node& node, int tile) {
+// For each value, whether a ReLU made it.
+std::vector<bool> FindRectified(const Graph& graph) {
+  std::vector<bool> rectified(graph.values.size());
+  for (const Node& node : graph.nodes) {
+    const auto* conv = node.As<Convolution>();
+    const auto* norm = node.As<BatchNormalization>();
+    const simd::Activation activation =
+        conv   ? conv->options().activation
+        : norm ? norm->options().activation
+               : ActivationOf(node, graph).value_or(simd::Activation());
+    if (activation.low() == 0 && node.outputs[0] != kNoValue) rectified[node.outputs[0]] = true;
+  }
+  return rectified;
+}
+
+simd::ConvCost CostOf(const Graph& graph, const Node& node, int tile, bool follows_relu = false) {
   const auto size = [&](int axis, int64_t guess) {
     const int64_t known = graph.values[node.outputs[0]].dim(axis);
     return known > 0 ? known : guess;
@@ -39,18 +58,19 @@ simd::ConvCost CostOf(const Graph& graph, const Node& node, int tile) {
   // For dynamic dimensions, assume batch 1 and a 20x20 image.
   return simd::CostOf3x3(node.As<Convolution>()->SizesOf(graph.values[node.inputs[kWeights]].shape),
                          size(0, 1), size(1, 20), size(2, 20), tile,
-                         StrideOf(*node.As<Convolution>()));
+                         StrideOf(*node.As<Convolution>()), follows_relu);
 }
 
 }  // namespace
 
 void ChooseWinograd(Graph& graph) {
+  const std::vector<bool> rectified = FindRectified(graph);
   std::vector<WinogradStep> steps;
   for (Node& node : graph.nodes) {
     const auto* conv = node.As<Convolution>();
     const Tensor* weights = conv ? &graph.values[node.inputs[kWeights]].constant : nullptr;
     if (conv == nullptr || !*weights || !SuitsWinograd(*conv, weights)) continue;
-    simd::ConvCost before = CostOf(graph, node, 0);
+    simd::ConvCost before = CostOf(graph, node, 0, rectified[node.inputs[kImage]]);
     for (const int tile : {2, 4}) {
       if (tile * StrideOf(*conv) > 4) continue;
       const simd::ConvCost after = CostOf(graph, node, tile);

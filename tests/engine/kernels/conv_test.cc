@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "engine/kernels/conv/filter.h"
+#include "engine/kernels/conv/grouped.h"
 #include "engine/kernels/conv/winograd.h"
 #include "engine/kernels/elementwise/scale_shift.h"
 #include "engine/kernels/image/pool_resize.h"
@@ -135,6 +136,24 @@ TEST(ConvTest, DepthwiseMatchesAScalarLoop) {
   }
   Check({.groups = 16, .height = 3, .width = 600, .pad = 4}, PackDepthwise);
   Check({.groups = 40, .dilation = 3}, PackDepthwise);
+  Check({.groups = 17, .height = 1, .width = 253, .kernel = 5, .pad = 2}, PackDepthwise);
+  Check({.groups = 17, .height = 10, .pad = 0}, PackDepthwise);
+}
+
+TEST(ConvTest, NarrowGroupsMatchAScalarLoop) {
+  for (const int64_t width : {2, 4, 8, 16}) {
+    for (Case c : std::initializer_list<Case>{
+             {.groups = 9, .residual = true},
+             {.groups = 8, .height = 2, .width = 130, .pad = 3},
+             {.groups = 8, .stride = 2},
+             {.groups = 11, .stride = 3, .dilation = 2, .residual = true},
+         }) {
+      c.inputs = c.outputs = width;
+      Check(c, [](const ConvWeights& weights) {
+        return HasNarrowGroups(weights) ? PackNarrowGroups(weights) : PackDirect(weights);
+      });
+    }
+  }
 }
 
 TEST(ConvTest, WinogradMatchesAScalarLoop) {

@@ -23,7 +23,7 @@ def types(profile):
 
 @pytest.mark.parametrize(
     ("channels", "size", "attributes"),
-    [(32, 12, "group=1"), (32, 12, "group=4"), (128, 27, "strides=[2,2]")],
+    [(32, 12, "group=1"), (96, 12, "group=4"), (128, 27, "strides=[2,2]")],
 )
 @pytest.mark.parametrize("tail", ["y = Identity(c)", "y = LeakyRelu(c)"])
 def test_winograd_keeps_nan_and_infinity_in_their_windows(channels, size, attributes, tail):
