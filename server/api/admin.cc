@@ -33,7 +33,7 @@ absl::Status Admin::Call(const Caller& caller, const AdminVerb& verb, const Mess
 
 absl::StatusOr<std::unique_ptr<Upload>> Admin::BeginUpload(const Caller& caller,
                                                            const AdminVerb& verb,
-                                                           std::string_view name) {
+                                                           std::string_view name, int, bool) {
   const bool is_check = verb.kind == AdminVerb::Kind::kCheck;
   auto upload = is_check ? registry_.BeginTemporaryUpload() : registry_.BeginUpload(name);
   const AuditRecord audit{.action = std::string(verb.audit_name),

@@ -27,7 +27,8 @@ class Admin {
   // For the verbs that stream files: add them to the Upload, and then commit it. A check ignores
   // `name`, and its response has only the report.
   absl::StatusOr<std::unique_ptr<Upload>> BeginUpload(const Caller& caller, const AdminVerb& verb,
-                                                      std::string_view name);
+                                                      std::string_view name, int canary_percent = 0,
+                                                      bool shadow = false);
   absl::StatusOr<v1::UploadModelResponse> Commit(const Caller& caller, const AdminVerb& verb,
                                                  std::unique_ptr<Upload> upload,
                                                  const RunControl& control);

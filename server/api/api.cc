@@ -135,6 +135,21 @@ class ServingApi final : public Api {
     LoadIfChanged(name, std::move(then), kMaxWait);
   }
 
+  void AwaitDescription(const std::string& name, std::string_view version, const RunControl&,
+                        std::function<void(const absl::Status&)> then) override {
+    AwaitModel(name, version, std::move(then));
+  }
+
+  void Acquire(const std::string& name, std::string_view version, const RunControl&,
+               ModelCallback then) override {
+    then(Find(name, version));
+  }
+
+  void AcquireForTask(const std::string& name, const TaskNeed& need, std::string_view version,
+                      const RunControl&, ModelCallback then) override {
+    then(FindForTask(name, need, version));
+  }
+
   absl::StatusOr<ModelVersionPtr> Find(std::string_view name, std::string_view version) override {
     ASSIGN_OR_RETURN(const int64_t number, ParseVersion(name, version));
     absl::StatusOr<ModelVersionPtr> model = registry_->Find(name, number);

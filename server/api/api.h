@@ -31,6 +31,8 @@ class Admin;
 class TransferGate;
 class WorkerPool;
 
+using ModelCallback = std::function<void(absl::StatusOr<ModelVersionPtr>)>;
+
 struct ApiOptions {
   RegistryOptions registry;
   SchedulerOptions scheduler;
@@ -89,12 +91,26 @@ class Api {
   // gets UNAVAILABLE if too many calls are waiting.
   virtual void AwaitModel(const std::string& name, std::string_view version,
                           std::function<void(const absl::Status&)> then) = 0;
-  // The version that a request would get. NOT_FOUND or UNAVAILABLE if there is none.
+  // Like AwaitModel, for the calls that show a model's tensors or task. In on-demand mode, `then`
+  // also waits for the version's first load, as long as `control` allows.
+  virtual void AwaitDescription(const std::string& name, std::string_view version,
+                                const RunControl& control,
+                                std::function<void(const absl::Status&)> then) = 0;
+  // Gives `then` the version that should answer one request, for SubmitRequest. That is the canary
+  // for its share of the calls. `then` runs at once if the version is in memory, and else on
+  // another thread. A failure counts as a request that reached no model.
+  virtual void Acquire(const std::string& name, std::string_view version, const RunControl& control,
+                       ModelCallback then) = 0;
+  // Like Acquire, with the model that ChooseModel chooses.
+  virtual void AcquireForTask(const std::string& name, const TaskNeed& need,
+                              std::string_view version, const RunControl& control,
+                              ModelCallback then) = 0;
+  // Describes a version, but is not for running it. NOT_FOUND or UNAVAILABLE if there is none.
   virtual absl::StatusOr<ModelVersionPtr> Find(std::string_view name, std::string_view version) = 0;
   // The active version of each loaded model, by name.
   virtual std::vector<ModelVersionPtr> ActiveModels() const = 0;
   // The model that should answer a task route; see ChooseModel. A failure counts as a request that
-  // reached no model. Give the request to SubmitRequest.
+  // reached no model.
   virtual absl::StatusOr<ModelVersionPtr> FindForTask(std::string_view name, const TaskNeed& need,
                                                       std::string_view version = "") = 0;
   // False for a stored version that is not loaded, and NOT_FOUND for an unknown one.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -11,6 +12,7 @@
 
 namespace onnxd {
 
+class Trial;
 class VersionSet;
 struct StoredModel;
 
@@ -24,8 +26,8 @@ struct IndexEntry {
   // 0 for a model that has no version.
   int64_t version = 0;
   ModelState state = ModelState::kUnavailable;
-  // "unloaded", or why the last load failed. A version stays READY if a reload fails, and this then
-  // holds that error.
+  // "unloaded", "on demand", or why the last load failed. A version stays READY if a reload fails,
+  // and this then holds that error.
   std::string reason;
   // `active`: it serves the requests that name no version. `pinned`: a rollback has pinned it.
   bool active = false;
@@ -38,6 +40,8 @@ struct IndexEntry {
   int64_t modified = 0;
   // From the last attempt to load it.
   std::vector<Finding> findings;
+  // Set if this version is a canary or a shadow.
+  std::shared_ptr<const Trial> trial;
 };
 
 // Adds one model's entries. `stored` is empty if the disk does not have the model, and `served` is

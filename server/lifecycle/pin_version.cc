@@ -27,7 +27,7 @@ absl::StatusOr<int64_t> Registry::Unpin(std::string_view name) {
 
 absl::StatusOr<int64_t> Registry::ChangePin(
     std::string_view name,
-    absl::FunctionRef<absl::StatusOr<int64_t>(const StoredModel&, int64_t active)> choose) {
+    absl::FunctionRef<absl::StatusOr<int64_t>(const StoredModel&, int64_t active)> choose, bool) {
   ASSIGN_OR_RETURN(const Store* store, StoreToChange(name));
   LockedEntry model = catalog_->Lock(name);
   // Another replica may have changed which version is active.

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -22,7 +23,9 @@ namespace onnxd {
 
 class Catalog;
 class Repositories;
+class Residency;
 class Scheduler;
+class Shadows;
 class Store;
 class VersionLoader;
 struct LoadedVersion;
@@ -37,6 +40,8 @@ struct UploadResult {
   bool unchanged = false;
   // The hash of model.onnx.
   std::string sha256;
+  // The trial that the version is in.
+  TrialPlan trial;
 };
 
 // The parameters of Triton's load call. They hold until the next Load, Unload or upload of the
@@ -71,7 +76,8 @@ class Registry {
   // Cancels the loads in progress and all later ones. Loaded models stay loaded.
   void StopLoading();
 
-  // Lookups, which never wait for a load.
+  // Lookups, which never wait for a load. In on-demand mode they give stand-ins, for the versions
+  // that are in memory and for those that could be: see ModelVersion::slot.
 
   // Version 0 stands for the active version: the pinned one, or else the highest that is ready.
   // NOT_FOUND ("Request for unknown model: ..."), or UNAVAILABLE for a version that is stored but
@@ -93,10 +99,18 @@ class Registry {
   // Apart from BeginUpload and BeginTemporaryUpload, the methods below block for as long as loading
   // a model takes. Keep them off the network's threads.
 
+  // load_on_demand.cc
+
+  // The version that `found` stands in for, loaded if need be. `held` are versions that the caller
+  // keeps meanwhile, so that the load does not wait for their memory. The result is null if the
+  // model has changed or the version did not load: Find then gives its successor, or the error.
+  absl::StatusOr<ModelVersionPtr> Use(const ModelVersion& found,
+                                      std::span<const ModelVersionPtr> held = {});
+
   // upload_version.cc
 
   // RESOURCE_EXHAUSTED if too many are in progress, and INVALID_ARGUMENT for a bad name.
-  absl::StatusOr<std::unique_ptr<Upload>> BeginUpload(std::string_view name);
+  absl::StatusOr<std::unique_ptr<Upload>> BeginUpload(std::string_view name, TrialPlan trial = {});
   absl::StatusOr<std::unique_ptr<Upload>> BeginTemporaryUpload();
   // Checks the uploaded files. If they came from BeginUpload and pass, they are stored durably and
   // served before this returns. A rejection is a result, not an error. `control` stops the
@@ -113,9 +127,11 @@ class Registry {
 
   // Makes a version active until the next upload or Unpin; 0 means the version before the active
   // one. If the version fails to load, nothing changes. Pin and Unpin return the version that is
-  // now active.
+  // now active. Both end a trial, and during one 0 means the active version.
   absl::StatusOr<int64_t> Pin(std::string_view name, int64_t version = 0);
   absl::StatusOr<int64_t> Unpin(std::string_view name);
+  // Makes the canary or shadow the active version, and returns it.
+  absl::StatusOr<int64_t> Promote(std::string_view name);
 
   // load_unload.cc
 
@@ -156,13 +172,17 @@ class Registry {
   void ApplyRetention(LockedEntry& model, const Store& store);
   absl::StatusOr<int64_t> ChangePin(
       std::string_view name,
-      absl::FunctionRef<absl::StatusOr<int64_t>(const StoredModel&, int64_t active)> choose);
+      absl::FunctionRef<absl::StatusOr<int64_t>(const StoredModel&, int64_t active)> choose,
+      bool promote = false);
 
   const RegistryOptions options_;
   const int load_threads_;
   std::atomic<bool> stopping_ = false;
   const std::unique_ptr<const Repositories> repositories_;
+  // Null unless versions load on demand.
+  const std::shared_ptr<Residency> residency_;
   const std::unique_ptr<const VersionLoader> loader_;
+  const std::shared_ptr<Shadows> shadows_;
   const std::unique_ptr<Catalog> catalog_;
   // Counts the uploads in progress. Shared with each of them, since an upload may outlive the
   // registry.

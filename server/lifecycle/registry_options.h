@@ -13,11 +13,14 @@
 
 namespace onnxd {
 
+class ModelFinder;
+
 enum class ControlMode : uint8_t {
   kAuto,      // Loads everything, polls, and allows every change.
   kNone,      // Loads everything once, and refuses every change.
   kExplicit,  // Loads what it is asked to, and does not poll. An upload counts as a load.
   kPoll,      // As kAuto, but refuses Load and Unload, as Triton does.
+  kOnDemand,  // As kAuto, but loads a version when it is needed, and evicts others to make room.
 };
 
 struct RegistryOptions {
@@ -31,7 +34,7 @@ struct RegistryOptions {
   std::map<std::string, std::string> extra_models;
 
   ControlMode control_mode = ControlMode::kAuto;
-  // What kExplicit loads at the start; "*" is everything.
+  // What kExplicit and kOnDemand load at the start; "*" is everything.
   std::vector<std::string> startup_models;
   // Zero turns polling off.
   std::chrono::milliseconds poll_interval{1000};
@@ -50,6 +53,8 @@ struct RegistryOptions {
   // How many models load at once at the start, but no more than there are threads.
   int64_t load_threads = 4;
   TaskLimits task_limits;
+  // As in ServableOptions.
+  ModelFinder* finder = nullptr;
 };
 
 }  // namespace onnxd

@@ -42,7 +42,7 @@ absl::Status CheckServed(const VersionSet::State& state, UploadResult& result) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Upload>> Registry::BeginUpload(std::string_view name) {
+absl::StatusOr<std::unique_ptr<Upload>> Registry::BeginUpload(std::string_view name, TrialPlan) {
   ASSIGN_OR_RETURN(const Store* store, StoreToChange(name));
   return Stage(name, store);
 }

@@ -42,6 +42,8 @@ class Scheduler {
   // Whether a worker is idle and no step waits for one. A run of microseconds may then go on the
   // caller's thread without jumping the queue. Takes no lock.
   bool HasIdleWorker() const;
+  // Whether a step is ready, and every worker has a run. Takes no lock.
+  bool HasBacklog() const { return ready_count_ > 0 && RunsInProgress() >= options_.threads; }
   // Adds the time of a run on the caller's thread to BusySeconds.
   void AddBusyTime(Clock::duration time);
 

@@ -13,6 +13,7 @@
 
 namespace onnxd {
 
+class ModelFinder;
 class Scheduler;
 
 // The options that all models of a server share.
@@ -23,6 +24,10 @@ struct ServableOptions {
   // samples run on the calling thread.
   Scheduler* scheduler = nullptr;
   TaskLimits task_limits;
+  // Outlives the servables' requests. Null if models can only be checked.
+  ModelFinder* finder = nullptr;
+  // Whether a load ends with a run on zeros. It is off when a request is waiting for the load.
+  bool warm_up = true;
 };
 
 // The version to load.

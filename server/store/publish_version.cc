@@ -35,7 +35,8 @@ absl::Status SyncStaged(const Path& folder, const Manifest& manifest) {
 }  // namespace
 
 absl::StatusOr<Store::Published> Store::Publish(std::string_view name, const StagingFolder& staged,
-                                                const Manifest& manifest) const {
+                                                const Manifest& manifest, TrialPlan,
+                                                int64_t) const {
   RETURN_IF_ERROR(SyncStaged(staged.path(), manifest));
   ASSIGN_OR_RETURN(LockedModel locked, Lock(name));
   const Path folder = layout_.root() / name;

@@ -12,6 +12,7 @@
 #include "server/store/layout.h"
 #include "server/store/manifest.h"
 #include "server/store/staging.h"
+#include "server/store/trial_plan.h"
 
 namespace onnxd {
 
@@ -21,6 +22,7 @@ struct ModelRecord {
   int64_t highest = 0;
   // The pinned version, or 0 if there is no pin.
   int64_t pin = 0;
+  TrialPlan trial;
 
   bool operator==(const ModelRecord&) const = default;
 };
@@ -31,6 +33,8 @@ struct StoredModel {
   int64_t pin = 0;
   // Takes the place of config.pbtxt.
   std::optional<std::string> config_json;
+  // If set, the model has its version, and a pin on another.
+  TrialPlan trial;
 };
 
 // Every change is durable when it returns, and atomic across a crash. Changes are
@@ -55,15 +59,19 @@ class Store {
     bool unchanged;
   };
   // Makes the staged files the next version and clears the pin, unless the active version has the
-  // same content.
+  // same content. With a `trial`, it pins `baseline` instead, which is the active version. Fails
+  // as CheckMayPublish does.
   absl::StatusOr<Published> Publish(std::string_view name, const StagingFolder& staged,
-                                    const Manifest& manifest) const;
+                                    const Manifest& manifest, TrialPlan trial = {},
+                                    int64_t baseline = 0) const;
 
   // Deletes a version, or the whole model if `version` is 0. Returns the versions removed.
   absl::StatusOr<std::vector<int64_t>> Delete(std::string_view name, int64_t version) const;
 
-  // Version 0 clears the pin.
+  // Version 0 clears the pin. Any trial ends.
   absl::Status SetPin(std::string_view name, int64_t version) const;
+  // Like SetPin, but FAILED_PRECONDITION unless `trial` is still in progress.
+  absl::Status EndTrial(std::string_view name, const TrialPlan& trial, int64_t pin) const;
 
  private:
   // The store's lock, and the model's state as read under that lock.
@@ -86,6 +94,14 @@ class Store {
 
   StoreLayout layout_;
 };
+
+// The record's trial, unless its version or the pinned one is missing.
+TrialPlan TrialInForce(const ModelRecord& record, const ModelFolder& model);
+
+// FAILED_PRECONDITION if the trial `current` is in progress, or if an upload that begins the trial
+// `next` has no `active` version to compare with.
+absl::Status CheckMayPublish(std::string_view name, const TrialPlan& current, const TrialPlan& next,
+                             int64_t active);
 
 // Returns NOT_FOUND, listing the existing versions, unless the model has this version.
 absl::Status CheckHasVersion(const ModelFolder& model, int64_t version);

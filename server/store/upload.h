@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/store/manifest.h"
+#include "server/store/trial_plan.h"
 
 namespace onnxd {
 
@@ -52,6 +53,9 @@ class Upload {
 
   // Empty for a check.
   const std::string& model_name() const { return model_name_; }
+  // The trial that the new version will begin with, if any.
+  const TrialPlan& trial() const { return trial_; }
+  void set_trial(const TrialPlan& trial) { trial_ = trial; }
   int64_t bytes() const { return bytes_; }
   const Manifest& manifest() const { return manifest_; }
   StagingFolder& folder() { return *folder_; }
@@ -68,6 +72,7 @@ class Upload {
   absl::Status Close();
 
   std::string model_name_;
+  TrialPlan trial_;
   UploadLimits limits_;
   std::shared_ptr<void> slot_;
   std::unique_ptr<StagingFolder> folder_;
