@@ -1,7 +1,7 @@
 """The patterns of the rules for convolutions and the channels-last layout."""
 
 from tests.differential import image_steps, steps
-from tests.differential.builder import Builder, Value, fixed, require
+from tests.differential.builder import Builder, Value, each, fixed, least, product, require
 from tests.differential.image_steps import convolve, square_window
 from tests.differential.tensor_patterns import epilogue
 
@@ -76,3 +76,53 @@ def between_convs(g: Builder, x: Value) -> Value:
     if g.chance(0.1):
         return g.add("Expand", g.weight([]), steps.shape_of(g, y), shape=y.shape)
     return image_steps.conv(g, y) if g.chance(0.1) else g.pick(*image_steps.IMAGE_STEPS[5:])(g, y)
+
+
+def narrow_groups(g: Builder, x: Value) -> Value:
+    """A 3x3 convolution with several groups in a SIMD vector."""
+    require(x.rank == 4)
+    width, groups = g.pick(2, 4, 8), g.pick(8, 9)
+    x = convolve(g, x, width * groups, 1, square_window(x, 1))
+    window = square_window(x, 3, g.pick(1, 2))
+    return epilogue(g, convolve(g, x, groups * (width + g.miss()), groups, window), 1, x)
+
+
+def conv_prologue(g: Builder, x: Value) -> Value:
+    """What DenseNet and squeeze-and-excite put before a 1x1 convolution."""
+    require(x.rank == 4)
+    y = convolve(g, x, g.pick(2, 7, 20), 1, square_window(x, 1))
+    if g.chance():
+        y = steps.concat(g, [y, g.pick(x, y), *[x] * g.pick(0, 1)], 1)
+    if g.chance(0.4):
+        y = steps.batch_norm(g, y)
+    elif g.chance(0.7):
+        pooled = steps.reduce_over(g, "ReduceMean", y, [2] if g.miss() else [2, 3])
+        y = g.binary("Mul", y, g.add("Sigmoid", pooled))
+    y = steps.activation(g, y) if g.chance() else y
+    y = convolve(g, y, fixed(x.shape[1]), 1, square_window(y, 1, 1 + g.miss()))
+    return epilogue(g, y, 1, x) if g.chance() else y
+
+
+def group_norm(g: Builder, x: Value) -> Value:
+    """As PyTorch exports it."""
+    require(least(x.shape[0]) > 0)
+    channels, groups = g.pick((8, 1), (12, 3), (22, 2), (4, 4))
+    y = convolve(g, x, channels, 1, square_window(x, 1)) if g.chance(0.8) else x
+    groups = groups if y is not x else 1
+    first = 1 if g.miss() else 0
+    shape = [first or y.shape[0], groups]
+    rest = each(int.__floordiv__, product(y.shape[1 - first :]), groups)
+    grouped = g.add("Reshape", y, g.constant([first, groups, -1]), shape=[*shape, rest])
+    terms = g.weight([groups]), g.weight([groups])
+    normed = g.add("InstanceNormalization", grouped, *terms, epsilon=0.1)
+    return epilogue(g, g.add("Reshape", normed, steps.shape_of(g, y), shape=y.shape), 1, y)
+
+
+def channel_shuffle(g: Builder, x: Value) -> Value:
+    require(x.rank == 4)
+    groups, members = g.pick((2, 9), (3, 4), (5, 2))
+    y = convolve(g, x, groups * members, 1, square_window(x, 1))
+    parts = [groups, members, *map(fixed, y.shape[2:])]
+    split = g.add("Reshape", y, g.constant([0, *parts]), shape=[y.shape[0], *parts])
+    swapped = steps.permute(g, split, [0, 2, 1, 4, 3] if g.miss() else [0, 2, 1, 3, 4])
+    return g.add("Reshape", swapped, g.constant([0, groups * members, *parts[2:]]), shape=y.shape)

@@ -168,7 +168,9 @@ PixelsKernel KernelFor(const WindowAxis& x) {
   if (x.dilation != 1 || x.stride > 2 || overhang > x.kernel / 2) return nullptr;
   if (x.kernel == 3) return x.stride == 1 ? ConvolvePixels<AnyD, 3, 1> : ConvolvePixels<AnyD, 3, 2>;
   if (x.kernel == 5) return x.stride == 1 ? ConvolvePixels<AnyD, 5, 1> : ConvolvePixels<AnyD, 5, 2>;
-  return x.kernel == 7 && x.stride == 1 ? ConvolvePixels<AnyD, 7, 1> : nullptr;
+  if (x.kernel == 7) return x.stride == 1 ? ConvolvePixels<AnyD, 7, 1> : ConvolvePixels<AnyD, 7, 2>;
+  if (x.kernel == 9) return x.stride == 1 ? ConvolvePixels<AnyD, 9, 1> : ConvolvePixels<AnyD, 9, 2>;
+  return nullptr;
 }
 
 void ConvolveLineOnTarget(const DepthwiseLine& line) {
@@ -252,7 +254,7 @@ void ConvolveBandPixels(const DepthwiseBand& band, int64_t pixel) {
 // The number of lines that ConvolveBand takes at once, or 1 if it does not suit the window.
 int64_t LinesInBand(const WindowAxis& y, const WindowAxis& x, int64_t channels) {
   const bool suits = HWY_TARGET <= HWY_AVX3 && y.stride == 1 && y.dilation == 1 && y.kernel > 1 &&
-                     x.stride == 1 && x.output >= kPixels && channels >= kLanes &&
+                     x.stride == 1 && x.kernel <= 7 && x.output >= kPixels && channels >= kLanes &&
                      KernelFor<D>(x) != nullptr;
   return suits ? BandLines(x.kernel) : 1;
 }

@@ -5,6 +5,8 @@
 #include "engine/graph/operator_registry.h"
 #include "engine/ops/common/numbers.h"
 #include "engine/ops/elementwise/broadcast_loop.h"
+#include "engine/ops/image/layout.h"
+#include "engine/ops/normalization/group_norm.h"
 #include "engine/ops/normalization/layer_norm.h"
 #include "engine/ops/reduction/reduction.h"
 
@@ -108,7 +110,7 @@ std::optional<int> LayerNorm::BatchAxis(const BatchContext& ctx, int /*output*/)
 namespace {
 
 // GroupNormalization, and InstanceNormalization, whose groups have one channel each.
-class GroupNorm final : public Operator {
+class GroupNorm final : public ImageOperator {
  public:
   static constexpr int64_t kEveryChannel = 0;
 
@@ -144,6 +146,13 @@ class GroupNorm final : public Operator {
 
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     return ctx.SoleBatchAxis(0) == 0 ? std::optional(0) : std::nullopt;
+  }
+
+  OperatorPtr InChannelsLast(const NodeInfo& node) const override {
+    const ValueInfo& x = node.input(0);
+    if (scales_groups_ || !HasVectorsOfChannels(x)) return nullptr;
+    return std::make_shared<ChannelsLastGroupNorm>(groups_ == kEveryChannel ? x.dim(1) : groups_,
+                                                   epsilon_);
   }
 
  private:

@@ -137,6 +137,44 @@ Rewrite FuseRmsNorm() {
   };
 }
 
+// PyTorch writes a group normalization as an instance normalization of [N, groups, -1].
+Rewrite FuseGroupNorm() {
+  const Capture x("x", DType::kFloat32);
+  const Capture scale("scale");
+  const Capture bias("bias");
+  const Capture norm("norm");
+  return {
+      .name = "fuse-group-norm",
+      .pattern = Op(
+          "Reshape",
+          Op("InstanceNormalization", Op("Reshape", x), Constant(scale), Constant(bias)).As(norm)),
+      .replace =
+          [=](const Match& match, GraphPatch& patch) {
+            const ValueInfo& image = match.info(x);
+            const ValueInfo& grouped = match.info(norm);
+            const int64_t groups = match.constant(scale)->size();
+            if (!SurelySame(image, match.graph().info(match.root().outputs[0])) ||
+                image.rank() < 3 || grouped.rank() < 2 || groups == 0 ||
+                !SurelyEqual(grouped.dim(0), image.dim(0)) || grouped.dim(1) != groups ||
+                image.dim(1) <= 0 || image.dim(1) % groups != 0) {
+              return kNoValue;
+            }
+            const int64_t members = image.dim(1) / groups;
+            const auto for_each_channel = [&](const Capture& terms) {
+              const ValueId column =
+                  patch.AddOnnx("Reshape", {match[terms], patch.Ints(Shape{-1, 1})});
+              const ValueId repeated =
+                  patch.AddOnnx("Expand", {column, patch.Ints(Shape{groups, members})});
+              return patch.AddOnnx("Reshape", {repeated, patch.Ints(Shape{-1})});
+            };
+            const auto* epsilon = FindAttribute<float>(match.node(norm)->attributes, "epsilon");
+            return patch.AddOnnx("GroupNormalization",
+                                 {match[x], for_each_channel(scale), for_each_channel(bias)},
+                                 {{"num_groups", groups}, {"epsilon", epsilon ? *epsilon : 1e-5f}});
+          },
+  };
+}
+
 // A layer normalization is an RMS normalization of x - mean(x).
 Rewrite FuseCentering() {
   const Capture x("x", DType::kFloat32);
@@ -315,10 +353,10 @@ Rewrite SplitSkipLayerNorm() {
 }  // namespace
 
 void RecognizeFunctions(Graph& graph, const OperatorRegistry& operators) {
-  ApplyRewrites(
-      graph, operators,
-      {FuseGelu(), FuseGeluTanh(), FuseSilu(), FuseHardSwish(), FuseRmsNorm(), FuseCentering(),
-       FuseScaleAndBias(), FuseLogSoftmax(), FuseRotary(), SplitBiasGelu(), SplitSkipLayerNorm()});
+  ApplyRewrites(graph, operators,
+                {FuseGelu(), FuseGeluTanh(), FuseSilu(), FuseHardSwish(), FuseRmsNorm(),
+                 FuseGroupNorm(), FuseCentering(), FuseScaleAndBias(), FuseLogSoftmax(),
+                 FuseRotary(), SplitBiasGelu(), SplitSkipLayerNorm()});
 }
 
 }  // namespace onnxd

@@ -251,6 +251,38 @@ int ImageRank(Graph& graph, const GraphEditor& editor, const Node& node, const R
   return ranks.contains(rank) ? rank : 0;
 }
 
+// A channel shuffle splits the channel axis in two, swaps those axes, and joins them again.
+Rewrite MoveShuffle() {
+  const Capture source("source");
+  const Capture image("image");
+  const Capture split("split");
+  const Capture swapped("swapped");
+  const Pattern groups = Op("Reshape", Op("Transpose", source).Shared().As(image)).As(split);
+  return {
+      .name = "channels-last-shuffle",
+      .pattern = Op("Reshape", Op("Transpose", groups).As(swapped)),
+      .replace =
+          [=](const Match& match, GraphPatch& patch) {
+            const GraphEditor& graph = match.graph();
+            const Shape x = match.info(image).shape;
+            const Shape parts = match.info(split).shape;
+            if (PermutationOf(graph, match.node(image)) != ToChannelsFirst(4) ||
+                PermutationOf(graph, match.node(swapped)) != Shape{0, 2, 1, 3, 4} ||
+                !SurelySame(match.info(image), graph.info(match.root().outputs[0])) ||
+                parts.size() != 5 || parts[1] <= 0 || parts[2] <= 0 ||
+                !SurelySame(
+                    x, Shape{parts[0], MultiplySizes(parts[1], parts[2]), parts[3], parts[4]})) {
+              return kNoValue;
+            }
+            ValueId y = patch.AddOnnx(
+                "Reshape", {match[source], patch.Ints(Shape{0, 0, 0, parts[1], parts[2]})});
+            y = patch.Transposed(y, Shape{0, 1, 2, 4, 3});
+            y = patch.AddOnnx("Reshape", {y, patch.Ints(Shape{0, 0, 0, x[1]})});
+            return patch.Transposed(y, ToChannelsFirst(4));
+          },
+  };
+}
+
 }  // namespace
 
 void MoveChannelsLast(Graph& graph, const OperatorRegistry& operators) {
@@ -264,7 +296,8 @@ void MoveChannelsLast(Graph& graph, const OperatorRegistry& operators) {
     const int rank = ImageRank(graph, match.graph(), match.root(), ranks);
     return rank == 0 ? kNoValue : Mover(match, patch, graph, operators, rank).Move();
   };
-  ApplyRewrites(graph, operators, {{.name = "channels-last", .pattern = Op(""), .replace = move}});
+  ApplyRewrites(graph, operators,
+                {MoveShuffle(), {.name = "channels-last", .pattern = Op(""), .replace = move}});
   // Each reader of a value has added its own Transpose, or its own reordering of a shape, so merge
   // those. Other nodes cannot be compared, since their attributes do not show their layouts.
   constexpr std::array<std::string_view, 4> kAdded = {"Transpose", "Unsqueeze", "Shape", "Gather"};

@@ -3,11 +3,12 @@
 #include <algorithm>
 
 #include "engine/ops/conv/convolution.h"
-#include "engine/ops/conv/separable.h"
 #include "engine/ops/normalization/batch_norm.h"
+#include "engine/ops/normalization/group_norm.h"
 #include "engine/rewrite/queries.h"
 #include "engine/rewrite/rewrite.h"
 #include "engine/rewrite/rules/epilogue.h"
+#include "engine/rewrite/rules/pointwise.h"
 
 namespace onnxd {
 namespace {
@@ -95,9 +96,9 @@ ValueId FoldIntoConv(const GraphEditor& graph, const Node& root, Node conv, Grap
   return patch.AddNode(std::move(conv))[0];
 }
 
-// Caffe's models scale and shift once more after each normalization.
-ValueId FoldIntoBatchNorm(const GraphEditor& graph, const Node& root, Node norm,
-                          GraphPatch& patch) {
+// Caffe's models scale and shift once more after each batch normalization, and PyTorch's after each
+// group normalization.
+ValueId FoldIntoNorm(const GraphEditor& graph, const Node& root, Node norm, GraphPatch& patch) {
   const Tensor* scale = graph.constant(norm.inputs[1]);
   const Tensor* shift = graph.constant(norm.inputs[2]);
   const ValueId x = norm.outputs[0];
@@ -123,7 +124,8 @@ Rewrite FoldAffine() {
               return FoldIntoConv(graph, root, *conv, patch);
             }
             const Node* norm = ChannelsLastProducer<BatchNormalization>(graph, x);
-            return norm ? FoldIntoBatchNorm(graph, root, *norm, patch) : kNoValue;
+            if (norm == nullptr) norm = FusableProducer(graph, x, IsAnyOf<ChannelsLastGroupNorm>);
+            return norm ? FoldIntoNorm(graph, root, *norm, patch) : kNoValue;
           },
   };
 }
@@ -180,72 +182,14 @@ Rewrite FoldPad() {
   };
 }
 
-// A channels-last convolution over two axes, with constant weights and bias.
-std::optional<SeparableConvolution::Part> PartOf(const GraphEditor& graph, const Node* node) {
-  const auto* conv = node != nullptr ? node->As<Convolution>() : nullptr;
-  if (conv == nullptr || conv->options().layout != Layout::kChannelsLast) return std::nullopt;
-  const Tensor* weights = graph.constant(node->inputs[kWeights]);
-  const Tensor* bias = graph.constant(InputOf(*node, kBias));
-  if (weights == nullptr || weights->rank() != 4 || weights->size() == 0 ||
-      (bias == nullptr && InputOf(*node, kBias) != kNoValue)) {
-    return std::nullopt;
-  }
-  return SeparableConvolution::Part{conv->options(), *weights, bias ? *bias : Tensor()};
-}
-
-std::optional<SeparableConvolution::Part> PointwisePartOf(const GraphEditor& graph,
-                                                          const Node* node) {
-  std::optional<SeparableConvolution::Part> part = PartOf(graph, node);
-  const bool pointwise = part && !part->options.transposed && part->options.groups == 1 &&
-                         AllAre(Dims(part->weights.shape()).subspan(2), 1) &&
-                         AllAre(part->options.window.strides, 1) &&
-                         AllAre(part->options.window.pads, 0);
-  return pointwise ? part : std::nullopt;
-}
-
-Rewrite FuseSeparable() {
-  return {
-      .name = "fuse-separable-conv",
-      .pattern = Op("Conv"),
-      .replace =
-          [](const Match& match, GraphPatch& patch) {
-            const GraphEditor& graph = match.graph();
-            const Node& root = match.root();
-            const auto depthwise = PartOf(graph, &root);
-            if (!depthwise || !root.As<Convolution>()->IsDepthwise(depthwise->weights.shape()))
-              return kNoValue;
-
-            const Node* before = graph.Producer(root.inputs[kImage]);
-            auto expand = PointwisePartOf(graph, before);
-            if (expand && (graph.UseCount(root.inputs[kImage]) != 1 ||
-                           InputOf(*before, kResidual) != kNoValue)) {
-              expand.reset();
-            }
-            const Node* after = graph.SoleConsumer(root.outputs[0]);
-            auto project = PointwisePartOf(graph, after);
-            if (project && after->inputs[kImage] != root.outputs[0]) project.reset();
-            if (!expand && !project) return kNoValue;
-
-            const OperatorOr op = SeparableConvolution::Make(expand, *depthwise, project);
-            if (!op.ok()) return kNoValue;
-            const ValueId fused = patch.Add("SeparableConv", *op,
-                                            {(expand ? before : &root)->inputs[kImage],
-                                             project ? InputOf(*after, kResidual) : kNoValue});
-            if (!project) return fused;
-            patch.Replace(after->outputs[0], fused);
-            return root.outputs[0];
-          },
-  };
-}
-
 }  // namespace
 
 void FuseConvolutions(Graph& graph, const OperatorRegistry& operators) {
   if (std::ranges::none_of(graph.nodes, &Node::As<Convolution>)) return;
   ApplyRewrites(graph, operators,
                 {FoldPad(), FoldAffine(), FuseResidual(IsAnyOf<Convolution>),
-                 FuseActivation(IsAnyOf<Convolution, BatchNormalization>)});
-  ApplyRewrites(graph, operators, {FuseSeparable()});
+                 FuseActivation(IsAnyOf<Convolution, BatchNormalization, ChannelsLastGroupNorm>)});
+  FusePointwiseConvolutions(graph, operators);
 }
 
 }  // namespace onnxd

@@ -5,6 +5,7 @@
 #include "engine/kernels/conv/grouped.h"
 #include "engine/kernels/conv/winograd.h"
 #include "engine/ops/conv/convolution.h"
+#include "engine/ops/conv/prologue.h"
 #include "engine/ops/elementwise/elementwise.h"
 #include "engine/ops/normalization/batch_norm.h"
 #include "engine/rewrite/queries.h"
@@ -35,17 +36,20 @@ bool SuitsWinograd(const Convolution& conv, const Tensor* weights) {
          !simd::HasNarrowGroups(conv.SizesOf(weights->shape()));
 }
 
+simd::Activation LastActivationOf(const Graph& graph, const Node& node) {
+  if (const auto* conv = node.As<Convolution>()) return conv->options().activation;
+  if (const auto* conv = node.As<PrologueConvolution>()) return conv->activation();
+  if (const auto* norm = node.As<BatchNormalization>()) return norm->options().activation;
+  return ActivationOf(node, graph).value_or(simd::Activation());
+}
+
 // For each value, whether a ReLU made it.
 std::vector<bool> FindRectified(const Graph& graph) {
   std::vector<bool> rectified(graph.values.size());
   for (const Node& node : graph.nodes) {
-    const auto* conv = node.As<Convolution>();
-    const auto* norm = node.As<BatchNormalization>();
-    const simd::Activation activation =
-        conv   ? conv->options().activation
-        : norm ? norm->options().activation
-               : ActivationOf(node, graph).value_or(simd::Activation());
-    if (activation.low() == 0 && node.outputs[0] != kNoValue) rectified[node.outputs[0]] = true;
+    if (LastActivationOf(graph, node).low() == 0 && node.outputs[0] != kNoValue) {
+      rectified[node.outputs[0]] = true;
+    }
   }
   return rectified;
 }

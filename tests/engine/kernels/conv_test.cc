@@ -126,7 +126,7 @@ TEST(ConvTest, DirectMatchesAScalarLoop) {
 }
 
 TEST(ConvTest, DepthwiseMatchesAScalarLoop) {
-  for (const int64_t kernel : {2, 3, 5, 7}) {
+  for (const int64_t kernel : {2, 3, 5, 7, 9}) {
     for (const int64_t stride : {1, 2}) {
       for (const int64_t groups : {3, 6, 12, 77}) {
         Check({.groups = groups, .kernel = kernel, .stride = stride, .pad = kernel / 2},

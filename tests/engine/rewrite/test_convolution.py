@@ -38,6 +38,12 @@ CONSTANTS = {
     "one": np.int64([1]),
     "two": np.int64([2]),
     "nine": np.int64([9]),
+    "narrow": floats(16, 4, 3, 3),
+    "pair": floats(2),
+    "in_two": np.int64([0, 2, -1]),
+    "all_in_two": np.int64([1, 2, -1]),
+    "split": np.int64([0, 2, 8, 12, 16]),
+    "joined": np.int64([0, 16, 12, 16]),
 }
 NORM = "BatchNormalization({}, columns, bias, mean, var)"
 
@@ -176,6 +182,56 @@ def test_an_inverted_residual_is_one_step():
               c = Conv(b, project)
               y = Add(c, x)"""
     assert steps(body) == between_transposes("SeparableConv")
+
+
+GATE = "m = ReduceMean<axes=[{}]>(a)  g = Sigmoid(m)  b = Mul(g, a)"
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("b = Concat<axis=1>(a, x, a)  c = Conv(b, project)  y = Add(c, x)", "PrologueConv"),
+        (
+            f"b = Concat<axis=1>(a, x)  c, d = Split<axis=1>(b)  e = {NORM.format('d')}"
+            "  f = Relu(e)  y = Conv(f, w2, bias)",
+            "Concat Split PrologueConv",
+        ),
+        (f"{GATE.format('2,3')}  y = Conv(b, w2)", "ReduceMean Sigmoid PrologueConv"),
+        (f"{GATE.format('2,3')}  c = Tanh(b)  y = Conv(c, w2)", "ReduceMean Sigmoid PrologueConv"),
+        # Near misses.
+        (f"{GATE.format('2')}  y = Conv(b, w2)", "ReduceMean Sigmoid Mul Conv"),
+        (f"{GATE.format('2,3')}  y = Conv(b, w22)", "ReduceMean Sigmoid Mul Conv"),
+        (f"{GATE.format('2,3')}  c = Conv(b, w2)  y = Add(c, b)", "ReduceMean Sigmoid Mul Conv"),
+        ("b = Concat<axis=2>(a, a)  y = Conv(b, w2)", "Concat Conv"),
+    ],
+)
+def test_a_pointwise_convolution_prepares_its_own_input(body, expected):
+    ran = steps(f"a = Conv(x, w)  {body}", declared="N,16,H,W")
+    assert ran == between_transposes(f"Conv {expected}")
+
+
+def test_group_normalization_stays_channels_last():
+    body = """a = Conv(x, w)  b = Reshape(a, {})  c = InstanceNormalization(b, pair, pair)
+        s = Shape(a)  d = Reshape(c, s)  e = Mul(d, channels)  f = Add(e, channels)  y = Relu(f)"""
+    ran = steps(body.format("in_two"), declared="N,16,H,W")
+    assert ran == between_transposes("Conv GroupNormalization")
+    # Here a group spans the images of a batch.
+    assert "GroupNormalization" not in steps(body.format("all_in_two"))
+    ran = steps("a = Conv(x, w)  b = InstanceNormalization(a, bias, mean)  y = Tanh(b)")
+    assert ran == between_transposes("Conv InstanceNormalization")
+
+
+@pytest.mark.parametrize(("order", "transposes"), [("0,2,1,3,4", 3), ("0,2,1,4,3", 5)])
+def test_a_channel_shuffle_is_one_transposition(order, transposes):
+    body = f"""a = Conv(x, w)  b = Reshape(a, split)  c = Transpose<perm=[{order}]>(b)
+        d = Reshape(c, joined)  y = Conv(d, w2)"""
+    assert steps(body).split().count("Transpose") == transposes
+
+
+@pytest.mark.parametrize("window", ["pads=[1,1,1,1]", "strides=[2,1]", "dilations=[1,3]"])
+def test_narrow_groups(window):
+    body = f"a = Conv<group=4, {window}>(x, narrow)  y = Relu(a)"
+    assert steps(body) == between_transposes("Conv")
 
 
 @pytest.mark.parametrize(
