@@ -42,7 +42,7 @@ class Splitter {
     }
     if (result_.page_floats == 0) return Unsupported("no attention reads the past");
     const ValueId logits = original_.outputs[0];
-    if (!is_computed_[logits]) return Unsupported("the logits are an output of attention");
+    if (!is_computed_[logits]) return Unsupported("the logits do not depend on the tokens");
     ASSIGN_OR_RETURN(tokens_.outputs.emplace_back(), AsFloat(logits, "the logits"));
     tokens_.RemoveUnused();
     FinishPositions();

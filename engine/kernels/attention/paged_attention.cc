@@ -23,17 +23,15 @@ using Tasks = absl::InlinedVector<Task, 32>;
 // Work is counted in floats of the cache that are read for one tile of queries.
 constexpr int64_t kMinSharedWork = 8 << 10;
 constexpr int64_t kWorkBetweenChecks = 1 << 22;
-// Blocks are split by their keys until no task has more than half of a thread's share. That leaves
-// fewer than this many parts for each thread.
-constexpr int64_t kSlotsPerWorker = 4;
+// Room for the Sums of blocks whose keys are split among threads.
+constexpr int64_t kSplitFloatsPerWorker = 64 << 10;
 
 int64_t FloatsPerWorker(const PagedHeads& cache) {
-  return Block::ScratchFloats(cache) + Sums::Floats(cache);
+  return Block::ScratchFloats(cache) + 2 * Sums::Floats(cache, kBlockRows);
 }
 
 int64_t ScratchBytesOnTarget(const PagedHeads& cache, int workers) {
-  return workers * (FloatsPerWorker(cache) + kSlotsPerWorker * Sums::Floats(cache)) *
-         static_cast<int64_t>(sizeof(float));
+  return workers * (FloatsPerWorker(cache) + kSplitFloatsPerWorker) * int64_t{sizeof(float)};
 }
 
 class Call {
@@ -68,7 +66,11 @@ class Call {
               });
     if (!is_shared || parallel_.Interrupted()) return;
     for (const Task& task : tasks) {
-      if (task.parts > 0) Finish(task, Slot(task.slot), task.parts);
+      if (task.later_spans == 0) continue;
+      const Sums total = SumsAt(task, task.sums);
+      for (int64_t span = 1; span <= task.later_spans; ++span)
+        total.Merge(SumsAt(task, task.sums, span));
+      Finish(task, total);
     }
   }
 
@@ -78,7 +80,9 @@ class Call {
            CeilDiv(task.rows, kTileRows);
   }
   float* Scratch(int64_t worker) const { return scratch_ + worker * FloatsPerWorker(cache_); }
-  float* Slot(int64_t slot) const { return Scratch(workers_) + slot * Sums::Floats(cache_); }
+  Sums SumsAt(const Task& task, float* memory, int64_t index = 0) const {
+    return {cache_, task.rows, memory + index * Sums::Floats(cache_, task.rows)};
+  }
 
   // A single token is stored by the task that reads it, which saves the threads a hand-over.
   void AddSequence(int64_t first, int64_t end, Tasks& tasks) const {
@@ -107,23 +111,29 @@ class Call {
     }
   }
 
+  // Splits blocks between their spans, so that no task has much more than `max_work`.
   Tasks SplitKeys(const Tasks& blocks, int64_t max_work) const {
     Tasks tasks;
-    int64_t slots = 0;
+    float* room = Scratch(workers_);
+    const float* const room_end = room + workers_ * kSplitFloatsPerWorker;
     for (const Task& block : blocks) {
-      const int64_t groups = CeilDiv(block.end - block.begin, kKeyGroup);
-      const int64_t parts = std::min(CeilDiv(Work(block), max_work), groups / 2);
-      if (parts <= 1) {
-        tasks.push_back(block);
-        continue;
-      }
-      for (int64_t part = 0; part < parts; ++part) {
+      const int64_t floats = Sums::Floats(cache_, block.rows);
+      const int64_t first = block.begin / kSpanKeys;
+      const int64_t end = CeilDiv(block.end, kSpanKeys);
+      const int64_t step = CeilDiv(end - first, CeilDiv(Work(block), max_work));
+      const int64_t later = std::min(end - first - step, (room_end - room) / floats - 1);
+      Task& leader = tasks.emplace_back(block);
+      if (later <= 0) continue;
+      leader.end = (end - later) * kSpanKeys;
+      leader.appends = false;
+      leader.sums = std::exchange(room, room + floats);
+      leader.later_spans = later;
+      for (int64_t span = end - later; span < end; span += step) {
         Task& task = tasks.emplace_back(block);
-        task.begin = block.begin + groups * part / parts * kKeyGroup;
-        task.end = std::min(block.end, block.begin + groups * (part + 1) / parts * kKeyGroup);
-        task.appends = block.appends && part + 1 == parts;
-        task.slot = slots++;
-        task.parts = part == 0 ? parts : 0;
+        task.begin = span * kSpanKeys;
+        task.end = std::min(block.end, (span + step) * kSpanKeys);
+        task.appends = block.appends && task.end == block.end;
+        task.sums = std::exchange(room, room + std::min(step, end - span) * floats);
       }
     }
     return tasks;
@@ -140,38 +150,38 @@ class Call {
 
   void RunTask(const Task& task, const Task& next, int worker) const {
     if (task.appends) Append(task.first_row / group_, task.head, worker);
-    float* sums = task.slot < 0 ? Scratch(worker) + Block::ScratchFloats(cache_) : Slot(task.slot);
-    Block(args_, task, Scratch(worker), Sums(cache_, sums))
-        .Run(KeyAt(cache_, args_.tokens[next.first_row / group_].pages, next.head, next.begin));
-    if (task.slot < 0) Finish(task, sums, 1);
+    const Block block(args_, task, Scratch(worker));
+    float* own = Scratch(worker) + Block::ScratchFloats(cache_);
+    const Sums total = SumsAt(task, task.sums != nullptr ? task.sums : own);
+    const bool merges = task.sums == nullptr || task.later_spans > 0;
+    for (int64_t begin = task.begin, span = 0; begin < task.end; ++span) {
+      const int64_t end = std::min(task.end, begin - begin % kSpanKeys + kSpanKeys);
+      const Sums sums = span == 0 ? total
+                        : merges  ? SumsAt(task, own, 1)
+                                  : SumsAt(task, task.sums, span);
+      block.RunSpan(begin, end, sums, end < task.end ? Keys(task, end) : Keys(next, next.begin));
+      if (span > 0 && merges) total.Merge(sums);
+      begin = end;
+    }
+    if (task.sums == nullptr) Finish(task, total);
   }
 
-  // Writes a block's output from the consecutive Sums of its parts.
-  void Finish(const Task& task, float* memory, int64_t parts) const {
-    const auto sums = [&](int64_t part) {
-      return Sums(cache_, memory + part * Sums::Floats(cache_));
-    };
+  const float* Keys(const Task& task, int64_t position) const {
+    return KeyAt(cache_, args_.tokens[task.first_row / group_].pages, task.head, position);
+  }
+
+  // Not inlined, so that its arithmetic is compiled in one way only.
+  HWY_NOINLINE void Finish(const Task& task, const Sums& sums) const {
     const int64_t size = cache_.value_size;
     for (int64_t row = 0; row < task.rows; ++row) {
       const int64_t token = (task.first_row + row) / group_;
       const int64_t head = task.head * group_ + (task.first_row + row) % group_;
-      const float sink = args_.sinks != nullptr ? args_.sinks[head] : kMinusInfinity;
-      float peak = sink;
-      for (int64_t part = 0; part < parts; ++part) peak = std::max(peak, sums(part).peaks[row]);
-      const auto share = [peak](float own) { return own == peak ? 1 : std::exp(own - peak); };
-      float total = args_.sinks != nullptr ? share(sink) : 0;
-      for (int64_t part = 0; part < parts; ++part) {
-        float& own = sums(part).peaks[row];
-        own = share(own);
-        total += own * sums(part).weights[row];
-      }
+      float total = sums.weights[row];
+      if (args_.sinks != nullptr && total != 0)
+        total += std::exp(args_.sinks[head] - sums.peaks[row]);
+      const float factor = total == 0 ? 0 : 1 / total;
       float* HWY_RESTRICT output = args_.output + (token * args_.query_heads + head) * size;
-      for (int64_t part = 0; part < parts; ++part) {
-        const float factor = total == 0 ? 0 : sums(part).peaks[row] / total;
-        const float* values = sums(part).values + row * cache_.ValueStride();
-        for (int64_t i = 0; i < size; ++i)
-          output[i] = (part > 0 ? output[i] : 0) + factor * values[i];
-      }
+      for (int64_t i = 0; i < size; ++i) output[i] = factor * sums.values[row * sums.width + i];
     }
   }
 

@@ -83,6 +83,7 @@ struct PagedAttentionArgs {
 // It does not depend on the number of tokens or keys.
 int64_t PagedAttentionScratchBytes(const PagedHeads& cache, int workers);
 
+// A token's result does not depend, in any bit, on the other tokens or on the number of threads.
 // A token whose scores are all minus infinity gets zeros. Stops early once the run is interrupted.
 void AttendPaged(const PagedAttentionArgs& args, std::byte* scratch, Parallel& parallel);
 

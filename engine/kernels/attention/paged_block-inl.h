@@ -34,9 +34,12 @@ static_assert(kLanes <= kKeyGroup);
 inline constexpr int kTileRows = 6;
 inline constexpr int kTileVectors = kLanes == kKeyGroup || HWY_ARCH_ARM ? 4 : 2;
 
-// The queries of a block, and the keys that are scored between two updates of their softmax.
+// The most queries that are multiplied by a page while it is in the cache.
 inline constexpr int64_t kBlockRows = 4 * kTileRows;
-inline constexpr int64_t kSpanKeys = 4 * kPageTokens;
+// Each aligned span of keys gets a softmax of its own, and those are merged in order. So a token's
+// result has the same bits however the work is divided. That matters to models that round their
+// activations to int8, where a difference in the last bit grows until it changes the text.
+inline constexpr int64_t kSpanKeys = 2 * kPageTokens;
 
 HWY_INLINE float* HeadInPage(const PagedHeads& cache, float* const* pages, int64_t head,
                              int64_t position) {
@@ -63,8 +66,9 @@ inline void StoreToken(const PagedHeads& cache, float* const* pages, int64_t hea
 }
 
 // Normalizes, rotates and scales one head of a query or a key.
-inline void PrepareHead(const PagedAttentionArgs& args, int64_t token, const HeadNorm& norm,
-                        float scale, const float* HWY_RESTRICT in, float* HWY_RESTRICT out) {
+inline HWY_NOINLINE void PrepareHead(const PagedAttentionArgs& args, int64_t token,
+                                     const HeadNorm& norm, float scale,
+                                     const float* HWY_RESTRICT in, float* HWY_RESTRICT out) {
   const int64_t size = args.cache.key_size;
   if (norm.weights != nullptr) {
     float squares = 0;
@@ -176,23 +180,56 @@ struct Task {
   int64_t end;
   // Whether the task first stores its one token's key and value.
   bool appends = false;
-  // If a block's keys are split among tasks: where this one leaves its Sums, and for the first of
-  // them, how many there are.
-  int64_t slot = -1;
-  int64_t parts = 0;
+  // If a block's keys are split among tasks: where this one leaves its Sums. The first task leaves
+  // one for all its spans, and each later one leaves one for each span, after those before it.
+  float* sums = nullptr;
+  // For the first of those tasks, the number of spans that the others have.
+  int64_t later_spans = 0;
 };
 
-// A softmax in progress for each row. Its weights are exp(score - peak).
+// A softmax of some keys for each row. Its weights are exp(score - peak).
 struct Sums {
-  static int64_t Floats(const PagedHeads& cache) {
-    return RoundUp(kBlockRows * (cache.ValueStride() + 2), kKeyGroup);
+  static int64_t Floats(const PagedHeads& cache, int64_t rows) {
+    return rows * cache.ValueStride() + 2 * RoundUp(rows, kKeyGroup);
   }
-  Sums(const PagedHeads& cache, float* memory)
-      : values(memory),
-        peaks(values + kBlockRows * cache.ValueStride()),
-        weights(peaks + kBlockRows) {}
+  Sums(const PagedHeads& cache, int64_t row_count, float* memory)
+      : rows(row_count),
+        width(cache.ValueStride()),
+        values(memory),
+        peaks(values + rows * width),
+        weights(peaks + RoundUp(rows, kKeyGroup)) {}
 
-  // [rows, ValueStride()].
+  // Adds the keys of `other`. A row that sees none of them keeps its bits.
+  void Merge(const Sums& other) const {
+    const hn::ScalableTag<float> d;
+    HWY_ALIGN float factors[2][RoundUp(kBlockRows, kKeyGroup)];
+    for (int64_t row = 0; row < rows; row += kLanes) {
+      const auto own = hn::Load(d, peaks + row);
+      const auto added = hn::Load(d, other.peaks + row);
+      const auto peak = hn::Max(own, added);
+      const auto base = hn::IfThenZeroElse(hn::Eq(peak, hn::Set(d, kMinusInfinity)), peak);
+      hn::Store(peak, d, peaks + row);
+      hn::Store(FastExp(d, hn::Sub(own, base)), d, factors[0] + row);
+      hn::Store(FastExp(d, hn::Sub(added, base)), d, factors[1] + row);
+    }
+    const auto blend = [&](float* to, auto own, const float* from, auto added) HWY_ATTR {
+      hn::Store(hn::MulAdd(hn::Load(d, from), added, hn::Mul(hn::Load(d, to), own)), d, to);
+    };
+    for (int64_t row = 0; row < rows; row += kLanes) {
+      blend(weights + row, hn::Load(d, factors[0] + row), other.weights + row,
+            hn::Load(d, factors[1] + row));
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t i = row * width; i < (row + 1) * width; i += kLanes) {
+        blend(values + i, hn::Set(d, factors[0][row]), other.values + i,
+              hn::Set(d, factors[1][row]));
+      }
+    }
+  }
+
+  int64_t rows;
+  int64_t width;
+  // The weighted values, [rows, width], and each row's peak and sum of weights.
   float* values;
   float* peaks;
   float* weights;
@@ -204,23 +241,20 @@ class Block {
     return kBlockRows * (kSpanKeys + RoundUp(cache.key_size, kKeyGroup));
   }
 
-  Block(const PagedAttentionArgs& args, const Task& task, float* scratch, const Sums& sums)
+  Block(const PagedAttentionArgs& args, const Task& task, float* scratch)
       : args_(args),
         cache_(args.cache),
-        task_(task),
+        head_(task.head),
+        row_count_(task.rows),
         group_(args.query_heads / cache_.heads),
         pages_(args.tokens[task.first_row / group_].pages),
         scores_(scratch),
-        queries_(scratch + kBlockRows * kSpanKeys),
-        sums_(sums) {}
-
-  // `next` is what the thread will probably read after this block, as a prefetch hint.
-  void Run(const float* next) {
+        queries_(scratch + kBlockRows * kSpanKeys) {
     const int64_t size = cache_.key_size;
-    int64_t token = task_.first_row / group_;
-    int64_t member = task_.first_row % group_;
-    for (int64_t row = 0; row < task_.rows; ++row) {
-      const int64_t head = task_.head * group_ + member;
+    int64_t token = task.first_row / group_;
+    int64_t member = task.first_row % group_;
+    for (int64_t row = 0; row < row_count_; ++row) {
+      const int64_t head = head_ * group_ + member;
       PrepareHead(args_, token, args_.query_norm, args_.scale,
                   args_.query.data + token * args_.query.stride + head * size,
                   queries_ + row * size);
@@ -229,20 +263,26 @@ class Block {
                     keys.bias != nullptr ? keys.bias + head * keys.bias_head_stride : nullptr};
       if (++member == group_) member = 0, ++token;
     }
-    std::fill_n(sums_.values, task_.rows * cache_.ValueStride(), 0.0f);
-    std::fill_n(sums_.peaks, task_.rows, kMinusInfinity);
-    std::fill_n(sums_.weights, task_.rows, 0.0f);
-    for (int64_t begin = task_.begin; begin < task_.end;) {
-      const int64_t end = std::min(task_.end, begin - begin % kPageTokens + kSpanKeys);
-      Score(begin, end);
-      // Taking all the rows through one step before the next lets their long chains of dependent
-      // instructions overlap.
-      for (int64_t row = 0; row < task_.rows; ++row) Mask(row, begin, end);
-      for (int64_t row = 0; row < task_.rows; ++row) RaisePeak(row, end - begin);
-      for (int64_t row = 0; row < task_.rows; ++row) Exponentiate(row, end - begin);
-      Weigh(begin, end, end < task_.end ? Key(end) : next);
-      begin = end;
+  }
+
+  // Computes the sums for keys of one span. `next` is what the thread will probably read after
+  // them, as a prefetch hint.
+  void RunSpan(int64_t begin, int64_t end, const Sums& sums, const float* next) const {
+    const int64_t count = RoundUp(end - begin, kKeyGroup);
+    Score(begin, end);
+    std::fill(sums.peaks, sums.weights + RoundUp(row_count_, kKeyGroup), 0.0f);
+    // Taking all the rows through one step before the next lets their long chains of dependent
+    // instructions overlap.
+    for (int64_t row = 0; row < row_count_; ++row) Mask(row, begin, end);
+    for (int64_t row = 0; row < row_count_; ++row) {
+      sums.peaks[row] = RowPeak(scores_ + row * kSpanKeys, count);
     }
+    for (int64_t row = 0; row < row_count_; ++row) {
+      float* scores = scores_ + row * kSpanKeys;
+      const float base = sums.peaks[row] == kMinusInfinity ? 0 : sums.peaks[row];
+      sums.weights[row] = SumOfExponentials(scores, count, base, scores);
+    }
+    Weigh(begin, end, sums.values, next);
   }
 
  private:
@@ -253,8 +293,8 @@ class Block {
   };
 
   static int64_t EndOfPage(int64_t key) { return key - key % kPageTokens + kPageTokens; }
-  const float* Key(int64_t key) const { return KeyAt(cache_, pages_, task_.head, key); }
-  const float* Value(int64_t key) const { return ValueAt(cache_, pages_, task_.head, key); }
+  const float* Key(int64_t key) const { return KeyAt(cache_, pages_, head_, key); }
+  const float* Value(int64_t key) const { return ValueAt(cache_, pages_, head_, key); }
 
   // Scores whole groups. The lanes past `end` may hold anything.
   void Score(int64_t begin, int64_t end) const {
@@ -273,7 +313,7 @@ class Block {
                       .c_stride = kSpanKeys,
                       .accumulates = false,
                       .ahead = next + (key - first) * size},
-                     task_.rows, last - key);
+                     row_count_, last - key);
       }
     }
   }
@@ -302,23 +342,7 @@ class Block {
     }
   }
 
-  void RaisePeak(int64_t row, int64_t keys) const {
-    const float before = sums_.peaks[row];
-    const float peak = sums_.peaks[row] =
-        std::max(before, RowPeak(scores_ + row * kSpanKeys, RoundUp(keys, kKeyGroup)));
-    if (before == kMinusInfinity || peak == before) return;
-    const float factor = std::exp(before - peak);
-    sums_.weights[row] *= factor;
-    ScaleRow(sums_.values + row * cache_.ValueStride(), cache_.ValueStride(), factor);
-  }
-
-  void Exponentiate(int64_t row, int64_t keys) const {
-    float* scores = scores_ + row * kSpanKeys;
-    const float peak = sums_.peaks[row] == kMinusInfinity ? 0 : sums_.peaks[row];
-    sums_.weights[row] += SumOfExponentials(scores, RoundUp(keys, kKeyGroup), peak, scores);
-  }
-
-  void Weigh(int64_t begin, int64_t end, const float* after) const {
+  void Weigh(int64_t begin, int64_t end, float* values, const float* after) const {
     const int64_t width = cache_.ValueStride();
     for (int64_t first = begin; first < end; first = EndOfPage(first)) {
       const int64_t last = std::min(end, EndOfPage(first));
@@ -330,24 +354,24 @@ class Block {
                       .b = Value(first) + column,
                       .b_stride = width,
                       .b_vector_stride = kLanes,
-                      .c = sums_.values + column,
+                      .c = values + column,
                       .c_stride = width,
-                      .accumulates = true,
+                      .accumulates = first > begin,
                       .ahead = next + column * (last - first)},
-                     task_.rows, width - column);
+                     row_count_, width - column);
       }
     }
   }
 
   const PagedAttentionArgs& args_;
   const PagedHeads& cache_;
-  const Task& task_;
+  int64_t head_;
+  int64_t row_count_;
   int64_t group_;
   float* const* pages_;
   // [rows, kSpanKeys] and [rows, key_size].
   float* scores_;
   float* queries_;
-  Sums sums_;
   Row rows_[kBlockRows];
 };
 

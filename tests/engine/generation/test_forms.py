@@ -391,3 +391,26 @@ def test_a_step_is_one_run_with_logits_for_last_tokens_only(tmp_path):
     rows = [step.output.split("[")[1].split(",")[0] for step in steps if step.op_type == "MatMul"]
     # Only the first layer, and the second one's queries, keys and values, need all the tokens.
     assert rows == ["34"] * 10 + ["2"] * 5
+
+
+def test_attention_has_the_same_bits_in_any_company(tmp_path):
+    """Without matmuls, whose kernels for few rows and for many may round differently."""
+    g = Builder(0)
+    g.input("input_ids", INT64, "batch", "tokens")
+    for name in PAST:
+        g.input(name, FLOAT, "batch", 2, "past_length", HEAD_SIZE)
+    widths = {"q": WIDTH, "k": 2 * HEAD_SIZE, "v": 2 * HEAD_SIZE}
+    qkv = (g.Gather(g.weight(name, 50, width), "input_ids") for name, width in widths.items())
+    attended = Layer(g, *qkv, 2).group_query(local_window_size=700)
+    g.output(attended, "logits", "batch", "tokens", WIDTH)
+    g.save(tmp_path / "model.onnx")
+    tokens = np.random.default_rng(2).integers(0, 50, 900).tolist()
+    alone, shared = (decoder.load_folder(tmp_path, threads=threads) for threads in (1, 4))
+    assert alone.obstacle == ""
+    expected = alone.start().feed(tokens)
+    cache = shared.start()
+    cache.feed(tokens[:-1])
+    np.testing.assert_array_equal(cache.fork(899).feed(tokens[-1:]), expected)
+    np.testing.assert_array_equal(cache.fork(763).feed(tokens[763:]), expected)
+    together = shared.step([(shared.start(), tokens[:300]), (cache, tokens[-1:])])
+    np.testing.assert_array_equal(together[1], expected)

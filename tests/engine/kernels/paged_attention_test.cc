@@ -85,7 +85,8 @@ std::vector<double> Expected(const PagedAttentionArgs& args, const Held& held, i
   return sums;
 }
 
-void ExpectRight(const Problem& problem, int workers) {
+// `output` receives the result.
+void ExpectRight(const Problem& problem, int workers, std::vector<float>& output) {
   const PagedHeads& cache = problem.cache;
   const int64_t heads = cache.heads * problem.group;
   const std::vector<float> bias = RandomFloats(heads * 1000, 1);
@@ -108,7 +109,7 @@ void ExpectRight(const Problem& problem, int workers) {
     }
   }
   const std::vector<float> queries = RandomFloats(std::ssize(tokens) * heads * cache.key_size, 0);
-  std::vector<float> output(tokens.size() * heads * cache.value_size, kNan);
+  output.assign(tokens.size() * heads * cache.value_size, kNan);
   const PagedAttentionArgs args = {.cache = cache,
                                    .query_heads = heads,
                                    .tokens = tokens,
@@ -135,7 +136,13 @@ void ExpectRight(const Problem& problem, int workers) {
 
 void ExpectRight(const Problem& problem) {
   OnEveryTarget([&] {
-    for (const int workers : {1, 2, 7}) ExpectRight(problem, workers);
+    std::vector<float> alone;
+    std::vector<float> shared;
+    ExpectRight(problem, 1, alone);
+    for (const int workers : {2, 7}) {
+      ExpectRight(problem, workers, shared);
+      EXPECT_TRUE(shared == alone) << workers << " workers change some bits";
+    }
   });
 }
 
@@ -155,6 +162,10 @@ TEST(PagedAttentionTest, AnyGroupAndHeadSize) {
     for (const int64_t size : {1, 40, 80})
       ExpectRight({{1, size, size}, group, {{70, 1}, {14, 3}}});
   }
+}
+
+TEST(PagedAttentionTest, MoreSpansThanCanBeKeptApart) {
+  ExpectRight({{1, 1, 1000}, 24, {{999, 1}}});
 }
 
 TEST(PagedAttentionTest, WindowsBiasesSinksAndCaps) {
