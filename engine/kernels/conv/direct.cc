@@ -234,11 +234,10 @@ class DirectFilter final : public Filter {
 FilterOr PackDirect(const ConvWeights& weights) {
   const int64_t width = PanelWidth();
   const int64_t depth = weights.inputs * weights.taps;
-  const bool rounds = PacksRoundedPairs(depth, weights.outputs);
-  const WeightFormat format =
-      rounds ? WeightFormat{WeightType::kRoundedPairs}
-             : ChooseFormat({weights.data, static_cast<size_t>(weights.out_channels() * depth)},
-                            weights.outputs * depth, PackingScope::Threads());
+  WeightFormat format =
+      ChooseFormat({weights.data, static_cast<size_t>(weights.out_channels() * depth)},
+                   weights.outputs * depth, PackingScope::Threads());
+  if (PacksRoundedPairs(depth, weights.outputs)) format.type = WeightType::kRoundedPairs;
   const int64_t tap_floats = weights.inputs * format.RowFloats();
   const int64_t group_floats = PackedSize(depth, weights.outputs, format);
   ASSIGN_OR_RETURN(const Buffer packed,
@@ -248,7 +247,7 @@ FilterOr PackDirect(const ConvWeights& weights) {
     if (first == 0) ZeroPackedTail(depth, weights.outputs, group_start, format);
     // In the weights K runs over channels and then taps; in a window, over taps and then channels.
     float* to = group_start + first / width * weights.taps * tap_floats;
-    if (rounds) {
+    if (format.type == WeightType::kRoundedPairs) {
       // A pair may span two taps.
       const auto row = [&](int64_t k) {
         return panel + (k % weights.inputs * weights.taps + k / weights.inputs) * width;

@@ -1,6 +1,5 @@
 // A block of A is rounded once, into rows on the stack, and is then multiplied by two panels at a
-// time. The two bfloat16 instructions are written as assembly, which needs no further Highway
-// target.
+// time.
 #include "engine/kernels/gemm/bf16.h"
 
 #include <algorithm>
@@ -10,6 +9,7 @@
 
 #include "engine/kernels/common/cache_size.h"
 #include "engine/kernels/common/row_tiles.h"
+#include "engine/kernels/gemm/skip_zeros.h"
 #include "engine/weights/packing_scope.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -31,6 +31,7 @@ using Halves = hn::Repartition<uint16_t, D>;
 constexpr int kTileRows = 6;
 constexpr int64_t kColumns = kBf16Panels * kWidth;
 constexpr int64_t kBlockRows = 128;
+static_assert(kBlockRows <= kMaxSparseRows);
 constexpr int64_t kMaxSlice = 1024;
 // The distance between rounded rows. An odd number of cache lines spreads them over the sets.
 constexpr int64_t kPitch = kMaxSlice + kWidth;
@@ -43,11 +44,6 @@ HWY_INLINE hn::Vec<Halves> Rounded(V first, V second) {
   hn::Vec<Halves> both;
   asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(both.raw) : "v"(second.raw), "v"(first.raw));
   return both;
-}
-
-// Each lane of `a` and `b` holds two values. Adds their two products to `sum`.
-HWY_INLINE void AddProducts(V a, V b, V& sum) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
 }
 
 // Lanes with `low` rounded in their low halves, and `high` in their high halves.
@@ -126,17 +122,19 @@ struct Walk {
   Stream input;
 };
 
+// Like Finish, for a tile of which only the first `columns` are stored.
 template <int kRows, int kVectors>
-HWY_INLINE void FinishTile(V (&sums)[kRows][kVectors], const TileOutput& out, int64_t columns) {
+HWY_INLINE void FinishColumns(V (&sums)[kRows][kVectors], const TileOutput& out, int64_t columns) {
   const D d;
   const Epilogue& epilogue = out.epilogue;
-  const V alpha = hn::Set(d, epilogue.alpha);
-  const float* bias = epilogue.bias != nullptr ? epilogue.bias : kZeros;
   hn::Mask<D> masks[kVectors];
-  ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
-    masks[v] = First(columns - v * kLanes);
-    const V term = hn::MaskedLoad(masks[v], d, bias + v * kLanes);
-    ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) sums[r][v] = hn::MulAdd(sums[r][v], alpha, term);
+  ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) masks[v] = First(columns - v * kLanes);
+  if (epilogue.alpha != 1) {
+    const V alpha = hn::Set(d, epilogue.alpha);
+    const float* bias = epilogue.bias != nullptr ? epilogue.bias : kZeros;
+    ForEach(sums, [&](V& sum, int, int v) HWY_ATTR {
+      sum = hn::MulAdd(sum, alpha, hn::MaskedLoad(masks[v], d, bias + v * kLanes));
+    });
   }
   if (epilogue.residual != nullptr) {
     ForEach(sums, [&](V& sum, int r, int v) HWY_ATTR {
@@ -157,9 +155,11 @@ template <int kRows, int kVectors>
 HWY_NOINLINE void MultiplyTile(Walk& walk) {
   const D d;
   const TileOutput& out = walk.out;
+  const float* start = out.StartsFromBias() ? out.epilogue.bias : kZeros;
   V sums[kRows][kVectors];
   ForEach(sums, [&](V& sum, int r, int v) HWY_ATTR {
-    sum = hn::Zero(d);
+    sum = r > 0 ? sums[0][v]
+                : hn::MaskedLoad(First(walk.b.columns - v * kLanes), d, start + v * kLanes);
     __builtin_prefetch(out.c + r * out.c_stride + v * kLanes);
     if (out.epilogue.residual == nullptr) return;
     __builtin_prefetch(out.epilogue.residual + r * out.epilogue.residual_stride + v * kLanes);
@@ -178,7 +178,9 @@ HWY_NOINLINE void MultiplyTile(Walk& walk) {
       float bits;
       hwy::CopyBytes<sizeof(bits)>(a + r * kPitch, &bits);
       const V factors = hn::Set(d, bits);
-      ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) AddProducts(factors, pairs[v], sums[r][v]);
+      ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] = AddPairProducts(factors, pairs[v], sums[r][v]);
+      }
     }
     Stream::Fetch(weights.next);
     Stream::Fetch(weights.next + panel_stride * sizeof(float));
@@ -198,7 +200,7 @@ HWY_NOINLINE void MultiplyTile(Walk& walk) {
       }
     }
   }
-  FinishTile(sums, out, walk.b.columns);
+  FinishColumns(sums, out, walk.b.columns);
   walk.a += kRows * kPitch;
   walk.out.Advance(kRows, 0);
   walk.weights = weights;
@@ -213,12 +215,27 @@ constexpr auto TilesOf(std::integer_sequence<int, kIndex...>) {
 template <int kVectors>
 constexpr auto kTiles = TilesOf<kVectors>(std::make_integer_sequence<int, kTileRows>());
 
+// Runs the kernel that skips zeros on as many columns as it takes, if it pays. Returns their
+// number.
+int64_t SkipZeros(const GemmArgs& args, const uint16_t* rounded) {
+  static constexpr int64_t kWholeRow[] = {0};
+  GemmArgs pairs = args.Columns(0, args.b.columns - args.b.columns % (kSparsePanels * kWidth));
+  pairs.a = reinterpret_cast<const float*>(rounded);
+  pairs.a_stride = kPitch / 2;
+  pairs.row_offsets = nullptr;
+  pairs.segments = kWholeRow;
+  pairs.b.k /= 2;
+  if (args.b.k % 2 != 0 || !PaysToSkipZeros(pairs)) return 0;
+  MultiplySkippingZeros(pairs);
+  return pairs.b.columns;
+}
+
 // Multiplies the rows at `rounded`, which take the place of A. `next_a` is prefetched.
 void MultiplyRounded(const GemmArgs& args, const uint16_t* rounded, std::span<const float> next_a) {
   const RowTiles tiles(args.rows, kTileRows);
   const int64_t pairs = tiles.count * CeilDiv(args.b.k, 2);
   Stream input(next_a.data(), std::ssize(next_a), pairs * CeilDiv(args.b.columns, kColumns));
-  for (int64_t column = 0; column < args.b.columns; column += kColumns) {
+  for (int64_t column = SkipZeros(args, rounded); column < args.b.columns; column += kColumns) {
     const GemmArgs part = args.Columns(column, std::min(kColumns, args.b.columns - column));
     const float* next_b = column + kColumns < args.b.columns
                               ? part.b.data + kBf16Panels * args.b.panel_stride
@@ -298,8 +315,8 @@ bool HasFastBf16() { return HWY_DYNAMIC_DISPATCH(IsFast)(); }
 bool PacksRoundedPairs(int64_t k, int64_t columns) {
   // Gemm would halve a longer K to check for interruptions, perhaps in the middle of a pair.
   constexpr int64_t kMaxK = 1 << 20;
-  return PackingScope::WantedPrecision() == Precision::kBFloat16 && k >= 32 && k <= kMaxK &&
-         columns > 16 && k * columns >= 4096 && HasFastBf16();
+  return PackingScope::WantedPrecision() == Precision::kBFloat16 && k > 64 && k <= kMaxK &&
+         columns > 16 && HasFastBf16();
 }
 
 void StoreRoundedPairs(absl::FunctionRef<const float*(int64_t)> row, int64_t k, float* to) {

@@ -16,8 +16,9 @@ inline constexpr int64_t kBf16Panels = 2;
 // Whether this CPU multiplies bfloat16 faster than float32.
 bool HasFastBf16();
 
-// Whether the load on this thread packs a matrix of this size as WeightType::kRoundedPairs. Small
-// and narrow matrices stay in float32, which is as fast for them.
+// Whether the load on this thread packs a matrix of this size as WeightType::kRoundedPairs. A
+// narrow matrix stays in float32, which is as fast for it. So does one with a short K, which would
+// gain little and add the most error.
 bool PacksRoundedPairs(int64_t k, int64_t columns);
 
 // Writes `k` rows of a panel of WeightType::kRoundedPairs. `row(i)` gives PanelWidth() floats. `k`

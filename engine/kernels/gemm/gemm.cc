@@ -156,7 +156,6 @@ PackedB PackInFormat(const MatrixB& b, WeightFormat format, float* memory, Paral
 }
 
 WeightFormat FormatOf(const MatrixB& b, Parallel& parallel) {
-  if (PacksRoundedPairs(b.k, b.columns)) return {WeightType::kRoundedPairs};
   const bool contiguous = (b.column_stride == 1 && b.k_stride == b.columns) ||
                           (b.k_stride == 1 && b.column_stride == b.k);
   if (!contiguous) return {};
@@ -179,8 +178,9 @@ GemmPartition PartitionOf(const GemmArgs& args, bool pairs, int workers) {
     return partition;
   }
   if (workers == 1 || !PaysToSkipZeros(args)) return {sizes, workers};
-  const int64_t groups = CeilDiv(sizes.columns, kSparsePanels * sizes.panel_width);
-  if (groups % workers == 0 || groups >= 4 * workers) sizes.panel_width *= kSparsePanels;
+  const int64_t group_width = kSparsePanels * PanelWidth();
+  const int64_t groups = CeilDiv(sizes.columns, group_width);
+  if (groups % workers == 0 || groups >= 4 * workers) sizes.panel_width = group_width;
   GemmPartition partition(sizes, workers);
   if (partition.by_rows) {
     const int64_t least = std::min(kLeastSparseRows / sizes.tile_rows, partition.items() / workers);
@@ -239,7 +239,8 @@ PackedB PackB(const MatrixB& b, float* memory, Parallel& parallel) {
 
 absl::StatusOr<PackedWeights> PackedWeights::Pack(const MatrixB& b) {
   const auto pack = [&]() -> absl::StatusOr<PackedWeights> {
-    const WeightFormat format = FormatOf(b, PackingScope::Threads());
+    WeightFormat format = FormatOf(b, PackingScope::Threads());
+    if (PacksRoundedPairs(b.k, b.columns)) format.type = WeightType::kRoundedPairs;
     const int64_t floats = PackedSize(b.k, b.columns, format);
     ASSIGN_OR_RETURN(const Buffer buffer, Buffer::Allocate(floats * sizeof(float)));
     auto* const data = buffer.data<float>();

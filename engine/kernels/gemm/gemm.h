@@ -124,7 +124,7 @@ struct GemmArgs {
 };
 
 // Runs on the calling thread, for use inside a task. Neither overload needs scratch memory, but
-// each may use 270 KiB of stack.
+// each may use 430 KiB of stack.
 void Gemm(const GemmArgs& args);
 // Small GEMMs stay on the calling thread. Large ones stop early once the run is interrupted.
 void Gemm(const GemmArgs& args, Parallel& parallel);

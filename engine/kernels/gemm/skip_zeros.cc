@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <type_traits>
 #include <utility>
 
 #include "engine/kernels/gemm/gemm_tile.h"
@@ -38,21 +39,25 @@ int64_t ChunkLength() {
 }
 
 // A bit for each lane that is not zero. NaN is not zero.
+template <bool kPairs>
 HWY_INLINE uint64_t NonZeroLanes(V values) {
-  const D d;
-  return hn::BitsFromMask(d, hn::Eq(values, hn::Zero(d))) ^ ((uint64_t{1} << kLanes) - 1);
+  // A pair may look like a subnormal float, which the CPU can be set to take as zero.
+  const hn::Rebind<std::conditional_t<kPairs, uint32_t, float>, D> d;
+  const auto is_zero = hn::Eq(hn::BitCast(d, values), hn::Zero(d));
+  return hn::BitsFromMask(d, is_zero) ^ ((uint64_t{1} << kLanes) - 1);
 }
 
+template <bool kPairs>
 HWY_INLINE uint64_t NonZeros(const float* values, int64_t count) {
   uint64_t mask = 0;
   if (count == kMaxChunk) {
     ONNXD_UNROLLED for (int64_t i = 0; i < kMaxChunk; i += kLanes) {
-      mask |= NonZeroLanes(hn::LoadU(D(), values + i)) << i;
+      mask |= NonZeroLanes<kPairs>(hn::LoadU(D(), values + i)) << i;
     }
     return mask;
   }
   for (int64_t i = 0; i < count; i += kLanes) {
-    mask |= NonZeroLanes(hn::LoadN(D(), values + i, count - i)) << i;
+    mask |= NonZeroLanes<kPairs>(hn::LoadN(D(), values + i, count - i)) << i;
   }
   return mask;
 }
@@ -82,7 +87,7 @@ bool Pays(const GemmArgs& args, double rival_cost) {
     const int64_t along = i * 583 % 1024 * segments;
     const int64_t segment = args.segments.empty() ? 0 : args.segments[along / 1024];
     const float* values = RowOfA(args, row) + segment + (length - kLanes) * (along % 1024) / 1024;
-    non_zero += std::popcount(NonZeroLanes(hn::LoadU(D(), values)));
+    non_zero += std::popcount(NonZeroLanes<false>(hn::LoadU(D(), values)));
     // Dense data is known at once.
     if (i == 3 && non_zero == 3 * kLanes) return false;
   }
@@ -106,17 +111,17 @@ struct Chunk {
 };
 
 // Adds the chunk's terms to each row's sums, and passes those to `done`.
-template <typename Done>
+template <bool kPairs, typename Done>
 HWY_INLINE void MultiplyChunk(const GemmArgs& args, const Chunk& chunk, Done done) {
   const D d;
   const float* fetch = chunk.fetch;
   // Each mask is made a row ahead, so that the end of a row's loop is known early.
   const float* next_row = RowOfA(args, 0) + chunk.offset;
-  uint64_t next_mask = NonZeros(next_row, chunk.length);
+  uint64_t next_mask = NonZeros<kPairs>(next_row, chunk.length);
   for (int64_t r = 0; r < args.rows; ++r) {
     const float* row =
         std::exchange(next_row, RowOfA(args, std::min(r + 1, args.rows - 1)) + chunk.offset);
-    uint64_t mask = std::exchange(next_mask, NonZeros(next_row, chunk.length));
+    uint64_t mask = std::exchange(next_mask, NonZeros<kPairs>(next_row, chunk.length));
     const float* later_row = RowOfA(args, std::min(r + 3, args.rows - 1)) + chunk.offset;
     ONNXD_UNROLLED for (int64_t i = 0; i < kMaxChunk; i += kAlignment / sizeof(float)) {
       __builtin_prefetch(later_row + i);
@@ -134,22 +139,25 @@ HWY_INLINE void MultiplyChunk(const GemmArgs& args, const Chunk& chunk, Done don
       const V a = hn::Set(d, row[k]);
       const float* b = chunk.b + k * kWidth;
       ForEach(sums, [&](V& sum, int, int v) HWY_ATTR {
-        sum = hn::MulAdd(a, hn::LoadU(d, b + v / 2 * chunk.panel_stride + v % 2 * kLanes), sum);
+        const V weights = hn::LoadU(d, b + v / 2 * chunk.panel_stride + v % 2 * kLanes);
+        sum = kPairs ? AddPairProducts(a, weights, sum) : hn::MulAdd(a, weights, sum);
       });
     }
     done(r, sums);
   }
 }
 
+template <bool kPairs>
 HWY_NOINLINE void MultiplyAndKeep(const GemmArgs& args, const Chunk chunk, float* partial) {
-  MultiplyChunk(args, chunk, [partial](int64_t r, V(&sums)[1][kVectors]) HWY_ATTR {
+  MultiplyChunk<kPairs>(args, chunk, [partial](int64_t r, V(&sums)[1][kVectors]) HWY_ATTR {
     ForEach(sums, [&](V& sum, int, int v)
                       HWY_ATTR { hn::Store(sum, D(), partial + r * kColumns + v * kLanes); });
   });
 }
 
+template <bool kPairs>
 HWY_NOINLINE void MultiplyAndFinish(const GemmArgs& args, const Chunk chunk, TileOutput out) {
-  MultiplyChunk(args, chunk, [&out](int64_t, V(&sums)[1][kVectors]) HWY_ATTR {
+  MultiplyChunk<kPairs>(args, chunk, [&out](int64_t, V(&sums)[1][kVectors]) HWY_ATTR {
     if (out.epilogue.residual != nullptr) {
       const float* below = out.epilogue.residual + 2 * out.epilogue.residual_stride;
       ONNXD_UNROLLED for (int64_t i = 0; i < kColumns; i += kAlignment / sizeof(float)) {
@@ -180,7 +188,9 @@ void Multiply(const GemmArgs& args) {
   // C cannot hold the partial sums, since it may be the residual too.
   HWY_ALIGN float partial[kMaxSparseRows * kColumns];
   HWY_ALIGN float upcast[kMaxChunk * kColumns];
-  const WeightType type = args.b.format.type;
+  // Pairs are laid out as if each were a float32 weight.
+  const bool pairs = args.b.format.type == kRoundedPairs;
+  const WeightType type = pairs ? kFloat32 : args.b.format.type;
   const int64_t length = args.b.k / std::ssize(args.segments);
   const int64_t step = ChunkLength();
   const int64_t fetch_lines =
@@ -211,10 +221,10 @@ void Multiply(const GemmArgs& args) {
         if (type == kFloat16) Upcast<kFloat16>(chunk, upcast);
         k += chunk.length;
         if (k == args.b.k) {
-          MultiplyAndFinish(args, chunk, out);
+          (pairs ? MultiplyAndFinish<true> : MultiplyAndFinish<false>)(args, chunk, out);
         } else {
           chunk.fetch = panels + k * RowFloats(type);
-          MultiplyAndKeep(args, chunk, partial);
+          (pairs ? MultiplyAndKeep<true> : MultiplyAndKeep<false>)(args, chunk, partial);
         }
       }
     }

@@ -21,6 +21,9 @@ bool PaysToSkipZeros(const GemmArgs& args, double rival_cost = 1);
 
 // Multiplies a block of at most kMaxSparseRows rows, whose columns are whole groups of
 // kSparsePanels panels. Neither K nor `args.segments` may be empty.
+//
+// Both functions also take weights of WeightType::kRoundedPairs. Each float of A then holds a
+// rounded pair too, K counts pairs, and a pair is skipped if both its values are zero.
 void MultiplySkippingZeros(const GemmArgs& args);
 
 }  // namespace onnxd::simd

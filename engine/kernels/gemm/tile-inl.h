@@ -72,6 +72,18 @@ HWY_INLINE void StorePanelRow(V left, V right, float* row) {
   }
 }
 
+#if HWY_ARCH_X86_64 && HWY_TARGET <= HWY_AVX3
+// Each lane of `a` and `b` holds two bfloat16 values. Adds their two products to `sum`. The CPU
+// must have AVX512-BF16; assembly spares the build a Highway target for it.
+HWY_INLINE V AddPairProducts(V a, V b, V sum) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  return sum;
+}
+#else
+// No weights are packed in pairs on these targets.
+HWY_INLINE V AddPairProducts(V /*a*/, V /*b*/, V sum) { return sum; }
+#endif
+
 template <int kRows, int kVectors, typename Function>
 HWY_INLINE void ForEach(V (&sums)[kRows][kVectors], Function function) {
   ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {

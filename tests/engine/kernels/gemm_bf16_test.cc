@@ -32,12 +32,14 @@ struct Product {
   int64_t columns;
   // If more than 1, each row of A is read in this many segments, last one first.
   int64_t segments = 1;
+  bool mostly_zeros = false;
 };
 
 // `variant` picks the layout of B and the parts of the epilogue.
 void Check(const Product& p, int variant) {
   SCOPED_TRACE(testing::Message() << p.rows << "x" << p.k << "x" << p.columns << " " << variant);
-  const std::vector<float> a = RandomFloats(p.rows * p.k, 1);
+  std::vector<float> a = RandomFloats(p.rows * p.k, 1);
+  for (float& value : a) value = p.mostly_zeros && std::abs(value) < 0.93f ? 0 : value;
   const std::vector<float> b = RandomFloats(p.k * p.columns, 2);
   const std::vector<float> bias = RandomFloats(p.columns, 3);
   // The last column of C is not the GEMM's.
@@ -96,18 +98,20 @@ TEST(Bf16GemmTest, RoundsBothOperandsWhereTheTargetCanAndNeitherElsewhere) {
         ++variant;
       }
     }
-    Check({300, 64, 70}, variant++);
+    Check({300, 66, 70}, variant++);
     Check({131, 1100, 129}, variant++);
     Check({9, 2049, 17}, variant++);
     Check({150, 147, 64, 7}, variant++);
     Check({10, 3 * 1025, 40, 3}, variant++);
     Check({10, 9 * 256, 40, 9}, variant++);
+    for (int i = 0; i < 4; ++i) Check({30, 300, 270, 3, true}, variant++);
+    Check({33, 2200, 128, 1, true}, variant++);
   });
 }
 
-TEST(Bf16GemmTest, SmallAndNarrowWeightsStayInFloat32) {
+TEST(Bf16GemmTest, ShortAndNarrowWeightsStayInFloat32) {
   const std::vector<float> b = RandomFloats(1 << 14, 1);
-  for (const auto& [k, columns] : {std::pair(31, 512), {1024, 16}, {60, 60}}) {
+  for (const auto& [k, columns] : {std::pair(64, 256), {1024, 16}}) {
     EXPECT_EQ(PackForBf16({b.data(), k, columns, columns, 1}).format.type, WeightType::kFloat32);
   }
 }
@@ -115,8 +119,9 @@ TEST(Bf16GemmTest, SmallAndNarrowWeightsStayInFloat32) {
 TEST(Bf16GemmTest, ARowDependsOnNoOtherRow) {
   constexpr int64_t kRows = 140;
   constexpr int64_t kK = 1201;
-  constexpr int64_t kColumns = 100;
+  constexpr int64_t kColumns = 300;
   std::vector<float> a = RandomFloats(kRows * kK, 1);
+  // The zeros of the first block of rows are skipped, but those of a lone row never are.
   for (float& value : std::span(a).first(kRows * kK / 2)) value = value < 0.9f ? 0 : value;
   a[3 * kK] = NAN;
   a[6 * kK - 1] = std::numeric_limits<float>::infinity();

@@ -34,10 +34,16 @@ def assert_rounds_both_operands(op_type, x, w, bias=None, threads=1, **attribute
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("shape", [(1, 96), (2, 35, 97), (300, 64), (20, 2100)])
+@pytest.mark.parametrize("shape", [(1, 96), (2, 35, 97), (300, 66), (20, 2100)])
 def test_matmul(shape, threads):
     w = normal(shape[-1], 150, seed=1)
     assert_rounds_both_operands("MatMul", normal(*shape), w, threads=threads)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_matmul_of_mostly_zeros(threads):
+    x = np.maximum(normal(60, 400) - 1.5, 0)
+    assert_rounds_both_operands("MatMul", x, normal(400, 520, seed=1), threads=threads)
 
 
 def test_gemm_with_transposed_operands():
@@ -49,8 +55,8 @@ def test_gemm_with_transposed_operands():
 @pytest.mark.parametrize(
     ("image", "weights", "attributes"),
     [
-        ((2, 64, 9, 9), (80, 64, 1, 1), {}),
-        ((1, 64, 9, 9), (80, 64, 1, 1), {"strides": [2, 2]}),
+        ((2, 72, 9, 9), (80, 72, 1, 1), {}),
+        ((1, 72, 9, 9), (80, 72, 1, 1), {"strides": [2, 2]}),
         ((1, 3, 61, 61), (64, 3, 7, 7), {"strides": [2, 2], "pads": [3, 3, 3, 3]}),
         ((1, 33, 12, 12), (40, 33, 3, 3), {"dilations": [2, 2], "pads": [2, 2, 2, 2]}),
         ((1, 45, 8, 8), (40, 45, 5, 5), {"pads": [1, 2, 0, 2]}),
@@ -93,9 +99,9 @@ def test_a_separable_block():
 
 
 def test_a_recurrent_layer():
-    inputs = {"x": normal(9, 2, 48)}
-    weights = {"w": normal(1, 256, 48, seed=1) / 8, "r": normal(1, 256, 64, seed=2) / 8}
-    model = engine.node_model("LSTM", inputs, constants=weights, hidden_size=64)
+    inputs = {"x": normal(9, 2, 80)}
+    weights = {"w": normal(1, 384, 80, seed=1) / 8, "r": normal(1, 384, 96, seed=2) / 8}
+    model = engine.node_model("LSTM", inputs, constants=weights, hidden_size=96)
     (actual,) = engine.load(model, bf16=True).run(inputs)
     assert_is_near_float32(actual, oracle.expected(model, inputs)[0])
 
@@ -103,12 +109,12 @@ def test_a_recurrent_layer():
 @pytest.mark.parametrize(
     ("op_type", "x", "w", "attributes"),
     [
-        ("MatMul", (5, 16), (16, 300), {}),
+        ("MatMul", (5, 64), (64, 300), {}),
         ("MatMul", (5, 600), (600, 10), {}),
         ("Conv", (1, 64, 9, 9), (64, 1, 7, 7), {"group": 64}),
     ],
 )
-def test_small_and_depthwise_layers_stay_in_float32(op_type, x, w, attributes):
+def test_short_narrow_and_depthwise_layers_stay_in_float32(op_type, x, w, attributes):
     inputs = {"x": normal(*x)}
     model = engine.node_model(op_type, inputs, constants={"w": normal(*w, seed=1)}, **attributes)
     oracle.assert_same(engine.load(model, bf16=True).run(inputs), oracle.expected(model, inputs))
