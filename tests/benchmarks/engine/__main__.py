@@ -5,7 +5,7 @@ import itertools
 import sys
 from pathlib import Path
 
-from tests.benchmarks.engine import report
+from tests.benchmarks.engine import bf16, report
 from tests.benchmarks.engine.measure import SIMD, measure
 from tests.benchmarks.engine.rows import HEADLINE, OTHERS, SPECIAL_RIVALS, SUITES, UNTUNED
 from tests.benchmarks.engine.runtimes import OURS, RUNTIMES
@@ -20,7 +20,7 @@ ROWS = {row.key: row for row in HEADLINE + UNTUNED + OTHERS}
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("make bench ARGS=", description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"in place of a suite, some of: {' '.join(ROWS)}")
-    parser.add_argument("--suite", choices=[*SUITES, "scaling"], default="headline")
+    parser.add_argument("--suite", choices=[*SUITES, "scaling", "bf16"], default="headline")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--seconds", type=float, default=1.5, help="for each runtime in each row")
     parser.add_argument("--runtimes", nargs="+", choices=RUNTIMES, default=list(RUNTIMES))
@@ -81,6 +81,10 @@ def main() -> int:
         require(list(BATCHED))
         sections, failures = {"scaling": f"{report.machine()}\n\n{scaling_table()}"}, 0
         print(sections["scaling"])
+    elif arguments.suite == "bf16":
+        require([row.model for row in bf16.ROWS])
+        table = bf16.bf16_table(arguments.threads, arguments.seconds, arguments.cpu_time)
+        sections, failures = {"bf16": f"{report.machine()}\n\n{table}"}, 0
     else:
         sections, failures = compare(arguments)
     if arguments.write:

@@ -6,6 +6,8 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from tests.benchmarks.engine.rows import Row
 from tests.benchmarks.engine.runtimes import OURS
 from tests.benchmarks.engine.worker import Worker, WorkerError
@@ -27,6 +29,8 @@ class Figures:
     load_peak_bytes: int
     # Against the stored outputs, as a share of the largest.
     error: float
+    # The root mean square of the differences, as a share of that of the stored outputs.
+    rms_error: float
     resident_bytes: int = 0
     rounds: list[float] = field(default_factory=list)
 
@@ -62,6 +66,13 @@ class Result:
         return statistics.quantiles((theirs / ours for theirs, ours in pairs), method="inclusive")
 
 
+def _rms_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    if actual.shape != expected.shape or expected.dtype.kind != "f" or not expected.any():
+        return zoo.relative_error(actual, expected)
+    wanted = expected.astype(np.float64)
+    return float(np.linalg.norm(actual - wanted) / np.linalg.norm(wanted))
+
+
 def _prepare(worker: Worker, runtime: str, row: Row, threads: int) -> Figures:
     inputs, expected = zoo.data_sets(row.model)[row.sample]
     shapes = {name: value.shape for name, value in inputs.items()} if row.fixed_shapes else {}
@@ -69,12 +80,12 @@ def _prepare(worker: Worker, runtime: str, row: Row, threads: int) -> Figures:
     for path in zoo.model_files(row.model):
         path.read_bytes()
     seconds, peak = worker.call("load", runtime, zoo.model_path(row.model), threads, shapes)
-    outputs = map(zoo.as_tensor, worker.call("outputs", inputs))
+    outputs = list(map(zoo.as_tensor, worker.call("outputs", inputs)))
     error = max(map(zoo.relative_error, outputs, expected.values()))
     if runtime == OURS and error > CATALOG[row.model].tolerance:
         raise WorkerError(f"the outputs are off by {error:.1e} of the largest")
     worker.call("set_calls", row.calls(inputs))
-    return Figures(seconds, peak, error)
+    return Figures(seconds, peak, error, max(map(_rms_error, outputs, expected.values())))
 
 
 def measure(

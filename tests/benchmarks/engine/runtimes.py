@@ -12,7 +12,7 @@ Shapes = dict[str, tuple[int, ...]]
 Load = Callable[[], tuple[Run, Run]]
 
 
-def onnxd(path: Path, threads: int, shapes: Shapes) -> Load:
+def onnxd(path: Path, threads: int, shapes: Shapes, bf16: bool = False) -> Load:
     """A server cannot know the shapes to come, so onnxd is not told them."""
     from tests.support import engine
 
@@ -20,7 +20,7 @@ def onnxd(path: Path, threads: int, shapes: Shapes) -> Load:
     engine.check(engine.text_model("g (float x) => (float y) { y = Identity(x) }"))
 
     def load() -> tuple[Run, Run]:
-        model = engine.load(path, threads=threads)
+        model = engine.load(path, threads=threads, bf16=bf16)
 
         # The test binding copies outputs through protobuf, where the rivals' bindings copy nothing.
         def run(inputs: dict[str, Any]) -> None:
@@ -57,15 +57,15 @@ def onnx_runtime(path: Path, threads: int, shapes: Shapes) -> Load:
     return load
 
 
-def open_vino(path: Path, threads: int, shapes: Shapes) -> Load:
+def open_vino(path: Path, threads: int, shapes: Shapes, float32: bool = True) -> Load:
     import openvino
 
     core = openvino.Core()
     core.get_versions("CPU")
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",
         "INFERENCE_NUM_THREADS": threads,
+        **({"INFERENCE_PRECISION_HINT": "f32"} if float32 else {}),
     }
 
     def load() -> tuple[Run, Run]:
@@ -81,3 +81,7 @@ def open_vino(path: Path, threads: int, shapes: Shapes) -> Load:
 
 OURS = "onnxd"
 RUNTIMES = {OURS: onnxd, "ONNX Runtime": onnx_runtime, "OpenVINO": open_vino}
+IN_BF16 = {
+    "onnxd bf16": partial(onnxd, bf16=True),
+    "OpenVINO default": partial(open_vino, float32=False),
+}

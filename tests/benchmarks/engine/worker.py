@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from tests.benchmarks.engine.runtimes import RUNTIMES, Shapes
+from tests.benchmarks.engine.runtimes import IN_BF16, RUNTIMES, Shapes
 from tests.benchmarks.engine.specialists import SPECIALISTS
 from tests.support.engine import BUILD
 
@@ -43,7 +43,7 @@ class _Session:
 
     def load(self, runtime: str, path: Path, threads: int, shapes: Shapes) -> tuple[float, int]:
         """The seconds that loading took, and the most memory that it added."""
-        load = (RUNTIMES | SPECIALISTS)[runtime](path, threads, shapes)
+        load = (RUNTIMES | SPECIALISTS | IN_BF16)[runtime](path, threads, shapes)
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         self.baseline = _memory("VmRSS")
