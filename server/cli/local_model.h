@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,10 +14,13 @@ namespace onnxd {
 struct LocalModelOptions {
   std::string path;
   int threads = 0;
+  // By default that of the model's onnxd.json, or else float32.
+  std::optional<Precision> precision;
   bool json = false;
 };
 
-// Returns `flags` together with the flags that fill `options`: MODEL, --threads and --json.
+// Returns `flags` together with the flags that fill `options`: MODEL, --threads, --precision and
+// --json.
 std::vector<Flag> WithLocalModelFlags(std::vector<Flag> flags, LocalModelOptions& options);
 
 struct LocalModel {
@@ -25,6 +29,8 @@ struct LocalModel {
   std::shared_ptr<const Model> model;
   int exit_code = 0;
   int threads = 0;
+  // What it was loaded with.
+  LoadOptions options;
 };
 
 // Warnings go to standard error.

@@ -190,14 +190,17 @@ absl::StatusOr<ModelFiles> CollectModelFiles(const Path& path, const SettingChan
   return files;
 }
 
-absl::StatusOr<Path> GraphAt(const Path& path) {
-  if (IsFile(path)) return path;
-  ASSIGN_OR_RETURN(LocalVersion version, FindVersion(path, ""));
-  // A malformed onnxd.json may have been meant to choose another graph.
+absl::StatusOr<LocalGraph> GraphAt(const Path& path) {
+  const absl::StatusOr<LocalVersion> version = FindVersion(path, "");
+  if (!version.ok() && IsFile(path)) return LocalGraph{.file = path};
+  RETURN_IF_ERROR(version.status());
+  // A malformed onnxd.json may have been meant to choose another graph or precision.
   UsedFiles used;
-  const TaskFiles files(TaskFolders(version.model, version.number), used);
-  RETURN_IF_ERROR(At(kTaskSettingsFile, ReadTaskSettings(files).status()));
-  return std::move(version.graph);
+  const absl::StatusOr<TaskSettings> settings =
+      ReadTaskSettings(TaskFiles(TaskFolders(version->model, version->number), used));
+  RETURN_IF_ERROR(At(kTaskSettingsFile, settings.status()));
+  if (IsFile(path)) return LocalGraph{.file = path, .precision = settings->precision};
+  return LocalGraph{version->graph, version->source().folder, settings->precision};
 }
 
 void MentionOtherGraphs(const Path& path) {

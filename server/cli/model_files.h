@@ -2,9 +2,11 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "engine/base/precision.h"
 #include "server/config/setting_changes.h"
 #include "server/store/files.h"
 
@@ -24,8 +26,16 @@ using ModelFiles = std::map<std::string, ModelFile>;
 // includes config.pbtxt, the label files that it names, and every test_data_set_N.
 absl::StatusOr<ModelFiles> CollectModelFiles(const Path& path, const SettingChanges& changes = {});
 
+struct LocalGraph {
+  Path file;
+  // Where its test_data_set_N would be. Empty if the user named a file.
+  Path samples_folder;
+  // From onnxd.json.
+  std::optional<Precision> precision;
+};
+
 // `path` itself if it is a file, or else the graph of that model's folder.
-absl::StatusOr<Path> GraphAt(const Path& path);
+absl::StatusOr<LocalGraph> GraphAt(const Path& path);
 
 // If `path` is a folder with more graphs than the one that is taken unasked, tells standard error.
 void MentionOtherGraphs(const Path& path);

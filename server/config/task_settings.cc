@@ -20,6 +20,7 @@ constexpr auto kTaskNames = std::to_array<std::string_view>(
 constexpr auto kPoolingNames = std::to_array<std::string_view>(
     {"cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"});
 constexpr auto kSignatureNames = std::to_array<std::string_view>({"graph", "task"});
+constexpr auto kPrecisionNames = std::to_array<std::string_view>({"float32", "bf16"});
 
 template <typename T, typename Field>
 absl::Status Read(const JsonValue& value, Field& field) {
@@ -64,6 +65,7 @@ absl::Status ReadSetting(std::string_view key, const JsonValue& value, TaskSetti
   if (key == "token_ids") return Read<bool>(value, settings.token_ids);
   if (key == "columns") return ReadColumns(value, settings.columns);
   if (key == "signature") return ReadChoice<bool>(value, kSignatureNames, settings.task_signature);
+  if (key == "precision") return ReadChoice<Precision>(value, kPrecisionNames, settings.precision);
   if (key == "pooling") {
     ASSIGN_OR_RETURN(settings.pooling, ParsePooling(value));
     return absl::OkStatus();
@@ -74,7 +76,7 @@ absl::Status ReadSetting(std::string_view key, const JsonValue& value, TaskSetti
   }
   return Invalid(
       "there is no such setting, only task, file, pooling, normalize, max_tokens, truncate, "
-      "prompt, token_ids, columns and signature");
+      "prompt, token_ids, columns, signature and precision");
 }
 
 }  // namespace

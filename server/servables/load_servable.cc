@@ -4,6 +4,7 @@
 #include <array>
 
 #include "server/servables/graph/load_graph.h"
+#include "server/servables/precision.h"
 
 namespace onnxd {
 namespace {
@@ -25,7 +26,9 @@ std::shared_ptr<Servable> LoadServable(ServableSource source, const ServableOpti
                                        Report& report, UsedFiles& files) {
   const auto* const kind =
       std::ranges::find_if(kKinds, [&](const ServableKind& each) { return each.matches(source); });
-  return kind->load(std::move(source), options, report, files);
+  ServableOptions own = options;
+  own.load.precision = ChoosePrecision(source, options.load.precision, report.findings);
+  return kind->load(std::move(source), own, report, files);
 }
 
 }  // namespace onnxd

@@ -4,17 +4,16 @@
 #include <cmath>
 #include <map>
 #include <numeric>
-#include <random>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/cli/commands/commands.h"
 #include "server/cli/formats/value_files.h"
 #include "server/cli/local_model.h"
+#include "server/cli/made_up_inputs.h"
 #include "server/cli/output.h"
+#include "server/cli/precision.h"
 
 namespace onnxd {
 namespace {
@@ -39,6 +38,8 @@ struct Measurement {
   std::vector<double> run_seconds;
   // The mean time of each step, slowest first.
   Profile steps;
+  // Set in bf16.
+  std::optional<absl::StatusOr<PrecisionError>> error;
 
   double Milliseconds(double share) const {
     return 1e3 * run_seconds[std::lround(share * static_cast<double>(run_seconds.size() - 1))];
@@ -53,63 +54,13 @@ double SecondsSince(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
-struct ExampleInput {
-  const ValueSpec* spec;
-  Shape shape;
-};
-
-absl::Status ApplyShape(std::string_view flag, std::vector<ExampleInput>& examples) {
-  const size_t equals = flag.rfind('=');
-  const bool named = equals != std::string_view::npos;
-  Shape shape;
-  for (const std::string_view size : absl::StrSplit(flag.substr(named ? equals + 1 : 0),
-                                                    absl::ByAnyChar(",x"), absl::SkipEmpty())) {
-    if (!absl::SimpleAtoi(size, &shape.emplace_back()) || shape.back() < 0) {
-      return Invalid("--shape is %s; expected sizes, as in image=8,3,224,224", Quoted(flag));
-    }
-  }
-  bool found = false;
-  for (ExampleInput& example : examples) {
-    if (named && example.spec->name != flag.substr(0, equals)) continue;
-    example.shape = shape;
-    found = true;
-  }
-  return found ? absl::OkStatus() : Invalid("--shape %s names no input of the model", Quoted(flag));
-}
-
-// Floats are random, since kernels may skip zeros. Integers are 1: a valid token, index or mask.
-absl::StatusOr<Tensor> MadeUpTensor(DType dtype, Dims shape) {
-  using Integers = TypeList<int64_t, int32_t, int8_t, uint8_t, bool>;
-  ASSIGN_OR_RETURN(Tensor tensor, Tensor::Zeros(dtype, shape));
-  if (dtype == DType::kFloat32) {
-    std::mt19937 random(1);
-    std::uniform_real_distribution<float> uniform;
-    std::ranges::generate(tensor.mutable_values<float>(), [&] { return uniform(random); });
-  } else if (Integers::kSet.contains(dtype)) {
-    Integers::Visit(dtype, [&]<typename T>() { std::ranges::fill(tensor.mutable_values<T>(), 1); });
-  }
-  return tensor;
-}
-
 absl::StatusOr<std::vector<NamedValue>> MakeInputs(const Settings& s, const Model& model) {
   if (!s.input_dir.empty()) {
     if (!s.shapes.empty()) return Invalid("give --shape or --input-dir, but not both");
     ASSIGN_OR_RETURN(InputFolder folder, ReadInputFolder(s.input_dir, model.inputs()));
     return std::move(folder.inputs);
   }
-  std::vector<ExampleInput> examples;
-  ExampleShapes shapes;
-  for (const ValueSpec& spec : model.inputs()) {
-    if (spec.optional) continue;
-    examples.push_back({&spec, shapes.For(spec.has_rank, spec.shape, spec.dim_names)});
-  }
-  for (const std::string& flag : s.shapes) RETURN_IF_ERROR(ApplyShape(flag, examples));
-  std::vector<NamedValue> inputs;
-  for (const auto& [spec, shape] : examples) {
-    ASSIGN_OR_RETURN(Tensor tensor, MadeUpTensor(spec->dtype, shape));
-    inputs.push_back({spec->name, std::move(tensor)});
-  }
-  return inputs;
+  return MakeUpInputs(model, s.shapes);
 }
 
 // Calls `run` as often, or for as long, as the settings say.
@@ -204,6 +155,7 @@ void PrintText(const Measurement& measured, std::span<const NamedValue> inputs, 
       {"Runs", absl::StrCat(measured.run_seconds.size(), " on ", Counted(threads, "thread"))});
   rows.push_back({"Latency, ms", latency});
   PrintTable(rows);
+  if (measured.error) PrintPrecisionError(*measured.error);
   if (!measured.steps.empty()) PrintSteps(measured);
 }
 
@@ -211,6 +163,8 @@ void PrintJson(const Measurement& measured, const Report& report, int threads) {
   JsonWriter json;
   WriteReportMembers(ToProto(report), json.BeginObject());
   json.Key("threads").Int(threads).Key("load_ms").Double(1e3 * measured.load_seconds);
+  json.Key("precision").String(measured.error ? "bf16" : "float32");
+  if (measured.error) WritePrecisionError(*measured.error, json);
   json.Key("runs").Uint(measured.run_seconds.size()).Key("latency_ms").BeginObject();
   for (const auto& [label, share] : kPercentiles)
     json.Key(label).Double(measured.Milliseconds(share));
@@ -241,6 +195,10 @@ int Bench(const Settings& s) {
   if (absl::Status status = Measure(s, *local.model, *inputs, measured); !status.ok()) {
     if (s.input_dir.empty()) status = At("on made-up inputs (see --shape and --input-dir)", status);
     return Fail(status, kExitRefused, s.model.json);
+  }
+  if (local.options.precision != Precision::kFloat32) {
+    measured.error = MeasurePrecisionError(*local.model, s.model.path, local.options,
+                                           s.input_dir.empty() ? nullptr : &*inputs, &*inputs);
   }
   if (s.model.json) {
     PrintJson(measured, local.model->report(), local.threads);

@@ -1,4 +1,5 @@
 // onnxd check and onnxd upload, which differ in whether the model is kept.
+#include <algorithm>
 #include <iostream>
 
 #include "engine/base/status.h"
@@ -7,6 +8,7 @@
 #include "server/cli/commands/check_fix.h"
 #include "server/cli/commands/commands.h"
 #include "server/cli/output.h"
+#include "server/cli/precision.h"
 #include "server/lifecycle/repository_check.h"
 #include "server/store/export_folder.h"
 #include "server/store/names.h"
@@ -19,6 +21,7 @@ struct Settings {
   std::string name;
   std::string fix;
   std::vector<std::string> set;
+  std::optional<Precision> precision;
   bool json = false;
   bool all = false;
   ClientOptions client;
@@ -37,6 +40,7 @@ ReportView ViewOf(const Settings& s, const Endpoint& endpoint) {
   view.name = DefaultModelName(s.model);
   view.upload_command = absl::StrCat(
       "onnxd upload ", ShellWord(s.model), " --name=", ShellWord(view.name),
+      s.precision == Precision::kBFloat16 ? " --set precision=bf16" : "",
       s.client.server.empty() ? "" : absl::StrCat(" --server=", ShellWord(s.client.server)));
   return view;
 }
@@ -97,8 +101,44 @@ std::string RepositoryText(const CheckedRepository& repository, const Settings& 
                       " can be served.\n\n", text);
 }
 
+VersionLoader LoaderOf(const Settings& s) {
+  return VersionLoader(
+      {.load = {.precision = UsablePrecision(s.precision.value_or(Precision::kFloat32))}});
+}
+
+// Prints the report and, for a model that runs in bf16, its error.
+int PrintChecked(const Settings& s, const Report& report) {
+  const ReportView view = ViewOf(s, {});
+  const absl::StatusOr<LocalGraph> graph = GraphAt(s.model);
+  if (!graph.ok()) return PrintResult(report, view, s.json);
+  const LoadOptions load = {
+      .precision = graph->precision.value_or(s.precision.value_or(Precision::kFloat32))};
+  // The error explains a mismatch of the samples, so it is measured then too.
+  const bool runs = std::ranges::all_of(report.findings, [](const Finding& finding) {
+    return finding.severity != Severity::kError || finding.code == "sample-mismatch";
+  });
+  if (load.precision == Precision::kFloat32 || !CpuSupports(load.precision) || !runs) {
+    return PrintResult(report, view, s.json);
+  }
+  const LoadResult loaded = Load(graph->file, load);
+  if (loaded.model == nullptr) return PrintResult(loaded.report, view, s.json);
+  const auto error = MeasurePrecisionError(*loaded.model, s.model, load);
+  v1::UploadModelResponse result;
+  *result.mutable_report() = ToProto(report);
+  if (s.json) {
+    JsonWriter json;
+    WriteResultMembers(result, view, json.BeginObject());
+    WritePrecisionError(error, json);
+    PrintLine(json.EndObject().text());
+  } else {
+    std::cout << ReportText(result, view);
+    PrintPrecisionError(error);
+  }
+  return report.verdict() == Verdict::kRejected ? kExitRefused : 0;
+}
+
 int CheckFolder(const Settings& s) {
-  const absl::StatusOr<CheckedRepository> repository = CheckRepository(s.model, VersionLoader({}));
+  const absl::StatusOr<CheckedRepository> repository = CheckRepository(s.model, LoaderOf(s));
   if (!repository.ok()) return Fail(repository.status(), kExitRefused, s.json);
   if (repository->versions.empty() && HasTaskFiles(s.model).value_or(false)) {
     return Fail(Invalid("%s has no .onnx file. Export one with `optimum-cli export onnx --model %s "
@@ -118,6 +158,10 @@ int CheckFolder(const Settings& s) {
 }
 
 int Check(const Settings& s) {
+  if (s.precision && !(s.client.server.empty() && s.fix.empty())) {
+    return Fail(Invalid("--precision is for a local check, so leave --server and --fix out"),
+                kExitUsage, s.json);
+  }
   if (!s.fix.empty()) {
     if (s.client.server.empty()) return WriteRepairedCopy(s.model, s.fix, s.all, s.json);
     return Fail(Invalid("--fix works on a local file, so leave --server out"), kExitUsage, s.json);
@@ -128,12 +172,12 @@ int Check(const Settings& s) {
   if (!model.ok()) return Fail(NoSuchFile(s.model), kExitUsage, s.json);
   const bool is_folder = IsFolder(s.model);
   MentionOtherGraphs(s.model);
-  const ModelVersion checked = VersionLoader({}).Load({.model = *model,
-                                                       .version = 1,
-                                                       .verify = is_folder,
-                                                       .run_samples = is_folder,
-                                                       .serve = false});
-  return PrintResult(checked.report, ViewOf(s, {}), s.json);
+  const ModelVersion checked = LoaderOf(s).Load({.model = *model,
+                                                 .version = 1,
+                                                 .verify = is_folder,
+                                                 .run_samples = is_folder,
+                                                 .serve = false});
+  return PrintChecked(s, checked.report);
 }
 
 int UploadModel(Settings& s) {
@@ -150,6 +194,8 @@ Command CheckCommand() {
   std::vector<Flag> flags = CommonFlags(*s, "An .onnx file, its folder, or a repository");
   flags.push_back(
       {"--fix", &s->fix, "Write a standard copy, with each warning's repair made", "FILE"});
+  flags.push_back(PrecisionFlag(
+      s->precision, "Check as a server with this --precision would, and give the error of bf16"));
   return {.name = "check",
           .summary = "Say whether a model runs, and what is wrong with it if not.",
           .details =

@@ -59,6 +59,9 @@ std::vector<Flag> ModelFlags(ServeSettings& s) {
       {"--triton-defaults", &r.config_defaults.triton_defaults,
        "Where a config is silent, use Triton's batch size and shapes; always send raw gRPC "
        "replies"},
+      ChoiceFlag("--precision", r.load.precision,
+                 "Of large matmuls and convolutions, where a model's onnxd.json does not say",
+                 {{"float32", Precision::kFloat32}, {"bf16", Precision::kBFloat16}}),
       {"--exit-on-error", &s.exit_on_error, "Exit if a model fails to load at the start"},
       {"--strict-readiness", &s.api.strict_readiness, "Be unready while a model fails to load"},
       {"--require-model", &s.api.require_model, "Be unready while no model is loaded"},

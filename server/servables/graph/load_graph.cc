@@ -102,7 +102,8 @@ std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions
 
   if (result.model == nullptr) return nullptr;
   if (samples) {
-    Append(report.findings, CheckSamples(*result.model, folder, source.control, options.scheduler));
+    Append(report.findings,
+           CheckSamples(*result.model, load.precision, folder, source.control, options.scheduler));
   }
   if (HasErrors(report.findings) || !source.serve) return nullptr;
   if (!samples) WarmUp(*result.model, source.control, options.scheduler);

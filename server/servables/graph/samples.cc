@@ -24,10 +24,6 @@ constexpr auto kSampleTime = std::chrono::seconds(120);
 
 bool IsHalf(DType type) { return type == DType::kFloat16 || type == DType::kBFloat16; }
 
-bool ComparesWithTolerance(DType type) {
-  return type == DType::kFloat32 || type == DType::kFloat64 || IsHalf(type);
-}
-
 std::string ElementText(const Tensor& tensor, int64_t index) {
   if (tensor.dtype() == DType::kString) return Quoted(tensor.data<std::string>()[index]);
   if (ComparesWithTolerance(tensor.dtype())) return absl::StrCat(tensor.DoubleAt(index));
@@ -41,8 +37,8 @@ std::string ElementText(const Tensor& tensor, int64_t index) {
 }
 
 // Floats are compared with rtol = 1e-3 and atol = 1e-4 * max|expected|; 16-bit floats with ten
-// times both.
-absl::Status Compare(const Tensor& expected, const Tensor& got) {
+// times both. In bf16, atol is 3e-2 * max|expected|.
+absl::Status Compare(const Tensor& expected, const Tensor& got, Precision precision) {
   if (expected.dtype() != got.dtype() || expected.shape() != got.shape()) {
     return Invalid("expected %s, but the model gives %s", expected.TypeString(), got.TypeString());
   }
@@ -54,6 +50,7 @@ absl::Status Compare(const Tensor& expected, const Tensor& got) {
     const double value = std::abs(expected.DoubleAt(i));
     if (std::isfinite(value)) largest = std::max(largest, value);
   }
+  const double atol = largest * (precision == Precision::kBFloat16 ? 3e-2 : rtol / 10) + 1e-7;
   int64_t wrong = 0;
   int64_t worst = -1;
   double worst_gap = 0;
@@ -64,7 +61,7 @@ absl::Status Compare(const Tensor& expected, const Tensor& got) {
       const double b = got.DoubleAt(i);
       gap = std::abs(a - b);
       if (a == b || (std::isnan(a) && std::isnan(b)) ||
-          (std::isfinite(gap) && gap <= rtol * (std::abs(a) + largest / 10) + 1e-7)) {
+          (std::isfinite(gap) && gap <= rtol * std::abs(a) + atol)) {
         continue;
       }
     } else if (Identical(expected.View({}, i), got.View({}, i))) {
@@ -79,8 +76,10 @@ absl::Status Compare(const Tensor& expected, const Tensor& got) {
                  rounded ? absl::StrFormat(", a difference of %.3g", worst_gap) : "");
 }
 
-absl::Status Compare(const Value& expected, const Value& got) {
-  if (expected.is_tensor() && got.is_tensor()) return Compare(expected.tensor(), got.tensor());
+absl::Status Compare(const Value& expected, const Value& got, Precision precision) {
+  if (expected.is_tensor() && got.is_tensor()) {
+    return Compare(expected.tensor(), got.tensor(), precision);
+  }
   if (expected.is_none() != got.is_none() || expected.items().size() != got.items().size()) {
     const auto kind = [](const Value& value) {
       return value.is_none()     ? "nothing"
@@ -90,7 +89,8 @@ absl::Status Compare(const Value& expected, const Value& got) {
     return Invalid("expected %s, but the model gives %s", kind(expected), kind(got));
   }
   for (size_t i = 0; i < expected.items().size(); ++i) {
-    RETURN_IF_ERROR(At(absl::StrCat("item ", i), Compare(expected.items()[i], got.items()[i])));
+    RETURN_IF_ERROR(
+        At(absl::StrCat("item ", i), Compare(expected.items()[i], got.items()[i], precision)));
   }
   return absl::OkStatus();
 }
@@ -128,23 +128,30 @@ RunControl WithTimeout(RunControl control, std::chrono::seconds time) {
   return control;
 }
 
-absl::Status CheckSample(const Model& model, const Path& folder, const RunControl& control,
-                         Scheduler* scheduler, FileFindings& findings) {
+absl::Status CheckSample(const Model& model, Precision precision, const Path& folder,
+                         const RunControl& control, Scheduler* scheduler, FileFindings& findings) {
   ASSIGN_OR_RETURN(const auto inputs, ReadValues(folder, "input_", model.inputs()));
   ASSIGN_OR_RETURN(const auto expected, ReadValues(folder, "output_", model.outputs()));
   ASSIGN_OR_RETURN(const auto outputs, RunTrial(model, inputs, control, scheduler));
   for (const NamedValue& wanted : expected) {
     const auto got = std::ranges::find(outputs, wanted.name, &NamedValue::name);
     if (got == outputs.end()) return Invalid("the model gave no output %s", Quoted(wanted.name));
-    if (const absl::Status same = Compare(wanted.value, got->value); !same.ok()) {
+    if (const absl::Status same = Compare(wanted.value, got->value, precision); !same.ok()) {
+      constexpr std::string_view kBf16Advice =
+          "The model ran in bf16. If it needs float32, upload it with --set precision=float32";
       findings.Error("sample-mismatch",
-                     absl::StrCat("output ", Quoted(wanted.name), ": ", same.message()));
+                     absl::StrCat("output ", Quoted(wanted.name), ": ", same.message()),
+                     precision == Precision::kBFloat16 ? kBf16Advice : "");
     }
   }
   return absl::OkStatus();
 }
 
 }  // namespace
+
+bool ComparesWithTolerance(DType type) {
+  return type == DType::kFloat32 || type == DType::kFloat64 || IsHalf(type);
+}
 
 std::map<int64_t, Path> NumberedFiles(const Path& folder, std::string_view prefix,
                                       std::string_view suffix) {
@@ -188,8 +195,8 @@ bool HasSamples(const Path& folder, std::vector<Finding>& findings) {
   return samples.ok() && !samples->empty();
 }
 
-std::vector<Finding> CheckSamples(const Model& model, const Path& folder, const RunControl& control,
-                                  Scheduler* scheduler) {
+std::vector<Finding> CheckSamples(const Model& model, Precision precision, const Path& folder,
+                                  const RunControl& control, Scheduler* scheduler) {
   const RunControl limited = WithTimeout(control, kSampleTime);
   std::vector<Finding> all;
   const auto samples = ListNumbered(folder, kSamplePrefix, "");
@@ -199,7 +206,7 @@ std::vector<Finding> CheckSamples(const Model& model, const Path& folder, const 
   }
   for (const auto& [number, sample] : *samples) {
     FileFindings findings(sample.filename().native(), all);
-    const absl::Status status = CheckSample(model, sample, limited, scheduler, findings);
+    const absl::Status status = CheckSample(model, precision, sample, limited, scheduler, findings);
     if (!status.ok()) findings.Fail("sample-failed", status);
     if (!status.ok() && !limited.Check().ok()) break;
   }

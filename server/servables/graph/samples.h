@@ -17,6 +17,9 @@ namespace onnxd {
 
 class Scheduler;
 
+// Whether samples of this type may differ by rounding.
+bool ComparesWithTolerance(DType type);
+
 // The entries of `folder` that are named <prefix><number><suffix>, by that number.
 std::map<int64_t, Path> NumberedFiles(const Path& folder, std::string_view prefix,
                                       std::string_view suffix);
@@ -34,9 +37,10 @@ bool HasSamples(const Path& folder, std::vector<Finding>& findings);
 
 // CheckSamples and WarmUp run the model with RunTrial. `control` cancels them.
 
-// Runs every test_data_set_N in `folder`, and gives an error for each output that differs.
-std::vector<Finding> CheckSamples(const Model& model, const Path& folder, const RunControl& control,
-                                  Scheduler* scheduler);
+// Runs every test_data_set_N in `folder`, and gives an error for each output that differs. The
+// tolerance depends on the `precision` that the model runs in.
+std::vector<Finding> CheckSamples(const Model& model, Precision precision, const Path& folder,
+                                  const RunControl& control, Scheduler* scheduler);
 
 // Runs the model once on zeros. A failure is ignored, since the inputs are made up.
 void WarmUp(const Model& model, const RunControl& control, Scheduler* scheduler);
