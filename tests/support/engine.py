@@ -234,7 +234,9 @@ class Model:
         values = (ctypes.c_int64 * len(LIMITS))()
         for name, value in limits.items():
             values[LIMITS.index(name)] = value
-        self._session = self._library.SessionOpen(data, size, threads, rewrites, values, timeout, bf16)
+        self._session = self._library.SessionOpen(
+            data, size, threads, rewrites, values, timeout, bf16
+        )
         self._borrowed: list[np.ndarray] = []
         self.report = _read_report(self._library.SessionReport(self._session))
 
