@@ -44,9 +44,12 @@ struct Int8Matrix {
 // A hint about the range of A's values, as uint8. It affects only the speed.
 enum class Int8Spread : uint8_t { kAny, kMostlySmall };
 
-// kDots sums four products at a time into 32 bits, which needs VNNI. kPairs sums two at a time into
-// 16 bits.
-enum class Int8Method : uint8_t { kDots, kPairs };
+// From the slowest to the fastest. A CPU that has one method has those before it too.
+enum class Int8Method : uint8_t {
+  kPairs,     // Sums two products at a time into 16 bits.
+  kDots,      // Sums four into 32 bits: VNNI, or Arm's dot products.
+  kMatrices,  // Multiplies 2x8 by 8x2 values: Arm's i8mm.
+};
 
 Int8Method FastestInt8Method();
 
@@ -60,7 +63,8 @@ struct PackedInt8 {
   static absl::StatusOr<PackedInt8> PackDepthwise(const Int8Matrix& b);
 
   // A contiguous range of quads: first the groups of four, then the pairs, then the single quads.
-  // For Int8Method::kDots all quads are single, in order.
+  // Except with Int8Method::kPairs, all quads are single, in order. With kMatrices each two are
+  // interleaved, so that a column's eight weights are together.
   struct Panel {
     int64_t quads() const { return 4 * fours + 2 * pairs + singles; }
 

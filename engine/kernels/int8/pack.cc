@@ -141,6 +141,16 @@ class PanelWriter {
   std::vector<Group> groups_[kLevels];
 };
 
+// An odd last quad stays as it is.
+void InterleaveQuads(int8_t* weights, int64_t quads) {
+  for (; quads >= 2; quads -= 2, weights += 2 * kQuadBytes) {
+    int8_t pair[2][kPanelWidth][4];
+    std::memcpy(pair, weights, sizeof(pair));
+    for (int64_t i = 0; i < 2 * kPanelWidth; ++i)
+      std::memcpy(weights + 4 * i, pair[i % 2][i / 2], 4);
+  }
+}
+
 PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, Int8Spread a, Int8Method method,
                                 int64_t column, int64_t first, int8_t* weights, uint32_t* quad_rows,
                                 int32_t* column_sums) {
@@ -152,7 +162,7 @@ PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, Int8Spread a, Int8Method me
       const Shorts pairs = hn::SatWidenMulPairwiseAdd(kShorts, hn::Set(kBytes, 1), quad.weights[v]);
       sums[v] = hn::Add(sums[v], AddPairs(pairs));
     }
-    if (method == Int8Method::kDots) {
+    if (method != Int8Method::kPairs) {
       quad.Store(weights + (first + row / 4) * kQuadBytes);
       quad_rows[first + row / 4] = quad.row;
       continue;
@@ -169,8 +179,10 @@ PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, Int8Spread a, Int8Method me
     writer.Add(quad);
   }
   for (int v = 0; v < 2; ++v) hn::StoreU(sums[v], kInts, column_sums + v * kLanes);
-  if (method == Int8Method::kDots) return {.first = first, .singles = CeilDiv(b.k, 4)};
-  return writer.Write(first, weights, quad_rows);
+  if (method == Int8Method::kPairs) return writer.Write(first, weights, quad_rows);
+  if (method == Int8Method::kMatrices)
+    InterleaveQuads(weights + first * kQuadBytes, CeilDiv(b.k, 4));
+  return {.first = first, .singles = CeilDiv(b.k, 4)};
 }
 
 }  // namespace

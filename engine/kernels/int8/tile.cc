@@ -351,7 +351,7 @@ void FetchStripOfC(const Int8Block& block, int64_t column) {
 
 void MultiplyStrip(const Int8Block& block, int64_t column, int64_t count, int32_t* sums) {
   const PackedInt8& b = *block.args.b;
-  if (b.method == Int8Method::kDots) return MultiplyDots(block, column, count, sums);
+  if (b.method != Int8Method::kPairs) return MultiplyDots(block, column, count, sums);
   for (int64_t n = 0; n < count; n += kPanelWidth) {
     (b.depthwise ? MultiplyDepthwisePanel : MultiplyPanel)(block, column + n, sums + n);
     if (!block.high_bits.empty()) MultiplyHighBits(block, column + n, sums + n);

@@ -12,28 +12,13 @@
 #define HWY_TARGET_INCLUDE "engine/kernels/nbits/int8_tiles.cc"
 #include "hwy/foreach_target.h"
 // After foreach_target.h.
-#include "engine/kernels/int8/dot-inl.h"
-#include "engine/kernels/nbits/panel-inl.h"
+#include "engine/kernels/nbits/group_sums-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onnxd::simd::HWY_NAMESPACE {
 namespace {
 
 using namespace nbits;
-using int8::Bytes;
-using int8::Ints;
-using int8::kBytes;
-using int8::kInts;
-using int8::kShorts;
-using enum Int8Method;
-
-constexpr hn::ScalableTag<int8_t> kSigned;
-
-// Whether the codes are multiplied as signed bytes, less 128. x86's instructions take unsigned
-// ones, but its sums of pairs would saturate at 8 bits.
-constexpr bool SignsCodes(Int8Method method, int bits) {
-  return bits == 8 && (method == kPairs || !int8::kDotsTakeUnsigned);
-}
 
 // Rounds kSize values. `offset` is what each code lacks, compared with code - zero point.
 template <int kSize>
@@ -88,16 +73,20 @@ void QuantizeTiles(const NBitsArgs& args, int64_t first_row, int64_t rows, Int8G
   for (int64_t row = first_row; row < first_row + rows; ++row) {
     const int64_t tile_row = row / kTileRows * kTileRows;
     const int64_t height = std::min<int64_t>(kTileRows, args.rows - tile_row);
-    Int8Group* group = groups + tile_row * CeilDiv(k, kSize) + (row - tile_row);
+    Int8Group* const first = groups + tile_row * CeilDiv(k, kSize) + (row - tile_row);
+    Int8Group* group = first;
     const float* a = args.a + row * k;
     int64_t i = 0;
     for (; i + kSize <= k; i += kSize, group += height) {
       QuantizeGroup<kSize>(a + i, bits, offset, *group);
     }
-    if (i == k) continue;
-    float padded[kSize] = {};
-    std::copy(a + i, a + k, padded);
-    QuantizeGroup<kSize>(padded, bits, offset, *group);
+    if (i < k) {
+      float padded[kSize] = {};
+      std::copy(a + i, a + k, padded);
+      QuantizeGroup<kSize>(padded, bits, offset, *group);
+    }
+    if (args.method != kMatrices || row % 2 == 0) continue;
+    for (i = 0; i < k; i += kSize) PairRows(first + i / kSize * height - 1);
   }
 }
 
@@ -107,77 +96,13 @@ void QuantizeRowsOnTarget(const NBitsArgs& args, int64_t first_row, int64_t rows
                                                                            groups);
 }
 
-// The integer sums of one group. At 4 bits, kPairs keeps two 16-bit sums in each lane: each gets 16
-// products of at most 15 * 127, so none overflows.
-template <Int8Method kMethod, int kBits>
-struct Sums {
-  static constexpr bool kIsNarrow = kMethod == kPairs && kBits == 4;
-
-  static HWY_INLINE Ints Start(const Int8Group& group) {
-    return kIsNarrow ? hn::Zero(kInts) : hn::Set(kInts, group.start);
-  }
-
-  // Adds four products to each lane.
-  static HWY_INLINE void Add(Bytes codes, const int8_t* four_values, Ints& sums) {
-    const auto values =
-        hn::BitCast(kSigned, int8::Broadcast4Bytes(reinterpret_cast<const uint8_t*>(four_values)));
-    if constexpr (kMethod == kDots) {
-      int8::DotAccumulate(codes, values, sums);
-      return;
-    } else if constexpr (kIsNarrow) {
-      const auto pairs = hn::SatWidenMulPairwiseAdd(kShorts, codes, values);
-      sums = hn::BitCast(kInts, hn::Add(hn::BitCast(kShorts, sums), pairs));
-    } else {
-      // With each code's sign moved to its value, a pair is at most 2 * 128 * 127.
-      const auto signs = hn::BitCast(kSigned, codes);
-      const auto pairs =
-          hn::SatWidenMulPairwiseAdd(kShorts, hn::BitCast(kBytes, hn::Abs(signs)),
-                                     hn::IfNegativeThenNegOrUndefIfZero(signs, values));
-      sums = hn::Add(sums, int8::AddPairs(pairs));
-    }
-    ONNXD_KEEP_IN_REGISTER(sums);
-  }
-
-  static HWY_INLINE V Finish(Ints sums, const Int8Group& group) {
-    if constexpr (kIsNarrow) {
-      sums = hn::Add(int8::AddPairs(hn::BitCast(kShorts, sums)), hn::Set(kInts, group.start));
-    }
-    return hn::ConvertTo(D(), sums);
-  }
-};
-
-// Four codes for each lane, out of the eight steps along K that start at `words`.
-template <Int8Method kMethod, int kBits>
-HWY_INLINE Bytes LoadCodes(const std::byte* words, int half) {
-  const auto* from = reinterpret_cast<const uint8_t*>(words);
-  if constexpr (kBits == 8) {
-    const Bytes codes = hn::LoadU(kBytes, from + half * kWordRowBytes);
-    return SignsCodes(kMethod, kBits) ? hn::Xor(codes, hn::Set(kBytes, 0x80)) : codes;
-  }
-  const Bytes both = hn::LoadU(kBytes, from);
-  return half == 0 ? hn::And(both, hn::Set(kBytes, 15)) : hn::ShiftRight<4>(both);
-}
-
 // Adds the products of one group of each row to `totals`, which is [kRows, kWidth].
 template <Int8Method kMethod, int kBits, int kSize, int kRows>
 HWY_INLINE void AddGroup(const PackedNBits& b, const std::byte* block, const std::byte*& words,
                          const Int8Group* a, float* totals) {
-  using Method = Sums<kMethod, kBits>;
-  constexpr int64_t kOctetBytes = kWordRowBytes * kBits / 4;
   Ints sums[kRows][2];
-  ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) sums[r][0] = sums[r][1] = Method::Start(a[r]);
-  ONNXD_UNROLLED for (int octet = 0; octet < kSize / 8; ++octet, words += kOctetBytes) {
-    PrefetchAhead<kOctetBytes>(words);
-    ONNXD_UNROLLED for (int half = 0; half < 2; ++half) {
-      const Bytes left = LoadCodes<kMethod, kBits>(words, half);
-      const Bytes right = LoadCodes<kMethod, kBits>(words + kVectorBytes, half);
-      const int64_t position = octet * kBits + half * (kBits == 4 ? 16 : 4);
-      ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
-        Method::Add(left, a[r].values + position, sums[r][0]);
-        Method::Add(right, a[r].values + position, sums[r][1]);
-      }
-    }
-  }
+  SumGroup<kMethod, kBits, kSize, kRows>(words, a, sums);
+  words += kWordRowBytes * kSize * kBits / 32;
   V scales[2];
   LoadParameters(b.scale_type, block, scales[0], scales[1]);
   const auto add_to_totals = [&](auto correct) HWY_ATTR __attribute__((always_inline)) {
@@ -187,7 +112,7 @@ HWY_INLINE void AddGroup(const PackedNBits& b, const std::byte* block, const std
       asm volatile("" : "+r"(totals), "+r"(a));
       ONNXD_UNROLLED for (int v = 0; v < 2; ++v) {
         float* total = totals + r * kWidth + v * kLanes;
-        const V sum = correct(Method::Finish(sums[r][v], a[r]), r, v);
+        const V sum = correct(Sums<kMethod, kBits>::Finish(sums[r][v], a[r]), r, v);
         const V scale = hn::Mul(scales[v], hn::Set(D(), a[r].scale));
         hn::Store(hn::MulAdd(sum, scale, hn::Load(D(), total)), D(), total);
       }
@@ -244,6 +169,11 @@ void MultiplyWith(const NBitsBlock& block, const Int8Group* groups) {
 
 void MultiplyInt8RowsOnTarget(const NBitsBlock& block, const Int8Group* groups) {
   const bool is_short = Int8Group::Size(*block.args.b) == 16;
+#if HWY_TARGET_IS_NEON
+  if (block.args.method == kMatrices) {
+    return (is_short ? MultiplyWith<kMatrices, 16> : MultiplyWith<kMatrices, 32>)(block, groups);
+  }
+#endif
   if constexpr (int8::kMayHaveDots) {
     if (block.args.method == kDots) {
       return (is_short ? MultiplyWith<kDots, 16> : MultiplyWith<kDots, 32>)(block, groups);

@@ -62,7 +62,7 @@ struct TestGemm {
   void ExpectExactSums() const {
     const std::vector<int32_t> sums = Sums();
     OnEveryTarget([&] {
-      for (const Int8Method method : {Int8Method::kPairs, FastestInt8Method()}) {
+      for (const Int8Method method : UsableInt8Methods()) {
         for (const Int8Spread hint : {Int8Spread::kAny, Int8Spread::kMostlySmall}) {
           EXPECT_EQ(Run<int32_t>({}, hint, method), sums);
         }

@@ -7,6 +7,7 @@
 
 #include "engine/base/parallel.h"
 #include "engine/kernels/common/targets.h"
+#include "engine/kernels/int8/gemm.h"
 #include "gtest/gtest.h"
 #include "hwy/targets.h"
 
@@ -28,6 +29,13 @@ inline void OnEveryTarget(absl::FunctionRef<void()> check) {
     check();
   }
   hwy::SetSupportedTargetsForTest(0);
+}
+
+// The methods that this CPU has on the current target.
+inline std::vector<Int8Method> UsableInt8Methods() {
+  std::vector<Int8Method> methods = {Int8Method::kPairs, Int8Method::kDots, Int8Method::kMatrices};
+  std::erase_if(methods, [](Int8Method method) { return method > FastestInt8Method(); });
+  return methods;
 }
 
 // In [-1, 1].

@@ -64,10 +64,8 @@ struct Weights {
 void ForEachArithmetic(absl::FunctionRef<void(NBitsArgs)> check) {
   OnEveryTarget([&] {
     check({});
-    check({.quantizes_a = true, .method = Int8Method::kPairs});
-    if (FastestInt8Method() != Int8Method::kPairs) check({.quantizes_a = true});
-    if (FastestInt8Method() > Int8Method::kPairs) {
-      check({.quantizes_a = true, .method = Int8Method::kDots});
+    for (const Int8Method method : UsableInt8Methods()) {
+      check({.quantizes_a = true, .method = method});
     }
   });
 }
