@@ -6,6 +6,8 @@ from dataclasses import dataclass
 FLOAT_TOLERANCE = 1e-4
 # A value that lands between two 8-bit steps may round either way, and later layers amplify that.
 QUANTIZED_TOLERANCE = 5e-2
+# MatMulNBits at accuracy_level 4, against outputs in float32. ONNX Runtime's own are 6% off.
+INT8_ACTIVATIONS_TOLERANCE = 0.15
 # ONNX Runtime rounds some activations of a float16 model, and onnxd does not.
 HALF_TOLERANCE = 1e-2
 
@@ -61,7 +63,10 @@ CATALOG = {
         "SmolLM2-135M-Instruct from GenAI's builder", "genai.smollm2", ("smollm2-genai",)
     ),
     "smollm2-int4": Recipe(
-        "SmolLM2-135M-Instruct with 4-bit weights", "genai.smollm2", ("smollm2-int4",)
+        "SmolLM2-135M-Instruct with 4-bit weights",
+        "genai.smollm2",
+        ("smollm2-int4",),
+        INT8_ACTIVATIONS_TOLERANCE,
     ),
     "minilm-int8": Recipe(
         "MiniLM, dynamically quantized", "optimized.dynamic", ("minilm",), QUANTIZED_TOLERANCE

@@ -7,7 +7,8 @@ import onnx
 import pytest
 
 from tests.models import zoo
-from tests.models.catalog import CATALOG
+from tests.models.catalog import CATALOG, FLOAT_TOLERANCE
+from tests.support import engine
 from tests.support.server import ONNXD, Server
 
 pytestmark = pytest.mark.slow
@@ -32,6 +33,18 @@ def test_gives_the_expected_outputs(server, name):
         errors = {key: zoo.relative_error(actual[key], expected[key]) for key in expected}
         print(f"{name}: {max(errors.values()):.1e}")
         assert max(errors.values()) <= CATALOG[name].tolerance, errors
+
+
+def test_four_bit_weights_give_float32_results_at_accuracy_level_1():
+    model = onnx.load(zoo.model_path("smollm2-int4"))
+    for node in model.graph.node:
+        for attribute in node.attribute:
+            if attribute.name == "accuracy_level":
+                attribute.i = 1
+    loaded = engine.load(model)
+    for inputs, expected in zoo.data_sets("smollm2-int4"):
+        (logits,) = loaded.run(inputs, outputs=["logits"])
+        assert zoo.relative_error(logits, expected["logits"]) <= FLOAT_TOLERANCE
 
 
 def generate(run, inputs, count):

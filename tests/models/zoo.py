@@ -66,7 +66,8 @@ def reference_session(path: Path) -> onnxruntime.InferenceSession:
     ]
     if not levels:
         return onnxruntime.InferenceSession(for_onnx_runtime(path), options)
-    # A higher level lets ONNX Runtime round the activations to int8, which would hide our errors.
+    # A higher level lets ONNX Runtime round the activations to int8. onnxd does so too, but
+    # ties round differently, so both are measured against float32.
     for level in levels:
         level.i = 1
     folder_key = "session.model_external_initializers_file_folder_path"
