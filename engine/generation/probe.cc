@@ -157,7 +157,8 @@ absl::StatusOr<DecoderInfo> MeasureDecoder(const DecoderGraphs& graphs, const Ru
     info.source = takes_ids ? DecoderInfo::Source::kTokens : DecoderInfo::Source::kAudioFeatures;
   }
   for (const CacheEntry& entry : graphs.entries) {
-    if (entry.grows) info.cache_bytes_per_token += entry.BytesPerToken();
+    if (!entry.grows) continue;
+    info.cache_bytes_per_token = AddSizes(info.cache_bytes_per_token, entry.BytesPerToken());
   }
   info.flops_per_token = FlopsPerToken(graph, probes[0]);
   return info;

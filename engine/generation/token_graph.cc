@@ -213,6 +213,7 @@ class Splitter {
     options.mask = MaskOf(site);
     int64_t& floats = site.is_cross() ? result_.source_page_floats : result_.page_floats;
     options.args.cache.offset = std::exchange(floats, floats + options.args.cache.Floats());
+    if (floats > kMaxElements) return Unsupported("a page of the cache would be too large");
     if (site.is_cross()) {
       result_.source_heads.push_back({options.args.cache, site.key_entry, site.value_entry});
     }
