@@ -86,9 +86,9 @@ absl::Status Admin::Load(const Caller& caller, std::string_view name,
   return status;
 }
 
-absl::Status Admin::Unload(const Caller& caller, std::string_view name) {
+absl::Status Admin::Unload(const Caller& caller, std::string_view name, bool dependents) {
   const AuditRecord audit{"unload", std::string(name), ActiveVersionDetails(registry_, name)};
-  absl::Status status = registry_.Unload(name);
+  absl::Status status = registry_.Unload(name, dependents);
   WriteAuditLog(caller, audit, status);
   return status;
 }

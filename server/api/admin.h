@@ -35,7 +35,7 @@ class Admin {
 
   // Triton's model control calls, whose messages are defined in inference.proto.
   absl::Status Load(const Caller& caller, std::string_view name, const LoadOverrides& overrides);
-  absl::Status Unload(const Caller& caller, std::string_view name);
+  absl::Status Unload(const Caller& caller, std::string_view name, bool dependents = false);
 
   // Sets the members of `counts` that concern uploads.
   void FillUploadCounts(ServerCounts& counts) const;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,6 +13,9 @@
 #include "server/config/task_settings.h"
 
 namespace onnxd {
+
+struct EnsembleConfig;
+struct SequenceConfig;
 
 struct TensorConfig {
   std::string name;
@@ -68,6 +72,9 @@ struct ServingConfig {
   std::map<std::string, std::string> parameters;
   // From onnxd.json.
   TaskSettings settings;
+  // At most one is set. See pipeline_config.h.
+  std::shared_ptr<const EnsembleConfig> ensemble;
+  std::shared_ptr<const SequenceConfig> sequence;
 };
 
 // Server-wide defaults for the settings that a config omits. See triton_defaults.h.

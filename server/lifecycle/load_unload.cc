@@ -62,7 +62,7 @@ absl::Status Registry::Load(std::string_view name, const LoadOverrides& override
   return LastLoadStatus(model);
 }
 
-absl::Status Registry::Unload(std::string_view name) {
+absl::Status Registry::Unload(std::string_view name, bool /*dependents*/) {
   RETURN_IF_ERROR(CheckModelControlAllowed(options_.control_mode, name));
   LockedEntry model = catalog_->Lock(name);
   model->wanted = false;

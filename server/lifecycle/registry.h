@@ -138,7 +138,8 @@ class Registry {
   // An invalid model returns INVALID_ARGUMENT with its findings, and the versions already loaded
   // keep serving.
   absl::Status Load(std::string_view name, const LoadOverrides& overrides = {});
-  absl::Status Unload(std::string_view name);
+  // With `dependents`, also unloads the members that only this ensemble had loaded.
+  absl::Status Unload(std::string_view name, bool dependents = false);
 
  private:
   Registry(RegistryOptions options, Repositories repositories, Scheduler& scheduler);

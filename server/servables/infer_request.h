@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -14,9 +15,11 @@
 
 namespace onnxd {
 
+class EnsembleMembers;
+struct SequenceState;
+
 // Call one of these for each parameter of a request. Unknown parameters are ignored, except
-// sequence and shared-memory parameters, which are refused because ignoring them would give wrong
-// answers.
+// shared-memory parameters, which are refused because ignoring them would give wrong answers.
 absl::Status CheckInputParameter(std::string_view key, const Parameter& value);
 
 struct RequestedOutput {
@@ -28,6 +31,22 @@ struct RequestedOutput {
   bool in_graph_shape = false;
 
   absl::Status SetParameter(std::string_view key, const Parameter& value);
+};
+
+// A number and a string are different ids, even if they read alike.
+using SequenceId = std::variant<uint64_t, std::string>;
+
+// A request's place in a sequence.
+struct SequencePlace {
+  // 0 if the request is in no sequence.
+  SequenceId id;
+  bool start = false;
+  bool end = false;
+  // What the earlier requests left. The servable updates it if this one succeeds. Null if the
+  // sequence has not been started.
+  SequenceState* state = nullptr;
+
+  bool has_id() const { return id != SequenceId(); }
 };
 
 // Everything that the request borrows (tensor data, the cancellation flag) must stay valid until it
@@ -52,6 +71,9 @@ struct InferRequest {
   TaskOptions task;
   // Set by a task for the requests that it makes, to which the config's tensors do not apply.
   bool in_graph_shapes = false;
+  SequencePlace sequence;
+  // Set for a step of an ensemble: the versions that the outermost ensemble has chosen.
+  const EnsembleMembers* members = nullptr;
 
   absl::Status SetParameter(std::string_view key, const Parameter& value);
 };

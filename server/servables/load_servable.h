@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <string_view>
 
 #include "engine/model.h"
@@ -15,6 +16,7 @@ namespace onnxd {
 
 class ModelFinder;
 class Scheduler;
+struct MemberInfo;
 
 // The options that all models of a server share.
 struct ServableOptions {
@@ -46,6 +48,10 @@ struct ServableSource {
   std::shared_ptr<ModelStats> stats;
   // Cancels the load.
   RunControl control;
+  // For an ensemble: what is known of each step's model.
+  std::span<const MemberInfo* const> members;
+  // If set, it receives the signature and the task, even if `serve` is off.
+  MemberInfo* description = nullptr;
 };
 
 // On entry `report` holds the findings about the config; the load adds its own. Each file is added

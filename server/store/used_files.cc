@@ -44,4 +44,12 @@ bool UsedFiles::Changed() const {
   });
 }
 
+void UsedFiles::AddDependency(std::function<bool()> changed) {
+  dependencies_.push_back(std::move(changed));
+}
+
+bool UsedFiles::DependencyChanged() const {
+  return std::ranges::any_of(dependencies_, [](const auto& changed) { return changed(); });
+}
+
 }  // namespace onnxd

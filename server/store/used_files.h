@@ -1,7 +1,9 @@
 // Tells when a version must be loaded again, without reading its files.
 #pragma once
 
+#include <functional>
 #include <map>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "server/store/files.h"
@@ -24,6 +26,11 @@ class UsedFiles {
   // unchanged, since an I/O error says nothing about its content.
   bool Changed() const;
 
+  // Something other than a file that the load relied on, such as an ensemble's member. `changed`
+  // must be thread-safe, and must not wait.
+  void AddDependency(std::function<bool()> changed);
+  bool DependencyChanged() const;
+
  private:
   struct Fingerprint {
     FileInfo info;
@@ -31,6 +38,7 @@ class UsedFiles {
   };
 
   std::map<Path, Fingerprint> files_;
+  std::vector<std::function<bool()>> dependencies_;
 };
 
 }  // namespace onnxd
