@@ -88,13 +88,13 @@ def test_a_quantizer_may_round_either_way_only_on_a_tie():
 class WrongTanh(engine.Model):
     """An engine whose rewrites turn Tanh into Sigmoid."""
 
-    def __init__(self, source, threads, rewrites, limits):
+    def __init__(self, source, threads, rewrites, limits, **options):
         if rewrites:
             model = onnx.ModelProto.FromString(source)
             for node in model.graph.node:
                 node.op_type = node.op_type.replace("Tanh", "Sigmoid")
             source = model
-        super().__init__(source, threads, rewrites, limits)
+        super().__init__(source, threads, rewrites, limits, **options)
 
 
 def test_a_failure_is_shrunk_and_saved_with_a_command(tmp_path, monkeypatch):
