@@ -16,6 +16,7 @@
 #include "engine/kernels/gemm/bf16.h"
 #include "engine/kernels/gemm/gemm.h"
 #include "engine/kernels/gemm/packing.h"
+#include "engine/kernels/gemm/paired.h"
 #include "engine/kernels/gemm/skip_zeros.h"
 #include "engine/weights/shared_weights.h"
 
@@ -129,7 +130,14 @@ class WinogradFilter final : public Filter {
         Positions(size_) * std::max(weights_.in_channels(), weights_.out_channels());
     const int64_t weight_floats = packed_.size() / static_cast<int64_t>(sizeof(float));
     const int64_t least = std::clamp<int64_t>(weight_floats / tile_floats / 4, 18, 72);
-    const int64_t most = std::max(least, CacheFloats() / 2 / tile_floats);
+    int64_t most = std::max(least, CacheFloats() / 2 / tile_floats);
+    // Pairing scales the weights again for each block. A block with enough channels for it to pay
+    // is beyond the L2 cache anyway.
+    constexpr int64_t kPairedTiles = 128;
+    const PackedB sizes = {.k = weights_.inputs, .columns = weights_.outputs};
+    if (format_.finite && PairedCost({.rows = kPairedTiles, .b = sizes}) < 0.9) {
+      most = std::max(most, kPairedTiles);
+    }
     const int64_t most_slices =
         weights_.groups == 1 ? std::max<int64_t>(weights_.outputs / SliceUnit(), 1) : 1;
     const WinogradPartition partition =

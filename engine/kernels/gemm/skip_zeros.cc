@@ -76,7 +76,9 @@ bool Pays(const GemmArgs& args, double rival_cost) {
   // The kernel's costs, as fractions of the dense kernel's time, are its share of non-zero values,
   // a fixed cost for each row in each chunk, and loading the weights into L1.
   const double chunks_per_step = static_cast<double>(CeilDiv(length, ChunkLength())) / length;
-  const double most_non_zero = rival_cost - FixedCost() - 10 * chunks_per_step - 4.0 / args.rows;
+  // One row is bound by memory, whose prefetchers read on through short gaps.
+  const double most_non_zero =
+      args.rows == 1 ? 0.35 : rival_cost - FixedCost() - 10 * chunks_per_step - 4.0 / args.rows;
   if (most_non_zero <= 0) return false;
 
   // Multiples of two irrational fractions spread the samples evenly over rows and K.
@@ -193,8 +195,9 @@ void Multiply(const GemmArgs& args) {
   const WeightType type = pairs ? kFloat32 : args.b.format.type;
   const int64_t length = args.b.k / std::ssize(args.segments);
   const int64_t step = ChunkLength();
+  // One row must not fetch the weights that it skips.
   const int64_t fetch_lines =
-      CeilDiv(step * RowFloats(type) * sizeof(float), args.rows * kAlignment);
+      args.rows == 1 ? 0 : CeilDiv(step * RowFloats(type) * sizeof(float), args.rows * kAlignment);
   TileOutput out(args);
   for (int64_t column = 0; column < args.b.columns; column += kColumns, out.Advance(0, kColumns)) {
     const float* panels = args.b.data + column / kWidth * args.b.panel_stride;
@@ -256,8 +259,11 @@ bool MaySkipZeros(int64_t length, int64_t columns, WeightFormat format) {
 }
 
 bool PaysToSkipZeros(const GemmArgs& args, double rival_cost) {
+  // One row gains by the weights that it never reads. Upcasting would read them all.
+  const bool saves_reads = args.rows == 1 && args.b.format.type == WeightType::kFloat32 &&
+                           args.b.k * args.b.columns >= 1 << 18;
   // Zero times NaN or infinity is NaN, so only finite weights can be left out.
-  return args.b.format.finite && args.rows > TileRows() &&
+  return args.b.format.finite && (args.rows > TileRows() || saves_reads) &&
          HWY_DYNAMIC_DISPATCH(Pays)(args, rival_cost);
 }
 

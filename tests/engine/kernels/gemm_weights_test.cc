@@ -162,6 +162,7 @@ TEST(SkipZerosTest, ChangesNoResult) {
   }
   Check({300, 64, 384}, kFloat32, true, variant++);
   Check({70, 32, 128}, kFloat32, true, variant++);
+  Check({1, 1100, 300}, kFloat32, true, variant++);
 }
 
 TEST(SkipZerosTest, NanAndInfinityGoWhereTheyWouldWithoutIt) {
