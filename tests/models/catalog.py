@@ -81,7 +81,8 @@ CATALOG = {
         "MobileNetV2, statically quantized, QDQ form",
         "optimized.static",
         ("mobilenetv2", "QDQ"),
-        QUANTIZED_TOLERANCE,
+        # On one sample, ONNX Runtime's own results with and without fusions differ by 9%.
+        2 * QUANTIZED_TOLERANCE,
     ),
     "lstm": Recipe("Two-layer LSTM of 256 units, seeded", "text.lstm"),
     "gbdt-500": Recipe("XGBoost, 500 trees of depth 6", "classical.large_boosting"),

@@ -78,7 +78,7 @@ namespace {
 struct Blocks {
   Blocks(const PointwiseShape& shape, int workers)
       : pixels(shape.images * shape.pixels), one_per_worker(pixels >= int64_t{64} * workers) {
-    const int64_t most = std::max<int64_t>((32 << 10) / shape.in_channels, 200);
+    const int64_t most = std::max<int64_t>((32 << 10) / shape.in_channels, 196);
     count = one_per_worker ? RoundUp(CeilDiv(pixels, most), workers) : 1;
     ScratchLayout layout;
     layout.Take<float>(MultiplySizes(CeilDiv(pixels, count), shape.in_channels));

@@ -116,7 +116,7 @@ void MultiplyInPairs(const GemmArgs& args) {
   const int64_t rest = args.b.columns % PanelWidth();
   const int64_t paired = args.b.columns - (2 * rest <= PanelWidth() ? rest : 0);
   if (paired < args.b.columns) MultiplyDense(args.Columns(paired, rest));
-  const int64_t step = EvenStep(args.rows, kMaxPairedRows, TileRows());
+  const int64_t step = EvenStep(args.rows, kMaxPairedRows, 4);
   for (int64_t row = 0; row < args.rows && paired > 0; row += step) {
     MultiplyInSlices(args.Rows(row, std::min(step, args.rows - row)).Columns(0, paired),
                      kMaxPairedK, MultiplyPaired);

@@ -13,7 +13,7 @@
 
 namespace onnxd::simd {
 
-inline constexpr int64_t kMaxPairedRows = 200;
+inline constexpr int64_t kMaxPairedRows = 196;
 inline constexpr int64_t kMaxPairedK = 288;
 
 // The estimated time of the kernel as a fraction of the dense kernel's, from the sizes and the CPU.

@@ -101,7 +101,9 @@ TEST(PairedTest, TakesWeightsOf16Bits) {
 TEST(PairedTest, RowsAndColumnsMayHaveAnyScale) {
   for (const float weight_scale : {1e-7f, 1.0f, 1e7f}) {
     Product p;
-    for (int64_t i = 0; i < p.rows * p.k; ++i) p.a[i] *= std::pow(1e3f, i / p.k - 9.0f);
+    for (int64_t row = 0; row < p.rows; ++row) {
+      for (int64_t i = 0; i < p.k; ++i) p.A(row, i) *= std::pow(1e3f, row - 9.0f);
+    }
     for (int64_t i = 0; i < p.k * p.columns; ++i) {
       p.b[i] *= weight_scale * std::pow(0.7f, i % p.columns);
     }
