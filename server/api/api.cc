@@ -80,6 +80,8 @@ class ServingApi final : public Api {
 
   TransferGate& transfers() override { return transfers_; }
   WorkerPool& codec_threads() override { return codec_threads_; }
+  Telemetry& telemetry() override { return *options_.telemetry; }
+  SharedMemory* shared_memory() override { return nullptr; }
 
   absl::Status Authorize(const Caller& caller, Privilege needed) const override {
     absl::Status status = onnxd::Authorize(options_.access, caller, needed);

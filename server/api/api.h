@@ -28,6 +28,8 @@ class ServerMetadataResponse;
 namespace onnxd {
 
 class Admin;
+class SharedMemory;
+class Telemetry;
 class TransferGate;
 class WorkerPool;
 
@@ -45,6 +47,10 @@ struct ApiOptions {
   std::string server_name = "onnxd";
   // For task routes, when a request names no model.
   std::string default_model;
+  // The access log and traces. Null turns them off.
+  std::shared_ptr<Telemetry> telemetry;
+  // Whether clients may pass tensors in shared memory.
+  bool allow_shared_memory = false;
 };
 
 // Thread-safe. A `version` string is passed as the client sent it; empty means the active version.
@@ -69,6 +75,9 @@ class Api {
   // what would take a network thread too long.
   virtual TransferGate& transfers() = 0;
   virtual WorkerPool& codec_threads() = 0;
+  virtual Telemetry& telemetry() = 0;
+  // Null unless ApiOptions::allow_shared_memory.
+  virtual SharedMemory* shared_memory() = 0;
 
   // Call this before any other method. Refused admin calls are logged.
   virtual absl::Status Authorize(const Caller& caller, Privilege needed) const = 0;

@@ -70,6 +70,8 @@ struct ServingConfig {
   std::string default_model_filename;
   // Free-form parameters, passed through to clients. They do not affect how the model runs.
   std::map<std::string, std::string> parameters;
+  // Whether the model asks for the server's response cache.
+  bool response_cache = false;
   // From onnxd.json.
   TaskSettings settings;
   // At most one is set. See pipeline_config.h.

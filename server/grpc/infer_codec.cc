@@ -90,8 +90,8 @@ absl::StatusOr<Tensor> TensorFromContents(DType dtype, Dims shape,
 
 absl::StatusOr<Tensor> DecodeInput(const ModelInferRequest& message, int index) {
   const ModelInferRequest::InferInputTensor& input = message.inputs(index);
-  for (const auto& [key, value] : input.parameters()) {
-    RETURN_IF_ERROR(CheckInputParameter(key, ToParameter(value)));
+  if (input.parameters().contains("shared_memory_region")) {
+    return Unsupported("shared memory is not supported: send tensors in the message");
   }
   ASSIGN_OR_RETURN(const DType dtype, ParseDatatype(input.datatype()));
   const Dims shape(input.shape().data(), input.shape().size());

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,7 @@
 namespace onnxd {
 
 class ModelFinder;
+class ResponseCache;
 
 enum class ControlMode : uint8_t {
   kAuto,      // Loads everything, polls, and allows every change.
@@ -55,6 +57,8 @@ struct RegistryOptions {
   TaskLimits task_limits;
   // As in ServableOptions.
   ModelFinder* finder = nullptr;
+  // Null if the server has no response cache.
+  std::shared_ptr<ResponseCache> cache;
 };
 
 }  // namespace onnxd

@@ -86,6 +86,14 @@ void ModelStats::RecordTokens(int64_t tokens, int64_t truncated_inputs) {
   shard.totals.truncated_inputs += truncated_inputs;
 }
 
+void ModelStats::RecordCacheLookup(bool hit, std::chrono::nanoseconds time) {
+  Shard& shard = ThisThreadsShard();
+  const absl::MutexLock lock(shard.mutex);
+  ModelTotals::Lookups& lookups = hit ? shard.totals.cache_hits : shard.totals.cache_misses;
+  ++lookups.count;
+  lookups.time += time;
+}
+
 void ModelStats::RecordRun(int64_t batch_size, const ComputeTimes& compute) {
   // Clients choose the batch sizes, so large sizes share entries to bound the table.
   constexpr int64_t kLargestExact = 256;
@@ -115,6 +123,10 @@ ModelTotals ModelStats::Totals() const {
     sum.compute += part.compute;
     sum.tokens += part.tokens;
     sum.truncated_inputs += part.truncated_inputs;
+    for (const auto lookups : {&ModelTotals::cache_hits, &ModelTotals::cache_misses}) {
+      (sum.*lookups).count += (part.*lookups).count;
+      (sum.*lookups).time += (part.*lookups).time;
+    }
     sum.runs += part.runs;
     for (const auto& [batch_size, runs] : part.runs_by_rows) {
       sum.runs_by_rows[batch_size].count += runs.count;

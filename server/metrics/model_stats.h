@@ -77,6 +77,14 @@ struct ModelTotals {
   int64_t tokens = 0;
   int64_t truncated_inputs = 0;
 
+  // The time is that of the lookups and, for misses, of storing the replies.
+  struct Lookups {
+    int64_t count = 0;
+    std::chrono::nanoseconds time{0};
+  };
+  Lookups cache_hits;
+  Lookups cache_misses;
+
   int64_t runs = 0;
   std::map<int64_t, Runs> runs_by_rows;
 
@@ -91,6 +99,7 @@ class ModelStats {
                      std::chrono::nanoseconds queue, const ComputeTimes& compute);
   void RecordFailure(const absl::Status& status, std::chrono::nanoseconds total);
   void RecordTokens(int64_t tokens, int64_t truncated_inputs);
+  void RecordCacheLookup(bool hit, std::chrono::nanoseconds time);
   void RecordRun(int64_t batch_size, const ComputeTimes& compute);
   // Takes a delta rather than a total, because during a reload two queues report here.
   void AddWaiting(int64_t requests) { waiting_.fetch_add(requests, std::memory_order_relaxed); }

@@ -31,6 +31,8 @@ struct GenerationOptions {
   std::string language;
   std::string prompt;
   bool timestamps = false;
+
+  bool operator==(const GenerationOptions&) const = default;
 };
 
 }  // namespace onnxd

@@ -4,7 +4,7 @@
 
 namespace onnxd {
 
-absl::Status CheckInputParameter(std::string_view key, const Parameter& /*value*/) {
+static absl::Status CheckInputParameter(std::string_view key, const Parameter& /*value*/) {
   if (key != "shared_memory_region") return absl::OkStatus();
   return Unsupported("shared memory (%s) is not supported: send tensors in the message", key);
 }

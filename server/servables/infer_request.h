@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -15,12 +16,17 @@
 
 namespace onnxd {
 
+class CallRecord;
 class EnsembleMembers;
 struct SequenceState;
 
-// Call one of these for each parameter of a request. Unknown parameters are ignored, except
-// shared-memory parameters, which are refused because ignoring them would give wrong answers.
-absl::Status CheckInputParameter(std::string_view key, const Parameter& value);
+// A request's place in the trace of its call.
+struct TraceHandle {
+  // Null unless the server has an access log or exports spans.
+  std::shared_ptr<CallRecord> call;
+  // The span of the ensemble that made the request, or 0 for a request of the call itself.
+  uint64_t parent_span = 0;
+};
 
 struct RequestedOutput {
   std::string name;
@@ -74,7 +80,10 @@ struct InferRequest {
   SequencePlace sequence;
   // Set for a step of an ensemble: the versions that the outermost ensemble has chosen.
   const EnsembleMembers* members = nullptr;
+  // A step of an ensemble inherits it.
+  TraceHandle trace;
 
+  // Unknown parameters are ignored.
   absl::Status SetParameter(std::string_view key, const Parameter& value);
 };
 

@@ -15,6 +15,7 @@
 namespace onnxd {
 
 class ModelFinder;
+class ResponseCache;
 class Scheduler;
 struct MemberInfo;
 
@@ -30,6 +31,8 @@ struct ServableOptions {
   ModelFinder* finder = nullptr;
   // Whether a load ends with a run on zeros. It is off when a request is waiting for the load.
   bool warm_up = true;
+  // Null if the server has none.
+  std::shared_ptr<ResponseCache> cache;
 };
 
 // The version to load.

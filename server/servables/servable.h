@@ -23,6 +23,7 @@ struct InferResult {
   int64_t batch_size = 1;
   std::chrono::nanoseconds queue_time{0};
   ComputeTimes compute;
+  bool from_cache = false;
 };
 
 // Where the reply to one request goes.
@@ -55,6 +56,10 @@ class Servable {
 
   // Checks the request and queues it. Never waits, but may run a request that takes microseconds.
   virtual void Submit(InferRequest request, std::unique_ptr<ReplySink> sink) = 0;
+
+  // For the response cache: a number that no other load has, or 0 if the model keeps state or draws
+  // random numbers. LoadServable sets it.
+  uint64_t cache_id = 0;
 };
 
 }  // namespace onnxd

@@ -56,6 +56,8 @@ struct TaskOptions {
   // Returns false if there is no option of that name.
   bool Set(std::string_view key, const Parameter& value);
   bool Set(std::string_view key, const JsonValue& value);
+
+  bool operator==(const TaskOptions&) const = default;
 };
 
 }  // namespace onnxd

@@ -56,7 +56,10 @@ absl::StatusOr<Shape> ReadShape(const JsonValue& input) {
 
 // Takes a binary input's bytes off the front of `binary`.
 absl::StatusOr<Tensor> ReadInput(const JsonValue& input, std::string_view& binary) {
-  RETURN_IF_ERROR(ReadParameters(input, CheckInputParameter));
+  RETURN_IF_ERROR(ReadParameters(input, [](std::string_view key, const Parameter&) {
+    if (key != "shared_memory_region") return absl::OkStatus();
+    return Unsupported("shared memory is not supported: send tensors in the message");
+  }));
   ASSIGN_OR_RETURN(const auto* datatype, input.Required<std::string>("datatype"));
   ASSIGN_OR_RETURN(const DType dtype, ParseDatatype(*datatype));
   ASSIGN_OR_RETURN(const Shape shape, ReadShape(input));
