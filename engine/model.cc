@@ -4,6 +4,7 @@
 
 #include "engine/base/guarded.h"
 #include "engine/base/text.h"
+#include "engine/deferred_model.h"
 #include "engine/import/finding_log.h"
 #include "engine/import/importer.h"
 #include "engine/kernels/gemm/bf16.h"
@@ -47,10 +48,13 @@ void ReportInterruption(Report& report, const RunControl& control) {
 }
 
 ImportedModel ImportAndDescribe(const ImportSource& source, const LoadOptions& options,
-                                FileSnapshot* files) {
+                                FileSnapshot* files, bool keep_files = false) {
   ImportedModel model;
   const absl::Status status = Guarded([&] {
-    model = Import(source, {.limits = options.limits, .files = files, .control = options.control});
+    model = Import(source, {.limits = options.limits,
+                            .files = files,
+                            .keep_files = keep_files,
+                            .control = options.control});
     RETURN_IF_ERROR(options.control.Check());
     if (model.report.verdict() == Verdict::kRejected) return absl::OkStatus();
     ModelSummary& summary = model.report.summary;
@@ -93,14 +97,14 @@ absl::StatusOr<std::unique_ptr<Variant>> CompileVariant(ImportedModel& imported,
   return variant;
 }
 
-// Exporters list all the weights as inputs, so those are folded and packed like any constant. The
-// rare request that does override one runs on a second variant, which this makes.
-absl::StatusOr<std::shared_ptr<const Variant>> CompileOverridable(const ImportSource& source,
-                                                                  FileSnapshot& files,
-                                                                  const LoadOptions& options) {
+// Makes a variant from the bytes that were checked.
+absl::StatusOr<std::shared_ptr<const Variant>> CompileAgain(const ImportSource& source,
+                                                            FileSnapshot& files,
+                                                            const LoadOptions& options,
+                                                            bool defaults_are_inputs) {
   files.StartReplay();
   ImportedModel imported = Import(source, {.limits = options.limits,
-                                           .defaults_are_inputs = true,
+                                           .defaults_are_inputs = defaults_are_inputs,
                                            .files = &files,
                                            .control = options.control});
   RETURN_IF_ERROR(files.replay_status());
@@ -124,13 +128,11 @@ class LoadedModel final : public Model {
         input_index_(report_.summary.inputs, "input"),
         output_index_(report_.summary.outputs, "output"),
         folded_(std::move(variant)),
-        overridable_([this](const RunControl& control) {
-          LoadOptions reload = options_;
-          reload.control = control;
-          return Guarded([&] { return CompileOverridable(source_, *files_, reload); });
-        }) {
+        deferred_(Recompiler(/*defaults_are_inputs=*/false)),
+        overridable_(Recompiler(/*defaults_are_inputs=*/true)) {
     options_.control = {};
-    if (std::ranges::none_of(report_.summary.inputs, &ValueSpec::has_default)) {
+    if (folded_ != nullptr &&
+        std::ranges::none_of(report_.summary.inputs, &ValueSpec::has_default)) {
       source_.bytes.reset();
       files_->Discard();
     }
@@ -151,7 +153,7 @@ class LoadedModel final : public Model {
   absl::StatusOr<std::vector<std::vector<NamedValue>>> RunTogether(
       std::span<const std::span<const NamedValue>> requests,
       const RunOptions& options) const override {
-    if (requests.size() < 2 || folded_->program.token_matmuls().empty()) {
+    if (requests.size() < 2 || folded_ == nullptr || folded_->program.token_matmuls().empty()) {
       return Model::RunTogether(requests, options);
     }
     return Guarded([&] { return RunTogetherUnguarded(requests, options); });
@@ -166,6 +168,15 @@ class LoadedModel final : public Model {
     absl::InlinedVector<bool, 32> wanted;
     bool overrides = false;
   };
+
+  OnDemand<Variant>::Make Recompiler(bool defaults_are_inputs) {
+    return [this, defaults_are_inputs](const RunControl& control) {
+      LoadOptions reload = options_;
+      reload.control = control;
+      const absl::MutexLock lock(files_mutex_);
+      return Guarded([&] { return CompileAgain(source_, *files_, reload, defaults_are_inputs); });
+    };
+  }
 
   absl::StatusOr<Request> Match(std::span<const NamedValue> given,
                                 std::span<const std::string> wanted) const {
@@ -202,6 +213,10 @@ class LoadedModel final : public Model {
     if (request.overrides) {
       const absl::StatusOr<std::shared_ptr<const Variant>> made = overridable_.Get(options.control);
       RETURN_IF_ERROR(At("overriding an initializer reads the model again", made.status()));
+      variant = made->get();
+    } else if (variant == nullptr) {
+      const absl::StatusOr<std::shared_ptr<const Variant>> made = deferred_.Get(options.control);
+      RETURN_IF_ERROR(At("the graph's first run reads the model again", made.status()));
       variant = made->get();
     }
     const absl::InlinedVector<Value, 4> fed = Feed(*variant, request);
@@ -285,27 +300,34 @@ class LoadedModel final : public Model {
     return named;
   }
 
-  // For the overridable variant.
+  // For the variants that are made on demand.
   ImportSource source_;
+  absl::Mutex files_mutex_;
   const std::unique_ptr<FileSnapshot> files_;
   LoadOptions options_;
 
   const Report report_;
   const SpecIndex input_index_;
   const SpecIndex output_index_;
+  // Null for LoadDeferred, which has `deferred_` in its place.
   const std::unique_ptr<const Variant> folded_;
-  // Declared last, since its thread uses the other members.
+  // These two are declared last, since their threads use the other members.
+  mutable OnDemand<Variant> deferred_;
+  // Exporters list all the weights as inputs, so those are folded and packed like any constant. The
+  // rare request that does override one runs on this variant.
   mutable OnDemand<Variant> overridable_;
 };
 
-LoadResult LoadSource(ImportSource source, const LoadOptions& options) {
+LoadResult LoadSource(ImportSource source, const LoadOptions& options, bool defer = false) {
   auto files = std::make_unique<FileSnapshot>();
-  ImportedModel imported = ImportAndDescribe(source, options, files.get());
+  ImportedModel imported = ImportAndDescribe(source, options, files.get(), defer);
   LoadResult result = {.report = std::move(imported.report)};
   if (result.report.verdict() == Verdict::kRejected) return result;
-  absl::StatusOr<std::unique_ptr<Variant>> variant = Guarded([&] {
-    return CompileVariant(imported, options, result.report.summary.batching.packs_tokens);
-  });
+  absl::StatusOr<std::unique_ptr<Variant>> variant =
+      Guarded([&]() -> absl::StatusOr<std::unique_ptr<Variant>> {
+        if (defer && files->KeepsEveryFile()) return nullptr;
+        return CompileVariant(imported, options, result.report.summary.batching.packs_tokens);
+      });
   if (variant.ok()) {
     result.model = std::make_shared<LoadedModel>(std::move(source), std::move(files), options,
                                                  result.report, *std::move(variant));
@@ -341,9 +363,15 @@ LoadResult Load(const std::string& path, const LoadOptions& options) {
   return LoadSource({.path = path}, options);
 }
 
+LoadResult LoadDeferred(const std::string& path, const LoadOptions& options) {
+  return LoadSource({.path = path}, options, /*defer=*/true);
+}
+
 LoadResult LoadBytes(std::string bytes, const LoadOptions& options) {
   return LoadSource({.bytes = std::move(bytes)}, options);
 }
+
+std::vector<std::string> InputNames(const std::string& path) { return ListInputNames(path); }
 
 std::vector<std::string> ExternalFiles(const std::string& path) { return ListExternalFiles(path); }
 

@@ -260,6 +260,14 @@ bool ListsInitializerAsInput(const onnx::GraphProto& graph) {
                              &onnx::SparseTensorProto::values);
 }
 
+bool ReadWithoutWeights(const std::string& path, onnx::ModelProto& proto) {
+  FindingLog log;
+  FileSnapshot unrecorded;
+  unrecorded.Discard();
+  UnreadWeights unread;
+  return ReadModel(path, unrecorded, proto, log, &unread);
+}
+
 }  // namespace
 
 ImportedModel Import(const ImportSource& source, const ImportOptions& options) {
@@ -274,7 +282,7 @@ ImportedModel Import(const ImportSource& source, const ImportOptions& options) {
   if (source.bytes
           ? ParseModel(*source.bytes, proto, log)
           : ReadModel(source.path, files, proto, log, options.repaired ? nullptr : &unread)) {
-    if (!ListsInitializerAsInput(proto.graph())) files.Discard();
+    if (!options.keep_files && !ListsInitializerAsInput(proto.graph())) files.Discard();
     ModelImport(proto, source.path, files, std::move(unread), options, log, result).Run();
   }
   if (options.repaired != nullptr && !log.refused()) *options.repaired = proto.SerializeAsString();
@@ -282,13 +290,17 @@ ImportedModel Import(const ImportSource& source, const ImportOptions& options) {
   return result;
 }
 
-std::vector<std::string> ListExternalFiles(const std::string& path) {
-  FindingLog log;
+std::vector<std::string> ListInputNames(const std::string& path) {
   onnx::ModelProto proto;
-  FileSnapshot unrecorded;
-  unrecorded.Discard();
-  UnreadWeights unread;
-  if (!ReadModel(path, unrecorded, proto, log, &unread)) return {};
+  if (!ReadWithoutWeights(path, proto)) return {};
+  std::vector<std::string> names;
+  for (const onnx::ValueInfoProto& input : proto.graph().input()) names.push_back(input.name());
+  return names;
+}
+
+std::vector<std::string> ListExternalFiles(const std::string& path) {
+  onnx::ModelProto proto;
+  if (!ReadWithoutWeights(path, proto)) return {};
   std::set<std::string> files;
   const auto note = [&files](const onnx::TensorProto& tensor) {
     if (std::optional<std::string> location = ExternalLocation(tensor)) files.insert(*location);

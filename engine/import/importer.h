@@ -25,8 +25,9 @@ struct ImportOptions {
   // If set, receives the serialized model with every warning's repair made.
   std::string* repaired = nullptr;
   // If set, the files are read through it. It is discarded unless the model has an initializer that
-  // a request can override.
+  // a request can override, or `keep_files` is set.
   FileSnapshot* files = nullptr;
+  bool keep_files = false;
   // Cancels the import. The findings of a cancelled import are meaningless.
   RunControl control;
 };
@@ -47,5 +48,7 @@ ImportedModel Import(const ImportSource& source, const ImportOptions& options);
 
 // See ExternalFiles in engine/model.h.
 std::vector<std::string> ListExternalFiles(const std::string& path);
+// See InputNames in engine/deferred_model.h.
+std::vector<std::string> ListInputNames(const std::string& path);
 
 }  // namespace onnxd

@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "engine/base/text.h"
 #include "server/api/proto_json.h"
+#include "server/config/task_settings.h"
 
 namespace onnxd {
 namespace {
@@ -52,9 +53,12 @@ std::string Scaled(double value, std::string_view unit) {
                          unit);
 }
 
-std::vector<std::string> SpecLines(const ValueSpecProtos& specs) {
+// For a generator, the pairs of cache tensors after the first are only counted.
+std::vector<std::string> SpecLines(const ValueSpecProtos& specs, bool generates) {
+  constexpr int64_t kCacheTensorsShown = 2;
   size_t width = 0;
   int64_t defaults = 0;
+  int64_t cache_tensors = 0;
   for (const v1::ValueSpec& spec : specs) {
     if (!spec.has_default()) width = std::max(width, Printable(spec.name()).size());
   }
@@ -64,11 +68,16 @@ std::vector<std::string> SpecLines(const ValueSpecProtos& specs) {
       ++defaults;
       continue;
     }
+    const bool is_cache = spec.name().starts_with("past") || spec.name().starts_with("present");
+    if (generates && is_cache && ++cache_tensors > kCacheTensorsShown) continue;
     const std::string& datatype = spec.datatype();
     lines.push_back(absl::StrFormat("%-*s  %s%s%s", static_cast<int>(std::min<size_t>(width, 32)),
                                     Printable(spec.name()), Printable(spec.type()),
                                     datatype.empty() ? "" : absl::StrCat(" as ", datatype),
                                     spec.optional() ? ", optional" : ""));
+  }
+  if (cache_tensors > kCacheTensorsShown) {
+    lines.push_back(absl::StrCat("and ", cache_tensors - kCacheTensorsShown, " more of the cache"));
   }
   if (defaults > 0) {
     lines.push_back(
@@ -124,8 +133,10 @@ std::string SummaryText(const v1::Report& report) {
                     ", IR version ", summary.ir_version())});
   row("Opsets",
       {Printable(absl::StrJoin(SortedByKey(summary.opsets()), ", ", absl::PairFormatter(" ")))});
-  row("Inputs", SpecLines(summary.inputs()));
-  row("Outputs", SpecLines(summary.outputs()));
+  const bool generates = report.task().name() == TaskName(TaskKind::kGeneration) ||
+                         report.task().name() == TaskName(TaskKind::kTranscription);
+  row("Inputs", SpecLines(summary.inputs(), generates));
+  row("Outputs", SpecLines(summary.outputs(), generates));
   row("Operators", {OperatorsText(summary.operators())});
   row("Parameters", {Scaled(static_cast<double>(summary.parameters()), "")});
   if (IsRejected(report)) return text;
@@ -139,10 +150,11 @@ std::string SummaryText(const v1::Report& report) {
     row("Work",
         {absl::StrCat("about ", Scaled(summary.flops(), "FLOP"), " with dynamic dimensions at 1")});
   }
-  row("Batching", {summary.batching().rows_independent()
+  row("Batching", {generates ? "continuous: requests join and leave between tokens"
+                   : summary.batching().rows_independent()
                        ? "yes: waiting requests may be merged, since rows are independent"
                        : absl::StrCat("no: ", Printable(summary.batching().obstacle()))});
-  if (summary.batching().packs_tokens()) {
+  if (summary.batching().packs_tokens() && !generates) {
     row("Packing", {"yes: requests of different lengths share a run, without padding"});
   }
   if (report.has_task()) row("Task", TaskLines(report.task()));

@@ -149,6 +149,13 @@ std::string TaskSnippet(std::string_view model, std::string_view task, const End
     return Curl(endpoint, path + "/v1/rerank") +
            R"( -d '{"query": "Who purrs?", "documents": ["Dogs bark", "Cats purr"]}')";
   }
+  if (task == TaskName(TaskKind::kGeneration)) {
+    return Curl(endpoint, path + "/v1/completions") +
+           R"( -d '{"prompt": "Once upon a time", "max_tokens": 30}')";
+  }
+  if (task == TaskName(TaskKind::kTranscription)) {
+    return Curl(endpoint, path + "/v1/audio/transcriptions") + " -F file=@speech.wav";
+  }
   const bool takes_images = task == TaskName(TaskKind::kImageClassification) ||
                             task == TaskName(TaskKind::kObjectDetection);
   return Curl(endpoint, path) + (takes_images ? " --data-binary @photo.jpg"

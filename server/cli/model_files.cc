@@ -56,6 +56,18 @@ void AddIfPresent(const Path& folder, const Path& name, const Path& graph, Model
   }
 }
 
+void AddGraph(const std::string& name, const Path& graph, ModelFiles& files) {
+  files[name] = {.path = graph};
+  for (const std::string& data : ExternalFiles(graph)) {
+    AddIfPresent(graph.parent_path(), data, graph, files);
+  }
+}
+
+absl::Status LeavesFolder(const Path& link) {
+  return Invalid("%s is a link that leaves the model's folder; put the file itself there",
+                 Quoted(link.native()));
+}
+
 struct LocalVersion {
   ModelFolder model;
   int64_t number = 0;
@@ -102,8 +114,7 @@ absl::Status AddTaskFile(const std::string& name, const std::vector<Path>& folde
   RETURN_IF_ERROR(At(Quoted(name), file.status()));
   if (std::ranges::none_of(folders,
                            [&](const Path& in) { return StaysInside(*file, in, graph); })) {
-    return Invalid("%s is a link that leaves the model's folder; put the file itself there",
-                   Quoted(file->native()));
+    return LeavesFolder(*file);
   }
   files.try_emplace(name, ModelFile{.path = *file});
   return absl::OkStatus();
@@ -175,13 +186,17 @@ void AddConfigAndSamples(const LocalVersion& version, ModelFiles& files) {
 absl::StatusOr<ModelFiles> CollectModelFiles(const Path& path, const SettingChanges& changes) {
   ASSIGN_OR_RETURN(const LocalVersion version, FindVersion(path, changes.file));
   const Path& graph = version.graph;
-  ModelFiles files = {{std::string(kModelFile), {.path = graph}}};
-  for (const std::string& name : ExternalFiles(graph)) {
-    AddIfPresent(graph.parent_path(), name, graph, files);
-  }
+  ModelFiles files;
+  AddGraph(std::string(kModelFile), graph, files);
   if (IsFolder(path)) AddConfigAndSamples(version, files);
   RETURN_IF_ERROR(AddSettings(version, changes, files));
   if (HasNoTask(files)) return files;
+  UsedFiles used;
+  for (const auto& [name, stored] : FindCompanions(version.source(), graph, used).names()) {
+    const Path companion = graph.parent_path() / name;
+    if (!StaysInside(companion, version.source().folder, graph)) return LeavesFolder(companion);
+    AddGraph(stored, companion, files);
+  }
   if (const absl::Status added = AddTaskFiles(version, files); !added.ok()) {
     return absl::Status(added.code(), absl::StrCat(added.message(),
                                                    ". With --set task=none, only the graph's "

@@ -21,7 +21,8 @@ struct ModelFile {
 // By their paths within the upload.
 using ModelFiles = std::map<std::string, ModelFile>;
 
-// Collects the files to upload: the graph as model.onnx, its external data, and its task files,
+// Collects the files to upload: the graph as model.onnx, the rest of its set, external
+// data and task files,
 // with `changes` made to onnxd.json. For a model's folder, or the newest version in it, that also
 // includes config.pbtxt, the label files that it names, and every test_data_set_N.
 absl::StatusOr<ModelFiles> CollectModelFiles(const Path& path, const SettingChanges& changes = {});

@@ -8,9 +8,14 @@
 namespace onnxd {
 
 std::vector<std::string> NetworkFileNames(absl::FunctionRef<bool(std::string_view)> exists) {
-  std::vector<std::string> names = {
-      "config.json", exists("tokenizer.json") ? "tokenizer.json" : "vocab.txt",
-      "tokenizer_config.json", "special_tokens_map.json", "preprocessor_config.json"};
+  std::vector<std::string> names = {"config.json",
+                                    exists("tokenizer.json") ? "tokenizer.json" : "vocab.txt",
+                                    "tokenizer_config.json",
+                                    "special_tokens_map.json",
+                                    "preprocessor_config.json",
+                                    "generation_config.json",
+                                    "genai_config.json",
+                                    "chat_template.jinja"};
   std::erase_if(names, [&](const std::string& name) { return !exists(name); });
   return names;
 }

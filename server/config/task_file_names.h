@@ -11,7 +11,8 @@ namespace onnxd {
 
 inline constexpr std::string_view kModulesFile = "modules.json";
 
-// The files of the network, its tokenizer and its image processor, of those that `exists`.
+// The files of the network, its tokenizer, its processor and its generation, of those that
+// `exists`.
 std::vector<std::string> NetworkFileNames(absl::FunctionRef<bool(std::string_view)> exists);
 
 // The files of sentence-transformers, of those that `exists`. `modules` is the text of

@@ -7,6 +7,7 @@
 #include <ctime>
 #include <fstream>
 #include <limits>
+#include <type_traits>
 
 #include "engine/base/memory.h"
 #include "engine/base/text.h"
@@ -39,19 +40,22 @@ void AddOutcomes(Families& families, Labels labels, const OutcomeCounts& counts)
   }
 }
 
+void AddHistogram(Families& families, Labels labels, const DurationHistogram& from) {
+  ClientMetric::Histogram& to = AddSeries(families, std::move(labels)).histogram;
+  to.sample_sum = std::chrono::duration<double>(from.sum).count();
+  for (size_t i = 0; i < from.counts.size(); ++i) {
+    to.sample_count += from.counts[i];
+    const bool last = i + 1 == from.counts.size();
+    to.bucket.push_back({to.sample_count, last ? std::numeric_limits<double>::infinity()
+                                               : DurationHistogram::kBoundsSeconds[i]});
+  }
+}
+
 void AddHistograms(Families& families, const ServerSnapshot& server, const char* name,
                    const char* help, DurationHistogram ModelTotals::* member) {
   families.push_back({name, help, MetricType::Histogram});
   for (const ServerSnapshot::Model& model : server.models) {
-    const DurationHistogram& from = model.totals.*member;
-    ClientMetric::Histogram& to = AddSeries(families, LabelsOf(model)).histogram;
-    to.sample_sum = std::chrono::duration<double>(from.sum).count();
-    for (size_t i = 0; i < from.counts.size(); ++i) {
-      to.sample_count += from.counts[i];
-      const bool last = i + 1 == from.counts.size();
-      to.bucket.push_back({to.sample_count, last ? std::numeric_limits<double>::infinity()
-                                                 : DurationHistogram::kBoundsSeconds[i]});
-    }
+    AddHistogram(families, LabelsOf(model), model.totals.*member);
   }
 }
 
@@ -112,6 +116,38 @@ void AddTokenFamily(Families& families, const ServerSnapshot& server, const char
   }
 }
 
+// Only generators have these series.
+void AddGenerationFamilies(Families& families, const ServerSnapshot& server) {
+  using G = GenerationTotals;
+  const auto add = [&]<typename T>(std::string_view name, const char* help, T G::* member) {
+    constexpr bool kIsHistogram = std::is_same_v<T, DurationHistogram>;
+    const MetricType type = name.ends_with("_total") ? MetricType::Counter : MetricType::Gauge;
+    families.push_back({std::string(name), help, kIsHistogram ? MetricType::Histogram : type});
+    for (const ServerSnapshot::Model& model : server.models) {
+      if (!model.totals.generation) continue;
+      const T& value = *model.totals.generation.*member;
+      if constexpr (kIsHistogram) {
+        AddHistogram(families, LabelsOf(model), value);
+      } else {
+        AddSeries(families, LabelsOf(model), value);
+      }
+    }
+  };
+  add("onnxd_time_to_first_token_seconds", "Time from admission to the first token.",
+      &G::first_token_time);
+  add("onnxd_time_between_tokens_seconds", "Time from one token of a request to its next.",
+      &G::time_between_tokens);
+  add("onnxd_prompt_tokens_total", "Tokens of prompts.", &G::prompt_tokens);
+  add("onnxd_cached_tokens_total", "Prompt tokens that came from a reused prefix.",
+      &G::cached_tokens);
+  add("onnxd_generated_tokens_total", "Tokens generated.", &G::generated_tokens);
+  add("onnxd_preemptions_total", "Caches dropped for lack of memory, to be computed again.",
+      &G::preemptions);
+  add("onnxd_running_sequences", "Requests generating now.", &G::running_sequences);
+  add("onnxd_cache_used_bytes", "Key-value caches of running requests.", &G::cache_bytes);
+  add("onnxd_cache_idle_bytes", "Key-value caches kept for their prefixes.", &G::idle_cache_bytes);
+}
+
 int64_t ResidentBytes() {
   int64_t mapped_pages = 0;
   int64_t resident_pages = 0;
@@ -157,6 +193,7 @@ std::string PrometheusText(const ServerSnapshot& server) {
                  &ModelTotals::tokens);
   AddTokenFamily(families, server, "onnxd_truncated_inputs_total",
                  "Texts that were cut to the model's length.", &ModelTotals::truncated_inputs);
+  AddGenerationFamilies(families, server);
   return prometheus::TextSerializer().Serialize(families);
 }
 

@@ -106,6 +106,11 @@ void ModelStats::RecordRun(int64_t batch_size, const ComputeTimes& compute) {
   runs.times += compute;
 }
 
+void ModelStats::UpdateGeneration(absl::FunctionRef<void(GenerationTotals&)> update) {
+  const absl::MutexLock lock(generation_mutex_);
+  update(generation_ ? *generation_ : generation_.emplace());
+}
+
 ModelTotals ModelStats::Totals() const {
   ModelTotals sum;
   for (const Shard& shard : shards_) {
@@ -134,6 +139,8 @@ ModelTotals ModelStats::Totals() const {
     }
   }
   sum.waiting = waiting_.load(std::memory_order_relaxed);
+  const absl::MutexLock lock(generation_mutex_);
+  sum.generation = generation_;
   return sum;
 }
 

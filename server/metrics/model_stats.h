@@ -6,8 +6,10 @@
 #include <chrono>
 #include <cstdint>
 #include <map>
+#include <optional>
 
 #include "absl/base/thread_annotations.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 
@@ -52,6 +54,22 @@ using OutcomeCounts = std::array<int64_t, kOutcomeNames.size()>;
 
 Outcome OutcomeOf(const absl::Status& status);
 
+// What a generator has done, for every request whatever its outcome, and what it holds now.
+struct GenerationTotals {
+  DurationHistogram first_token_time;
+  DurationHistogram time_between_tokens;
+  int64_t prompt_tokens = 0;
+  // The prompt tokens that came from a reused prefix.
+  int64_t cached_tokens = 0;
+  int64_t generated_tokens = 0;
+  int64_t preemptions = 0;
+
+  // Change these by deltas, because during a reload two servables report here.
+  int64_t running_sequences = 0;
+  int64_t cache_bytes = 0;
+  int64_t idle_cache_bytes = 0;
+};
+
 struct ModelTotals {
   struct Runs {
     int64_t count = 0;
@@ -90,6 +108,9 @@ struct ModelTotals {
 
   // Requests in the queue now.
   int64_t waiting = 0;
+
+  // Only a generator has these.
+  std::optional<GenerationTotals> generation;
 };
 
 // A version's statistics, which survive its reload or unload. Thread-safe.
@@ -103,6 +124,8 @@ class ModelStats {
   void RecordRun(int64_t batch_size, const ComputeTimes& compute);
   // Takes a delta rather than a total, because during a reload two queues report here.
   void AddWaiting(int64_t requests) { waiting_.fetch_add(requests, std::memory_order_relaxed); }
+  // Calls `update` under a lock, so it must be brief.
+  void UpdateGeneration(absl::FunctionRef<void(GenerationTotals&)> update);
 
   ModelTotals Totals() const;
 
@@ -117,6 +140,8 @@ class ModelStats {
 
   std::array<Shard, 16> shards_;
   std::atomic<int64_t> waiting_ = 0;
+  mutable absl::Mutex generation_mutex_;
+  std::optional<GenerationTotals> generation_ ABSL_GUARDED_BY(generation_mutex_);
 };
 
 }  // namespace onnxd

@@ -80,6 +80,11 @@ double Scheduler::BusySeconds() const {
   return std::chrono::duration<double>(Clock::duration(busy_ticks_.load())).count();
 }
 
+bool Scheduler::HasWaitingStep() const {
+  const absl::MutexLock lock(mutex_);
+  return !ready_.empty() || (!delayed_.empty() && delayed_.begin()->first <= Clock::now());
+}
+
 bool Scheduler::HasStepOlderThan(Clock::time_point time) const {
   const absl::MutexLock lock(mutex_);
   return std::ranges::any_of(step_starts_, [&](Clock::time_point start) { return start < time; });

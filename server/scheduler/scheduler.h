@@ -47,6 +47,9 @@ class Scheduler {
   // Adds the time of a run on the caller's thread to BusySeconds.
   void AddBusyTime(Clock::duration time);
 
+  // Whether a step is due and no worker has taken it yet.
+  bool HasWaitingStep() const;
+
   // Whether a step that began before `time` is still in progress.
   bool HasStepOlderThan(Clock::time_point time) const;
 

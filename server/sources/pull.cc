@@ -11,6 +11,7 @@
 #include "server/config/task_file_names.h"
 #include "server/sources/hub_reference.h"
 #include "server/store/graph_choice.h"
+#include "server/store/manifest.h"
 
 namespace onnxd {
 namespace {
@@ -116,7 +117,11 @@ absl::Status Choose(const Hub& hub, SettingChanges changes, PullPlan& plan) {
   const FilesAround files{hub, plan.snapshot, at_top ? "" : absl::StrCat(kGraphFolder, "/")};
   ASSIGN_OR_RETURN(const std::string settings, files.Read(kGraphSettingFile));
   if (changes.file.empty()) changes.file = GraphSettingIn(settings);
-  ASSIGN_OR_RETURN(plan.graph, ChooseGraph(paths, changes.file));
+  std::string genai_config;
+  if (changes.file.empty() && !plan.snapshot.files.contains(kModelFile)) {
+    ASSIGN_OR_RETURN(genai_config, (FilesAround{hub, plan.snapshot}.Read(kGenAiConfigFile)));
+  }
+  ASSIGN_OR_RETURN(plan.graph, ChooseGraph(paths, changes.file, std::move(genai_config)));
   if (!changes.file.empty()) {
     changes.file = plan.graph;
   } else if (const std::string others = OtherGraphs(paths, plan.graph); !others.empty()) {
@@ -155,15 +160,23 @@ absl::Status CarryOutPull(const Hub& hub, const PullPlan& plan, PullFolder& fold
     RETURN_IF_ERROR(folder.Write(std::string(kGraphSettingFile), plan.settings));
   }
   const auto& files = plan.snapshot.files;
-  RETURN_IF_ERROR(download(plan.graph, files.at(plan.graph)));
-  for (const std::string& location : ExternalFiles(folder.path() / plan.graph)) {
-    const auto data = files.find(FolderOf(plan.graph) + location);
-    if (data == files.end()) {
-      return Invalid("%s keeps its data in %s, which the repository does not have",
-                     Quoted(plan.graph), Quoted(location));
+  const auto download_graph = [&](const std::string& graph) -> absl::Status {
+    RETURN_IF_ERROR(download(graph, files.at(graph)));
+    for (const std::string& location : ExternalFiles(folder.path() / graph)) {
+      const auto data = files.find(FolderOf(graph) + location);
+      if (data == files.end()) {
+        return Invalid("%s keeps its data in %s, which the repository does not have", Quoted(graph),
+                       Quoted(location));
+      }
+      RETURN_IF_ERROR(download(data->first, data->second));
     }
-    RETURN_IF_ERROR(download(data->first, data->second));
+    return absl::OkStatus();
+  };
+  const auto exists = [&](std::string_view path) { return files.contains(path); };
+  for (const auto& [path, name] : CompanionsOf(plan.graph, exists).names()) {
+    RETURN_IF_ERROR(download_graph(path));
   }
+  RETURN_IF_ERROR(download_graph(plan.graph));
   return folder.Finish();
 }
 

@@ -13,9 +13,9 @@ namespace onnxd {
 namespace {
 
 constexpr int64_t kMaxConfigBytes = 64 << 20;
-constexpr auto kTellingFiles = std::to_array<std::string_view>(
-    {kGraphSettingFile, "tokenizer.json", "tokenizer_config.json", "modules.json",
-     "preprocessor_config.json", "genai_config.json"});
+constexpr auto kTellingFiles =
+    std::to_array<std::string_view>({kGraphSettingFile, "tokenizer.json", "tokenizer_config.json",
+                                     "modules.json", "preprocessor_config.json", kGenAiConfigFile});
 // Many programs have a config.json. These keys are those of transformers and timm.
 constexpr auto kTellingKeys = std::to_array<std::string_view>(
     {"\"model_type\"", "\"architectures\"", "\"pretrained_cfg\"", "\"crop_pct\""});
@@ -77,7 +77,8 @@ absl::StatusOr<bool> IsExportFolder(const Path& folder) {
   if (!has_task_files) return false;
   ASSIGN_OR_RETURN(const std::vector<std::string> names, Entries(folder));
   const auto is_exported = [](const std::string& name) {
-    return IsNamedModel(name) || IsGenerationGraph(name) || name == kGraphSettingFile;
+    return IsNamedModel(name) || IsGenerationGraph(name) || name == kGraphSettingFile ||
+           name == kGenAiConfigFile;
   };
   if (std::ranges::count_if(names, HasOnnxSuffix) > 1 && std::ranges::none_of(names, is_exported)) {
     return false;

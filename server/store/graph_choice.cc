@@ -56,6 +56,13 @@ absl::Status NoSuchGraph(std::string_view setting, std::span<const std::string> 
                  graphs.empty() ? "there is no .onnx file" : "the graphs are " + Listed(graphs));
 }
 
+std::string GenAiDecoderIn(std::string config) {
+  const absl::StatusOr<JsonTree> tree = ParseJsonFile(std::move(config));
+  const JsonValue* model = tree.ok() ? tree->root.Find("model") : nullptr;
+  const JsonValue* decoder = model != nullptr ? model->Find("decoder") : nullptr;
+  return decoder != nullptr ? decoder->Get<std::string>("filename", "").value_or("") : "";
+}
+
 }  // namespace
 
 bool IsNamedModel(std::string_view path) {
@@ -69,8 +76,34 @@ bool IsGenerationGraph(std::string_view path) {
   return name.starts_with("decoder_model") || name.starts_with("decoder_with_past_model");
 }
 
+std::vector<std::pair<std::string, std::string>> GraphCompanions::names() const {
+  std::vector<std::pair<std::string, std::string>> all;
+  if (!encoder.empty()) all.emplace_back(encoder, kEncoderFile);
+  if (!decoder_with_past.empty()) all.emplace_back(decoder_with_past, kDecoderWithPastFile);
+  return all;
+}
+
+GraphCompanions CompanionsOf(std::string_view graph,
+                             absl::FunctionRef<bool(std::string_view)> exists) {
+  const auto stem = [](std::string_view name) { return absl::StripSuffix(name, ".onnx"); };
+  // What follows the usual name: ".onnx", "_quantized.onnx".
+  std::string_view variant = FileName(graph);
+  const std::string_view folder = graph.substr(0, graph.size() - variant.size());
+  const bool merged = absl::ConsumePrefix(&variant, stem(kMergedDecoderFile));
+  if (!merged && !absl::ConsumePrefix(&variant, stem(kFirstDecoderFile))) return {};
+  const auto find = [&](std::string_view name) {
+    for (std::string path :
+         {absl::StrCat(folder, stem(name), variant), absl::StrCat(folder, name)}) {
+      if (exists(path)) return path;
+    }
+    return std::string();
+  };
+  return {.encoder = find(kEncoderFile),
+          .decoder_with_past = merged ? "" : find(kDecoderWithPastFile)};
+}
+
 absl::StatusOr<std::string> ChooseGraph(std::span<const std::string> files,
-                                        std::string_view setting) {
+                                        std::string_view setting, std::string genai_config) {
   const auto has = [&](std::string_view path) { return std::ranges::count(files, path) > 0; };
   const std::vector<std::string> graphs = GraphsAmong(files);
   if (!setting.empty()) {
@@ -82,16 +115,22 @@ absl::StatusOr<std::string> ChooseGraph(std::span<const std::string> files,
   if (has(kModelFile)) return std::string(kModelFile);
   const auto at_top = [](const std::string& path) { return !absl::StrContains(path, '/'); };
   if (std::ranges::count_if(graphs, at_top) == 1) return *std::ranges::find_if(graphs, at_top);
+  if (std::string named = GenAiDecoderIn(std::move(genai_config)); has(named)) return named;
   if (has(InGraphFolder(kModelFile))) return InGraphFolder(kModelFile);
+  for (const std::string& folder : {std::string(), InGraphFolder("")}) {
+    const auto in = [&](std::string_view name) { return absl::StrCat(folder, name); };
+    if (has(in(kMergedDecoderFile))) return in(kMergedDecoderFile);
+    if (has(in(kFirstDecoderFile)) && has(in(kDecoderWithPastFile))) return in(kFirstDecoderFile);
+  }
   if (graphs.empty()) {
     return Invalid("expected model.onnx or one other .onnx file, but the folder holds %s",
                    Listed(files));
   }
   if (std::ranges::any_of(graphs, IsGenerationGraph)) {
     return Invalid(
-        "this is a model of several graphs, for generation, which onnxd does not run together: %s. "
-        "Each can be served alone, on tensors. %s",
-        Listed(graphs), kHowToChoose);
+        "to generate, onnxd needs %s, or %s and %s, which Optimum writes for a --task that ends in "
+        "-with-past. The graphs are %s. %s",
+        kMergedDecoderFile, kFirstDecoderFile, kDecoderWithPastFile, Listed(graphs), kHowToChoose);
   }
   return Invalid("there is no model.onnx, and onnxd does not guess among %s. %s", Listed(graphs),
                  kHowToChoose);
@@ -100,6 +139,13 @@ absl::StatusOr<std::string> ChooseGraph(std::span<const std::string> files,
 std::string OtherGraphs(std::span<const std::string> files, std::string_view chosen) {
   std::vector<std::string> graphs = GraphsAmong(files);
   std::erase(graphs, chosen);
+  const auto has = [&](std::string_view path) { return std::ranges::count(files, path) > 0; };
+  for (const auto& [path, name] : CompanionsOf(chosen, has).names()) std::erase(graphs, path);
+  if (FileName(chosen) == kMergedDecoderFile) {
+    std::erase_if(graphs, [](const std::string& path) {
+      return FileName(path) == kFirstDecoderFile || FileName(path) == kDecoderWithPastFile;
+    });
+  }
   return graphs.empty() ? "" : Listed(graphs);
 }
 
@@ -129,6 +175,11 @@ absl::StatusOr<std::string> ReadGraphSetting(const Path& folder) {
   return "";
 }
 
+absl::StatusOr<std::string> ReadGenAiConfig(const Path& folder) {
+  absl::StatusOr<std::string> text = ReadFile(folder / kGenAiConfigFile, kMaxSettingsBytes);
+  return IsIoError(text.status()) ? text : text.value_or("");
+}
+
 absl::StatusOr<Path> FindGraphIn(const Path& folder, std::string_view setting, UsedFiles& used) {
   if (!setting.empty()) {
     ASSIGN_OR_RETURN(std::vector<std::string> meanings, Meanings(setting));
@@ -155,9 +206,19 @@ absl::StatusOr<Path> FindGraphIn(const Path& folder, std::string_view setting, U
     if (info.is_file()) graphs.push_back(name);
     if (info.type == FileType::kMissing) broken_links.push_back(name);
   }
-  const absl::StatusOr<std::string> chosen = ChooseGraph(graphs, setting);
+  std::string genai_config;
+  if (graphs.size() > 1) {
+    RETURN_IF_ERROR(used.Add(folder / kGenAiConfigFile).status());
+    ASSIGN_OR_RETURN(genai_config, ReadGenAiConfig(folder));
+  }
+  const absl::StatusOr<std::string> chosen = ChooseGraph(graphs, setting, std::move(genai_config));
   if (chosen.ok()) {
     RETURN_IF_ERROR(used.Add(folder / *chosen).status());
+    if (*chosen == kEncoderFile) {
+      // It may be the first of a set that is being copied.
+      used.Add(folder / kMergedDecoderFile).IgnoreError();
+      used.Add(folder / kFirstDecoderFile).IgnoreError();
+    }
     return folder / *chosen;
   }
   used.AddListing(folder, before);
@@ -183,6 +244,17 @@ absl::StatusOr<Path> FindGraph(const VersionSource& source, std::string_view set
   }
   if (whole_folder) return FindModelFile({.folder = source.folder}, "", &used);
   return FindModelFile(source, default_model_filename, &used);
+}
+
+GraphCompanions FindCompanions(const VersionSource& source, const Path& graph, UsedFiles& used) {
+  if (!source.loose_file.empty() && source != WholeFolder(source.folder)) return {};
+  const auto exists = [&](std::string_view name) {
+    return used.Add(graph.parent_path() / name).value_or(FileInfo{}).is_file();
+  };
+  // An upload's decoder was renamed.
+  const std::string name = graph.filename();
+  const bool renamed = name == kModelFile && IsFile(source.folder / kManifestFile);
+  return CompanionsOf(renamed ? kFirstDecoderFile : name, exists);
 }
 
 }  // namespace onnxd

@@ -4,8 +4,10 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "server/store/layout.h"
 #include "server/store/used_files.h"
@@ -17,13 +19,38 @@ inline constexpr std::string_view kGraphFolder = "onnx";
 // Its setting "file" names the graph. The config layer reads the other settings.
 inline constexpr std::string_view kGraphSettingFile = "onnxd.json";
 
-// Chooses among `files`, which are relative paths: the one that `setting` names, at the top or in
-// onnx/; or else model.onnx, the only .onnx file at the top, or onnx/model.onnx. An error lists the
-// graphs that there are.
-absl::StatusOr<std::string> ChooseGraph(std::span<const std::string> files,
-                                        std::string_view setting);
+// ONNX Runtime GenAI's folders have this in place of config.json and generation_config.json.
+inline constexpr std::string_view kGenAiConfigFile = "genai_config.json";
 
-// The .onnx files among `files` other than `chosen`, for a message. Empty if there are none.
+// Optimum's set of graphs for generation. The merged decoder does the work of the other two.
+inline constexpr std::string_view kMergedDecoderFile = "decoder_model_merged.onnx";
+inline constexpr std::string_view kFirstDecoderFile = "decoder_model.onnx";
+inline constexpr std::string_view kDecoderWithPastFile = "decoder_with_past_model.onnx";
+inline constexpr std::string_view kEncoderFile = "encoder_model.onnx";
+
+// Chooses among `files`, which are relative paths: the one that `setting` names, at the top or in
+// onnx/; or else model.onnx, the only .onnx file at the top, the decoder that `genai_config` (that
+// file's text) names, onnx/model.onnx, or the decoder of Optimum's set. An error lists the graphs
+// that there are.
+absl::StatusOr<std::string> ChooseGraph(std::span<const std::string> files,
+                                        std::string_view setting, std::string genai_config);
+
+// The other graphs of a decoder's set. A path is empty if the set has no such graph.
+struct GraphCompanions {
+  std::string encoder;
+  std::string decoder_with_past;
+
+  // The paths that are not empty, each with the name that an upload stores it under.
+  std::vector<std::pair<std::string, std::string>> names() const;
+};
+
+// Finds them beside `graph`. Those of a variant, such as decoder_model_merged_fp16.onnx, are of the
+// same variant if that `exists`.
+GraphCompanions CompanionsOf(std::string_view graph,
+                             absl::FunctionRef<bool(std::string_view)> exists);
+
+// The .onnx files among `files` other than `chosen` and its set, for a message. Empty if there are
+// none.
 std::string OtherGraphs(std::span<const std::string> files, std::string_view chosen);
 
 // Whether the file has a name that exporters give: model.onnx, model_fp16.onnx and the like.
@@ -39,6 +66,8 @@ absl::StatusOr<std::vector<std::string>> ListGraphs(const Path& folder);
 std::string GraphSettingIn(std::string settings);
 // The same for the onnxd.json at the top of `folder`, or else in its onnx/.
 absl::StatusOr<std::string> ReadGraphSetting(const Path& folder);
+// The text of the folder's genai_config.json. Empty if there is none.
+absl::StatusOr<std::string> ReadGenAiConfig(const Path& folder);
 
 // ChooseGraph for a folder on disk. Adds to `used` whatever could change the choice.
 absl::StatusOr<Path> FindGraphIn(const Path& folder, std::string_view setting, UsedFiles& used);
@@ -51,5 +80,9 @@ inline VersionSource WholeFolder(const Path& folder) { return {folder, folder}; 
 // file.
 absl::StatusOr<Path> FindGraph(const VersionSource& source, std::string_view setting,
                                std::string_view default_model_filename, UsedFiles& used);
+
+// CompanionsOf for the graph of a version, as names in the graph's folder. A file that was named by
+// its own path has none.
+GraphCompanions FindCompanions(const VersionSource& source, const Path& graph, UsedFiles& used);
 
 }  // namespace onnxd

@@ -92,10 +92,13 @@ absl::StatusOr<ModelFolder> ReadModelFolder(std::string_view name, const Path& f
   if (!model.versions.empty()) return model;
   const absl::StatusOr<Path> file = FindModelFile({.folder = folder}, "");
   if (IsIoError(file.status())) return file.status();
-  ASSIGN_OR_RETURN(const bool chooses_at_load, ChoosesAtLoad(folder, file.ok()));
+  // A set of graphs for generation is a model only with its task files.
+  const bool has_usual_graph = file.ok() && (!IsGenerationGraph(file->native()) ||
+                                             std::ranges::count_if(entries, HasOnnxSuffix) == 1);
+  ASSIGN_OR_RETURN(const bool chooses_at_load, ChoosesAtLoad(folder, has_usual_graph));
   if (chooses_at_load) {
     model.versions[1] = WholeFolder(folder);
-  } else if (file.ok()) {
+  } else if (has_usual_graph) {
     model.versions[1] = {.folder = folder, .loose_file = *file};
   } else if (model.misnumbered.empty() && !std::ranges::binary_search(entries, kConfigFile)) {
     return NoModel(name);

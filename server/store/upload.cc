@@ -36,7 +36,7 @@ absl::Status Move(const Path& folder, const std::string& from, const std::string
 }
 
 // A stored version has its graph at the top, as model.onnx. The files beside the graph go with it:
-// its external data, and task files, which outrank those at the top.
+// the rest of its set, external data, and task files, which outrank those at the top.
 absl::Status MoveToTop(const Path& folder, const std::string& graph, Manifest& manifest) {
   const std::string prefix = graph.substr(0, graph.rfind('/') + 1);
   std::vector<std::string> beside;
@@ -46,6 +46,10 @@ absl::Status MoveToTop(const Path& folder, const std::string& graph, Manifest& m
     const bool stays = name == kConfigFile || name.starts_with(kSamplePrefix) ||
                        (name == kGraphSettingFile && manifest.contains(name));
     if (!stays && path != graph) beside.push_back(name);
+  }
+  const auto has = [&](std::string_view path) { return manifest.contains(std::string(path)); };
+  for (const auto& [path, name] : CompanionsOf(graph, has).names()) {
+    if (path != name) RETURN_IF_ERROR(Move(folder, path, name, manifest));
   }
   if (graph != kModelFile) RETURN_IF_ERROR(Move(folder, graph, std::string(kModelFile), manifest));
   // Shorter paths go first, so that onnx/onnx/a finds the place of onnx/a free.
@@ -165,7 +169,8 @@ absl::Status Upload::NameMainFile() {
     // A lone file is the graph, whatever its name.
     setting = paths[0];
   }
-  ASSIGN_OR_RETURN(const std::string graph, ChooseGraph(paths, setting));
+  ASSIGN_OR_RETURN(std::string genai_config, ReadGenAiConfig(folder_->path()));
+  ASSIGN_OR_RETURN(const std::string graph, ChooseGraph(paths, setting, std::move(genai_config)));
   return MoveToTop(folder_->path(), graph, manifest_);
 }
 

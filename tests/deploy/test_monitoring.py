@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from tests.deploy.tools import DEMO, ROOT, eventually, fetch, free_ports, run, running
+from tests.support import tiny_generators
 from tests.support.server import Server
 
 pytestmark = pytest.mark.slow
@@ -39,6 +40,7 @@ def test_dashboard_has_data_and_a_healthy_server_sets_off_no_alert(tmp_path):
         found = [float(series["value"][1]) for series in answer["data"]["result"]]
         return list(filter(math.isfinite, found))
 
+    tiny_generators.llama(tmp_path / "store" / "llama")
     with Server(tmp_path / "store") as server:
         server.add("digits", DEMO / "digits.onnx")
         job = {"job_name": "onnxd", "static_configs": [{"targets": [server.metrics_address]}]}
@@ -47,6 +49,7 @@ def test_dashboard_has_data_and_a_healthy_server_sets_off_no_alert(tmp_path):
 
         def load_and_query(query):
             server.infer("digits", {"image": np.load(DEMO / "seven.npy")})
+            server.infer("llama", {"text_input": np.array(["Tell me a story"], object)})
             return values(query)
 
         with running("prometheus", f"--web.listen-address={address}", cwd=tmp_path):

@@ -100,7 +100,7 @@ def test_every_way_in_takes_the_same_graph(start, tmp_path, file, factor):
     [
         (["onnx/model_fp16.onnx", "onnx/model_q4.onnx"], "does not guess"),
         (["onnx/model_quantized.onnx"], "does not guess"),
-        (["encoder_model.onnx", "decoder_model_merged.onnx"], "generation"),
+        (["encoder_model.onnx", "decoder_model.onnx"], "-with-past"),
     ],
 )
 def test_no_graph_is_guessed(start, tmp_path, graphs, words):

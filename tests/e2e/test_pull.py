@@ -154,7 +154,7 @@ def test_takes_revisions_and_pasted_urls(hub, pull, tmp_path, words, graph, fact
         (["org/mini", "--revision=v9"], 1, "at v9: there is no such revision"),
         (["org/mini", "--file=q4.onnx"], 1, "onnx/model_quantized.onnx"),
         (["org/torch"], 1, "optimum-cli export onnx --model org/torch"),
-        (["org/whisper"], 1, "generation"),
+        (["org/whisper"], 1, "-with-past"),
         (["org/escape"], 1, "no ONNX file"),
     ],
 )

@@ -1,5 +1,6 @@
 #include "engine/import/file/file_snapshot.h"
 
+#include <algorithm>
 #include <cstring>
 #include <optional>
 
@@ -66,6 +67,11 @@ void FileSnapshot::Discard() {
   if (replaying()) return;
   mode_ = Mode::kDiscard;
   files_.clear();
+}
+
+bool FileSnapshot::KeepsEveryFile() const {
+  return std::ranges::all_of(files_,
+                             [](const auto& file) { return file.second->kept.has_value(); });
 }
 
 void FileSnapshot::StartReplay() {

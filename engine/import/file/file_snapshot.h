@@ -31,6 +31,8 @@ class FileSnapshot {
   absl::StatusOr<InputFile> Open(std::string_view name, const std::filesystem::path& path);
   // Forgets everything, and stops hashing. For a model that will never be imported again.
   void Discard();
+  // Whether a replay needs no path, and so survives a move of the files.
+  bool KeepsEveryFile() const;
 
   // From now on, imports call Reopen instead of Open.
   void StartReplay();

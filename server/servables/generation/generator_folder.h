@@ -2,16 +2,13 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
 
 #include "engine/decoder.h"
 #include "server/servables/task/task_folder.h"
 #include "server/servables/task_info.h"
+#include "server/store/graph_choice.h"
 
 namespace onnxd {
-
-// ONNX Runtime GenAI's folders have this in place of config.json and generation_config.json.
-inline constexpr std::string_view kGenAiConfigFile = "genai_config.json";
 
 // The argument of MakeTextJobs and MakeSpeechJobs. Each returns a shared_ptr<const JobFactory>,
 // which is used only if `files` is ok() afterwards, and must not refer to this object.

@@ -5,9 +5,12 @@
 #include <algorithm>
 
 #include "engine/base/text.h"
+#include "engine/deferred_model.h"
 #include "server/config/labels.h"
 #include "server/config/triton_defaults.h"
 #include "server/config/validate.h"
+#include "server/servables/generation/generator_servable.h"
+#include "server/servables/generation/load_generator.h"
 #include "server/servables/graph/graph_servable.h"
 #include "server/servables/graph/samples.h"
 #include "server/servables/task/load_task.h"
@@ -70,6 +73,18 @@ void Append(std::vector<Finding>& list, const std::vector<Finding>& more) {
   list.insert(list.end(), more.begin(), more.end());
 }
 
+// Loads a graph that was deferred for a generator that failed. Its warnings are in `report`
+// already.
+std::shared_ptr<const Model> LoadAfterAll(const Path& file, const LoadOptions& options,
+                                          Report& report) {
+  if (HasErrors(report.findings)) return nullptr;
+  LoadResult result = Load(file, options);
+  std::erase_if(result.report.findings,
+                [](const Finding& finding) { return finding.severity != Severity::kError; });
+  Append(report.findings, result.report.findings);
+  return std::move(result.model);
+}
+
 }  // namespace
 
 std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions& options,
@@ -85,8 +100,12 @@ std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions
 
   const Path& folder = source.model.versions.at(source.version).folder;
   const bool samples = source.run_samples && HasSamples(folder, report.findings);
+  const TaskFiles task_files(TaskFolders(source.model, source.version, *file), files);
+  std::optional<GeneratorGraphs> graphs;
+  if (source.config) graphs = FindGenerator(source, *file, task_files, files);
+  // A generator's own graph runs only for requests with tensors.
   LoadResult result = (source.serve || samples) && !HasErrors(report.findings)
-                          ? Load(*file, load)
+                          ? (graphs ? LoadDeferred : Load)(*file, load)
                           : LoadResult{.report = Check(*file, load)};
   const std::vector<Finding> earlier = std::exchange(report, std::move(result.report)).findings;
   const bool graph_is_known = !HasErrors(report.findings);
@@ -95,9 +114,14 @@ std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions
   if (graph_is_known) FitConfig(source, options.config_defaults, report);
   ReadLabels(source.config_folder, *source.config, report.findings, files);
   std::optional<Task> task;
-  if (graph_is_known) {
-    task = LoadTask(TaskFiles(TaskFolders(source.model, source.version, *file), files),
-                    file->filename(), source.config->settings, options.task_limits, report);
+  std::optional<Generator> generator;
+  TaskSettings& settings = source.config->settings;
+  if (graph_is_known && graphs) {
+    generator = LoadGenerator(*graphs, task_files, settings, load, options.task_limits, report);
+    settings.task_signature |= graphs->only_together;
+    if (!generator && result.model != nullptr) result.model = LoadAfterAll(*file, load, report);
+  } else if (graph_is_known) {
+    task = LoadTask(task_files, file->filename(), settings, options.task_limits, report);
   }
 
   if (result.model == nullptr) return nullptr;
@@ -106,9 +130,13 @@ std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions
            CheckSamples(*result.model, load.precision, folder, source.control, options.scheduler));
   }
   if (HasErrors(report.findings) || !source.serve) return nullptr;
-  if (!samples) WarmUp(*result.model, source.control, options.scheduler);
+  if (!samples && !generator) WarmUp(*result.model, source.control, options.scheduler);
   std::shared_ptr<Servable> graph = MakeGraphServable(
       std::move(result.model), *std::move(source.config), *options.scheduler, source.stats);
+  if (generator) {
+    return MakeGeneratorServable(*std::move(generator), std::move(graph), *options.scheduler,
+                                 source.stats);
+  }
   return task ? MakeTaskServable(*std::move(task), std::move(graph), *options.scheduler) : graph;
 }
 

@@ -24,6 +24,8 @@ bool HasExpired(QueuedRequest& request, RunControl::Clock::time_point now) {
   return !request.refusal.ok();
 }
 
+}  // namespace
+
 int64_t BytesOf(const Tensor& tensor) {
   int64_t bytes = tensor.byte_size();
   if (tensor.dtype() != DType::kString) return bytes;
@@ -31,7 +33,12 @@ int64_t BytesOf(const Tensor& tensor) {
   return bytes;
 }
 
-}  // namespace
+absl::Status QueueMemoryError(int64_t held_bytes) {
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "the requests that wait for this model hold %s, and the rest of the %s that --memory-budget "
+      "allows is kept for runs and other models",
+      HumanBytes(held_bytes), HumanBytes(MemoryBudget())));
+}
 
 RunControl::Clock::time_point DeadlineAfter(RunControl::Clock::time_point start,
                                             microseconds wait) {
@@ -68,6 +75,13 @@ RunControl::Clock::time_point QueuePolicy::ExpiryOf(RunControl::Clock::time_poin
       arrival, timeout.count() > 0 ? timeout : microseconds(settings.default_timeout_microseconds));
 }
 
+absl::Status QueuePolicy::QueueFullError() const {
+  return absl::UnavailableError(absl::StrFormat(
+      "Exceeds maximum queue size: %d requests wait for this model already (--max-queue-size, or "
+      "max_queue_size in its config)",
+      settings.max_queue_size));
+}
+
 void QueuePolicy::Classify(const Model& model, uint64_t priority, microseconds timeout,
                            QueuedRequest& request) const {
   request.arrival = RunControl::Clock::now();
@@ -100,17 +114,9 @@ void RequestQueue::Push(std::unique_ptr<QueuedRequest> request, QueuedRequests& 
 }
 
 absl::Status RequestQueue::CheckLimits() {
-  if (size() > policy_.settings.max_queue_size) {
-    return absl::UnavailableError(absl::StrFormat(
-        "Exceeds maximum queue size: %d requests wait for this model already (--max-queue-size, or "
-        "max_queue_size in its config)",
-        policy_.settings.max_queue_size));
-  }
+  if (size() > policy_.settings.max_queue_size) return policy_.QueueFullError();
   if (size() <= kAlwaysAdmitted || LeavesMemoryForOthers()) return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrFormat(
-      "the requests that wait for this model hold %s, and the rest of the %s that --memory-budget "
-      "allows is kept for runs and other models",
-      HumanBytes(input_bytes_), HumanBytes(MemoryBudget())));
+  return QueueMemoryError(input_bytes_);
 }
 
 // A queue may hold as much memory as is still free. So one flooded model takes half of what the

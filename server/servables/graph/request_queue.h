@@ -30,6 +30,7 @@ struct QueuePolicy {
   uint64_t LevelOf(uint64_t priority) const;
   RunControl::Clock::time_point ExpiryOf(RunControl::Clock::time_point arrival,
                                          std::chrono::microseconds timeout) const;
+  absl::Status QueueFullError() const;
 
   // Its max_queue_size is always set.
   DynamicBatching settings;
@@ -102,6 +103,11 @@ class RequestQueue {
   int64_t tokens_ = 0;
   Clock::time_point next_reclaim_;
 };
+
+// The tensor's size, with the characters of its strings.
+int64_t BytesOf(const Tensor& tensor);
+// The refusal of a request because those in the queue hold too much memory.
+absl::Status QueueMemoryError(int64_t held_bytes);
 
 // `start` + `wait`, where a wait of zero, or of years, means no limit.
 RunControl::Clock::time_point DeadlineAfter(RunControl::Clock::time_point start,

@@ -57,7 +57,8 @@ bool IsDecoder(const ModelSummary& graph) {
 TaskKind FindKind(TaskFolder& folder, bool takes_text, std::string& why_none) {
   if (takes_text && HasPoolingModule(folder)) return kEmbedding;
   if (IsDecoder(folder.graph())) {
-    why_none = "the graph is a decoder with past inputs, and onnxd does not generate text";
+    // With a tokenizer it would have been loaded as a generator.
+    folder.Lacks("tokenizer.json");
     return kNone;
   }
   TaskKind kind = kNone;
@@ -79,24 +80,6 @@ TaskKind FindKind(TaskFolder& folder, bool takes_text, std::string& why_none) {
     if (takes_text) RequireTokenizer(folder);
   }
   return kNone;
-}
-
-void WarnOfIdleSettings(TaskFolder& folder, TaskKind kind) {
-  const TaskSettings& settings = folder.settings();
-  const auto check = [&](std::string_view key, bool is_set, bool applies) {
-    if (!is_set || applies) return;
-    folder.Warn(kTaskSettingsFile, "config-ignored",
-                absl::StrCat("\"", key, "\" has no effect, since the task is ", TaskName(kind)),
-                "");
-  };
-  const bool takes_text = kind != kNone && !TakesImages(kind);
-  check("pooling", !settings.pooling.empty(), kind == kEmbedding);
-  check("normalize", settings.normalize.has_value(), kind == kEmbedding);
-  check("prompt", settings.prompt.has_value(), kind == kEmbedding);
-  check("token_ids", settings.token_ids, kind == kEmbedding);
-  check("max_tokens", settings.max_tokens.has_value(), takes_text);
-  check("truncate", settings.truncate.has_value(), takes_text);
-  check("signature", settings.task_signature, kind != kNone);
 }
 
 void Build(TaskFolder& folder, Task& task) {
@@ -121,6 +104,25 @@ void Build(TaskFolder& folder, Task& task) {
 }
 
 }  // namespace
+
+void WarnOfIdleSettings(TaskFolder& folder, TaskKind kind) {
+  const TaskSettings& settings = folder.settings();
+  const auto check = [&](std::string_view key, bool is_set, bool applies) {
+    if (!is_set || applies) return;
+    folder.Warn(kTaskSettingsFile, "config-ignored",
+                absl::StrCat("\"", key, "\" has no effect, since the task is ", TaskName(kind)),
+                "");
+  };
+  const bool takes_text = kind != kNone && !TakesImages(kind);
+  check("pooling", !settings.pooling.empty(), kind == kEmbedding);
+  check("normalize", settings.normalize.has_value(), kind == kEmbedding);
+  check("prompt", settings.prompt.has_value(), kind == kEmbedding);
+  check("token_ids", settings.token_ids, kind == kEmbedding);
+  check("max_tokens", settings.max_tokens.has_value(), takes_text);
+  check("truncate", settings.truncate.has_value(),
+        takes_text && kind != kGeneration && kind != kTranscription);
+  check("signature", settings.task_signature, kind != kNone);
+}
 
 std::optional<Task> LoadTask(const TaskFiles& files, std::string graph_name,
                              const TaskSettings& settings, const TaskLimits& limits,

@@ -12,8 +12,6 @@
 namespace onnxd {
 namespace {
 
-constexpr std::string_view kUnusable = "task-file-unusable";
-
 const ValueSpec* Named(const std::vector<ValueSpec>& values, std::string_view name) {
   const auto found = std::ranges::find(values, name, &ValueSpec::name);
   return found == values.end() ? nullptr : &*found;
@@ -77,8 +75,8 @@ void TaskFolder::Blame(std::string_view file, const absl::Status& status) {
   // A passing fault fails the load, which is then tried again.
   const bool may_pass =
       absl::IsUnavailable(status) || (IsMemoryShortage(status.message()) && FitsTheBudget(file));
-  if (settings_.task || may_pass) return findings.Fail(kUnusable, status);
-  findings.Warning(kUnusable, status.message(), "The model takes only its graph's tensors");
+  if (settings_.task || may_pass) return findings.Fail(kUnusableTaskFile, status);
+  findings.Warning(kUnusableTaskFile, status.message(), "The model takes only its graph's tensors");
 }
 
 void TaskFolder::BlameSettings(const absl::Status& status) {

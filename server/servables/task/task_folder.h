@@ -14,6 +14,8 @@
 namespace onnxd {
 
 inline constexpr std::string_view kModelConfigFile = "config.json";
+// The code of the findings that Blame adds.
+inline constexpr std::string_view kUnusableTaskFile = "task-file-unusable";
 
 // A fault becomes a finding, and reading goes on, so that one report names every cause. Faults are
 // warnings, since the graph can still be served, unless onnxd.json asks for the task.

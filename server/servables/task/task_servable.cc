@@ -6,7 +6,6 @@
 
 #include "absl/base/thread_annotations.h"
 #include "absl/container/flat_hash_set.h"
-#include "absl/strings/str_format.h"
 #include "absl/synchronization/mutex.h"
 #include "server/servables/graph/request_queue.h"
 #include "server/servables/task/task_job.h"
@@ -148,12 +147,8 @@ class TaskServable final : public Servable,
 
   absl::Status Enqueue(const PendingPtr& pending) ABSL_LOCKS_EXCLUDED(mutex_) {
     const absl::MutexLock lock(mutex_);
-    const int64_t max_jobs = policy_.settings.max_queue_size;
-    if (std::ssize(to_examine_) + std::ssize(to_feed_) >= max_jobs) {
-      return absl::UnavailableError(absl::StrFormat(
-          "Exceeds maximum queue size: %d requests wait for this model already (--max-queue-size, "
-          "or max_queue_size in its config)",
-          max_jobs));
+    if (std::ssize(to_examine_) + std::ssize(to_feed_) >= policy_.settings.max_queue_size) {
+      return policy_.QueueFullError();
     }
     jobs_.insert(pending);
     Push(pending, to_examine_);
