@@ -15,6 +15,7 @@ from tritonclient.grpc import service_pb2
 
 from tests.e2e.rest_client import write_files
 from tests.e2e.serving_models import counter, scale
+from tests.support import tiny_generators
 from tests.support.engine import text_model
 from tests.support.server import method, request
 
@@ -56,6 +57,7 @@ def write_models(folder: Path) -> Path:
     for name, (kind, *_) in TYPES.items():
         graph = f"g ({kind}[N,M] x) => ({kind}[N,M] y) {{ y = Identity(x) }}"
         files[f"{name}/1/model.onnx"] = text_model(graph)
+    tiny_generators.llama_genai(folder / "llama" / "1", context=96)
     return write_files(folder, files)
 
 
@@ -101,8 +103,28 @@ def _http_inference() -> Iterator[bytes]:
     yield _http("POST /v2/models/counter/infer", {"inputs": [count]})
 
 
+def _http_generation() -> Iterator[bytes]:
+    parts = [{"type": "text", "text": "a caf\u00e9"}]
+    messages = [{"role": "system", "content": "s"}, {"role": "user", "content": parts}]
+    sampling = {"max_tokens": 4, "temperature": 0.5, "top_p": 0.9, "seed": 1, "stop": [" the"]}
+    chat = {"messages": messages, "logprobs": True, "response_format": {"type": "json_object"}}
+    for stream in (False, True):
+        options = sampling | {"stream": stream, "stream_options": {"include_usage": True}}
+        yield _http("POST /v1/chat/completions", {"model": "llama"} | chat | options)
+        for prompt in ("the cat", [[1, 2]]):
+            body = {"prompt": prompt, "logprobs": 2} | options
+            yield _http("POST /models/llama/v1/completions", body)
+        parameters = {"max_new_tokens": 4, "return_full_text": True}
+        hub = {"inputs": "a", "parameters": parameters, "stream": stream}
+        yield _http("POST /models/llama", hub)
+    triton = {"id": "7", "text_input": "a", "parameters": sampling, "sampling_parameters": "{}"}
+    yield _http("POST /v2/models/llama/generate", triton)
+    yield _http("POST /v2/models/llama/versions/1/generate_stream", triton)
+
+
 def http_requests() -> Iterator[bytes]:
     yield from _http_inference()
+    yield from _http_generation()
     for path in """/ /page/main.js /metrics /v2 /v2/health/ready /v2/models/stats /v2/logging
                    /v2/models/%73cale /v2/models/scale/config /v2/models/scale/versions/1/ready
                    /v2/models/scale/stats /onnxd/v1 /onnxd/v1/models/scale""".split():  # noqa: SIM905
@@ -150,6 +172,14 @@ def grpc_calls() -> Iterator[bytes]:
     n = {"name": "n", "datatype": "INT64", "contents": {"int64_contents": [3]}}
     yield _call("ModelInfer", classify)
     yield _call("ModelStreamInfer", classify, {"model_name": "counter", "inputs": [n]}, classify)
+    prompt = {"name": "text_input", "datatype": "BYTES", "contents": {"bytes_contents": [b"a"]}}
+    flag = {"name": "stream", "datatype": "BOOL", "contents": {"bool_contents": [True]}}
+    generate = {
+        "model_name": "llama",
+        "inputs": [{**each, "shape": [1]} for each in (prompt, flag)],
+        "parameters": {"max_tokens": {"int64_param": 4}},
+    }
+    yield _call("ModelStreamInfer", generate, classify, generate)
     for name in ("ServerLive", "ServerReady", "ServerMetadata", "RepositoryIndex", "ListModels"):
         yield _call(name, {})
     for name in ("ModelReady", "ModelMetadata", "ModelConfig", "ModelStatistics"):
