@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tests.models import generator_samples, zoo
+from tests.models import generator_samples, speech_samples, zoo
 
 CACHE = zoo.CACHE / "generators"
 SPEECH = CACHE / "speech.wav"
@@ -39,7 +39,8 @@ def answers(name: str) -> Any:
 
 
 def _answers_path(name: str) -> Path:
-    samples = hashlib.sha256(Path(generator_samples.__file__).read_bytes()).hexdigest()[:12]
+    module = speech_samples if MODELS[name][0] == WHISPER else generator_samples
+    samples = hashlib.sha256(Path(str(module.__file__)).read_bytes()).hexdigest()[:12]
     return CACHE / f"{name}.{samples}.json"
 
 
@@ -61,13 +62,18 @@ def export(names: list[str]) -> None:
 
 
 def ensure(names: list[str]) -> None:
-    from tests.models.builders import generators
+    from tests.models.builders import generators, speech
 
     export(names)
     for name in names:
-        if MODELS[name][0] != WHISPER and not _answers_path(name).exists():
-            found = generators.answers(MODELS[name][0], folder(name), int4=name.endswith("int4"))
-            _answers_path(name).write_text(json.dumps(found))
+        if _answers_path(name).exists():
+            continue
+        repository = MODELS[name][0]
+        if repository == WHISPER:
+            found = speech.answers(repository, SPEECH)
+        else:
+            found = generators.answers(repository, folder(name), int4=name.endswith("int4"))
+        _answers_path(name).write_text(json.dumps(found))
 
 
 if __name__ == "__main__":

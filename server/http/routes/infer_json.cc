@@ -164,7 +164,8 @@ absl::Status DecodeInferBody(std::string_view body, std::optional<int64_t> json_
     ASSIGN_OR_RETURN(std::string name, NameOf(input, "inputs", request.inputs.size()));
     absl::StatusOr<Tensor> tensor = ReadInput(input, binary);
     if (!tensor.ok()) return At(absl::StrCat("input ", Quoted(name)), tensor.status());
-    if (name == kImageInput) request.task.base64_files = input.Find("data") != nullptr;
+    if (name == kImageInput || name == kAudioInput)
+      request.task.base64_files = input.Find("data") != nullptr;
     request.inputs.push_back({std::move(name), *std::move(tensor)});
   }
   if (!binary.empty()) {

@@ -12,6 +12,7 @@ namespace onnxd {
 namespace {
 
 constexpr size_t kMaxPartHeaders = 16 << 10;
+constexpr std::string_view kHeadersEnd = "\r\n\r\n";
 
 // The value of `key` in a header such as `form-data; name="a"; filename="b"`.
 std::string_view HeaderParameter(std::string_view header, std::string_view key) {
@@ -27,6 +28,15 @@ std::string_view HeaderParameter(std::string_view header, std::string_view key) 
     header.remove_prefix(value.size());
   }
 }
+
+std::string_view DispositionParameter(std::string_view headers, std::string_view key) {
+  for (const std::string_view line : absl::StrSplit(headers, "\r\n")) {
+    if (absl::StartsWithIgnoreCase(line, "Content-Disposition:")) return HeaderParameter(line, key);
+  }
+  return {};
+}
+
+absl::Status NotClosed() { return Invalid("the multipart body ends before its closing boundary"); }
 
 }  // namespace
 
@@ -66,26 +76,49 @@ absl::Status MultipartReader::ReadHeaders(std::string_view& rest) {
     place_ = Place::kEnd;
     return absl::OkStatus();
   }
-  constexpr std::string_view kEnd = "\r\n\r\n";
-  const size_t end = rest.find(kEnd);
+  const size_t end = rest.find(kHeadersEnd);
   if (end == std::string_view::npos) {
     if (rest.size() <= kMaxPartHeaders) return absl::OkStatus();
     return Invalid("the headers of a multipart part are over %d bytes", kMaxPartHeaders);
   }
-  std::string_view path;
-  for (const std::string_view line : absl::StrSplit(rest.substr(0, end), "\r\n")) {
-    if (!absl::StartsWithIgnoreCase(line, "Content-Disposition:")) continue;
-    path = HeaderParameter(line, "filename");
-    if (path.empty()) path = HeaderParameter(line, "name");
-  }
-  rest.remove_prefix(end + kEnd.size());
+  std::string_view path = DispositionParameter(rest.substr(0, end), "filename");
+  if (path.empty()) path = DispositionParameter(rest.substr(0, end), "name");
+  rest.remove_prefix(end + kHeadersEnd.size());
   place_ = Place::kContent;
   return upload_.BeginFile(path);
 }
 
 absl::Status MultipartReader::Finish() const {
-  if (place_ == Place::kEnd) return absl::OkStatus();
-  return Invalid("the multipart body ends before its closing boundary");
+  return place_ == Place::kEnd ? absl::OkStatus() : NotClosed();
+}
+
+absl::StatusOr<std::vector<FormField>> SplitForm(std::string_view content_type,
+                                                 std::string_view body) {
+  constexpr size_t kMaxFields = 100;
+  // RFC 2046 allows 70.
+  constexpr size_t kMaxBoundary = 200;
+  const std::string boundary = MultipartReader::BoundaryOf(content_type);
+  if (boundary.empty() || boundary.size() > kMaxBoundary)
+    return Invalid("expected a body of the type multipart/form-data, with a boundary");
+  const std::string delimiter = absl::StrCat("\r\n--", boundary);
+  // Gives what comes before the next delimiter, and moves past both.
+  const auto take = [&]() -> absl::StatusOr<std::string_view> {
+    const std::string_view part = body.substr(0, body.find(delimiter));
+    if (part.size() == body.size()) return NotClosed();
+    body.remove_prefix(part.size() + delimiter.size());
+    return part;
+  };
+  if (!absl::ConsumePrefix(&body, delimiter.substr(2))) RETURN_IF_ERROR(take().status());
+  std::vector<FormField> fields;
+  while (!body.starts_with("--")) {
+    if (fields.size() == kMaxFields) return Invalid("the form has over %d fields", kMaxFields);
+    ASSIGN_OR_RETURN(const std::string_view part, take());
+    const size_t end = part.substr(0, kMaxPartHeaders).find(kHeadersEnd);
+    if (end == std::string_view::npos) return Invalid("the headers of a multipart part do not end");
+    fields.push_back(
+        {DispositionParameter(part.substr(0, end), "name"), part.substr(end + kHeadersEnd.size())});
+  }
+  return fields;
 }
 
 }  // namespace onnxd

@@ -3,8 +3,9 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "server/store/upload.h"
 
 namespace onnxd {
@@ -34,5 +35,14 @@ class MultipartReader {
   // Starts with a CRLF, so that the first delimiter parses like the others.
   std::string pending_ = "\r\n";
 };
+
+struct FormField {
+  std::string_view name;
+  std::string_view content;
+};
+
+// The parts of a multipart/form-data body that is in memory, which they point into.
+absl::StatusOr<std::vector<FormField>> SplitForm(std::string_view content_type,
+                                                 std::string_view body);
 
 }  // namespace onnxd

@@ -130,6 +130,7 @@ constexpr TaskRoute kTaskRoutes[] = {
     {"POST", "/v1/embeddings", rest::OpenAiEmbeddings, ErrorForm::kOpenAi},
     {"POST", "/v1/chat/completions", rest::OpenAiChat, ErrorForm::kOpenAi},
     {"POST", "/v1/completions", rest::OpenAiCompletions, ErrorForm::kOpenAi},
+    {"POST", "/v1/audio/transcriptions", rest::OpenAiTranscription, ErrorForm::kOpenAi},
     {"POST", "/v1/rerank", rest::CohereRerank, ErrorForm::kPlain},
     {"POST", "/v2/rerank", rest::CohereRerank, ErrorForm::kPlain},
     {"POST", "/embed", rest::TeiEmbed, ErrorForm::kTei},

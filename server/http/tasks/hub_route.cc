@@ -89,6 +89,7 @@ void HubInference(Call& call, const Respond& respond) {
                          InferRequest& request) -> absl::StatusOr<TaskReply> {
     if (task_call.task.kind == kGeneration && task_call.file.empty())
       return DecodeHubGeneration(task_call, request);
+    if (task_call.task.kind == kTranscription) return DecodeHubTranscription(task_call, request);
     return Decode(task_call, request);
   };
   ServeTask(call, respond, kAnyTask, decode, /*takes_files=*/true);

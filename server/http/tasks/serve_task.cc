@@ -78,6 +78,18 @@ void Submit(Call& call, const Respond& respond, const ModelVersionPtr& model,
   SubmitRequest(model, std::move(request), std::move(done));
 }
 
+void AwaitAndSubmit(Call& call, const Respond& respond, const TaskNeed& need, TaskDecoder decode,
+                    const std::shared_ptr<const ParsedBody>& parsed) {
+  call.api.AwaitModel(
+      parsed->model, call.version,
+      [&call, respond, need, decode = std::move(decode), parsed](const absl::Status& waited) {
+        const absl::StatusOr<ModelVersionPtr> model =
+            waited.ok() ? call.api.FindForTask(parsed->model, need, call.version) : waited;
+        if (!model.ok()) return respond(ErrorResponse(model.status()));
+        Submit(call, respond, *model, parsed, decode);
+      });
+}
+
 }  // namespace
 
 std::string_view WithoutOrganization(std::string_view name) {
@@ -90,14 +102,15 @@ void ServeTask(Call& call, const Respond& respond, const TaskNeed& need, TaskDec
   if (const absl::Status status = Parse(call, takes_files, *parsed); !status.ok()) {
     return respond(ErrorResponse(status));
   }
-  call.api.AwaitModel(
-      parsed->model, call.version,
-      [&call, respond, need, decode = std::move(decode), parsed](const absl::Status& waited) {
-        const absl::StatusOr<ModelVersionPtr> model =
-            waited.ok() ? call.api.FindForTask(parsed->model, need, call.version) : waited;
-        if (!model.ok()) return respond(ErrorResponse(model.status()));
-        Submit(call, respond, *model, parsed, decode);
-      });
+  AwaitAndSubmit(call, respond, need, std::move(decode), parsed);
+}
+
+void ServeFile(Call& call, const Respond& respond, const TaskNeed& need, TaskDecoder decode,
+               std::string_view model, std::string_view file) {
+  const auto parsed = std::make_shared<ParsedBody>();
+  parsed->model = call.name.empty() ? model : call.name;
+  parsed->file = file;
+  AwaitAndSubmit(call, respond, need, std::move(decode), parsed);
 }
 
 }  // namespace onnxd::rest

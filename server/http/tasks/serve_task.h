@@ -34,6 +34,9 @@ using TaskDecoder =
 // With `takes_files`, a body that is no JSON object is a file.
 void ServeTask(Call& call, const Respond& respond, const TaskNeed& need, TaskDecoder decode,
                bool takes_files = false);
+// For a route that has found the model's name and a file in the body by itself.
+void ServeFile(Call& call, const Respond& respond, const TaskNeed& need, TaskDecoder decode,
+               std::string_view model, std::string_view file);
 
 // Clients name a model as its hub does: "sentence-transformers/all-MiniLM-L6-v2".
 std::string_view WithoutOrganization(std::string_view name);

@@ -21,6 +21,10 @@ void TritonGenerate(Call& call, const Respond& respond);
 void TritonGenerateStream(Call& call, const Respond& respond);
 absl::StatusOr<TaskReply> DecodeHubGeneration(const TaskCall& call, InferRequest& request);
 
+// transcription_routes.cc. The last is HubInference's, for a model that transcribes.
+void OpenAiTranscription(Call& call, const Respond& respond);
+absl::StatusOr<ReplyWriter> DecodeHubTranscription(const TaskCall& call, InferRequest& request);
+
 // rerank_routes.cc.
 void CohereRerank(Call& call, const Respond& respond);
 void TeiRerank(Call& call, const Respond& respond);

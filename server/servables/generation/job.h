@@ -18,7 +18,8 @@ struct Pass {
   Tensor source;
   // Whether to keep the last pass's encoded source instead, and only empty its cache.
   bool same_source = false;
-  // The decoder's first tokens. Not empty.
+  // The decoder's first tokens. With none, the job has only done a share of some long preparation,
+  // and is asked for its pass again.
   std::vector<int32_t> prompt;
   // The most tokens that the cache may come to hold.
   int64_t max_length = 0;

@@ -8,11 +8,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "engine/base/status.h"
-#include "engine/base/text.h"
 #include "server/common/json_writer.h"
 #include "server/processors/sampling/sampler.h"
 #include "server/processors/sampling/text_stream.h"
 #include "server/processors/text/base/unicode.h"
+#include "server/servables/generation/job_outputs.h"
 #include "server/servables/generation/language_model.h"
 #include "server/servables/generation/text_prompt.h"
 #include "server/servables/generation_parameters.h"
@@ -160,13 +160,10 @@ class TextJob final : public Job {
     for (const std::string_view name : names) {
       if (name == kFinishReasonOutput && !is_last) continue;
       if (name == kLogprobsOutput && !options_.logprobs) continue;
-      ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(DType::kString, Shape{1}));
-      *tensor.mutable_data<std::string>() = name == kGeneratedTextOutput ? text
-                                            : name == kLogprobsOutput
-                                                ? absl::StrCat("[", entries, "]")
-                                                : std::string(finish_reason_);
-      RETURN_IF_ERROR(tensor.ReserveCharacters());
-      outputs.push_back({std::string(name), std::move(tensor)});
+      std::string value = name == kGeneratedTextOutput ? text
+                          : name == kLogprobsOutput    ? absl::StrCat("[", entries, "]")
+                                                       : std::string(finish_reason_);
+      ASSIGN_OR_RETURN(outputs.emplace_back(), StringOutput(name, std::move(value)));
     }
     return outputs;
   }
@@ -191,24 +188,6 @@ class TextJob final : public Job {
   TokenUsage usage_;
   Reservation memory_;
 };
-
-absl::Status CheckOutputs(std::span<const RequestedOutput> outputs) {
-  for (const RequestedOutput& output : outputs) {
-    if (std::ranges::count(kOutputs, output.name) == 0) {
-      return Invalid(R"(the task generation has no output %s; it has "%s", "%s" and "%s")",
-                     Quoted(output.name), kOutputs[0], kOutputs[1], kOutputs[2]);
-    }
-    if (std::ranges::count(outputs, output.name, &RequestedOutput::name) > 1) {
-      return Invalid("output %s is asked for twice", Quoted(output.name));
-    }
-    if (output.classification > 0) return Invalid("output %s has no classes", Quoted(output.name));
-  }
-  return absl::OkStatus();
-}
-
-TensorConfig OneElement(std::string_view name, bool optional, DType dtype = DType::kString) {
-  return {.name = std::string(name), .dtype = dtype, .dims = {1}, .optional = optional};
-}
 
 class TextJobs final : public JobFactory {
  public:
@@ -239,7 +218,7 @@ class TextJobs final : public JobFactory {
     RETURN_IF_ERROR(request.task.malformed);
     ASSIGN_OR_RETURN(const TextPrompt prompt, FindPrompt(request, info_.limits));
     if (prompt.form == TextPrompt::Form::kMessages) RETURN_IF_ERROR(model_.chat().status());
-    RETURN_IF_ERROR(CheckOutputs(request.outputs));
+    RETURN_IF_ERROR(CheckOutputs(info_, request.outputs));
     return std::make_unique<TextJob>(model_, info_, request, prompt);
   }
 
