@@ -11,6 +11,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.e2e.rest_client import call, onnxd
 from tests.support import audio, tiny_generators
+from tests.support.server import request
 from tests.support.speech import SpeechOracle, clip, form
 
 SHORT, LONG = clip(3), clip(70, seed=1)
@@ -200,9 +201,9 @@ def test_the_limit_on_length_and_the_choice_of_the_only_model(start, folders, wa
 
 
 def test_grpc_takes_the_file_itself(served, wanted):
-    outputs = served.infer("whisper", audio_input(SHORT.file))
+    outputs = served.infer("pair", audio_input(SHORT.file))
     assert {name: value.tolist() for name, value in outputs.items()} == {
-        "text_output": [wanted().text.encode()],
+        "text_output": [wanted("pair").text.encode()],
         "finish_reason": [b"stop"],
     }
     parameters = {"language": "de", "return_timestamps": True}
@@ -210,6 +211,21 @@ def test_grpc_takes_the_file_itself(served, wanted):
         "transcript"
     ]
     assert json.loads(transcript)["segments"] == wanted(language="de", timestamps=True).segments
+
+
+def test_a_stream_gives_the_text_window_by_window(served, wanted):
+    message = request(
+        "ModelStreamInfer",
+        model_name="pair",
+        parameters={"stream": {"bool_param": True}},
+        inputs=[{"name": "audio", "datatype": "BYTES", "shape": [1]}],
+        # Each element of BYTES follows its length.
+        raw_input_contents=[len(LONG.file).to_bytes(4, "little") + LONG.file],
+    )
+    replies = served.rpc("ModelStreamInfer")(iter([message]))
+    pieces = [reply.infer_response.raw_output_contents[0][4:].decode() for reply in replies]
+    expected = wanted("pair", long=True)
+    assert (len(pieces), "".join(pieces)) == (len(expected.windows), expected.text)
 
 
 def test_a_transcript_that_fills_the_context_says_so(served):

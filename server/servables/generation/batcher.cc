@@ -124,14 +124,18 @@ Sequence* Batcher::NextToPrepare(Clock::time_point now) const {
   if (!preparing_.sequences.empty()) return nullptr;
   // Nobody gets a cache before an earlier sequence that waits for one.
   bool may_encode = true;
+  Sequence* yielding = nullptr;
   for (const auto& [rank, sequence] : running_) {
     if (IsTaken(sequence.get())) continue;
-    if (sequence->stage() == Stage::kNeedsPass) return sequence.get();
+    if (sequence->stage() == Stage::kNeedsPass) {
+      if (sequence->yields_until() <= now) return sequence.get();
+      if (yielding == nullptr) yielding = sequence.get();
+    }
     if (sequence->stage() != Stage::kNeedsEncoding) continue;
     may_encode = may_encode && sequence->retry_time() <= now;
     if (may_encode) return sequence.get();
   }
-  return nullptr;
+  return yielding;
 }
 
 std::vector<Sequence*> Batcher::NextToDecode(Clock::time_point now) const {

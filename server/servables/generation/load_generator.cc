@@ -10,6 +10,7 @@
 #include "engine/base/text.h"
 #include "engine/deferred_model.h"
 #include "server/servables/generation/generator_folder.h"
+#include "server/servables/generation/speech_job.h"
 #include "server/servables/generation/text_job.h"
 #include "server/servables/task/load_task.h"
 #include "server/servables/task/sentence_modules.h"
@@ -192,11 +193,7 @@ std::optional<Generator> LoadGenerator(GeneratorGraphs graphs, const TaskFiles& 
         .max_tokens = contexts.empty() ? kDefaultMaxTokens : std::ranges::min(contexts)};
     const bool hears = info.source == DecoderInfo::Source::kAudioFeatures;
     kind = hears ? TaskKind::kTranscription : TaskKind::kGeneration;
-    if (hears) {
-      folder.BlameGraph(Unsupported("onnxd does not transcribe speech"));
-    } else {
-      generator.jobs = MakeTextJobs(parts);
-    }
+    generator.jobs = hears ? MakeSpeechJobs(parts) : MakeTextJobs(parts);
     if (settings.task.value_or(kind) != kind) {
       folder.BlameSettings(Invalid("\"task\" is %s, but the graphs are for %s",
                                    TaskName(*settings.task), TaskName(kind)));

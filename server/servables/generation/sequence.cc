@@ -21,6 +21,8 @@ constexpr int64_t kCacheBytesPerFreeByte = 4;
 constexpr std::chrono::milliseconds kRetryTime{100};
 constexpr std::chrono::seconds kPreemptedRetryTime{2};
 constexpr std::chrono::seconds kMaxCongestedTime{60};
+// While others have something to prepare, a long preparation gets at most 1/4 of the time for it.
+constexpr int kYieldFactor = 4;
 
 // Of the running sequences of all models, as the budget is the process's.
 std::atomic<int64_t> process_cache_bytes = 0;
@@ -38,7 +40,8 @@ Sequence::Sequence(SequenceContext& context, const JobFactory& jobs, InferReques
 void Sequence::BeginPass(const RunControl& control) { Fail(TryBeginPass(control)); }
 
 absl::Status Sequence::TryBeginPass(const RunControl& control) {
-  if (!start_) start_ = Clock::now();
+  const Clock::time_point began = Clock::now();
+  if (!start_) start_ = began;
   ASSIGN_OR_RETURN(std::optional<Pass> pass, job_->NextPass(control));
   if (!pass) {
     ASSIGN_OR_RETURN(result_, job_->Finish());
@@ -53,9 +56,12 @@ absl::Status Sequence::TryBeginPass(const RunControl& control) {
     stage_ = Stage::kDone;
     return absl::OkStatus();
   }
+  if (pass->prompt.empty()) {
+    yields_until_ = began + kYieldFactor * (Clock::now() - began);
+    return absl::OkStatus();
+  }
   tokens_ = std::move(pass->prompt);
   max_length_ = pass->max_length;
-  if (tokens_.empty()) return Invalid("the prompt has no tokens");
   const DecoderInfo& info = context_.decoder.info();
   if (const int64_t bytes = std::ssize(tokens_) * info.cache_bytes_per_token;
       bytes > MemoryBudget()) {

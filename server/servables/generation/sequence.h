@@ -51,6 +51,8 @@ class Sequence {
 
   // Asks the job for its next pass, or for its result.
   void BeginPass(const RunControl& control);
+  // After a share of a long preparation, others' go first until then.
+  Clock::time_point yields_until() const { return yields_until_; }
   // Gives the sequence a cache with room for its tokens: `prefix` if that is not null, or else a
   // new one, for which the encoder runs. After an error it has none.
   absl::Status Attach(std::unique_ptr<SequenceCache> prefix, const RunOptions& options);
@@ -119,6 +121,7 @@ class Sequence {
   std::optional<Clock::time_point> start_;
   std::optional<Clock::time_point> last_token_;
   std::optional<Clock::time_point> congested_since_;
+  Clock::time_point yields_until_ = Clock::time_point::min();
   Clock::time_point retry_time_ = Clock::time_point::min();
   // Set while it lacks memory although no other sequence holds any.
   std::unique_ptr<MemoryWait> memory_wait_;
