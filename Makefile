@@ -94,7 +94,7 @@ build/%/build.ninja: | sanitizer-deps
 MINUTES ?= 20
 soak: build test-deps  ## Kill a server 200 times, watch its memory, and load it for MINUTES=20
 	SOAK_MINUTES=$(MINUTES) $(PYTHON) -m pytest -m slow -v -s tests/e2e/test_durability.py \
-	  tests/e2e/test_soak.py $(ARGS)
+	  tests/e2e/test_soak.py tests/e2e/test_on_demand.py $(ARGS)
 
 .PHONY: test-faults
 test-faults: build test-deps  ## Fail each file-system call of the store in turn

@@ -10,6 +10,7 @@
 
 #include "absl/container/inlined_vector.h"
 #include "absl/synchronization/mutex.h"
+#include "engine/base/evictor.h"
 #include "engine/base/poison.h"
 #include "engine/base/reservation_watch.h"
 #include "engine/base/resources.h"
@@ -53,6 +54,18 @@ class MemoryTracker {
       }
     }
     return Take(bytes);
+  }
+
+  void SetEvictor(std::weak_ptr<Evictor> evictor) {
+    const absl::MutexLock lock(evictor_mutex_);
+    evictor_ = std::move(evictor);
+    has_evictor_ = true;
+  }
+
+  std::shared_ptr<Evictor> evictor() {
+    if (!has_evictor_) return nullptr;
+    const absl::MutexLock lock(evictor_mutex_);
+    return evictor_.lock();
   }
 
   void Watch(int64_t (*check)()) {
@@ -110,6 +123,9 @@ class MemoryTracker {
   alignas(kAlignment) absl::Mutex mutex_;
   // By Reclaimable::Cost.
   std::array<Owners, 2> owners_ ABSL_GUARDED_BY(mutex_);
+  std::atomic<bool> has_evictor_ = false;
+  absl::Mutex evictor_mutex_;
+  std::weak_ptr<Evictor> evictor_ ABSL_GUARDED_BY(evictor_mutex_);
   absl::Mutex check_mutex_;
   int64_t (*check_)() ABSL_GUARDED_BY(check_mutex_) = nullptr;
 };
@@ -203,6 +219,17 @@ struct SharedBlock {
   Block block;
 };
 
+// Frees spare blocks, then reclaimable memory, and then idle models, until `bytes` can be taken.
+bool MakeRoomAndTake(int64_t bytes) {
+  MemoryTracker& tracker = Tracker();
+  const std::shared_ptr<Evictor> evictor = tracker.evictor();
+  do {
+    if (active_free_list != nullptr) *active_free_list = {};
+    if (tracker.ReclaimAndTake(bytes)) return true;
+  } while (evictor != nullptr && evictor->EvictOne());
+  return false;
+}
+
 }  // namespace
 
 SpareBlocks::SpareBlocks() : free_list_(std::make_unique<FreeList>()) {}
@@ -222,14 +249,18 @@ void SetMemoryBudget(int64_t bytes) { Tracker().budget = bytes; }
 int64_t MemoryBudget() { return Tracker().budget; }
 int64_t MemoryInUse() { return Tracker().in_use; }
 void WatchReservations(int64_t (*check)()) { Tracker().Watch(check); }
+void SetEvictor(std::weak_ptr<Evictor> evictor) { Tracker().SetEvictor(std::move(evictor)); }
+
+int64_t ObtainableMemory() {
+  const std::shared_ptr<Evictor> evictor = Tracker().evictor();
+  return MemoryBudget() - MemoryInUse() + (evictor != nullptr ? evictor->EvictableBytes() : 0);
+}
 
 absl::StatusOr<Reservation> Reservation::Make(int64_t bytes) {
   MemoryTracker& tracker = Tracker();
   bool taken = bytes == 0;
   if (bytes > 0 && bytes <= tracker.budget) {
-    taken = tracker.Take(bytes);
-    if (!taken && active_free_list != nullptr) *active_free_list = {};
-    taken = taken || tracker.ReclaimAndTake(bytes);
+    taken = tracker.Take(bytes) || MakeRoomAndTake(bytes);
   }
   // The server tells these two apart by their words: it waits for memory only after the second.
   if (!taken && (bytes < 0 || bytes > tracker.budget)) {

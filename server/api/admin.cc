@@ -21,6 +21,16 @@ UploadOutcome OutcomeOf(const absl::StatusOr<UploadResult>& result) {
   return result->unchanged ? UploadOutcome::kUnchanged : UploadOutcome::kStored;
 }
 
+absl::StatusOr<TrialPlan> PlanTrial(int canary_percent, bool shadow) {
+  if (canary_percent == 0 && shadow) return TrialPlan{.kind = TrialPlan::Kind::kShadow};
+  if (canary_percent == 0) return TrialPlan{};
+  if (shadow) return Invalid("a version can be a canary or a shadow, but not both");
+  if (canary_percent < 1 || canary_percent > 99) {
+    return Invalid("a canary's share is %d percent; expected 1 to 99", canary_percent);
+  }
+  return TrialPlan{.kind = TrialPlan::Kind::kCanary, .percent = canary_percent};
+}
+
 }  // namespace
 
 absl::Status Admin::Call(const Caller& caller, const AdminVerb& verb, const Message& request,
@@ -33,9 +43,13 @@ absl::Status Admin::Call(const Caller& caller, const AdminVerb& verb, const Mess
 
 absl::StatusOr<std::unique_ptr<Upload>> Admin::BeginUpload(const Caller& caller,
                                                            const AdminVerb& verb,
-                                                           std::string_view name, int, bool) {
+                                                           std::string_view name,
+                                                           int canary_percent, bool shadow) {
   const bool is_check = verb.kind == AdminVerb::Kind::kCheck;
-  auto upload = is_check ? registry_.BeginTemporaryUpload() : registry_.BeginUpload(name);
+  const absl::StatusOr<TrialPlan> trial = PlanTrial(canary_percent, shadow);
+  auto upload = is_check     ? registry_.BeginTemporaryUpload()
+                : trial.ok() ? registry_.BeginUpload(name, *trial)
+                             : trial.status();
   const AuditRecord audit{.action = std::string(verb.audit_name),
                           .model = std::string(is_check ? "" : name)};
   // An upload that never reaches Commit is logged too.
@@ -60,6 +74,11 @@ absl::StatusOr<v1::UploadModelResponse> Admin::Commit(const Caller& caller, cons
     audit.details = absl::StrFormat("verdict=%s version=%d bytes=%d sha256=%s",
                                     VerdictName(result->report.verdict()), result->version, bytes,
                                     result->sha256);
+    if (result->trial) {
+      absl::StrAppend(&audit.details, result->trial.percent > 0
+                                          ? absl::StrCat(" canary=", result->trial.percent)
+                                          : " shadow=true");
+    }
   }
   WriteAuditLog(caller, audit, result.status());
   if (verb.kind == AdminVerb::Kind::kUpload) {
@@ -75,6 +94,10 @@ absl::StatusOr<v1::UploadModelResponse> Admin::Commit(const Caller& caller, cons
   response.set_version(result->version);
   response.set_unchanged(result->unchanged);
   response.set_sha256(result->sha256);
+  if (result->trial) {
+    response.mutable_trial()->set_kind(result->trial.percent > 0 ? "canary" : "shadow");
+    response.mutable_trial()->set_percent(result->trial.percent);
+  }
   response.set_error(ErrorSummary(result->report.findings));
   return response;
 }

@@ -6,7 +6,9 @@
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/api/report_proto.h"
+#include "server/api/trial_report.h"
 #include "server/api/wire_tensor.h"
+#include "server/lifecycle/trial.h"
 
 namespace onnxd {
 namespace {
@@ -38,6 +40,7 @@ absl::Status ListModels(Registry& registry, const v1::ListModelsRequest& request
     out.set_bytes(entry.bytes);
     out.set_modified(entry.modified);
     *out.mutable_findings() = ToProto(entry.findings);
+    if (entry.trial != nullptr) *out.mutable_trial() = ToProto(entry.trial->Totals());
   }
   if (request.name().empty() || !response.models().empty()) return absl::OkStatus();
   return absl::NotFoundError("there is no model " + Quoted(request.name()));
@@ -65,6 +68,17 @@ absl::Status RollbackModel(Registry& registry, const v1::RollbackModelRequest& r
   response.set_name(request.name());
   response.set_version(active);
   response.set_pinned(!request.unpin());
+  return absl::OkStatus();
+}
+
+absl::Status PromoteModel(Registry& registry, const v1::PromoteModelRequest& request,
+                          v1::PromoteModelResponse& response, AuditRecord& audit) {
+  // Clients send no name to learn whether the server knows of trials.
+  if (request.name().empty()) audit.action.clear();
+  ASSIGN_OR_RETURN(const int64_t active, registry.Promote(request.name()));
+  audit.details = ActiveVersionDetails(registry, request.name());
+  response.set_name(request.name());
+  response.set_version(active);
   return absl::OkStatus();
 }
 
@@ -102,6 +116,10 @@ std::vector<AdminVerb> MakeVerbs() {
        .audit_name = "rollback",
        .handler = Untyped(RollbackModel),
        .exclusive_fields = {"version", "unpin"}},
+      {.rpc = "PromoteModel",
+       .routes = {{"POST", "/onnxd/v1/models/{name}/promote"}},
+       .audit_name = "promote",
+       .handler = Untyped(PromoteModel)},
   };
 }
 

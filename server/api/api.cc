@@ -13,9 +13,12 @@
 #include "server/api/admin.h"
 #include "server/api/background.h"
 #include "server/api/descriptions.h"
+#include "server/api/model_broker.h"
 #include "server/api/transfer_gate.h"
 #include "server/api/version.h"
 #include "server/api/worker_pool.h"
+#include "server/lifecycle/trial.h"
+#include "server/lifecycle/version_slot.h"
 #include "server/metrics/exposition.h"
 #include "server/scheduler/scheduler.h"
 
@@ -43,7 +46,7 @@ int64_t ProgramBytes() {
   return std::clamp<int64_t>(MemoryBudget() - kHalfGiB, 0, kHalfGiB) / 8;
 }
 
-class ServingApi final : public Api {
+class ServingApi final : public Api, private ModelFinder {
  public:
   explicit ServingApi(ApiOptions options)
       : options_(std::move(options)),
@@ -56,7 +59,10 @@ class ServingApi final : public Api {
 
   absl::Status Open() {
     ASSIGN_OR_RETURN(program_memory_, Reservation::Make(ProgramBytes()));
-    ASSIGN_OR_RETURN(registry_, Registry::Open(options_.registry, scheduler_));
+    RegistryOptions registry = options_.registry;
+    registry.finder = this;
+    ASSIGN_OR_RETURN(registry_, Registry::Open(std::move(registry), scheduler_));
+    broker_.emplace(*registry_, OnDemand(), options_.scheduler.max_queue_size);
     admin_.emplace(*registry_);
     return absl::OkStatus();
   }
@@ -76,6 +82,7 @@ class ServingApi final : public Api {
     const auto now = std::chrono::steady_clock::now();
     transfers_.Tick(now);
     background_.Tick(now);
+    broker_->Tick();
   }
 
   TransferGate& transfers() override { return transfers_; }
@@ -105,7 +112,13 @@ class ServingApi final : public Api {
                           .runs_in_progress = scheduler_.RunsInProgress(),
                           .busy_seconds = scheduler_.BusySeconds()};
     for (const ModelVersionPtr& model : registry_->Loaded()) {
-      server.models.push_back({model->name, model->version, model->stats->Totals()});
+      if (!IsDescribed(*model)) continue;
+      server.models.push_back(
+          {model->name, model->version, model->stats->Totals(), IsResident(*model)});
+      const std::shared_ptr<const Trial> trial = model->trial->Get();
+      if (trial && trial->plan().version == model->version) {
+        server.models.back().trial = trial->Totals();
+      }
     }
     {
       const absl::MutexLock lock(counts_mutex_);
@@ -118,7 +131,7 @@ class ServingApi final : public Api {
   void Infer(InferRequest request, InferCallback done, std::shared_ptr<PieceSink> pieces) override {
     absl::StatusOr<ModelVersionPtr> model = Find(request.model_name, request.model_version);
     if (!MayAppear(model.status())) {
-      Route(std::move(model), std::move(request), std::move(done), std::move(pieces));
+      Route(model, std::move(request), std::move(done), std::move(pieces));
       return;
     }
     std::string name = request.model_name;
@@ -137,19 +150,50 @@ class ServingApi final : public Api {
     LoadIfChanged(name, std::move(then), kMaxWait);
   }
 
-  void AwaitDescription(const std::string& name, std::string_view version, const RunControl&,
+  void AwaitDescription(const std::string& name, std::string_view version,
+                        const RunControl& control,
                         std::function<void(const absl::Status&)> then) override {
-    AwaitModel(name, version, std::move(then));
+    if (!OnDemand()) return AwaitModel(name, version, std::move(then));
+    if (name.empty()) {
+      constexpr TaskNeed kAnyTask{[](TaskKind) { return true; }};
+      return DescribeChoices(*this, options_.default_model, kAnyTask, control, std::move(then));
+    }
+    AwaitModel(name, version,
+               [=, this, version = std::string(version),
+                then = std::move(then)](const absl::Status& status) {
+                 const ModelVersionPtr found = Find(name, version).value_or(nullptr);
+                 if (!status.ok() || found == nullptr || IsDescribed(*found)) return then(status);
+                 const auto loaded = [then](const absl::StatusOr<ModelVersionPtr>& model) {
+                   // The caller's own lookup says why a model is missing.
+                   then(absl::IsNotFound(model.status()) ? absl::OkStatus() : model.status());
+                 };
+                 broker_->Acquire({name, version.empty() ? 0 : found->version}, control, loaded,
+                                  /*may_be_canary=*/false);
+               });
   }
 
-  void Acquire(const std::string& name, std::string_view version, const RunControl&,
+  void Acquire(const std::string& name, std::string_view version, const RunControl& control,
                ModelCallback then) override {
-    then(Find(name, version));
+    AcquireFound(Find(name, version), version, control, std::move(then));
   }
 
   void AcquireForTask(const std::string& name, const TaskNeed& need, std::string_view version,
-                      const RunControl&, ModelCallback then) override {
-    then(FindForTask(name, need, version));
+                      const RunControl& control, ModelCallback then) override {
+    auto choose = [=, this, version = std::string(version),
+                   then = std::move(then)](const absl::Status& status) {
+      if (!status.ok()) return AcquireFound(status, version, control, then);
+      const absl::StatusOr<ModelVersionPtr> found = FindForTask(name, need, version);
+      if (!found.ok() || ModelBroker::IsDirect(**found)) return then(found);
+      // A canary, or a version that has changed meanwhile, may have another task.
+      AcquireFound(found, version, control, [need, then](absl::StatusOr<ModelVersionPtr> model) {
+        const absl::Status fits = model.ok() ? CheckFits(**model, need) : absl::OkStatus();
+        fits.ok() ? then(std::move(model)) : then(fits);
+      });
+    };
+    if (name.empty() && OnDemand()) {
+      return DescribeChoices(*this, options_.default_model, need, control, std::move(choose));
+    }
+    AwaitDescription(name, version, control, std::move(choose));
   }
 
   absl::StatusOr<ModelVersionPtr> Find(std::string_view name, std::string_view version) override {
@@ -195,7 +239,7 @@ class ServingApi final : public Api {
 
   absl::Status ModelMetadata(std::string_view name, std::string_view version,
                              inference::ModelMetadataResponse& out) override {
-    ASSIGN_OR_RETURN(const ModelVersionPtr model, Find(name, version));
+    ASSIGN_OR_RETURN(const ModelVersionPtr model, FindDescribed(name, version));
     DescribeTensors(*model, out);
     for (const ModelVersionPtr& loaded :
          version.empty() ? registry_->Loaded(name) : std::vector{model}) {
@@ -206,7 +250,7 @@ class ServingApi final : public Api {
 
   absl::Status ModelConfig(std::string_view name, std::string_view version,
                            inference::ModelConfig& out) override {
-    ASSIGN_OR_RETURN(const ModelVersionPtr model, Find(name, version));
+    ASSIGN_OR_RETURN(const ModelVersionPtr model, FindDescribed(name, version));
     DescribeConfig(*model, out);
     return absl::OkStatus();
   }
@@ -242,6 +286,31 @@ class ServingApi final : public Api {
   }
 
  private:
+  bool OnDemand() const { return options_.registry.control_mode == ControlMode::kOnDemand; }
+
+  void Find(std::vector<WantedModel> wanted, const RunControl& control, Callback done) override {
+    broker_->Find(std::move(wanted), control, std::move(done));
+  }
+
+  absl::StatusOr<ModelVersionPtr> FindDescribed(std::string_view name, std::string_view version) {
+    ASSIGN_OR_RETURN(ModelVersionPtr model, Find(name, version));
+    if (IsDescribed(*model)) return model;
+    return absl::UnavailableError(absl::StrCat("model ", Quoted(name), " has just changed"));
+  }
+
+  // Acquire, for what Find gave for `version`.
+  void AcquireFound(const absl::StatusOr<ModelVersionPtr>& found, std::string_view version,
+                    const RunControl& control, ModelCallback then) {
+    if (found.ok() && ModelBroker::IsDirect(**found)) return then(found);
+    auto counted = [this, then = std::move(then)](absl::StatusOr<ModelVersionPtr> model) {
+      if (!model.ok()) CountUnrouted(model.status());
+      then(std::move(model));
+    };
+    if (!found.ok()) return counted(found);
+    broker_->Acquire({(*found)->name, version.empty() ? 0 : (*found)->version}, control,
+                     std::move(counted));
+  }
+
   // Whether the store may have the model or version that a lookup missed, as it does just after an
   // upload to another replica.
   bool MayAppear(const absl::Status& lookup) const {
@@ -266,14 +335,32 @@ class ServingApi final : public Api {
     ++counts_.unrouted[static_cast<int>(onnxd::OutcomeOf(status))];
   }
 
-  void Route(absl::StatusOr<ModelVersionPtr> found, InferRequest request, InferCallback done,
+  void Route(const absl::StatusOr<ModelVersionPtr>& found, InferRequest request, InferCallback done,
              std::shared_ptr<PieceSink> pieces) {
-    if (!found.ok()) {
-      CountUnrouted(found.status());
-      done(found.status());
-      return;
+    // A malformed request only has to be counted, which needs no load.
+    if (found.ok() && (ModelBroker::IsDirect(**found) || !request.malformed.ok())) {
+      return SubmitRequest(*found, std::move(request), std::move(done), std::move(pieces));
     }
-    SubmitRequest(*found, std::move(request), std::move(done), std::move(pieces));
+    // The wait for a load is time in a queue.
+    RunControl wait = request.control;
+    if (request.timeout.count() > 0) {
+      const auto timeout =
+          std::min<std::chrono::microseconds>(request.timeout, std::chrono::days(1));
+      wait.deadline = std::min(wait.deadline, Clock::now() + timeout);
+    }
+    const std::string version = request.model_version;
+    AcquireFound(
+        found, version, wait,
+        [this, request = std::move(request), done = std::move(done),
+         pieces = std::move(pieces)](const absl::StatusOr<ModelVersionPtr>& model) mutable {
+          if (model.ok())
+            return broker_->Submit(*model, std::move(request), std::move(done), std::move(pieces));
+          const bool timed_out =
+              absl::IsDeadlineExceeded(model.status()) && !request.control.Interrupted();
+          done(timed_out
+                   ? absl::UnavailableError("Request timeout expired while the model was loading")
+                   : model.status());
+        });
   }
 
   const ApiOptions options_;
@@ -287,6 +374,7 @@ class ServingApi final : public Api {
   // Order matters: each member uses those declared before it.
   Scheduler scheduler_;
   std::unique_ptr<Registry> registry_;
+  std::optional<ModelBroker> broker_;
   std::optional<Admin> admin_;
   Background background_;
   WorkerPool store_readers_{4};

@@ -3,6 +3,8 @@
 #include <spdlog/spdlog.h>
 
 #include "engine/base/text.h"
+#include "server/api/retry_request.h"
+#include "server/lifecycle/shadows.h"
 #include "server/servables/generation_parameters.h"
 
 namespace onnxd {
@@ -11,8 +13,13 @@ namespace {
 // Holds the version until the reply has been handed on, so that a swap fails no request.
 class CountingSink final : public ReplySink {
  public:
-  CountingSink(ModelVersionPtr model, InferCallback done, std::shared_ptr<PieceSink> pieces)
-      : model_(std::move(model)), done_(std::move(done)), pieces_(std::move(pieces)) {}
+  CountingSink(ModelVersionPtr model, InferCallback done, std::shared_ptr<PieceSink> pieces,
+               Retry retry, std::unique_ptr<ShadowCopy> shadow)
+      : model_(std::move(model)),
+        done_(std::move(done)),
+        pieces_(std::move(pieces)),
+        retry_(std::move(retry)),
+        shadow_(std::move(shadow)) {}
 
   void Send(InferResult piece) override {
     if (pieces_ != nullptr) pieces_->Send({model_, std::move(piece.outputs), piece.usage});
@@ -21,6 +28,16 @@ class CountingSink final : public ReplySink {
 
   void Finish(absl::StatusOr<InferResult> result) override {
     const std::chrono::nanoseconds total = RunControl::Clock::now() - admitted_;
+    if (retry_ && !result.ok() && retry_(result.status())) return;
+    if (shadow_ == nullptr) return Reply(std::move(result), total);
+    Shadows& shadows = model_->trial->shadows();
+    const bool captured = shadows.Capture(*shadow_, result, total);
+    Reply(std::move(result), total);
+    if (captured) shadows.Run(std::move(shadow_));
+  }
+
+ private:
+  void Reply(absl::StatusOr<InferResult>&& result, std::chrono::nanoseconds total) {
     if (result.ok()) {
       model_->stats->RecordSuccess(result->batch_size, total, result->queue_time, result->compute);
       const TokenUsage& usage = result->usage;
@@ -34,10 +51,11 @@ class CountingSink final : public ReplySink {
     done_(result.status());
   }
 
- private:
   ModelVersionPtr model_;
   InferCallback done_;
   const std::shared_ptr<PieceSink> pieces_;
+  const Retry retry_;
+  std::unique_ptr<ShadowCopy> shadow_;
   const RunControl::Clock::time_point admitted_ = RunControl::Clock::now();
 };
 
@@ -45,14 +63,20 @@ class CountingSink final : public ReplySink {
 
 void SubmitRequest(const ModelVersionPtr& model, InferRequest request, InferCallback done,
                    std::shared_ptr<PieceSink> pieces) {
+  SubmitWithRetry(model, std::move(request), std::move(done), std::move(pieces), nullptr);
+}
+
+void SubmitWithRetry(const ModelVersionPtr& model, InferRequest request, InferCallback done,
+                     std::shared_ptr<PieceSink> pieces, Retry retry) {
   const TaskInfo* task = model->servable->task();
   const bool generates = task != nullptr && Generates(task->kind);
   if (generates) request.malformed.Update(ApplyOptionInputs(request));
   bool& streams = request.task.generation.stream;
   streams = streams && generates && pieces != nullptr;
   if (streams) pieces->Begin();
-  auto sink =
-      std::make_unique<CountingSink>(model, std::move(done), streams ? std::move(pieces) : nullptr);
+  auto sink = std::make_unique<CountingSink>(
+      model, std::move(done), streams ? std::move(pieces) : nullptr, std::move(retry),
+      model->trial->on() ? ShadowCopy::Of(model, request) : nullptr);
   if (!request.malformed.ok()) return sink->Finish(request.malformed);
   model->servable->Submit(std::move(request), std::move(sink));
 }

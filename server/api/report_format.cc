@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "engine/base/text.h"
 #include "server/api/proto_json.h"
+#include "server/api/trial_report.h"
 #include "server/config/task_settings.h"
 
 namespace onnxd {
@@ -185,6 +186,10 @@ std::string ReportText(const v1::UploadModelResponse& result, const ReportView& 
                     result.unchanged() ? " Nothing changed: it is already" : " It is stored as",
                     " version ", result.version(), " of ", Quoted(view.name), ".");
   }
+  if (result.has_trial()) {
+    absl::StrAppend(&text, " It is a ", TrialName(result.trial()),
+                    ", until `onnxd promote` or `onnxd rollback`.");
+  }
   absl::StrAppend(&text, report.findings().empty() ? "\n" : "\n\n",
                   FindingsText(report.findings(), view.all_findings), SummaryText(report));
   const std::string curl = CurlSnippet(view.name, report.summary().inputs(), view.endpoint);
@@ -219,6 +224,7 @@ void WriteResultMembers(const v1::UploadModelResponse& result, const ReportView&
   if (result.version() != 0) {
     json.Key("name").String(view.name).Key("version").Int(result.version());
     json.Key("unchanged").Bool(result.unchanged()).Key("sha256").String(result.sha256());
+    if (result.has_trial()) json.Key("trial").Raw(ToJson(result.trial()));
   }
   const ValueSpecProtos& inputs = result.report().summary().inputs();
   const std::string curl = CurlSnippet(view.name, inputs, view.endpoint);

@@ -4,6 +4,7 @@
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/api/api.h"
+#include "server/lifecycle/version_slot.h"
 
 namespace onnxd {
 namespace {
@@ -35,7 +36,43 @@ std::string TaskOf(const ModelVersion& model) {
   return absl::StrCat("has no task", task.missing.empty() ? "" : ": ", task.missing);
 }
 
+// Describes the candidates whose names come after `after`, until two models are known to fit.
+void DescribeCandidates(Api& api, const std::string& after, const TaskNeed& need,
+                        const RunControl& control, std::function<void(const absl::Status&)> then) {
+  const std::vector<ModelVersionPtr> models = api.ActiveModels();
+  const auto next = std::ranges::find_if(models, [&](const ModelVersionPtr& model) {
+    return model->name > after && model->slot->knowledge() == VersionSlot::Knowledge::kMayHaveTask;
+  });
+  const auto fits = [&](const ModelVersionPtr& model) { return Fits(*model, need); };
+  if (next == models.end() || std::ranges::count_if(models, fits) > 1)
+    return then(absl::OkStatus());
+  const std::string& name = (*next)->name;
+  api.AwaitDescription(name, "", control,
+                       [=, &api, then = std::move(then)](const absl::Status& status) {
+                         // A model that does not load is no candidate.
+                         if (!status.ok() && control.Interrupted()) return then(status);
+                         DescribeCandidates(api, name, need, control, then);
+                       });
+}
+
 }  // namespace
+
+absl::Status CheckFits(const ModelVersion& model, const TaskNeed& need) {
+  if (Fits(model, need)) return absl::OkStatus();
+  return Invalid("version %d of the model %s %s. This route needs %s", model.version,
+                 Quoted(model.name), TaskOf(model), need.description);
+}
+
+void DescribeChoices(Api& api, const std::string& default_model, const TaskNeed& need,
+                     const RunControl& control, std::function<void(const absl::Status&)> then) {
+  if (default_model.empty()) return DescribeCandidates(api, "", need, control, std::move(then));
+  api.AwaitDescription(
+      default_model, "", control, [=, &api, then = std::move(then)](const absl::Status& status) {
+        const ModelVersionPtr model = api.Find(default_model, "").value_or(nullptr);
+        if (!status.ok() || model == nullptr || Fits(*model, need)) return then(status);
+        DescribeCandidates(api, "", need, control, then);
+      });
+}
 
 absl::StatusOr<ModelVersionPtr> ChooseModel(Api& api, std::string_view name,
                                             std::string_view version,

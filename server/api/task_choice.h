@@ -1,6 +1,8 @@
 // Chooses the model that answers a task route.
 #pragma once
 
+#include <functional>
+#include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
@@ -23,5 +25,14 @@ struct TaskNeed {
 absl::StatusOr<ModelVersionPtr> ChooseModel(Api& api, std::string_view name,
                                             std::string_view version,
                                             std::string_view default_model, const TaskNeed& need);
+
+// INVALID_ARGUMENT unless the version has a task that fits.
+absl::Status CheckFits(const ModelVersion& model, const TaskNeed& need);
+
+// A model's task is known only once it has been loaded. This loads the models that have a task's
+// files and have never been loaded, until ChooseModel can choose with no name, and then calls
+// `then`.
+void DescribeChoices(Api& api, const std::string& default_model, const TaskNeed& need,
+                     const RunControl& control, std::function<void(const absl::Status&)> then);
 
 }  // namespace onnxd

@@ -5,6 +5,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_format.h"
+#include "engine/base/evictor.h"
 #include "engine/base/memory.h"
 #include "engine/base/text.h"
 
@@ -141,7 +142,7 @@ void TransferGate::LowerEstimate(Transfer& request, int64_t working_bytes) {
 // The gate cannot know a request's model before it has been read. Without this, the queue of one
 // slow model would fill the lane, and requests for idle models would wait behind it.
 void TransferGate::DropClaimsOfQueuedRequests() {
-  int64_t left = MemoryBudget() - MemoryInUse();
+  int64_t left = ObtainableMemory();
   for (Transfer* each : requests_) {
     if (each->lane_ != kSmallLane || !each->received_) continue;
     left -= each->bytes_;
@@ -157,7 +158,7 @@ void TransferGate::Tick(Clock::time_point now) {
     const int64_t budget = MemoryBudget();
     const bool memory_is_short = std::exchange(refused_reply_, false) || waiting_ > 0 ||
                                  BytesInTransit() > budget / 8 * 3 ||
-                                 MemoryInUse() > budget / 8 * 7;
+                                 ObtainableMemory() < budget / 8;
     std::vector<Transfer*> changed;
     for (const std::list<Transfer*>* transfers : {&requests_, &replies_}) {
       for (Transfer* each : *transfers) {
@@ -225,7 +226,7 @@ TransferGate::Transfer* TransferGate::NextInLane(int lane) const {
 
 bool TransferGate::Fits(const Transfer& request) const {
   const int64_t budget = MemoryBudget();
-  const int64_t free = budget - MemoryInUse();
+  const int64_t free = ObtainableMemory();
   const int64_t claimed = claimed_bytes_[request.lane_];
   const bool is_small = request.lane_ == kSmallLane;
   const int64_t in_transit = BytesInTransit();

@@ -124,7 +124,13 @@ class GrpcClient final : public Client {
     inference_ = inference::GRPCInferenceService::NewStub(channel_);
   }
 
-  absl::StatusOr<Sent> Send(const ModelFiles& files, std::string_view name) override {
+  absl::StatusOr<Sent> Send(const ModelFiles& files, std::string_view name,
+                            const TrialFlags& trial) override {
+    // An older server would ignore the trial, and give the new version all the traffic.
+    if (v1::PromoteModelResponse none;
+        trial.any() && absl::IsUnimplemented(Call(v1::PromoteModelRequest(), none))) {
+      return absl::UnimplementedError("the server's release has no canaries or shadows");
+    }
     const auto context = NewContext();
     if (name.empty()) {
       v1::CheckModelResponse response;
@@ -135,6 +141,8 @@ class GrpcClient final : public Client {
     }
     v1::UploadModelRequest first;
     first.set_name(name);
+    first.set_canary_percent(trial.canary_percent);
+    first.set_shadow(trial.shadow);
     v1::UploadModelResponse response;
     RETURN_IF_ERROR(Stream(files, first, *context, *admin_->UploadModel(context.get(), &response)));
     return Sent{response, EndpointAt(response.http_port())};

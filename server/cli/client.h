@@ -14,6 +14,7 @@
 #include "server/api/snippets.h"
 #include "server/cli/command.h"
 #include "server/cli/model_files.h"
+#include "server/cli/trial_flags.h"
 
 namespace onnxd {
 
@@ -50,7 +51,8 @@ class Client {
   };
   // Uploads the files, or only checks them if `name` is empty. Shows progress if standard error is
   // a terminal.
-  virtual absl::StatusOr<Sent> Send(const ModelFiles& files, std::string_view name) = 0;
+  virtual absl::StatusOr<Sent> Send(const ModelFiles& files, std::string_view name,
+                                    const TrialFlags& trial) = 0;
   // Calls the unary RPC whose request has this type, in the service of its .proto file.
   virtual absl::Status Call(const google::protobuf::Message& request,
                             google::protobuf::Message& response) = 0;

@@ -70,17 +70,22 @@ void PurgeFreedMemory() {
 
 void CountFreedMemoryAgainstBudget() { WatchReservations(PurgeIfOverBudget); }
 
-void PurgeIfNearBudget() {
+int64_t ResidentMemory() {
   int64_t mapped_pages = 0;
   int64_t resident_pages = 0;
   std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
-  if (resident_pages * sysconf(_SC_PAGESIZE) >= MemoryBudget() / 3 * 2) PurgeFreedMemory();
+  return resident_pages * sysconf(_SC_PAGESIZE);
+}
+
+void PurgeIfNearBudget() {
+  if (ResidentMemory() >= MemoryBudget() / 3 * 2) PurgeFreedMemory();
 }
 
 }  // namespace onnxd
 
 #else
 
+int64_t onnxd::ResidentMemory() { return 0; }
 void onnxd::PurgeFreedMemory() {}
 void onnxd::CountFreedMemoryAgainstBudget() {}
 void onnxd::PurgeIfNearBudget() {}

@@ -3,7 +3,12 @@
 // use their own malloc, and the engine library leaves the choice to the program that embeds it.
 #pragma once
 
+#include <cstdint>
+
 namespace onnxd {
+
+// The size of the process in memory. 0 in the sanitized builds, where it says little about ours.
+int64_t ResidentMemory();
 
 // Returns freed memory to the system at once.
 void PurgeFreedMemory();

@@ -61,7 +61,9 @@ class UploadStream final : public Stream {
                      Parse(incoming_, request, MaxMessageBytes(options_.max_request_bytes)));
     if (upload_ == nullptr) {
       total_bytes_ = request.total_bytes();
-      ASSIGN_OR_RETURN(upload_, api_.admin().BeginUpload(caller_, verb_, request.name()));
+      ASSIGN_OR_RETURN(upload_,
+                       api_.admin().BeginUpload(caller_, verb_, request.name(),
+                                                request.canary_percent(), request.shadow()));
       RETURN_IF_ERROR(upload_->Announce(total_bytes_));
     }
     const v1::FileChunk& chunk = request.chunk();

@@ -3,6 +3,7 @@
 #include "server/api/admin.h"
 #include "server/api/worker_pool.h"
 #include "server/grpc/infer_calls.h"
+#include "server/grpc/parsed_request.h"
 #include "server/grpc/router.h"
 
 namespace onnxd {
@@ -15,9 +16,12 @@ std::string MethodPath(std::string_view method) {
   return absl::StrCat("/inference.GRPCInferenceService/", method);
 }
 
+// These calls only wait, so their deadlines are enough.
+constexpr std::atomic<bool> kNeverCancelled = false;
+
 // An RPC about the model that the request names, answered by `handle(request, response)` once
-// Api::AwaitModel allows.
-template <typename Request, typename Response, typename Handle>
+// Api::AwaitModel allows or, if it `describes` the model's tensors, Api::AwaitDescription.
+template <typename Request, typename Response, bool describes = false, typename Handle>
 void AddModelRpc(Api& api, Router& router, std::string_view method, Handle handle) {
   struct Parsed {
     Request request;
@@ -40,11 +44,16 @@ void AddModelRpc(Api& api, Router& router, std::string_view method, Handle handl
                     return reactor;
                   }
                   parsed->memory = *std::move(memory);
-                  api.AwaitModel(parsed->request.name(), parsed->request.version(),
-                                 [answer, parsed, reactor, &out](const absl::Status& status) {
-                                   reactor->Finish(
-                                       ToGrpc(status.ok() ? answer(parsed->request, out) : status));
-                                 });
+                  auto then = [answer, parsed, reactor, &out](const absl::Status& status) {
+                    reactor->Finish(ToGrpc(status.ok() ? answer(parsed->request, out) : status));
+                  };
+                  const Request& request = parsed->request;
+                  if (describes && !request.name().empty()) {
+                    api.AwaitDescription(request.name(), request.version(),
+                                         ControlOf(call.context, kNeverCancelled), std::move(then));
+                  } else {
+                    api.AwaitModel(request.name(), request.version(), std::move(then));
+                  }
                   return reactor;
                 });
 }
@@ -71,10 +80,10 @@ void AddDescriptions(Api& api, Router& router) {
         api.ServerMetadata(out);
         return absl::OkStatus();
       });
-  AddModelRpc<oip::ModelMetadataRequest, oip::ModelMetadataResponse>(
+  AddModelRpc<oip::ModelMetadataRequest, oip::ModelMetadataResponse, true>(
       api, router, "ModelMetadata",
       [&api](auto& in, auto& out) { return api.ModelMetadata(in.name(), in.version(), out); });
-  AddModelRpc<oip::ModelConfigRequest, oip::ModelConfigResponse>(
+  AddModelRpc<oip::ModelConfigRequest, oip::ModelConfigResponse, true>(
       api, router, "ModelConfig", [&api](auto& in, auto& out) {
         return api.ModelConfig(in.name(), in.version(), *out.mutable_config());
       });

@@ -46,6 +46,11 @@ NotLoaded WhyNotLoaded(const State& state, int64_t loading, int64_t version) {
   return {absl::StrCat("version ", state.active, " is active, and its policy leaves this one out")};
 }
 
+bool IsRetryDue(const State& state) {
+  return std::ranges::any_of(state.failures,
+                             [](const auto& failure) { return failure.second.retry.IsDue(); });
+}
+
 }  // namespace
 
 Override CatalogEntry::override() const {
@@ -59,8 +64,13 @@ void CatalogEntry::set_override(Override value) {
 }
 
 Catalog::Catalog(const RegistryOptions& options, const Repositories& repositories,
-                 const VersionLoader& loader, const std::atomic<bool>& stopping)
-    : options_(options), repositories_(repositories), loader_(loader), stopping_(stopping) {}
+                 const VersionLoader& loader, const std::atomic<bool>& stopping,
+                 std::shared_ptr<Shadows> shadows)
+    : options_(options),
+      repositories_(repositories),
+      loader_(loader),
+      stopping_(stopping),
+      shadows_(std::move(shadows)) {}
 
 std::shared_ptr<CatalogEntry> Catalog::Lookup(std::string_view name) const {
   const absl::ReaderMutexLock lock(mutex_);
@@ -79,7 +89,8 @@ LockedEntry Catalog::Lock(std::string_view name, bool wait) {
     LockedEntry model{.entry = Lookup(name)};
     if (model.entry == nullptr) {
       const bool wanted = options_.control_mode != ControlMode::kExplicit;
-      auto fresh = std::make_shared<CatalogEntry>(std::string(name), loader_, stopping_, wanted);
+      auto fresh =
+          std::make_shared<CatalogEntry>(std::string(name), loader_, stopping_, shadows_, wanted);
       const absl::MutexLock lock(mutex_);
       model.entry = entries_.emplace(name, std::move(fresh)).first->second;
     }
@@ -138,9 +149,7 @@ std::vector<std::string> Catalog::Names() const {
 std::vector<std::string> Catalog::NamesToRetry() const {
   std::vector<std::string> names;
   for (const auto& entry : Entries()) {
-    const std::shared_ptr<const State> state = entry->served.state();
-    const auto is_due = [](const auto& failure) { return failure.second.retry.IsDue(); };
-    if (std::ranges::any_of(state->failures, is_due)) names.push_back(entry->name);
+    if (IsRetryDue(*entry->served.state())) names.push_back(entry->name);
   }
   return names;
 }
@@ -235,7 +244,10 @@ bool Catalog::ChangedOnDisk(std::string_view name) const {
   if (!stored.ok()) return false;
   if (entry == nullptr) return true;
   const std::shared_ptr<const State> state = entry->served.state();
-  return entry->served.loading() != 0 || state->pin != stored->pin ||
+  // In on-demand mode, some failed loads are retried only for a client.
+  const bool retry = loader_.residency() != nullptr && IsRetryDue(*state);
+  return retry || entry->served.loading() != 0 || state->pin != stored->pin ||
+         state->trial_plan != stored->trial ||
          !std::ranges::equal(state->stored, std::views::keys(stored->source.versions));
 }
 

@@ -28,8 +28,10 @@ struct Override {
 class CatalogEntry {
  public:
   CatalogEntry(std::string name, const VersionLoader& loader, const std::atomic<bool>& stopping,
-               bool wanted)
-      : name(std::move(name)), served(this->name, loader, stopping), wanted(wanted) {}
+               std::shared_ptr<Shadows> shadows, bool wanted)
+      : name(std::move(name)),
+        served(this->name, loader, stopping, std::move(shadows)),
+        wanted(wanted) {}
 
   Override override() const;
   void set_override(Override value);
@@ -64,7 +66,8 @@ class Catalog {
  public:
   // The arguments must outlive the catalog.
   Catalog(const RegistryOptions& options, const Repositories& repositories,
-          const VersionLoader& loader, const std::atomic<bool>& stopping);
+          const VersionLoader& loader, const std::atomic<bool>& stopping,
+          std::shared_ptr<Shadows> shadows);
 
   // Locks the model's entry, creating it if needed. If `wait` is false and the lock is taken, the
   // result is empty.
@@ -100,6 +103,7 @@ class Catalog {
   const Repositories& repositories_;
   const VersionLoader& loader_;
   const std::atomic<bool>& stopping_;
+  const std::shared_ptr<Shadows> shadows_;
 
   mutable absl::Mutex mutex_;
   std::map<std::string, std::shared_ptr<CatalogEntry>, std::less<>> entries_

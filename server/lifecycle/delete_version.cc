@@ -28,11 +28,13 @@ void Registry::ApplyRetention(LockedEntry& model, const Store& store) {
   if (!stored.ok()) return;
   const auto state = model->served.state();
   int64_t excess = std::ssize(stored->source.versions) - options_.keep_versions;
+  // A trial may be rolled back, so its version does not count yet.
+  if (stored->trial) --excess;
   for (const auto& [version, source] : stored->source.versions) {
     if (excess-- <= 0) break;
     // Versions that were copied in by hand, or are damaged, are never deleted automatically.
     if (state->loaded.contains(version) || version == stored->pin ||
-        !ReadManifest(source.folder).ok() ||
+        version == stored->trial.version || !ReadManifest(source.folder).ok() ||
         !FindDamage(source.folder, {.cancelled = &stopping_}).empty()) {
       continue;
     }

@@ -11,7 +11,7 @@ namespace onnxd {
 namespace {
 
 absl::Status CheckModelControlAllowed(ControlMode mode, std::string_view name) {
-  if (mode == ControlMode::kAuto || mode == ControlMode::kExplicit) return CheckModelName(name);
+  if (mode != ControlMode::kNone && mode != ControlMode::kPoll) return CheckModelName(name);
   return absl::FailedPreconditionError(
       absl::StrFormat("explicit model load / unload is not allowed with --model-control-mode=%s",
                       mode == ControlMode::kNone ? "none" : "poll"));

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "server/lifecycle/version_set.h"
+#include "server/lifecycle/version_slot.h"
 #include "server/store/findings.h"
 
 namespace onnxd {
@@ -14,7 +15,8 @@ IndexEntry Describe(const std::string& name, int64_t version, const State& state
   IndexEntry entry{.name = name, .version = version, .reason = "unloaded"};
   if (const auto loaded = state.loaded.find(version); loaded != state.loaded.end()) {
     entry.state = ModelState::kReady;
-    entry.reason.clear();
+    entry.reason = IsResident(*loaded->second.version) ? "" : "on demand";
+    if (state.trial != nullptr && state.trial->plan().version == version) entry.trial = state.trial;
     entry.active = version == state.active;
     entry.findings = loaded->second.version->report.findings;
   } else if (version != 0 && version == loading) {

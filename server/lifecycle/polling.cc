@@ -40,7 +40,8 @@ bool Sleep(Clock::duration time, const std::stop_token& stop) {
 
 bool Registry::Polls() const {
   const ControlMode mode = options_.control_mode;
-  return (mode == ControlMode::kAuto || mode == ControlMode::kPoll) &&
+  return (mode == ControlMode::kAuto || mode == ControlMode::kPoll ||
+          mode == ControlMode::kOnDemand) &&
          options_.poll_interval.count() > 0;
 }
 
@@ -52,7 +53,8 @@ absl::Status Registry::Start() {
   }
   RemoveLeftovers();
   std::set<std::string> asked(options_.startup_models.begin(), options_.startup_models.end());
-  const bool all = asked.erase("*") > 0 || options_.control_mode != ControlMode::kExplicit;
+  const bool all = asked.erase("*") > 0 ||
+                   (options_.control_mode != ControlMode::kExplicit && residency_ == nullptr);
   std::vector<std::string> names = catalog_->Names();
   if (!all) {
     names.insert(names.end(), asked.begin(), asked.end());
@@ -70,13 +72,15 @@ absl::Status Registry::Start() {
   for (const std::string& name : names) {
     LockedEntry model = catalog_->Lock(name);
     const auto state = model->served.state();
-    if (state->active != 0 && state->failures.empty()) continue;
+    const bool demanded = residency_ != nullptr && (all || asked.contains(name));
+    if (state->active != 0 && state->failures.empty() && !demanded) continue;
     // A load takes more memory than its model keeps, so models that did not fit when loaded
     // concurrently may fit when loaded one at a time.
     const auto lacked_memory = [](const auto& each) {
       return HasMemoryShortage(each.second.findings);
     };
-    const bool retry = load_threads_ > 1 && std::ranges::any_of(state->failures, lacked_memory);
+    const bool retry =
+        demanded || (load_threads_ > 1 && std::ranges::any_of(state->failures, lacked_memory));
     if (absl::IsNotFound(SyncOrNotFound(model, retry)) && asked.contains(name)) {
       spdlog::error("--load-model names {}, which is not in the repository", Quoted(name));
       failures.push_back(absl::StrCat("there is no model ", Quoted(name)));
@@ -104,7 +108,7 @@ void Registry::LoadAtStart(const std::vector<std::string>& names) {
 
 void Registry::Refresh(std::string_view name) {
   LockedEntry model = catalog_->Lock(name);
-  catalog_->Update(model).IgnoreError();
+  catalog_->Update(model, {.requested = true}).IgnoreError();
 }
 
 void Registry::StopLoading() { stopping_ = true; }

@@ -6,6 +6,8 @@
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/lifecycle/catalog.h"
+#include "server/lifecycle/residency.h"
+#include "server/lifecycle/shadows.h"
 #include "server/scheduler/scheduler.h"
 #include "server/servables/transient_faults.h"
 #include "server/store/findings.h"
@@ -27,13 +29,24 @@ Registry::Registry(RegistryOptions options, Repositories repositories, Scheduler
       load_threads_(static_cast<int>(
           std::clamp<int64_t>(options_.load_threads, 1, scheduler.options().threads))),
       repositories_(std::make_unique<Repositories>(std::move(repositories))),
-      loader_(
-          std::make_unique<VersionLoader>(ServableOptions{options_.load, options_.config_defaults,
-                                                          &scheduler, options_.task_limits},
-                                          options_.config_name)),
-      catalog_(std::make_unique<Catalog>(options_, *repositories_, *loader_, stopping_)) {}
+      residency_(options_.control_mode == ControlMode::kOnDemand ? Residency::Create(load_threads_)
+                                                                 : nullptr),
+      loader_(std::make_unique<VersionLoader>(
+          ServableOptions{.load = options_.load,
+                          .config_defaults = options_.config_defaults,
+                          .scheduler = &scheduler,
+                          .task_limits = options_.task_limits,
+                          .finder = options_.finder,
+                          .warm_up = residency_ == nullptr},
+          options_.config_name, residency_.get())),
+      shadows_(std::make_shared<Shadows>(*this, scheduler)),
+      catalog_(std::make_unique<Catalog>(options_, *repositories_, *loader_, stopping_, shadows_)) {
+}
 
-Registry::~Registry() { StopLoading(); }
+Registry::~Registry() {
+  StopLoading();
+  shadows_->Stop();
+}
 
 absl::StatusOr<ModelVersionPtr> Registry::Find(std::string_view name, int64_t version) const {
   return catalog_->Find(name, version);
@@ -48,7 +61,7 @@ bool Registry::AnyLoadFailing() const { return catalog_->AnyLoadFailing(); }
 bool Registry::AllReady() const { return catalog_->AllReady(); }
 
 bool Registry::ChangedOnDisk(std::string_view name) const {
-  return Polls() && catalog_->ChangedOnDisk(name);
+  return (Polls() || residency_ != nullptr) && catalog_->ChangedOnDisk(name);
 }
 
 std::vector<IndexEntry> Registry::Index(std::string_view name) const {
@@ -67,7 +80,10 @@ absl::StatusOr<const Store*> Registry::StoreToChange(std::string_view name) cons
 }
 
 absl::Status Registry::SyncOrNotFound(LockedEntry& model, bool retry) {
-  absl::Status status = catalog_->Update(model, {.retry = retry});
+  // A retry is part of a load that someone has asked for.
+  VersionSet::Demand everything;
+  absl::Status status =
+      catalog_->Update(model, {.retry = retry, .demand = retry ? &everything : nullptr});
   if (!absl::IsNotFound(status)) return status;
   return absl::NotFoundError(absl::StrCat("the repository has no model ", Quoted(model->name)));
 }

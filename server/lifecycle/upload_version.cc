@@ -4,6 +4,7 @@
 #include "engine/base/text.h"
 #include "server/lifecycle/catalog.h"
 #include "server/lifecycle/registry.h"
+#include "server/lifecycle/version_slot.h"
 #include "server/servables/transient_faults.h"
 #include "server/store/findings.h"
 
@@ -42,9 +43,19 @@ absl::Status CheckServed(const VersionSet::State& state, UploadResult& result) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Upload>> Registry::BeginUpload(std::string_view name, TrialPlan) {
+absl::StatusOr<std::unique_ptr<Upload>> Registry::BeginUpload(std::string_view name,
+                                                              TrialPlan trial) {
   ASSIGN_OR_RETURN(const Store* store, StoreToChange(name));
-  return Stage(name, store);
+  // Publish decides. This only spares the client an upload that would be refused.
+  const absl::StatusOr<StoredModel> stored = store->Read(name);
+  if (stored.ok() || absl::IsNotFound(stored.status())) {
+    const StoredModel model = stored.value_or(StoredModel{});
+    RETURN_IF_ERROR(
+        CheckMayPublish(name, model.trial, trial, PolicyVersion(model.source, model.pin)));
+  }
+  ASSIGN_OR_RETURN(std::unique_ptr<Upload> upload, Stage(name, store));
+  upload->set_trial(trial);
+  return upload;
 }
 
 absl::StatusOr<std::unique_ptr<Upload>> Registry::BeginTemporaryUpload() {
@@ -86,7 +97,8 @@ absl::StatusOr<UploadResult> Registry::Commit(std::unique_ptr<Upload> upload, Ru
                            .versions = {{1, {.folder = upload->folder().path()}}}};
   // A transport cancels its calls when the server stops, so either flag will do.
   if (control.cancelled == nullptr) control.cancelled = &stopping_;
-  const int64_t memory_before = MemoryInUse();
+  // On demand, the load evicts what is in its way.
+  const int64_t memory_before = residency_ == nullptr ? MemoryInUse() : 0;
   LoadedVersion loaded = loader_->Load({.model = staged,
                                         .version = 1,
                                         .verify = false,
@@ -105,6 +117,7 @@ absl::StatusOr<UploadResult> Registry::Commit(std::unique_ptr<Upload> upload, Ru
   UploadResult result{.report = loaded.report,
                       .sha256 = upload->manifest().at(std::string(kModelFile))};
   if (loaded.servable == nullptr) return result;
+  if (residency_ != nullptr) loaded.servable = DescriptionOf(loaded.servable);
   return Publish(*upload, *store, std::move(loaded), std::move(result));
 }
 
@@ -112,8 +125,11 @@ absl::StatusOr<UploadResult> Registry::Publish(Upload& upload, const Store& stor
                                                LoadedVersion loaded, UploadResult result) {
   const std::string& name = upload.model_name();
   LockedEntry model = catalog_->Lock(name);
-  const absl::StatusOr<Store::Published> published =
-      store.Publish(name, upload.folder(), upload.manifest());
+  // Another replica may have changed which version is active. For a name that is no model, this
+  // drops the entry, but then there is no active version, and nothing is published.
+  if (upload.trial()) catalog_->Update(model).IgnoreError();
+  const absl::StatusOr<Store::Published> published = store.Publish(
+      name, upload.folder(), upload.manifest(), upload.trial(), model->served.state()->active);
   if (!published.ok()) return SyncAndReturn(model, published.status());
   result.version = loaded.version = published->version;
   result.unchanged = published->unchanged;
@@ -125,6 +141,7 @@ absl::StatusOr<UploadResult> Registry::Publish(Upload& upload, const Store& stor
   model->set_override({});
   RETURN_IF_ERROR(catalog_->Update(model, {.prepared = std::move(loaded)}));
   RETURN_IF_ERROR(CheckServed(*model->served.state(), result));
+  result.trial = model->served.state()->trial_plan;
   ApplyRetention(model, store);
   return result;
 }

@@ -7,6 +7,8 @@
 #include "engine/base/text.h"
 #include "server/config/config_file.h"
 #include "server/config/task_files.h"
+#include "server/lifecycle/residency.h"
+#include "server/servables/transient_faults.h"
 #include "server/store/findings.h"
 #include "server/store/manifest.h"
 
@@ -109,10 +111,25 @@ void ReportMisnumbered(const ModelFolder& model, std::vector<Finding>& list) {
 
 }  // namespace
 
-VersionLoader::VersionLoader(ServableOptions options, std::string config_name)
-    : options_(std::move(options)), config_name_(std::move(config_name)) {}
+VersionLoader::VersionLoader(ServableOptions options, std::string config_name, Residency* residency)
+    : options_(std::move(options)), config_name_(std::move(config_name)), residency_(residency) {}
 
 LoadedVersion VersionLoader::Load(const VersionRequest& request) const {
+  const auto source = request.model.versions.find(request.version);
+  if (residency_ == nullptr || source == request.model.versions.end()) return LoadOnce(request);
+  const int64_t bytes =
+      request.weight_bytes > 0 ? request.weight_bytes : SizeOf(source->second).bytes;
+  LoadedVersion loaded;
+  residency_->Load(bytes, request.held, request.control, [&] {
+    loaded = LoadOnce(request);
+    const std::vector<Finding>& findings = loaded.report.findings;
+    return Residency::Attempt{loaded.servable,
+                              HasMemoryShortage(findings) && AreTransient(findings)};
+  });
+  return loaded;
+}
+
+LoadedVersion VersionLoader::LoadOnce(const VersionRequest& request) const {
   LoadedVersion loaded;
   loaded.name = request.model.name;
   loaded.version = request.version;

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -14,6 +15,8 @@
 #include "server/store/used_files.h"
 
 namespace onnxd {
+
+class Residency;
 
 struct VersionRequest {
   const ModelFolder& model;
@@ -33,6 +36,9 @@ struct VersionRequest {
   std::shared_ptr<ModelStats> stats;
   // Cancels the load.
   RunControl control;
+  // For Residency::Load. If `weight_bytes` is 0, the size of the files stands for it.
+  int64_t weight_bytes = 0;
+  std::span<const ModelVersionPtr> held;
 };
 
 // The outcome of one load. Every failure is a finding, and leaves the servable null.
@@ -42,8 +48,13 @@ struct LoadedVersion : ModelVersion {
 
 class VersionLoader {
  public:
-  // With a `config_name`, configs/<config_name>.pbtxt is preferred to config.pbtxt.
-  explicit VersionLoader(ServableOptions options, std::string config_name = {});
+  // With a `config_name`, configs/<config_name>.pbtxt is preferred to config.pbtxt. With a
+  // `residency`, which must outlive the loader, each load first waits for room.
+  explicit VersionLoader(ServableOptions options, std::string config_name = {},
+                         Residency* residency = nullptr);
+
+  // Null unless versions load on demand.
+  Residency* residency() const { return residency_; }
 
   LoadedVersion Load(const VersionRequest& request) const;
 
@@ -52,10 +63,12 @@ class VersionLoader {
   absl::StatusOr<VersionPolicy> ReadPolicy(const VersionRequest& request) const;
 
  private:
+  LoadedVersion LoadOnce(const VersionRequest& request) const;
   void LoadInto(const VersionRequest& request, LoadedVersion& loaded) const;
 
   ServableOptions options_;
   std::string config_name_;
+  Residency* residency_;
 };
 
 // The folder with the config.pbtxt and labels that a version uses: its own, or else its model's.

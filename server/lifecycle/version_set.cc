@@ -5,7 +5,11 @@
 #include <algorithm>
 
 #include "engine/base/text.h"
+#include "server/config/task_files.h"
+#include "server/lifecycle/residency.h"
 #include "server/lifecycle/version_policy.h"
+#include "server/servables/transient_faults.h"
+#include "server/store/export_folder.h"
 #include "server/store/findings.h"
 
 namespace onnxd {
@@ -17,7 +21,14 @@ VersionSet::State EmptyState(const StoredModel& stored) {
   VersionSet::State state;
   for (const auto& [version, source] : stored.source.versions) state.stored.insert(version);
   state.pin = stored.pin;
+  state.trial_plan = stored.trial;
   return state;
+}
+
+bool MayHaveTask(const ModelFolder& model, int64_t version) {
+  return std::ranges::any_of(TaskFolders(model, version), [](const Path& folder) {
+    return HasTaskFiles(folder).value_or(true);
+  });
 }
 
 }  // namespace
@@ -29,6 +40,7 @@ class VersionSet::Updater {
       : model_(model),
         stored_(stored),
         options_(std::move(options)),
+        residency_(model.loader_.residency()),
         before_(model.state()),
         next_(EmptyState(stored)) {}
 
@@ -39,7 +51,7 @@ class VersionSet::Updater {
     if (!policy.ok() && !before_->loaded.empty()) return policy.status();
     SelectVersions(stored_.source, policy.value_or(VersionPolicy{}), stored_.pin,
                    [&](int64_t version) {
-                     const bool served = Take(version);
+                     const bool served = version != stored_.trial.version && Take(version);
                      if (served && next_.active == 0) next_.active = version;
                      return served;
                    });
@@ -48,12 +60,15 @@ class VersionSet::Updater {
     // of it.
     if (next_.failures.contains(leading)) {
       for (const auto& loaded : before_->loaded) {
-        if (loaded.first <= leading && next_.stored.contains(loaded.first)) {
+        const bool lost =
+            next_.failures.contains(loaded.first) && !IsResident(*loaded.second.version);
+        if (loaded.first <= leading && next_.stored.contains(loaded.first) && !lost) {
           next_.loaded.insert(loaded);
         }
       }
       if (next_.active == 0 && !next_.loaded.empty()) next_.active = next_.loaded.rbegin()->first;
     }
+    if (stored_.trial && next_.active != 0 && Take(stored_.trial.version)) KeepTrial();
     // Loading version 0 gives the findings that say why the policy selects no version.
     if (next_.loaded.empty() && next_.failures.empty()) {
       NoteFailure(model_.loader_.Load(Request(0)), {});
@@ -92,25 +107,67 @@ class VersionSet::Updater {
                                                  stored_.config_json, std::move(loaded.files)});
   }
 
+  void KeepTrial() {
+    next_.trial = before_->trial;
+    if (next_.trial && next_.trial->plan() == stored_.trial &&
+        next_.trial->active() == next_.active) {
+      return;
+    }
+    next_.trial = std::make_shared<Trial>(stored_.trial, next_.active, model_.StatsOf(next_.active),
+                                          model_.StatsOf(stored_.trial.version));
+  }
+
+  // Whether a request waits for this very version, or for another.
+  bool IsAwaited(int64_t version) const {
+    return options_.demand != nullptr && options_.demand->version == version;
+  }
+  bool AnotherIsAwaited(int64_t version) const {
+    return options_.demand != nullptr && !IsAwaited(0) && !IsAwaited(version);
+  }
+  bool IsDemanded(int64_t version) const {
+    return residency_ == nullptr || IsAwaited(0) || IsAwaited(version);
+  }
+
+  bool ShouldRetry(const State::Failure& failure, int64_t version) const {
+    if (options_.retry) return true;
+    if (!failure.retry.IsDue() || AnotherIsAwaited(version)) return false;
+    return IsDemanded(version) || options_.requested || !HasMemoryShortage(failure.findings);
+  }
+
   // Loads the version if need be, and says whether it can be served.
   bool Take(int64_t version) {
+    // Set if the version was evicted, and its files have not changed since.
+    const State::Loaded* evicted = nullptr;
     if (const auto loaded = before_->loaded.find(version); loaded != before_->loaded.end()) {
-      next_.loaded.insert(*loaded);
-      if (IsCurrent(*loaded->second.origin, version)) return true;
+      const ModelVersion& model = *loaded->second.version;
+      if (IsAwaited(version)) options_.demand->loaded = model.slot->Use(/*even_if_draining=*/true);
+      const bool resident =
+          IsAwaited(version) ? options_.demand->loaded != nullptr : IsResident(model);
+      const bool current = IsCurrent(*loaded->second.origin, version);
+      if (resident || (current && !IsDemanded(version))) {
+        next_.loaded.insert(*loaded);
+        // A request does not wait for a reload. The next poll sees to that.
+        if (current || IsAwaited(version) || AnotherIsAwaited(version)) return true;
+      } else if (current) {
+        evicted = &loaded->second;
+      }
     }
     const auto failure = before_->failures.find(version);
+    const bool failed =
+        failure != before_->failures.end() && IsCurrent(*failure->second.origin, version);
     if (options_.prepared && options_.prepared->version == version) {
-      Add(*std::move(options_.prepared));
-    } else if (failure != before_->failures.end() && !options_.retry &&
-               !failure->second.retry.IsDue() && IsCurrent(*failure->second.origin, version)) {
+      AddPrepared(*std::move(options_.prepared));
+    } else if (failed && !ShouldRetry(failure->second, version)) {
       next_.failures.insert(*failure);
+    } else if (IsDemanded(version) || failed || next_.loaded.contains(version)) {
+      Load(version, evicted);
     } else {
-      Load(version);
+      AddUnloaded(version);
     }
     return next_.loaded.contains(version);
   }
 
-  void Load(int64_t version) {
+  void Load(int64_t version, const State::Loaded* evicted) {
     // Publish the stored versions when the first load starts, so that lookups do not report them as
     // unknown.
     if (model_.loading_.exchange(version) == 0) {
@@ -118,26 +175,81 @@ class VersionSet::Updater {
       meanwhile.stored = next_.stored;
       model_.Set(std::move(meanwhile));
     }
+    VersionRequest request = Request(version);
+    if (IsAwaited(version)) request.held = options_.demand->held;
+    const bool is_known = evicted != nullptr && IsDescribed(*evicted->version);
+    if (is_known) {
+      request.verify = false;
+      request.weight_bytes = evicted->version->report.summary.parameter_bytes;
+    }
     const LoadRetry::Clock::time_point start = LoadRetry::Clock::now();
-    LoadedVersion loaded = model_.loader_.Load(Request(version));
+    LoadedVersion loaded = model_.loader_.Load(request);
     if (loaded.servable != nullptr) {
-      Add(std::move(loaded));
+      if (!is_known) LogWarnings(loaded);
+      // The earlier origin also has the files that were read to verify the version.
+      std::shared_ptr<const Origin> origin = is_known ? evicted->origin : OriginOf(loaded);
+      if (residency_ != nullptr) MoveIntoSlot(loaded);
+      Add(static_cast<ModelVersion&&>(loaded), std::move(origin));
+    } else if (!request.held.empty() && HasMemoryShortage(loaded.report.findings)) {
+      // That is no failure of the model, which other requests may still load.
+      options_.demand->crowded_out = true;
+      if (evicted != nullptr) {
+        next_.loaded[version] = *evicted;
+      } else {
+        AddUnloaded(version);
+      }
     } else {
       NoteFailure(std::move(loaded), LoadRetry::Clock::now() - start);
     }
   }
 
-  void Add(LoadedVersion loaded) {
+  // Turns `loaded` into the stand-in of what it was.
+  void MoveIntoSlot(ModelVersion& loaded) {
+    loaded.trial = model_.trial_switch_;
+    auto version = std::make_shared<const ModelVersion>(loaded);
+    if (IsAwaited(loaded.version)) options_.demand->loaded = version;
+    loaded.servable = DescriptionOf(version->servable);
+    loaded.slot = residency_->Keep(std::move(version));
+  }
+
+  void AddPrepared(LoadedVersion loaded) {
+    LogWarnings(loaded);
+    if (residency_ != nullptr) {
+      loaded.slot = std::make_shared<VersionSlot>(*residency_, VersionSlot::Knowledge::kDescribed);
+    }
+    std::shared_ptr<const Origin> origin = OriginOf(loaded);
+    Add(static_cast<ModelVersion&&>(loaded), std::move(origin));
+  }
+
+  void AddUnloaded(int64_t version) {
+    using enum VersionSlot::Knowledge;
+    LoadedVersion loaded;
+    loaded.name = model_.name_;
+    loaded.version = version;
+    loaded.servable = DescriptionOf(nullptr);
+    loaded.stats = model_.StatsOf(version);
+    if (loaded.stats == nullptr) loaded.stats = std::make_shared<ModelStats>();
+    loaded.slot = std::make_shared<VersionSlot>(
+        *residency_, MayHaveTask(stored_.source, version) ? kMayHaveTask : kNothing);
+    std::shared_ptr<const Origin> origin = OriginOf(loaded);
+    Add(static_cast<ModelVersion&&>(loaded), std::move(origin));
+  }
+
+  void Add(ModelVersion loaded, std::shared_ptr<const Origin> origin) {
+    const int64_t version = loaded.version;
+    loaded.trial = model_.trial_switch_;
+    model_.stats_[version] = loaded.stats;
+    next_.loaded[version] = {std::make_shared<const ModelVersion>(std::move(loaded)),
+                             std::move(origin)};
+  }
+
+  static void LogWarnings(const ModelVersion& loaded) {
     constexpr size_t kLoggedWarnings = 10;
     const std::vector<Finding>& warnings = loaded.report.findings;
     for (size_t i = 0; i < std::min(warnings.size(), kLoggedWarnings); ++i) {
       spdlog::warn("model {} version {}: {}", Quoted(loaded.name), loaded.version,
                    warnings[i].ToString());
     }
-    model_.stats_[loaded.version] = loaded.stats;
-    State::Loaded& entry = next_.loaded[loaded.version];
-    entry.origin = OriginOf(loaded);
-    entry.version = std::make_shared<const ModelVersion>(static_cast<ModelVersion&&>(loaded));
   }
 
   void NoteFailure(LoadedVersion loaded, LoadRetry::Clock::duration load_time) {
@@ -158,13 +270,17 @@ class VersionSet::Updater {
   VersionSet& model_;
   const StoredModel& stored_;
   UpdateOptions options_;
+  Residency* const residency_;
   const std::shared_ptr<const State> before_;
   State next_;
 };
 
 VersionSet::VersionSet(std::string name, const VersionLoader& loader,
-                       const std::atomic<bool>& stopping)
-    : name_(std::move(name)), loader_(loader), stopping_(stopping) {}
+                       const std::atomic<bool>& stopping, std::shared_ptr<Shadows> shadows)
+    : name_(std::move(name)),
+      loader_(loader),
+      stopping_(stopping),
+      trial_switch_(std::make_shared<TrialSwitch>(std::move(shadows))) {}
 
 void VersionSet::Update(const StoredModel& stored, UpdateOptions options) {
   absl::StatusOr<State> next = Updater(*this, stored, std::move(options)).Run();
@@ -210,10 +326,13 @@ void VersionSet::Publish(State next) {
   if (before->active != after->active || !std::ranges::equal(before->loaded, after->loaded, same)) {
     ++generation;
   }
+  trial_switch_->Set(after->trial);
   loading_ = 0;
   for (const auto& [number, loaded] : after->loaded) {
     const auto old = before->loaded.find(number);
-    if (old == before->loaded.end() || old->second.version != loaded.version) {
+    const bool replaced = old != before->loaded.end() && old->second.version != loaded.version;
+    // Loads on demand are too many to log.
+    if (old == before->loaded.end() || (replaced && loaded.version->slot == nullptr)) {
       spdlog::info("model {} version {} is ready", Quoted(name_), number);
     }
   }

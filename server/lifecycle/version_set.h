@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "server/lifecycle/load_retry.h"
+#include "server/lifecycle/trial.h"
 #include "server/lifecycle/version_loader.h"
 #include "server/store/store.h"
 
@@ -23,11 +25,29 @@ namespace onnxd {
 // thread-safe, and never wait for a load.
 class VersionSet {
  public:
+  // In on-demand mode, an update loads only what it is asked for, and gives the rest stand-ins.
+  struct Demand {
+    // 0 asks for every version that should be served, and sets none of the results.
+    int64_t version = 0;
+    // As for Registry::Use.
+    std::span<const ModelVersionPtr> held;
+
+    // The results. `crowded_out` says that it did not fit beside `held`.
+    ModelVersionPtr loaded;
+    bool crowded_out = false;
+  };
+
   struct UpdateOptions {
     // Versions that failed are tried again even though their files have not changed.
     bool retry = false;
     // A version that is already loaded, from files that have since been published as that version.
+    // In on-demand mode its servable must be a description, since the caller has held it while it
+    // waited for the per-model lock, whose holder may have needed that memory.
     std::optional<LoadedVersion> prepared;
+    Demand* demand = nullptr;
+    // Whether a client has asked for the model. In on-demand mode, nothing else retries a load that
+    // lacked memory, since it evicts every other model.
+    bool requested = false;
   };
 
   // The inputs of a load. While they are unchanged, reloading would give the same result.
@@ -56,10 +76,14 @@ class VersionSet {
     std::set<int64_t> stored;
     int64_t pin = 0;
     int64_t active = 0;
+    // As stored. `trial` is set while both of its versions can be served.
+    TrialPlan trial_plan;
+    std::shared_ptr<Trial> trial;
   };
 
   // Setting `stopping` cancels the set's loads. `stopping` and `loader` must outlive the set.
-  VersionSet(std::string name, const VersionLoader& loader, const std::atomic<bool>& stopping);
+  VersionSet(std::string name, const VersionLoader& loader, const std::atomic<bool>& stopping,
+             std::shared_ptr<Shadows> shadows);
 
   // Loads what is missing or has changed, and then swaps to it in one step. A version that fails to
   // load leaves the one before it serving.
@@ -89,6 +113,7 @@ class VersionSet {
   const std::string name_;
   const VersionLoader& loader_;
   const std::atomic<bool>& stopping_;
+  const std::shared_ptr<TrialSwitch> trial_switch_;
   // The statistics of each stored version that has ever been loaded. Guarded by the per-model lock.
   std::map<int64_t, std::shared_ptr<ModelStats>> stats_;
   std::atomic<int64_t> loading_ = 0;

@@ -4,8 +4,10 @@
 #include <prometheus/text_serializer.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <ctime>
 #include <fstream>
+#include <functional>
 #include <limits>
 #include <type_traits>
 
@@ -148,6 +150,49 @@ void AddGenerationFamilies(Families& families, const ServerSnapshot& server) {
   add("onnxd_cache_idle_bytes", "Key-value caches kept for their prefixes.", &G::idle_cache_bytes);
 }
 
+// Only canaries and shadows have these series.
+void AddTrialFamilies(Families& families, const ServerSnapshot& server) {
+  using Add = std::function<void(const Labels& more, double value)>;
+  using T = const TrialTotals&;
+  const auto family = [&](std::string_view name, const char* help, void (*fill)(T, const Add&)) {
+    const bool for_shadows = name.starts_with("onnxd_shadow");
+    families.push_back(
+        {std::string(name), help, for_shadows ? MetricType::Counter : MetricType::Gauge});
+    for (const ServerSnapshot::Model& model : server.models) {
+      if (!model.trial || (model.trial->percent == 0) != for_shadows) continue;
+      fill(*model.trial, [&](const Labels& more, double value) {
+        Labels labels = LabelsOf(model);
+        labels.insert(labels.end(), more.begin(), more.end());
+        AddSeries(families, std::move(labels), value);
+      });
+    }
+    if (families.back().metric.empty()) families.pop_back();
+  };
+  family("onnxd_canary_percent", "A canary's share of the requests that name no version.",
+         [](T t, const Add& add) { add({}, t.percent); });
+  family(
+      "onnxd_shadow_requests_total", "Requests that were compared, by who answered and how.",
+      [](T t, const Add& add) {
+        for (const auto& [name, side] : {std::pair("active", t.active), {"shadow", t.candidate}}) {
+          add({{"side", name}, {"outcome", "ok"}}, side.successes);
+          add({{"side", name}, {"outcome", "error"}}, side.failures);
+        }
+      });
+  family("onnxd_shadow_seconds_total", "The latency of those that were answered, added up.",
+         [](T t, const Add& add) {
+           add({{"side", "active"}}, std::chrono::duration<double>(t.active.time).count());
+           add({{"side", "shadow"}}, std::chrono::duration<double>(t.candidate.time).count());
+         });
+  family("onnxd_shadow_mismatches_total", "Requests in which this output differed.",
+         [](T t, const Add& add) {
+           for (const auto& [name, mismatch] : t.outputs) {
+             add({{"output", Printable(name)}}, mismatch.count);
+           }
+         });
+  family("onnxd_shadow_dropped_total", "Requests that were not compared.",
+         [](T t, const Add& add) { add({}, t.dropped); });
+}
+
 int64_t ResidentBytes() {
   int64_t mapped_pages = 0;
   int64_t resident_pages = 0;
@@ -163,7 +208,8 @@ void AddServerFamilies(Families& families, const ServerSnapshot& server) {
   };
   add("onnxd_build_info", "The release, as a label.", 1, {{"release", server.release}});
   add("onnxd_ready", "Whether the server is ready.", server.ready);
-  add("onnxd_loaded_models", "Model versions that are loaded.", std::ssize(server.models));
+  add("onnxd_loaded_models", "Model versions that are loaded.",
+      std::ranges::count(server.models, true, &ServerSnapshot::Model::resident));
   add("onnxd_model_load_failing", "Whether some model's last load failed.", server.load_failing);
   add("onnxd_threads", "How many runs may go on at once.", server.threads);
   add("onnxd_runs_in_progress", "Runs going on now.", server.runs_in_progress);
@@ -189,6 +235,7 @@ std::string PrometheusText(const ServerSnapshot& server) {
   Families families;
   AddServerFamilies(families, server);
   AddModelFamilies(families, server);
+  AddTrialFamilies(families, server);
   AddTokenFamily(families, server, "onnxd_tokens_total", "Tokens of the texts answered.",
                  &ModelTotals::tokens);
   AddTokenFamily(families, server, "onnxd_truncated_inputs_total",

@@ -4,10 +4,12 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "server/metrics/model_stats.h"
+#include "server/metrics/trial_totals.h"
 
 namespace onnxd {
 
@@ -27,6 +29,10 @@ struct ServerSnapshot {
     std::string name;
     int64_t version = 0;
     ModelTotals totals;
+    // False for a version that has been evicted.
+    bool resident = true;
+    // Set if the version is a canary or a shadow.
+    std::optional<TrialTotals> trial;
   };
 
   std::string release;

@@ -24,13 +24,21 @@ absl::StatusOr<std::vector<int64_t>> Store::Delete(std::string_view name, int64_
 
   const int64_t highest = locked.HighestNumber();
   const int64_t pin = locked.record.pin;
-  RETURN_IF_ERROR(WriteRecord(locked, {.highest = highest, .pin = pin}));
+  const TrialPlan trial = TrialInForce(locked.record, model);
+  if (trial && version == pin) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "version %d of model %s serves while version %d is tried; run `onnxd promote` first",
+        version, Quoted(name), trial.version));
+  }
+  RETURN_IF_ERROR(WriteRecord(locked, {.highest = highest, .pin = pin, .trial = trial}));
   RETURN_IF_ERROR(
       Discard(version == 0 ? model.folder : model.versions.at(version).folder, layout_.root()));
   // This succeeds only if the last version has gone, and nothing else is there.
   rmdir(model.folder.c_str());
   if (pin != 0 && (version == 0 || version == pin)) {
     RETURN_IF_ERROR(WriteRecord(locked, {.highest = highest}));
+  } else if (trial && version == trial.version) {
+    RETURN_IF_ERROR(WriteRecord(locked, {.highest = highest, .pin = pin}));
   }
   if (version != 0) return std::vector{version};
   std::vector<int64_t> removed;

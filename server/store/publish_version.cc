@@ -35,14 +35,18 @@ absl::Status SyncStaged(const Path& folder, const Manifest& manifest) {
 }  // namespace
 
 absl::StatusOr<Store::Published> Store::Publish(std::string_view name, const StagingFolder& staged,
-                                                const Manifest& manifest, TrialPlan,
-                                                int64_t) const {
+                                                const Manifest& manifest, TrialPlan trial,
+                                                int64_t baseline) const {
   RETURN_IF_ERROR(SyncStaged(staged.path(), manifest));
   ASSIGN_OR_RETURN(LockedModel locked, Lock(name));
   const Path folder = layout_.root() / name;
   const auto& versions = locked.model.versions;
   const int64_t pin = versions.contains(locked.record.pin) ? locked.record.pin : 0;
-  const int64_t active = PolicyVersion(locked.model, pin);
+  const bool can_pin = locked.model.in_store && versions.contains(baseline) &&
+                       versions.at(baseline).loose_file.empty();
+  RETURN_IF_ERROR(CheckMayPublish(name, TrialInForce(locked.record, locked.model), trial,
+                                  can_pin ? baseline : 0));
+  const int64_t active = trial ? baseline : PolicyVersion(locked.model, pin);
   if (active != 0 && HoldsIntact(versions.at(active), manifest)) {
     // This may be the retry of an upload that failed between its rename and its sync.
     RETURN_IF_ERROR(SyncPath(versions.at(active).folder.parent_path()));
@@ -57,13 +61,16 @@ absl::StatusOr<Store::Published> Store::Publish(std::string_view name, const Sta
     return Invalid("model %s has no version number left after %d", Quoted(name), highest);
   }
   // The version number is recorded as used first and the pin cleared last, so a crash in between
-  // skips a number or leaves the rollback in force.
-  RETURN_IF_ERROR(WriteRecord(locked, {.highest = version, .pin = pin}));
+  // skips a number or leaves the rollback in force. A trial's pin comes first too, so that no
+  // replica of any release ever sees its version as the active one.
+  if (trial) trial.version = version;
+  RETURN_IF_ERROR(
+      WriteRecord(locked, {.highest = version, .pin = trial ? active : pin, .trial = trial}));
   RETURN_IF_ERROR(EnsureFolder(folder));
   const Path target = folder / absl::StrCat(version);
   if (rename(staged.path().c_str(), target.c_str()) != 0) return FileError("publish", target);
   RETURN_IF_ERROR(SyncPath(folder));
-  if (pin != 0) RETURN_IF_ERROR(WriteRecord(locked, {.highest = version}));
+  if (pin != 0 && !trial) RETURN_IF_ERROR(WriteRecord(locked, {.highest = version}));
   return Published{.version = version, .unchanged = false};
 }
 

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <span>
 #include <string>
 
 #include "absl/strings/numbers.h"
@@ -23,9 +24,51 @@ absl::Status Damaged(std::string_view record) {
                                              Quoted(absl::StrCat(kRecordPrefix, "/", record))));
 }
 
+// `words` are those after the record's first two lines. A line that is not understood is ignored,
+// as earlier releases ignore it, which leaves the pinned version serving.
+TrialPlan ParseTrial(std::span<const std::string_view> words) {
+  TrialPlan trial;
+  if (words.size() < 2 || !absl::SimpleAtoi(words[1], &trial.version)) return {};
+  if (words[0] == "shadow") {
+    trial.kind = TrialPlan::Kind::kShadow;
+  } else if (words[0] == "canary" && words.size() > 2 &&
+             absl::SimpleAtoi(words[2], &trial.percent) && trial.percent >= 1 &&
+             trial.percent <= 99) {
+    trial.kind = TrialPlan::Kind::kCanary;
+  }
+  return trial ? trial : TrialPlan{};
+}
+
+std::string TrialLine(const TrialPlan& trial) {
+  if (!trial) return "";
+  return trial.kind == TrialPlan::Kind::kShadow
+             ? absl::StrFormat("shadow %d\n", trial.version)
+             : absl::StrFormat("canary %d %d\n", trial.version, trial.percent);
+}
+
 int64_t HighestOf(const ModelFolder& model) { return PolicyVersion(model, /*pin=*/0); }
 
 }  // namespace
+
+TrialPlan TrialInForce(const ModelRecord& record, const ModelFolder& model) {
+  const bool in_force = record.trial.version != record.pin && model.versions.contains(record.pin) &&
+                        model.versions.contains(record.trial.version);
+  return in_force ? record.trial : TrialPlan{};
+}
+
+absl::Status CheckMayPublish(std::string_view name, const TrialPlan& current, const TrialPlan& next,
+                             int64_t active) {
+  if (current) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "version %d of model %s is a %s; end that first, with `onnxd promote` or `onnxd rollback`",
+        current.version, Quoted(name),
+        current.kind == TrialPlan::Kind::kCanary ? "canary" : "shadow"));
+  }
+  if (!next || active != 0) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "a canary or a shadow needs an active version in a version folder, and model %s has none",
+      Quoted(name)));
+}
 
 absl::Status CheckHasVersion(const ModelFolder& model, int64_t version) {
   if (model.versions.contains(version)) return absl::OkStatus();
@@ -84,13 +127,14 @@ absl::StatusOr<ModelRecord> Store::ReadRecord(std::string_view name) const {
   if (!text.ok() && !absl::IsInvalidArgument(text.status())) return text.status();
   const std::string content = text.value_or("");
   const std::vector<std::string_view> words =
-      absl::StrSplit(content, absl::ByAnyChar(" \n"), absl::SkipEmpty());
-  // Later releases may add lines after these two.
+      absl::StrSplit(content, absl::ByAnyChar(" \r\n"), absl::SkipEmpty());
+  // Later releases may add lines after those that are read here.
   ModelRecord record;
   if (words.size() < 4 || words[0] != "highest" || !absl::SimpleAtoi(words[1], &record.highest) ||
       words[2] != "pin" || !absl::SimpleAtoi(words[3], &record.pin)) {
     return Damaged(absl::StrCat("models/", name));
   }
+  record.trial = ParseTrial(std::span(words).subspan(4));
   return record;
 }
 
@@ -100,6 +144,7 @@ absl::StatusOr<StoredModel> Store::Read(std::string_view name) const {
   if (stored.source.in_store) {
     ASSIGN_OR_RETURN(const ModelRecord record, ReadRecord(name));
     if (stored.source.versions.contains(record.pin)) stored.pin = record.pin;
+    stored.trial = TrialInForce(record, stored.source);
   }
   return stored;
 }
@@ -130,7 +175,8 @@ absl::Status Store::WriteRecord(LockedModel& locked, const ModelRecord& record) 
   if (record == locked.record) return SyncPath(Records() / "models");
   locked.record = record;
   return ReplaceFile(Records() / "models" / locked.model.name,
-                     absl::StrFormat("highest %d\npin %d\n", record.highest, record.pin),
+                     absl::StrFormat("highest %d\npin %d\n%s", record.highest, record.pin,
+                                     TrialLine(record.trial)),
                      Records() / "next");
 }
 
@@ -138,6 +184,16 @@ absl::Status Store::SetPin(std::string_view name, int64_t version) const {
   ASSIGN_OR_RETURN(LockedModel locked, Lock(name));
   if (version != 0) RETURN_IF_ERROR(CheckHasVersion(locked.model, version));
   return WriteRecord(locked, {.highest = locked.record.highest, .pin = version});
+}
+
+absl::Status Store::EndTrial(std::string_view name, const TrialPlan& trial, int64_t pin) const {
+  ASSIGN_OR_RETURN(LockedModel locked, Lock(name));
+  if (TrialInForce(locked.record, locked.model) != trial) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "the trial of version %d of model %s has just ended", trial.version, Quoted(name)));
+  }
+  if (pin != 0) RETURN_IF_ERROR(CheckHasVersion(locked.model, pin));
+  return WriteRecord(locked, {.highest = locked.record.highest, .pin = pin});
 }
 
 }  // namespace onnxd

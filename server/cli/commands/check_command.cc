@@ -24,6 +24,7 @@ struct Settings {
   std::optional<Precision> precision;
   bool json = false;
   bool all = false;
+  TrialFlags trial;
   ClientOptions client;
 };
 
@@ -54,7 +55,7 @@ int SendToServer(const Settings& s) {
   if (changes->file.empty()) MentionOtherGraphs(s.model);
   const auto client = Client::Create(s.client, Privilege::kAdmin);
   if (!client.ok()) return Fail(client.status(), kExitUsage, s.json);
-  const absl::StatusOr<Client::Sent> sent = (*client)->Send(*files, s.name);
+  const absl::StatusOr<Client::Sent> sent = (*client)->Send(*files, s.name, s.trial);
   if (!sent.ok()) {
     const bool our_fault = absl::IsInvalidArgument(sent.status());
     return Fail(sent.status(), our_fault ? kExitUsage : kExitServerFailed, s.json);
@@ -182,7 +183,8 @@ int Check(const Settings& s) {
 
 int UploadModel(Settings& s) {
   if (s.name.empty()) s.name = DefaultModelName(s.model);
-  const absl::Status status = CheckModelName(s.name);
+  absl::Status status = CheckModelName(s.name);
+  status.Update(s.trial.Check());
   return status.ok() ? SendToServer(s) : Fail(status, kExitUsage, s.json);
 }
 
@@ -220,6 +222,7 @@ Command UploadCommand() {
   flags.insert(
       flags.begin() + 2,
       {"--set", &s->set, "Change a setting of onnxd.json, in the upload only", "KEY=VALUE"});
+  s->trial.AddTo(flags);
   return {.name = "upload",
           .summary = "Send a model to a server, which checks, stores and serves it.",
           .details =
@@ -230,6 +233,7 @@ Exit codes: 0 accepted, 1 refused, 2 wrong usage, 3 the server failed.
 
 Examples:
   onnxd upload resnet.onnx --name resnet
+  onnxd upload resnet-v2.onnx --name resnet --canary 10
   onnxd upload e5-small-v2/ --set prompt="query: " --set file=onnx/model_quantized.onnx
   onnxd upload exports/bert/ --name bert --server models.example.com:8001 --tls)",
           .flags = WithClientFlags(std::move(flags), s->client),

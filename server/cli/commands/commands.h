@@ -14,7 +14,7 @@ Command InferCommand();
 Command RunCommand();
 Command BenchCommand();
 Command HealthCommand();
-// models, rollback and delete, from models_command.cc.
+// models, promote, rollback and delete, from models_command.cc.
 std::vector<Command> AdminCommands();
 
 }  // namespace onnxd

@@ -1,4 +1,4 @@
-// The subcommands that make one small call: models, rollback and delete.
+// The subcommands that make one small call: models, promote, rollback and delete.
 #include <functional>
 
 #include "absl/strings/str_join.h"
@@ -6,6 +6,7 @@
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/api/proto_json.h"
+#include "server/api/trial_report.h"
 #include "server/cli/client.h"
 #include "server/cli/commands/commands.h"
 #include "server/cli/output.h"
@@ -22,6 +23,9 @@ struct Settings {
   ClientOptions client;
 };
 
+// The reason of a version that is ready, but not in memory.
+constexpr std::string_view kOnDemand = "on demand";
+
 using Action = absl::Status (*)(Client&, const Settings&);
 
 int Call(const Settings& s, Privilege needed, Action action) {
@@ -35,6 +39,8 @@ std::string NoteOn(const v1::ModelVersion& model) {
   std::vector<std::string> notes;
   if (model.active()) notes.emplace_back("active");
   if (model.pinned()) notes.emplace_back("pinned");
+  if (model.has_trial()) notes.push_back(TrialName(model.trial()));
+  if (model.reason() == kOnDemand) notes.emplace_back(kOnDemand);
   if (!model.findings().empty()) notes.push_back(VerdictText(model.findings()));
   if (notes.empty()) notes.push_back(model.reason());
   return absl::StrJoin(notes, ", ");
@@ -63,7 +69,12 @@ absl::Status List(Client& client, const Settings& s) {
   PrintTable(rows);
   // Warnings are listed only for a model that was named.
   for (const v1::ModelVersion& model : response.models()) {
-    if (model.findings().empty() || (model.reason().empty() && s.name.empty())) continue;
+    if (model.has_trial() && !s.name.empty()) {
+      PrintLine(absl::StrCat("\nVersion ", model.version(), " is a ", TrialName(model.trial()),
+                             ". On this replica:\n", TrialText(model.trial())));
+    }
+    const bool failed = !model.reason().empty() && model.reason() != kOnDemand;
+    if (model.findings().empty() || (!failed && s.name.empty())) continue;
     PrintLine(absl::StrCat("\n", Quoted(model.name()), " version ", model.version(), ":\n",
                            absl::StripSuffix(FindingsText(model.findings(), false), "\n")));
   }
@@ -85,6 +96,16 @@ absl::Status Rollback(Client& client, const Settings& s) {
   PrintLine(s.json ? ToJson(response)
                    : absl::StrCat(Quoted(s.name), " serves version ", response.version(),
                                   s.unpin ? ", and is not pinned." : pinned));
+  return absl::OkStatus();
+}
+
+absl::Status Promote(Client& client, const Settings& s) {
+  v1::PromoteModelRequest request;
+  request.set_name(s.name);
+  v1::PromoteModelResponse response;
+  RETURN_IF_ERROR(client.Call(request, response));
+  PrintLine(s.json ? ToJson(response)
+                   : absl::StrCat(Quoted(s.name), " serves version ", response.version(), "."));
   return absl::OkStatus();
 }
 
@@ -130,12 +151,23 @@ Command ModelsCommand() {
           .run = [s] { return Call(*s, Privilege::kAdmin, List); }};
 }
 
+Command PromoteCommand() {
+  const auto s = std::make_shared<Settings>();
+  return {.name = "promote",
+          .summary = "Give a canary or a shadow all of a model's requests.",
+          .details = absl::StrCat("`onnxd rollback` ends the trial the other way.\n", kExitCodes),
+          .flags = WithClientFlags({NameFlag(*s), JsonFlag(s->json)}, s->client),
+          .run = [s] { return Call(*s, Privilege::kAdmin, Promote); }};
+}
+
 Command RollbackCommand() {
   const auto s = std::make_shared<Settings>();
   return {.name = "rollback",
           .summary = "Serve an earlier version of a model.",
           .details = absl::StrCat(
-              "The version stays pinned, across restarts, until the next upload.\n", kExitCodes, R"(
+              "The version stays pinned, across restarts, until the next upload.\nWith a canary or "
+              "a shadow, it ends that and keeps the active version.\n",
+              kExitCodes, R"(
 
 Examples:
   onnxd rollback resnet
@@ -178,7 +210,7 @@ Examples:
 }  // namespace
 
 std::vector<Command> AdminCommands() {
-  return {ModelsCommand(), RollbackCommand(), DeleteCommand()};
+  return {ModelsCommand(), PromoteCommand(), RollbackCommand(), DeleteCommand()};
 }
 
 }  // namespace onnxd

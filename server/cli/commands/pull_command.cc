@@ -26,6 +26,7 @@ struct Settings {
   std::vector<std::string> set;
   bool json = false;
   bool all = false;
+  TrialFlags trial;
   ClientOptions client;
 };
 
@@ -40,6 +41,7 @@ void Tell(std::string_view sentence) { std::cerr << Printable(sentence) << "\n";
 
 // Flags outrank what a URL says.
 absl::StatusOr<Request> ReadRequest(const Settings& s) {
+  RETURN_IF_ERROR(s.trial.Check());
   Request request;
   ASSIGN_OR_RETURN(request.hub, Hub::FromEnvironment());
   ASSIGN_OR_RETURN(request.source, ParseHubReference(s.model, request.hub.endpoint()));
@@ -59,7 +61,7 @@ absl::StatusOr<Request> ReadRequest(const Settings& s) {
 // or token does not cost a download.
 absl::StatusOr<std::unique_ptr<Client>> FindServer(const Settings& s) {
   ClientOptions options = s.client;
-  if (options.server.empty() && !s.output_dir.empty()) return nullptr;
+  if (options.server.empty() && !s.output_dir.empty() && !s.trial.any()) return nullptr;
   if (options.server.empty()) options.server = EnvironmentValue("ONNXD_SERVER");
   const bool named = !options.server.empty();
   if (!named) options.server = ClientOptions().server;
@@ -67,7 +69,7 @@ absl::StatusOr<std::unique_ptr<Client>> FindServer(const Settings& s) {
   v1::ListModelsResponse models;
   absl::Status status = client->Call(v1::ListModelsRequest(), models);
   if (status.ok()) return client;
-  if (named) return status;
+  if (named || s.trial.any()) return status;
   if (!absl::IsUnavailable(status)) {
     return At(absl::StrCat("the server at ", options.server, " (--output-dir does without it)"),
               status);
@@ -116,7 +118,7 @@ void PrintFolder(const Request& request, const PullPlan& plan, const PullFolder&
 int UploadFolder(const Settings& s, const Request& request, const Path& folder, Client& client) {
   const absl::StatusOr<ModelFiles> files = CollectModelFiles(folder);
   if (!files.ok()) return Fail(files.status(), kExitRefused, s.json);
-  const absl::StatusOr<Client::Sent> sent = client.Send(*files, request.name);
+  const absl::StatusOr<Client::Sent> sent = client.Send(*files, request.name, s.trial);
   if (!sent.ok()) return FailCall(sent.status(), s.json);
   return PrintResult(sent->result,
                      {.subject = request.source.repository,
@@ -188,6 +190,7 @@ Command PullCommand() {
        JsonFlag(s->json),
        {.names = "--all", .target = &s->all, .help = "List every finding, however many are alike"}},
       s->client);
+  s->trial.AddTo(flags);
   std::ranges::find(flags, "--server", &Flag::names)->help =
       "The server's gRPC port; by default ONNXD_SERVER, or 127.0.0.1:8001";
   return {

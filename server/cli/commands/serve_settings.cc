@@ -45,9 +45,10 @@ std::vector<Flag> ModelFlags(ServeSettings& s) {
                  {{"auto", ControlMode::kAuto},
                   {"none", ControlMode::kNone},
                   {"poll", ControlMode::kPoll},
-                  {"explicit", ControlMode::kExplicit}}),
-      {"--load-model", &r.startup_models, "What explicit mode loads at the start; * is all",
-       "NAME"},
+                  {"explicit", ControlMode::kExplicit},
+                  {"on-demand", ControlMode::kOnDemand}}),
+      {"--load-model", &r.startup_models,
+       "What explicit and on-demand modes load at the start; * is all", "NAME"},
       SecondsFlag("--repository-poll-secs,--file_system_poll_wait_seconds", r.poll_interval,
                   "How often to look for changes; 0 is never"),
       NumberFlag("--keep-versions", &r.keep_versions,
@@ -208,8 +209,10 @@ void NoteUnknownVariables(ServeSettings& s) {
 
 void FindUnusedSettings(ServeSettings& s) {
   const RegistryOptions& registry = s.api.registry;
-  if (!registry.startup_models.empty() && registry.control_mode != ControlMode::kExplicit) {
-    s.Note("--load-model", "every model is loaded unless --model-control-mode is explicit");
+  if (!registry.startup_models.empty() && registry.control_mode != ControlMode::kExplicit &&
+      registry.control_mode != ControlMode::kOnDemand) {
+    s.Note("--load-model",
+           "every model is loaded unless --model-control-mode is explicit or on-demand");
   }
   const ListenerOverrides& own = s.overrides;
   if (!own.grpc_tls.certificate_file.empty() && !own.grpc_uses_tls && !own.grpc_uses_mutual_tls) {

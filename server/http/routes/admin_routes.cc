@@ -3,7 +3,9 @@
 #include <optional>
 
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/api/admin.h"
@@ -18,6 +20,17 @@ namespace {
 
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
+
+// The value of a parameter in the URL's query. It is empty for one that has no "=".
+std::optional<std::string_view> QueryValue(const Call& call, std::string_view key) {
+  using Pair = std::pair<std::string_view, std::string_view>;
+  const Pair target = absl::StrSplit(call.request.target, absl::MaxSplits('?', 1));
+  for (const std::string_view parameter : absl::StrSplit(target.second, '&')) {
+    const Pair pair = absl::StrSplit(parameter, absl::MaxSplits('=', 1));
+    if (pair.first == key) return pair.second;
+  }
+  return std::nullopt;
+}
 
 HttpResponse ReportResponse(const Call& call, const v1::UploadModelResponse& result) {
   const bool is_check = call.verb->kind == AdminVerb::Kind::kCheck;
@@ -36,8 +49,7 @@ HttpResponse ReportResponse(const Call& call, const v1::UploadModelResponse& res
   }
   const bool refused = !is_check && result.version() == 0;
   HttpResponse response{.status = refused ? 422 : 200};
-  if (absl::StartsWith(call.request.Header("Accept"), "text/plain") ||
-      call.request.target.ends_with("?text")) {
+  if (absl::StartsWith(call.request.Header("Accept"), "text/plain") || QueryValue(call, "text")) {
     response.content_type = "text/plain; charset=utf-8";
     response.body = ReportText(result, view);
     return response;
@@ -157,7 +169,18 @@ absl::Status FillRequest(const Call& call, Message& request) {
 }  // namespace
 
 Admission ReceiveModel(Call call) {
-  auto upload = call.api.admin().BeginUpload(call.caller, *call.verb, call.name);
+  int percent = 0;
+  if (const auto text = QueryValue(call, "canary");
+      text && (!absl::SimpleAtoi(*text, &percent) || percent == 0)) {
+    return ErrorResponse(
+        Invalid("canary is %s; expected a percentage from 1 to 99", Quoted(*text)));
+  }
+  const std::optional<std::string_view> text = QueryValue(call, "shadow");
+  bool shadow = text.has_value();
+  if (shadow && !text->empty() && !absl::SimpleAtob(*text, &shadow)) {
+    return ErrorResponse(Invalid("shadow is %s; expected true or false", Quoted(*text)));
+  }
+  auto upload = call.api.admin().BeginUpload(call.caller, *call.verb, call.name, percent, shadow);
   if (!upload.ok()) return ErrorResponse(upload.status());
   const int64_t announced = call.request.content_length.value_or(0);
   auto exchange = std::make_unique<UploadExchange>(std::move(call), *std::move(upload));

@@ -3,31 +3,34 @@
 #include "server/api/worker_pool.h"
 #include "server/http/routes/predict_table.h"
 #include "server/http/tasks/task_routes.h"
+#include "server/lifecycle/version_slot.h"
 
 namespace onnxd::rest {
 namespace {
 
 void PredictWith(const absl::StatusOr<ModelVersionPtr>& model, Call& call, const Respond& respond) {
   if (model.ok() && HasTaskInstances(**model, call.body)) return PredictWithTask(call, respond);
-  if (model.ok()) return PredictTable(*model, call, respond);
-  // Api::Infer counts the failure in the metrics.
-  call.api.Infer({.model_name = call.name, .malformed = model.status()},
-                 [respond](const absl::StatusOr<InferResponse>& refusal) {
-                   respond(ErrorResponse(refusal.status()));
-                 });
+  call.api.Acquire(call.name, call.version, {.cancelled = call.cancelled},
+                   [&call, respond](const absl::StatusOr<ModelVersionPtr>& acquired) {
+                     acquired.ok() ? PredictTable(*acquired, call, respond)
+                                   : respond(ErrorResponse(acquired.status()));
+                   });
 }
 
 }  // namespace
 
 void Predict(Call& call, const Respond& respond) {
   const absl::StatusOr<ModelVersionPtr> model = call.api.Find(call.name, call.version);
-  if (model.ok()) return PredictWith(model, call, respond);
-  // The body can be decoded only with the model, which another replica may have just been given.
-  call.api.AwaitModel(call.name, call.version, [&call, respond](const absl::Status& status) {
-    if (!status.ok()) return respond(ErrorResponse(status));
-    call.api.codec_threads().Run(
-        [&call, respond] { PredictWith(call.api.Find(call.name, call.version), call, respond); });
-  });
+  if (model.ok() && IsDescribed(**model)) return PredictWith(model, call, respond);
+  // The body can be decoded only with the model, which another replica may have just been given, or
+  // which has never been loaded.
+  call.api.AwaitDescription(call.name, call.version, {.cancelled = call.cancelled},
+                            [&call, respond](const absl::Status& status) {
+                              if (!status.ok()) return respond(ErrorResponse(status));
+                              call.api.codec_threads().Run([&call, respond] {
+                                PredictWith(call.api.Find(call.name, call.version), call, respond);
+                              });
+                            });
 }
 
 }  // namespace onnxd::rest

@@ -51,6 +51,15 @@ void AboutModel(Call& call, const Respond& respond) {
   });
 }
 
+// For an answer that shows the tensors or the task of that model.
+template <Answer answer>
+void Describing(Call& call, const Respond& respond) {
+  call.api.AwaitDescription(call.name, call.version, {.cancelled = call.cancelled},
+                            [&call, respond](const absl::Status& status) {
+                              respond(ResponseOrError(status.ok() ? answer(call) : status));
+                            });
+}
+
 absl::StatusOr<HttpResponse> ListRoutes(Call&);
 
 absl::StatusOr<HttpResponse> NotImplemented(Call&) {
@@ -84,13 +93,13 @@ constexpr Route kRoutes[] = {
      rest::TritonGenerateStream},
     {"GET", "/v2", kInference, Inline<rest::ServerMetadata>},
     {"GET", "/v2/models/stats", kInference, Inline<rest::ModelStatistics>},
-    {"GET", "/v2/models/{name}", kInference, AboutModel<rest::ModelMetadata>},
-    {"GET", "/v2/models/{name}/versions/{version}", kInference, AboutModel<rest::ModelMetadata>},
+    {"GET", "/v2/models/{name}", kInference, Describing<rest::ModelMetadata>},
+    {"GET", "/v2/models/{name}/versions/{version}", kInference, Describing<rest::ModelMetadata>},
     {"GET", "/v2/models/{name}/ready", kInference, AboutModel<rest::ModelReady>},
     {"GET", "/v2/models/{name}/versions/{version}/ready", kInference, AboutModel<rest::ModelReady>},
-    {"GET", "/v2/models/{name}/config", kInference, AboutModel<rest::ModelConfig>},
+    {"GET", "/v2/models/{name}/config", kInference, Describing<rest::ModelConfig>},
     {"GET", "/v2/models/{name}/versions/{version}/config", kInference,
-     AboutModel<rest::ModelConfig>},
+     Describing<rest::ModelConfig>},
     {"GET", "/v2/models/{name}/stats", kInference, AboutModel<rest::ModelStatistics>},
     {"GET", "/v2/models/{name}/versions/{version}/stats", kInference,
      AboutModel<rest::ModelStatistics>},
@@ -137,7 +146,7 @@ constexpr TaskRoute kTaskRoutes[] = {
     {"POST", "/rerank", rest::TeiRerank, ErrorForm::kTei},
     {"POST", "/predict", rest::TeiPredict, ErrorForm::kTei},
     {"POST", "/tokenize", rest::TeiTokenize, ErrorForm::kTei},
-    {"GET", "/info", AboutModel<rest::TeiInfo>, ErrorForm::kTei},
+    {"GET", "/info", Describing<rest::TeiInfo>, ErrorForm::kTei},
 };
 
 std::span<const Route> AllRoutes() {

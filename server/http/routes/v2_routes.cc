@@ -156,9 +156,11 @@ absl::StatusOr<HttpResponse> RepositoryIndex(Call& call) {
 void Infer(Call& call, const Respond& respond) {
   if (call.request.Header(kJsonSizeHeader) != "0") return DecodeAndInfer(call, respond);
   // A raw body can be decoded only with the model's config.
-  call.api.AwaitModel(call.name, call.version, [&call, respond](const absl::Status& status) {
-    status.ok() ? DecodeAndInfer(call, respond) : respond(ErrorResponse(status));
-  });
+  call.api.AwaitDescription(call.name, call.version, {.cancelled = call.cancelled},
+                            [&call, respond](const absl::Status& status) {
+                              status.ok() ? DecodeAndInfer(call, respond)
+                                          : respond(ErrorResponse(status));
+                            });
 }
 
 absl::StatusOr<HttpResponse> Load(Call& call) {

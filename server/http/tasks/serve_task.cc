@@ -80,14 +80,12 @@ void Submit(Call& call, const Respond& respond, const ModelVersionPtr& model,
 
 void AwaitAndSubmit(Call& call, const Respond& respond, const TaskNeed& need, TaskDecoder decode,
                     const std::shared_ptr<const ParsedBody>& parsed) {
-  call.api.AwaitModel(
-      parsed->model, call.version,
-      [&call, respond, need, decode = std::move(decode), parsed](const absl::Status& waited) {
-        const absl::StatusOr<ModelVersionPtr> model =
-            waited.ok() ? call.api.FindForTask(parsed->model, need, call.version) : waited;
-        if (!model.ok()) return respond(ErrorResponse(model.status()));
-        Submit(call, respond, *model, parsed, decode);
-      });
+  call.api.AcquireForTask(parsed->model, need, call.version, {.cancelled = call.cancelled},
+                          [&call, respond, decode = std::move(decode),
+                           parsed](const absl::StatusOr<ModelVersionPtr>& model) {
+                            if (!model.ok()) return respond(ErrorResponse(model.status()));
+                            Submit(call, respond, *model, parsed, decode);
+                          });
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <optional>
 
+#include "engine/base/evictor.h"
 #include "server/servables/generation/joint_step.h"
 
 namespace onnxd {
@@ -81,7 +82,7 @@ absl::Status Batcher::CheckQueueLimits() const {
   constexpr int64_t kSmallShareOfBudget = 16;
   const int64_t budget = MemoryBudget();
   if (waiting_.size() > 1 &&
-      waiting_bytes_ > std::max(budget - MemoryInUse(), budget / kSmallShareOfBudget)) {
+      waiting_bytes_ > std::max(ObtainableMemory(), budget / kSmallShareOfBudget)) {
     return QueueMemoryError(waiting_bytes_);
   }
   return absl::OkStatus();

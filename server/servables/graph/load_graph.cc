@@ -130,7 +130,9 @@ std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions
            CheckSamples(*result.model, load.precision, folder, source.control, options.scheduler));
   }
   if (HasErrors(report.findings) || !source.serve) return nullptr;
-  if (!samples && !generator) WarmUp(*result.model, source.control, options.scheduler);
+  if (!samples && !generator && options.warm_up) {
+    WarmUp(*result.model, source.control, options.scheduler);
+  }
   std::shared_ptr<Servable> graph = MakeGraphServable(
       std::move(result.model), *std::move(source.config), *options.scheduler, source.stats);
   if (generator) {

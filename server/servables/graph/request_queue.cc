@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "absl/strings/str_format.h"
+#include "engine/base/evictor.h"
 #include "engine/base/memory.h"
 #include "engine/base/text.h"
 #include "server/servables/graph/batch.h"
@@ -122,7 +123,7 @@ absl::Status RequestQueue::CheckLimits() {
 // A queue may hold as much memory as is still free. So one flooded model takes half of what the
 // weights and runs leave, two take a third each, and some is always left.
 bool RequestQueue::LeavesMemoryForOthers() {
-  if (input_bytes_ <= MemoryBudget() - MemoryInUse()) return true;
+  if (input_bytes_ <= ObtainableMemory()) return true;
   // Idle arenas and plans count as in use until a reservation needs their memory. Other models must
   // then plan again, so a flood may cause that only once a second.
   const Clock::time_point now = Clock::now();

@@ -189,6 +189,10 @@ absl::StatusOr<NamedValue> ReadValueProto(const Path& file, std::span<const Valu
   return value;
 }
 
+absl::Status CompareOutput(const Tensor& expected, const Tensor& got) {
+  return Compare(expected, got, Precision::kFloat32);
+}
+
 bool HasSamples(const Path& folder, std::vector<Finding>& findings) {
   const auto samples = ListNumbered(folder, kSamplePrefix, "");
   if (!samples.ok()) FileFindings(kSamplePrefix, findings).Fail("sample-failed", samples.status());

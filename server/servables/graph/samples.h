@@ -32,6 +32,9 @@ absl::StatusOr<const ValueSpec*> SpecAt(std::span<const ValueSpec> specs, int64_
 absl::StatusOr<NamedValue> ReadValueProto(const Path& file, std::span<const ValueSpec> specs,
                                           int64_t number);
 
+// INVALID_ARGUMENT, saying how they differ, unless `got` is `expected` but for rounding.
+absl::Status CompareOutput(const Tensor& expected, const Tensor& got);
+
 // Whether `folder` has a test_data_set_N. If it cannot be listed, `findings` gains an error.
 bool HasSamples(const Path& folder, std::vector<Finding>& findings);
 

@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from tests.benchmarks.serving.cold_start import cold_start
 from tests.benchmarks.serving.embeddings import embeddings
 from tests.benchmarks.serving.load import LIVE, Result, compare, generate, infer, show, verdict
 from tests.benchmarks.serving.resnet18 import resnet18
@@ -206,8 +207,13 @@ def threads(seconds: float, rounds: int) -> None:
     verdict(f"64 threads over {CORES}", crowded.per_second / fitting.per_second, at_least=0.85)
 
 
+def cold(seconds: float, rounds: int) -> None:
+    print("The first request to a perceptron with 21 MB of weights, which loads on demand")
+    cold_start(perceptron(1024, 5), rounds)
+
+
 def main() -> None:
-    in_order = (tiny, overhead, batching, overload, idle, threads, embeddings)
+    in_order = (tiny, overhead, batching, overload, idle, threads, cold, embeddings)
     parts = {part.__name__: part for part in in_order}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", choices=parts, help="all by default")

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <functional>
+
+#include "server/api/inference.h"
+
+namespace onnxd {
+
+// Is shown a request's failure. If it returns true, it has taken the request over.
+using Retry = std::function<bool(const absl::Status& failure)>;
+
+// SubmitRequest, except that a failure that `retry` takes over is neither counted nor reported.
+void SubmitWithRetry(const ModelVersionPtr& model, InferRequest request, InferCallback done,
+                     std::shared_ptr<PieceSink> pieces, Retry retry);
+
+}  // namespace onnxd
