@@ -180,7 +180,7 @@ absl::StatusOr<int64_t> CodecBytes(const Packets& packets) {
 }  // namespace
 
 absl::StatusOr<AudioFile> ExamineOgg(std::string_view file, const RunControl& control) {
-  const absl::Status several = Invalid("the Ogg file holds several streams; send one at a time");
+  absl::Status several = Invalid("the Ogg file holds several streams; send one at a time");
   Packets packets;
   std::string_view rest = file;
   // A recording that was stopped between two pages has no mark at its end.

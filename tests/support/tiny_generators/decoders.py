@@ -180,7 +180,7 @@ def _genai_config(model: _Llama) -> dict:
         "num_key_value_heads": KV_HEADS,
     }
     sizes = {"context_length": model.context, "vocab_size": model.size}
-    search = {"do_sample": False, "max_length": model.context, "num_beams": 1}
+    search: dict[str, float] = {"do_sample": False, "max_length": model.context, "num_beams": 1}
     search |= {"repetition_penalty": 1.0, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
     return {"model": {"type": "llama", "decoder": decoder} | sizes | model.ids, "search": search}
 
