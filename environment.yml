@@ -24,6 +24,8 @@ dependencies:
   - libpng=1.6
   - libwebp-base=1.6
   - libsndfile=1.2
+  - libogg=1.3
+  - mpg123=1.33
   - soxr=0.1
   - aws-c-s3=1.0
   - gxx=14.4

@@ -38,7 +38,7 @@ def download(repository: str) -> str:
 
 
 def optimum(repository: str, folder: Path, task: str) -> None:
-    command = [RIVALS_PYTHON, "-c", RUN_OPTIMUM, download(repository), folder, task]
+    command = [str(RIVALS_PYTHON), "-c", RUN_OPTIMUM, download(repository), str(folder), task]
     subprocess.run(command, check=True)
 
 
