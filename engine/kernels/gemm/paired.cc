@@ -4,7 +4,8 @@
 // Adding an activation to a weight loses the bits of the smaller one. So each row of A and each
 // column of B is first copied, and scaled by a power of two to a root mean square near 1. The error
 // is then proportional to the product of their norms. Where a row's results are small beside that
-// product, the row is multiplied again without pairs.
+// product, the row is multiplied again without pairs. Weights that count, select or filter are
+// never paired.
 #include "engine/kernels/gemm/paired.h"
 
 #include <algorithm>
@@ -83,7 +84,20 @@ struct ScaledPanel {
   HWY_ALIGN float factor[kWidth];
   // The size that one of a row's results must reach, before the row's factor is applied.
   float least;
+  // If false, all the rows are multiplied without pairs.
+  bool may_pair;
 };
+
+// Whether a column needs the accuracy of a plain loop, judging by the sums of its squares and of
+// the products of its pairs. With whole numbers, a model may rely on exact results. And if the
+// weights of each pair are never both large, the column picks out a few inputs, as in a filter
+// bank: the inputs that it ignores must add no error, however large they are.
+HWY_INLINE hn::Mask<D> NeedsPlainLoop(V squares, V pairs) {
+  const D d;
+  const auto is_whole = hn::Eq(squares, hn::Round(squares));
+  const auto is_selective = hn::Le(hn::Abs(pairs), hn::Mul(squares, hn::Set(d, 0x1p-22f)));
+  return hn::And(hn::Or(is_whole, is_selective), hn::Gt(squares, hn::Zero(d)));
+}
 
 // `from` may be the row's own values.
 HWY_INLINE void ScaleRow(const float* from, int64_t k, float alpha, ScaledRow& row) {
@@ -178,20 +192,20 @@ void ScalePanel(const float* from, int64_t k, ScaledPanel& panel) {
 
   V scales[2];
   V largest = hn::Zero(d);
-  bool in_range = true;
+  panel.may_pair = true;
   ONNXD_UNROLLED for (int v = 0; v < 2; ++v) {
-    const V mean_square = hn::Mul(hn::Add(hn::Add(squares[0][v], squares[1][v]), squares[2][v]),
-                                  hn::Set(d, 1 / static_cast<float>(k)));
+    const V all_squares = hn::Add(hn::Add(squares[0][v], squares[1][v]), squares[2][v]);
+    const V mean_square = hn::Mul(all_squares, hn::Set(d, 1 / static_cast<float>(k)));
     const V root = NearestRoot(d, mean_square);
     scales[v] = InverseOfPowerOfTwo(root);
     hn::Store(root, d, panel.factor + v * kLanes);
     hn::Store(hn::Neg(hn::Mul(hn::Mul(pairs[v], scales[v]), scales[v])), d,
               panel.start + v * kLanes);
     largest = hn::Max(largest, root);
-    in_range &= hn::AllTrue(d, hn::Le(mean_square, hn::Set(d, kMostMeanSquare)));
+    panel.may_pair &= hn::AllTrue(d, hn::Le(mean_square, hn::Set(d, kMostMeanSquare))) &&
+                      hn::AllFalse(d, NeedsPlainLoop(all_squares, pairs[v]));
   }
-  panel.least =
-      in_range ? kLeastResult * std::sqrt(static_cast<float>(k)) * hn::ReduceMax(d, largest) : kNan;
+  panel.least = kLeastResult * std::sqrt(static_cast<float>(k)) * hn::ReduceMax(d, largest);
   for (float* row = panel.values; row != to; row += kWidth) {
     StorePanelRow<kFloat32>(hn::Mul(hn::Load(d, row), scales[0]),
                             hn::Mul(hn::Load(d, row + kLanes), scales[1]), row);
@@ -352,7 +366,7 @@ void MultiplyInPairs(const GemmArgs& args) {
     tile.columns = std::min(kWidth, b.columns - column);
     for (int64_t i = 0; i < tiles.count; ++i) {
       const int64_t height = tiles.Rows(i);
-      const uint32_t left = kKernels<true>[height - 1](tile, 0);
+      const uint32_t left = panel.may_pair ? kKernels<true>[height - 1](tile, 0) : ~0U;
       if (left != 0) kKernels<false>[height - 1](tile, left);
       tile.rows += height;
       tile.fetch += b.k / 3 * tile.fetch_step;

@@ -4,7 +4,8 @@
 // The last two terms are summed once for each row of A and once for each column of B.
 //
 // Its rounding differs from the other kernels'. A row's result does not depend on the other rows,
-// and NaN and infinities appear where a plain loop puts them.
+// and NaN and infinities appear where a plain loop puts them. Weights that are whole numbers, or
+// that pick out a few inputs, get a plain loop's accuracy.
 #pragma once
 
 #include <cstdint>

@@ -139,6 +139,46 @@ TEST(PairedTest, LargeValuesThatMeetSmallOnesLoseNothing) {
   }
 }
 
+// A later Cast, Equal or comparison with a threshold relies on these results.
+TEST(PairedTest, WholeNumbersAndSelectionsAreExact) {
+  Product counts;
+  for (float& x : counts.a) x = std::round(3000 * x);
+  for (float& weight : counts.b) weight = std::round(3 * weight);
+
+  Product lookup;
+  for (int64_t i = 0; i < lookup.rows * lookup.k; ++i) lookup.a[i] = i % (lookup.k + 3) == 0;
+  for (float& weight : lookup.b) weight = std::round(50000 * weight);
+
+  Product selection;
+  for (int64_t i = 0; i < selection.k; ++i) {
+    for (int64_t column = 0; column < selection.columns; ++column) {
+      selection.B(i, column) = i == 7 * column % selection.k ? 0.5f : 0;
+    }
+  }
+  for (const Product* p : {&counts, &lookup, &selection}) {
+    const std::vector<double> expected = p->Expected();
+    OnEveryTarget([&] { EXPECT_TRUE(std::ranges::equal(p->Run(), expected)); });
+  }
+}
+
+// The logarithm of a mel spectrogram needs the quiet bands beside a loud tone.
+TEST(PairedTest, AFilterBankKeepsItsQuietBands) {
+  Product p;
+  for (int64_t i = 0; i < p.k; ++i) {
+    for (int64_t row = 0; row < p.rows; ++row) {
+      p.A(row, i) = std::abs(p.A(row, i)) * (i % 40 == 20 ? 1e4f : 1e-4f);
+    }
+    for (int64_t band = 0; band < p.columns; ++band) {
+      p.B(i, band) = std::max(0.0f, 0.31f - 0.1f * std::abs(i - 1.8f * band));
+    }
+  }
+  const std::vector<double> expected = p.Expected();
+  OnEveryTarget([&] {
+    const std::vector<float> c = p.Run();
+    for (size_t i = 0; i < c.size(); ++i) ASSERT_NEAR(c[i], expected[i], 1e-6 * expected[i]) << i;
+  });
+}
+
 TEST(PairedTest, UnusualRowsAreRightAndChangeNoOtherRow) {
   const Product clean;
   Product p;
