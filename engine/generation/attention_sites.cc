@@ -11,7 +11,7 @@ namespace {
 using Origin = TokenStep::Origin;
 using Site = std::optional<AttentionSite>;
 
-// Beside a score this low, any other takes all the weight.
+// A Where or Max with a constant of at most this value is a mask: the softmax gives it no weight.
 constexpr double kHighestFill = -1e4;
 // Keeps the search linear in the graph.
 constexpr int kMaxSteps = 32;

@@ -7,7 +7,7 @@ namespace onnxd {
 namespace {
 
 constexpr int64_t kMaxKeptBytes = 16 << 20;
-// A bias this low swallows the score, and leaves its key no weight beside any other.
+// A key whose bias is at most this value gets no weight whatever its score, so it can be skipped.
 constexpr float kHidingBias = -1e30f;
 
 int64_t BytesOf(const PositionRow& row) {

@@ -57,6 +57,18 @@ int64_t PositionsInTable(const Graph& graph, const Node& node, const Probe& earl
   return 0;
 }
 
+// Whether a Gather's index is still inside its table after `positions` tokens, because the graph
+// clamps it or wraps it around. `early` is for one token at `position`.
+bool StaysInTable(const DecoderGraphs& graphs, const Node& gather, const Probe& early,
+                  int64_t position, int64_t positions, const RunControl& control) {
+  const Lengths lengths = {.past = positions, .source = graphs.SampleSourceLength()};
+  const absl::StatusOr<Probe> far = ProbeGraph(graphs.next, graphs.entries, lengths, control);
+  if (!far.ok()) return false;
+  const Tensor& index = (*far)[gather.inputs[1]].constant;
+  const int64_t offset = early[gather.inputs[1]].constant.IntAt(0) - position;
+  return index.size() == 1 && index.IntAt(0) < positions + offset;
+}
+
 absl::Status CheckPresents(const DecoderGraphs& graphs, const Probe& probe, int64_t length) {
   const DecoderGraph& next = graphs.next;
   for (size_t i = 0; i < next.presents.size(); ++i) {
@@ -147,9 +159,11 @@ absl::StatusOr<DecoderInfo> MeasureDecoder(const DecoderGraphs& graphs, const Ru
   }
   for (const Node& node : graph.nodes) {
     const int64_t positions = PositionsInTable(graph, node, probes[0], probes[1], kPast);
-    if (positions > 0 && (info.max_length == 0 || positions < info.max_length)) {
-      info.max_length = positions;
+    if (positions <= 0 || (info.max_length > 0 && positions >= info.max_length)) continue;
+    if (IsOp(node, "Gather") && StaysInTable(graphs, node, probes[0], kPast, positions, control)) {
+      continue;
     }
+    info.max_length = positions;
   }
   if (graphs.encoder) {
     const bool takes_ids =

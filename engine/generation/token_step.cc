@@ -9,18 +9,48 @@ namespace {
 
 using Origin = TokenStep::Origin;
 
-// Whether the first of three queries gives the last key no weight, by a mask of [...,3,keys].
-bool HidesLastKey(const Tensor& mask, int64_t keys) {
-  if (mask.rank() < 2 || mask.dim(-1) != keys || mask.dim(-2) != 3) return false;
-  const double element = mask.DoubleAt(keys - 1);
-  return mask.dtype() == DType::kBool ? element == 0 : element <= -1e4;
+// The tokens of the run that CheckCausal probes.
+constexpr int64_t kProbedTokens = 3;
+
+// Whether a tensor of [...,kProbedTokens,keys] has at most `highest` wherever a query meets a later
+// token's key.
+bool HidesLaterKeys(const Tensor& tensor, int64_t keys, double highest) {
+  if (tensor.rank() < 2 || tensor.dim(-1) != keys || tensor.dim(-2) != kProbedTokens) return false;
+  for (int64_t row = 0; row < tensor.size() / keys; ++row) {
+    for (int64_t key = keys - kProbedTokens + row % kProbedTokens + 1; key < keys; ++key) {
+      if (!(tensor.DoubleAt(row * keys + key) <= highest)) return false;
+    }
+  }
+  return true;
 }
 
-// Probes three tokens, with zeros for the scores of each self-attention. Its weights then follow
-// from its masks, and must leave out the later tokens.
+// Whether a node may combine the activations of the probed tokens. It would compute something
+// else if they came one by one. Integers are left out, since models count tokens to get positions.
+bool MayMixTokens(const Node& node, const NodeInfo& info) {
+  if (!info.has_input(0) || info.constant(0) || !IsFloat(info.input(0).dtype)) return false;
+  const Dims shape = info.input(0).shape;
+  const auto token_axes = [](Dims sizes) { return std::ranges::count(sizes, kProbedTokens); };
+  if (token_axes(shape) == 0) return false;
+  const std::string_view type = node.op_type;
+  if (type.starts_with("Reduce")) {
+    return info.has_output(0) && token_axes(info.output(0).shape) < token_axes(shape);
+  }
+  if (type.starts_with("Cum")) {
+    const Tensor* axis = info.constant(1);
+    return axis == nullptr || info.input(0).dim(static_cast<int>(axis->IntAt(0))) == kProbedTokens;
+  }
+  if (type == "Conv" || type == "ConvTranspose") {
+    const Dims weights = info.input(1).shape;
+    return weights.size() < 2 || !AllAre(weights.subspan(2), 1);
+  }
+  return type.ends_with("Pool") || type == "RNN" || type == "GRU" || type == "LSTM";
+}
+
+// Probes a few tokens, with zeros for the scores of each self-attention. Its weights then follow
+// from its masks, and must leave out the later tokens. No other node may mix the tokens.
 absl::Status CheckCausal(const DecoderGraph& decoder, const DecoderGraphs& graphs, int64_t past,
                          const RunControl& control) {
-  const Lengths lengths = {past, 3, graphs.SampleSourceLength()};
+  const Lengths lengths = {past, kProbedTokens, graphs.SampleSourceLength()};
   const int64_t keys = past + lengths.added;
   const auto is_scores = [&](const ValueInfo* info) {
     return info != nullptr && info->is_static() && info->rank() >= 3 && info->dim(-1) == keys &&
@@ -28,14 +58,16 @@ absl::Status CheckCausal(const DecoderGraph& decoder, const DecoderGraphs& graph
   };
   const auto visit = [&](const Node& node, const NodeOperands& operands) -> absl::Status {
     const NodeInfo info = operands.info();
+    if (MayMixTokens(node, info)) {
+      return Unsupported("%s may mix the tokens outside attention", node.place);
+    }
     bool is_causal = true;
     if (IsOp(node, "MatMul") && is_scores(operands.outputs[0]) && !info.constant(0) &&
         !info.constant(1)) {
       ASSIGN_OR_RETURN(operands.outputs[0]->constant,
                        Tensor::Zeros(info.output(0).dtype, info.output(0).shape));
     } else if (IsOp(node, "Softmax") && is_scores(operands.outputs[0])) {
-      const Tensor& weights = info.output(0).constant;
-      is_causal = weights.size() > 0 && weights.DoubleAt(keys - 1) == 0;
+      is_causal = HidesLaterKeys(info.output(0).constant, keys, 0);
     } else if (const bool is_onnx = IsOp(node, "Attention");
                is_onnx || IsOp(node, "com.microsoft.MultiHeadAttention")) {
       const auto* flag =
@@ -43,8 +75,8 @@ absl::Status CheckCausal(const DecoderGraph& decoder, const DecoderGraphs& graph
       const Tensor* mask = info.constant(is_onnx ? 3 : 5);
       const bool is_cross =
           info.has_input(1) && info.input(1).rank() >= 3 && info.input(1).dim(-2) == lengths.source;
-      is_causal =
-          is_cross || (flag != nullptr && *flag != 0) || (mask && HidesLastKey(*mask, keys));
+      is_causal = is_cross || (flag != nullptr && *flag != 0) ||
+                  (mask && HidesLaterKeys(*mask, keys, mask->dtype() == DType::kBool ? 0 : -1e4));
     }
     return is_causal ? absl::OkStatus() : Unsupported("%s may attend to later tokens", node.place);
   };
@@ -170,7 +202,10 @@ absl::Status SpecializeForOneToken(DecoderGraph& decoder, std::span<const CacheE
 }
 
 absl::StatusOr<TokenStep> MakeTokenStep(const DecoderGraphs& graphs, const RunControl& control) {
-  if (graphs.first) RETURN_IF_ERROR(CheckCausal(*graphs.first, graphs, 0, control));
+  // A prefix language model is causal only after its first run.
+  if (graphs.first || graphs.next_takes_chunks) {
+    RETURN_IF_ERROR(CheckCausal(graphs.first ? *graphs.first : graphs.next, graphs, 0, control));
+  }
   if (graphs.next_takes_chunks) RETURN_IF_ERROR(CheckCausal(graphs.next, graphs, 2, control));
 
   // The position and the encoder's length differ by different amounts.

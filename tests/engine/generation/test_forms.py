@@ -244,8 +244,38 @@ def test_a_sliced_table_limits_the_length(tmp_path):
     assert decoder.load_folder(tmp_path).max_length == 90
 
 
+@pytest.mark.parametrize(
+    ("op_type", "operand", "limit"), [("Min", 15, 0), ("Mod", 16, 0), ("Add", 2, 14)]
+)
+def test_a_gathered_table_limits_the_length_if_the_index_leaves_it(
+    tmp_path, op_type, operand, limit
+):
+    def gathered_positions(x):
+        index = getattr(x.g, op_type)(x.g.Range(*x.lengths(), 1), operand)
+        x.q = x.g.Add(x.q, x.g.Gather(x.g.weight("positions", 16, WIDTH), index))
+        return x.attend(x.masked)
+
+    build(gathered_positions).save(tmp_path / "model.onnx")
+    model = decoder.load_folder(tmp_path)
+    assert model.max_length == limit
+    if limit == 0:
+        assert_matches_onnx_runtime(tmp_path / "model.onnx", model)
+
+
 def unmasked(x):
     return x.attend(lambda scores: scores)
+
+
+def causal_between_blocks(x):
+    g, (past, total) = x.g, x.lengths()
+    queries, keys = (g.Div(g.Range(start, total, 1), 4) for start in (past, 0))
+    visible = g.GreaterOrEqual(g.Unsqueeze(queries, [1]), keys)
+    return x.attend(lambda scores: g.Where(visible, scores, LOWEST))
+
+
+def causal_after_the_prompt(x):
+    visible = x.g.Or(x.visible(), x.g.Equal(x.lengths()[0], 0))
+    return x.attend(lambda scores: x.g.Where(visible, scores, LOWEST))
 
 
 def scaled_after_mask(x):
@@ -275,7 +305,8 @@ def decaying_cache(x):
 
 def second_reader(x):
     attended = x.attend(x.masked)
-    return x.g.Add(attended, x.g.ReduceMean("present.0.value", keepdims=0))
+    first_value = x.g.Gather("present.0.value", 0, axis=2)
+    return x.g.Add(attended, x.g.ReduceMean(first_value, keepdims=0))
 
 
 def shared_scale(x):
@@ -283,10 +314,34 @@ def shared_scale(x):
     return x.g.Mul(x.g.Mul(x.g.Cast(quantized, to=FLOAT), scale), 1e-3)
 
 
+def running_sum(x):
+    return x.g.Mul(x.g.CumSum(x.attend(x.masked), 1), 0.1)
+
+
+def mean_of_tokens(x):
+    return x.g.Add(x.attend(x.masked), x.g.ReduceMean(x.q, [1]))
+
+
+def _along_tokens(x, apply):
+    channels_first = x.g.Transpose(x.attend(x.masked), perm=[0, 2, 1])
+    return x.g.Transpose(apply(channels_first), perm=[0, 2, 1])
+
+
+def causal_convolution(x):
+    taps = x.g.weight("taps", WIDTH, 1, 4)
+    return _along_tokens(x, lambda y: x.g.Conv(y, taps, group=WIDTH, pads=[3, 0]))
+
+
+def causal_pooling(x):
+    return _along_tokens(x, lambda y: x.g.MaxPool(y, kernel_shape=[2], pads=[1, 0]))
+
+
 @pytest.mark.parametrize(
     ("attention", "kv_heads", "obstacle"),
     [
         (unmasked, HEADS, "later tokens"),
+        (causal_between_blocks, HEADS, "later tokens"),
+        (causal_after_the_prompt, HEADS, "later tokens"),
         (scaled_after_mask, HEADS, "reads a past"),
         (mask_from_tokens, HEADS, "later tokens"),
         (newest_first, HEADS, "Softmax|reads a past"),
@@ -294,6 +349,10 @@ def shared_scale(x):
         (decaying_cache, HEADS, "reads a past"),
         (second_reader, HEADS, "reads a past"),
         (shared_scale, HEADS, "DynamicQuantizeLinear"),
+        (running_sum, HEADS, "CumSum.* mix the tokens"),
+        (mean_of_tokens, HEADS, "ReduceMean.* mix the tokens"),
+        (causal_convolution, HEADS, "Conv.* mix the tokens"),
+        (causal_pooling, HEADS, "MaxPool.* mix the tokens"),
     ],
 )
 def test_a_near_miss_runs_as_written(tmp_path, attention, kv_heads, obstacle):
