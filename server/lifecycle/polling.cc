@@ -10,6 +10,7 @@
 #include "absl/time/time.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "engine/import/operator_support.h"
 #include "server/lifecycle/catalog.h"
 #include "server/lifecycle/registry.h"
 #include "server/servables/transient_faults.h"
@@ -52,6 +53,8 @@ absl::Status Registry::Start() {
     }
   }
   RemoveLeftovers();
+  // This builds the tables of operators and schemas, which would double the first request's wait.
+  if (residency_ != nullptr) SupportedOperators();
   std::set<std::string> asked(options_.startup_models.begin(), options_.startup_models.end());
   const bool all = asked.erase("*") > 0 ||
                    (options_.control_mode != ControlMode::kExplicit && residency_ == nullptr);

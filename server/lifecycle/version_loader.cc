@@ -1,6 +1,7 @@
 #include "server/lifecycle/version_loader.h"
 
 #include <algorithm>
+#include <future>
 #include <vector>
 
 #include "engine/base/status.h"
@@ -109,6 +110,17 @@ void ReportMisnumbered(const ModelFolder& model, std::vector<Finding>& list) {
   }
 }
 
+// FindDamage, on another thread if there is anything to hash.
+std::future<std::vector<Finding>> StartFindingDamage(const Path& folder, const RunControl& control,
+                                                     UsedFiles& files) {
+  files.Add(folder / kManifestFile).IgnoreError();
+  const Manifest manifest = ReadManifest(folder).value_or(Manifest{});
+  for (const auto& [path, hash] : manifest) files.Add(folder / path).IgnoreError();
+  const std::launch when =
+      manifest.empty() ? std::launch::deferred : std::launch::async | std::launch::deferred;
+  return std::async(when, [folder, control] { return FindDamage(folder, control); });
+}
+
 }  // namespace
 
 VersionLoader::VersionLoader(ServableOptions options, std::string config_name, Residency* residency)
@@ -157,7 +169,12 @@ void VersionLoader::LoadInto(const VersionRequest& request, LoadedVersion& loade
   VersionConfig read = ReadConfig(request, config_name_, findings, loaded.files);
   if (!request.report_everything && HasErrors(findings)) return;
   const auto source = request.model.versions.find(request.version);
-  if (request.verify && source != request.model.versions.end()) {
+  const bool verify = request.verify && source != request.model.versions.end();
+  // Hashing takes about as long as loading, and on demand a request waits for both.
+  std::future<std::vector<Finding>> late_damage;
+  if (verify && residency_ != nullptr) {
+    late_damage = StartFindingDamage(source->second.folder, request.control, loaded.files);
+  } else if (verify) {
     std::vector<Finding> damage = FindDamage(source->second.folder, request.control, &loaded.files);
     if (!damage.empty()) {
       findings = std::move(damage);
@@ -176,6 +193,11 @@ void VersionLoader::LoadInto(const VersionRequest& request, LoadedVersion& loade
                                   .stats = loaded.stats,
                                   .control = request.control},
                                  options_, loaded.report, loaded.files);
+  if (!late_damage.valid()) return;
+  if (std::vector<Finding> damage = late_damage.get(); !damage.empty()) {
+    loaded.servable = nullptr;
+    loaded.report = {.findings = std::move(damage)};
+  }
 }
 
 absl::StatusOr<VersionPolicy> VersionLoader::ReadPolicy(const VersionRequest& request) const {

@@ -78,7 +78,10 @@ def test_only_inference_load_and_a_first_description_load_a_model(start, store):
     assert server.client.get_inference_statistics("b").model_stats[0].inference_count == 0
     assert len(call(server, "GET", "/v1/models").json["data"]) == 6
     index = server.client.get_model_repository_index().models
-    assert [(each.state, each.reason) for each in index[:2]] == [("READY", ""), ("READY", "on demand")]
+    assert [(each.state, each.reason) for each in index[:2]] == [
+        ("READY", ""),
+        ("READY", "on demand"),
+    ]
     assert resident(server) == {"a"}
 
     assert factor_of(server, "b") == (1, 2)

@@ -160,7 +160,9 @@ def test_what_a_trial_refuses(start, tmp_path):
     for query in ("canary=0", "canary=ten", "canary", "shadow=maybe", "canary=5&shadow"):
         call(server, "PUT", f"/onnxd/v1/models/m?{query}", scale(2)).assert_error(400)
     onnxd("upload", tmp_path / "m.onnx", "--canary=5", "--shadow", server=server, code=2)
-    assert call(server, "PUT", "/onnxd/v1/models/m?canary=5", scale(2)).json["trial"]["percent"] == 5
+    assert (
+        call(server, "PUT", "/onnxd/v1/models/m?canary=5", scale(2)).json["trial"]["percent"] == 5
+    )
     with refused("FAILED_PRECONDITION", "version 2", "onnxd promote"):
         server.add("m", scale(3))
     with refused("FAILED_PRECONDITION", "while version 2 is tried"):
