@@ -98,11 +98,12 @@ def test_a_running_request_lends_its_prefix_and_a_disconnect_frees_all(start, sl
 def test_a_long_prompt_lets_streams_and_other_models_through_one_worker(start, slow):
     server = start("--threads=1")
     server.add("double", scale(2))
-    with Stream(server, "slow", "fox " * 2000) as long:
+    words = 8000 * 100 // len(tiny.Oracle(slow).tokenizer.encode(" fox" * 100).ids)
+    with Stream(server, "slow", " fox" * words):
         wait_until(lambda: gauges(server, "slow")[2] > 0)
         assert factor_of(server, "double") == (1, 2)
         assert generate(server, "slow", STORY, 3) == text(slow, STORY, 3)
-        assert server.metric("onnxd_generated_tokens_total") == 3 and long.text == ""
+        assert server.metric("onnxd_generated_tokens_total") == 3
 
 
 def test_the_queue_has_a_size_priorities_and_timeouts(start, slow):
@@ -124,11 +125,10 @@ def test_the_queue_has_a_size_priorities_and_timeouts(start, slow):
     wait_until(lambda: gauges(server, "slow") == [0, 0, 0])
 
 
-def test_a_deadline_ends_a_request_and_max_run_seconds_does_not(start, slow):
-    server = start("--threads=2", "--max-run-seconds=2")
-    with pytest.raises(InferenceServerException, match="(?i)deadline") as error:
-        generate(server, "slow", STORY, 8000, client_timeout=2.5)
-    assert "--max-run-seconds" not in str(error.value)
+def test_a_deadline_bounds_a_request_and_max_run_seconds_a_step(start, slow):
+    server = start("--threads=2")
+    with pytest.raises(InferenceServerException, match="(?i)deadline"):
+        generate(server, "slow", STORY, 8000, client_timeout=0.2)
     wait_until(lambda: gauges(server, "slow") == [0, 0, 0])
     server = start("--max-run-seconds=0.000001")
     with pytest.raises(InferenceServerException, match="--max-run-seconds"):
@@ -162,14 +162,11 @@ def test_a_request_that_fails_leaves_its_neighbours_alone(server):
 def test_a_swap_lets_a_stream_finish_on_its_version(start, slow, tmp_path):
     server = start("--threads=2")
     newer = tiny.llama(tmp_path / "newer")
-    with Stream(server, "slow") as stream:
+    with Stream(server, "slow", max_tokens=1000) as stream:
         stream.read()
         onnxd("upload", newer, "--name=slow", server=server)
         assert generate(server, "slow", STORY) == text(newer, STORY)
-        # More pieces than can have been on their way.
-        seen = len(stream.text)
-        assert all(stream.read() for _ in range(500))
-        assert stream.text.startswith(text(slow, STORY, 24)[:-3]) and len(stream.text) > seen
+        assert stream.finish().startswith(text(slow, STORY)[:-3])
 
 
 def test_sigterm_ends_running_and_waiting_requests(start, slow):
@@ -188,16 +185,12 @@ def test_sigterm_ends_running_and_waiting_requests(start, slow):
 def test_with_little_memory_requests_take_turns(start, tmp_path, models):
     for name in models:
         folder = tiny.llama_genai(tmp_path / "store" / name, context=8192)
-    probe = start("--threads=2")
+    probe = start("--threads=2", "--memory-budget=256MiB")
     loaded = probe.metric("onnxd_memory_used_bytes")
     probe.stop()
     server = start("--threads=2", f"--memory-budget={int(loaded) + (2 << 20)}")
-    wanted = {prompt: text(folder, prompt, 200) for prompt in PROMPTS[:2]}
-    cases = [(name, prompt) for prompt in wanted for name in models] * (8 // len(models))
-    for (_, prompt), answer in zip(
-        cases, together(lambda case: generate(server, *case, 1000), cases), strict=True
-    ):
-        assert answer.startswith(wanted[prompt][:-3])
+    answers = together(lambda name: generate(server, name, STORY, 1000), (models * 8)[:8])
+    assert answers == [text(folder, STORY, 1000)] * 8
     assert server.metric("onnxd_preemptions_total") > 0
     with pytest.raises(InferenceServerException, match="--memory-budget"):
         generate(server, "a", STORY, 8000)

@@ -152,7 +152,9 @@ def test_the_graph_takes_tensors_from_the_bytes_that_were_checked(start, tmp_pat
     server = start("--model-control-mode=explicit", "--load-model=m")
     (tiny.llama(tmp_path / "other", seed=1) / "model.onnx").replace(folder / "model.onnx")
     assert_takes_tensors(server, "m", wanted)
-    assert server.client.get_model_config("m").config.parameters["task"].string_value == "generation"
+    assert (
+        server.client.get_model_config("m").config.parameters["task"].string_value == "generation"
+    )
 
 
 def test_samples_run_on_the_graph(server, tmp_path):
@@ -171,7 +173,9 @@ def test_samples_run_on_the_graph(server, tmp_path):
 
 def add_unknown_input(folder):
     model = onnx.load(folder / "model.onnx")
-    model.graph.input.append(onnx.helper.make_tensor_value_info("mood", onnx.TensorProto.FLOAT, [1]))
+    model.graph.input.append(
+        onnx.helper.make_tensor_value_info("mood", onnx.TensorProto.FLOAT, [1])
+    )
     model.graph.node.append(onnx.helper.make_node("Neg", ["mood"], ["opposite"]))
     model.graph.output.append(
         onnx.helper.make_tensor_value_info("opposite", onnx.TensorProto.FLOAT, [1])

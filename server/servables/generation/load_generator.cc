@@ -175,7 +175,8 @@ std::optional<Generator> LoadGenerator(GeneratorGraphs graphs, const TaskFiles& 
                                        const TaskSettings& settings, const LoadOptions& load,
                                        const TaskLimits& limits, Report& report) {
   const size_t first_finding = report.findings.size();
-  TaskFolder folder(task_files, Path(graphs.files.decoder).filename(), settings, report);
+  const std::string graph_name = Path(graphs.files.decoder).filename();
+  TaskFolder folder(task_files, graph_name, settings, report);
   std::vector<int64_t> contexts = ReadConfigs(folder, graphs.files);
   DecoderLoadResult loaded = LoadDecoder(graphs.files, load);
   AddFindings(loaded.report, folder, report);
@@ -208,6 +209,12 @@ std::optional<Generator> LoadGenerator(GeneratorGraphs graphs, const TaskFiles& 
   if (!folder.ok()) {
     if (graphs.only_together) RefuseSet(first_finding, report);
     return std::nullopt;
+  }
+  if (const std::string& obstacle = generator.decoder->info().obstacle; !obstacle.empty()) {
+    folder.Warn(
+        graph_name, "slow-decoder",
+        absl::StrCat("each request runs alone, and copies its cache for every token: ", obstacle),
+        "The text is the same. An export with standard attention is faster");
   }
   for (const std::string& path : {graphs.files.decoder_with_past, graphs.files.encoder}) {
     if (!path.empty()) report.task.files.push_back(Printable(Path(path).filename().native()));
