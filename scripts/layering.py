@@ -10,7 +10,7 @@ LAYERS = [
     ["server/grpc", "server/http"],
     ["server/net"],
     ["server/api"],
-    ["server/lifecycle"],
+    ["server/lifecycle", "server/telemetry"],
     ["server/servables", "server/sources"],
     ["server/config"],
     ["server/store"],

@@ -14,6 +14,7 @@
 #include "server/api/background.h"
 #include "server/api/descriptions.h"
 #include "server/api/model_broker.h"
+#include "server/api/shared_memory.h"
 #include "server/api/transfer_gate.h"
 #include "server/api/version.h"
 #include "server/api/worker_pool.h"
@@ -21,6 +22,8 @@
 #include "server/lifecycle/version_slot.h"
 #include "server/metrics/exposition.h"
 #include "server/scheduler/scheduler.h"
+#include "server/servables/response_cache.h"
+#include "server/telemetry/telemetry.h"
 
 namespace onnxd {
 namespace {
@@ -88,7 +91,9 @@ class ServingApi final : public Api, private ModelFinder {
   TransferGate& transfers() override { return transfers_; }
   WorkerPool& codec_threads() override { return codec_threads_; }
   Telemetry& telemetry() override { return *options_.telemetry; }
-  SharedMemory* shared_memory() override { return nullptr; }
+  SharedMemory* shared_memory() override {
+    return options_.allow_shared_memory ? &shared_memory_ : nullptr;
+  }
 
   absl::Status Authorize(const Caller& caller, Privilege needed) const override {
     absl::Status status = onnxd::Authorize(options_.access, caller, needed);
@@ -125,6 +130,10 @@ class ServingApi final : public Api, private ModelFinder {
       server.counts = counts_;
     }
     admin_->FillUploadCounts(server.counts);
+    if (const auto& cache = options_.registry.cache) server.cache_bytes = cache->bytes();
+    if (const SpanExporter* exporter = options_.telemetry->exporter()) {
+      server.spans = {exporter->exported(), exporter->dropped()};
+    }
     return PrometheusText(server);
   }
 
@@ -234,6 +243,7 @@ class ServingApi final : public Api, private ModelFinder {
 
   void ServerMetadata(inference::ServerMetadataResponse& out) const override {
     DescribeServer(out);
+    if (options_.allow_shared_memory) out.add_extensions("system_shared_memory");
     out.set_name(options_.server_name);
   }
 
@@ -369,6 +379,7 @@ class ServingApi final : public Api, private ModelFinder {
   mutable absl::Mutex counts_mutex_;
   mutable ServerCounts counts_ ABSL_GUARDED_BY(counts_mutex_);
   Reservation program_memory_;
+  SharedMemory shared_memory_;
   TransferGate transfers_;
   WorkerPool codec_threads_{std::max(options_.scheduler.threads, 2)};
   // Order matters: each member uses those declared before it.
@@ -383,6 +394,7 @@ class ServingApi final : public Api, private ModelFinder {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Api>> Api::Create(ApiOptions options) {
+  if (options.telemetry == nullptr) options.telemetry = std::make_shared<Telemetry>();
   auto api = std::make_unique<ServingApi>(std::move(options));
   RETURN_IF_ERROR(api->Open());
   return api;

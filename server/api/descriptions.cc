@@ -1,5 +1,7 @@
 #include "server/api/descriptions.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "inference.pb.h"
 #include "server/api/version.h"
@@ -76,8 +78,8 @@ void DescribeServer(inference::ServerMetadataResponse& out) {
   out.set_version(ServerVersion());
   for (const char* extension :
        {"classification", "model_repository", "model_repository(unload_dependents)",
-        "schedule_policy", "model_configuration", "binary_tensor_data", "parameters",
-        "statistics"}) {
+        "schedule_policy", "model_configuration", "binary_tensor_data", "parameters", "trace",
+        "logging", "statistics"}) {
     out.add_extensions(extension);
   }
 }
@@ -111,6 +113,7 @@ void DescribeConfig(const ModelVersion& version, inference::ModelConfig& out) {
     DescribeCommonFields(output, described);
     described.set_label_filename(output.label_filename);
   }
+  if (config.response_cache) out.mutable_response_cache()->set_enable(true);
   DescribePolicy(config.version_policy, *out.mutable_version_policy());
   if (config.dynamic_batching) {
     DescribeBatching(*config.dynamic_batching, *out.mutable_dynamic_batching());
@@ -135,9 +138,10 @@ void DescribeStatistics(const ModelVersion& version, inference::ModelStatistics&
   Set(requests.mutable_success(), totals.successes, totals.request_time.sum);
   Set(requests.mutable_fail(), totals.failures, totals.failure_time);
   Set(requests.mutable_queue(), totals.successes, totals.queue_time.sum);
-  SetCompute(requests, totals.successes, totals.compute);
-  requests.mutable_cache_hit();
-  requests.mutable_cache_miss();
+  SetCompute(requests, std::max<int64_t>(totals.successes - totals.cache_hits.count, 0),
+             totals.compute);
+  Set(requests.mutable_cache_hit(), totals.cache_hits.count, totals.cache_hits.time);
+  Set(requests.mutable_cache_miss(), totals.cache_misses.count, totals.cache_misses.time);
   for (const auto& [rows, runs] : totals.runs_by_rows) {
     inference::InferBatchStatistics& batch = *out.add_batch_stats();
     batch.set_batch_size(rows);

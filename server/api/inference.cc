@@ -6,6 +6,7 @@
 #include "server/api/retry_request.h"
 #include "server/lifecycle/shadows.h"
 #include "server/servables/generation_parameters.h"
+#include "server/servables/traced_request.h"
 
 namespace onnxd {
 namespace {
@@ -74,9 +75,12 @@ void SubmitWithRetry(const ModelVersionPtr& model, InferRequest request, InferCa
   bool& streams = request.task.generation.stream;
   streams = streams && generates && pieces != nullptr;
   if (streams) pieces->Begin();
-  auto sink = std::make_unique<CountingSink>(
+  std::unique_ptr<ReplySink> sink = std::make_unique<CountingSink>(
       model, std::move(done), streams ? std::move(pieces) : nullptr, std::move(retry),
       model->trial->on() ? ShadowCopy::Of(model, request) : nullptr);
+  if (request.trace.call != nullptr) {
+    sink = TraceRequest(*model->servable, model->name, model->version, request, std::move(sink));
+  }
   if (!request.malformed.ok()) return sink->Finish(request.malformed);
   model->servable->Submit(std::move(request), std::move(sink));
 }

@@ -22,6 +22,7 @@
 #include "server/http/transport/http_server.h"
 #include "server/metrics/logging.h"
 #include "server/store/files.h"
+#include "server/telemetry/telemetry.h"
 
 namespace onnxd {
 namespace {
@@ -161,6 +162,8 @@ class Server {
     if (status.ok()) status = Announce(settings_, listeners_->ports());
     if (status.ok()) Drain(ServeUntil(Clock::time_point::max()));
     FinishCalls(status);
+    SpanExporter* const exporter = api_->telemetry().exporter();
+    if (exporter != nullptr && !exporter->Stop()) ExitNow(status);
     StopThreads(status);
     return status;
   }

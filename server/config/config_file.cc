@@ -134,6 +134,11 @@ void ReportRefused(const inference::ModelConfig& config, FileFindings& findings)
          absl::StrCat("platform ", Quoted(config.platform())), kOnlyOnnx);
   refuse(config.has_sequence_batching(), "sequence_batching",
          "Requests have no state; pass it as inputs and outputs");
+  const bool cached = config.response_cache().enable();
+  refuse(cached && config.has_sequence_batching(), "response_cache with sequence_batching",
+         "A reply depends on the requests before it");
+  refuse(cached && config.model_transaction_policy().decoupled(),
+         "response_cache on a decoupled model", "Streams are never cached");
   refuse(config.has_model_operations(), "model_operations", "Custom operators cannot be loaded");
   refuse(config.batch_input_size() > 0, "batch_input", "");
   refuse(config.batch_output_size() > 0, "batch_output", "");
@@ -161,7 +166,6 @@ void ReportIgnored(const inference::ModelConfig& config, FileFindings& findings)
   ignore(!config.cc_model_filenames().empty(), "cc_model_filenames");
   ignore(!config.metric_tags().empty(), "metric_tags");
   ignore(config.has_optimization(), "optimization");
-  ignore(config.response_cache().enable(), "response_cache", "Every request is computed");
   ignore(!config.runtime().empty(), "runtime");
   ignore(config.has_model_metrics(), "model_metrics");
   ignore(!config.dynamic_batching().priority_queue_policy().empty(), "priority_queue_policy",
@@ -251,6 +255,7 @@ ServingConfig ToServingConfig(const inference::ModelConfig& message, FileFinding
   for (const auto& [key, value] : message.parameters()) {
     config.parameters[key] = value.string_value();
   }
+  config.response_cache = message.response_cache().enable();
   if (message.has_dynamic_batching()) {
     config.dynamic_batching = ToDynamicBatching(message.dynamic_batching());
   }

@@ -8,6 +8,7 @@
 #include "absl/synchronization/mutex.h"
 #include "server/grpc/grpc_connection.h"
 #include "server/grpc/router.h"
+#include "server/telemetry/telemetry.h"
 
 namespace onnxd {
 namespace {
@@ -60,6 +61,7 @@ class Server final : public GrpcServer {
   Server(Api& api, const TransportOptions& options, int http_port)
       : options_(options), flow_(NewFlowControl(api, options)), router_(api, options) {
     AddInferenceService(api, router_);
+    AddExtensionService(api, router_);
     AddAdminService(api, http_port, router_);
     AddHealthService(api, router_);
     AddReflectionService(router_);
@@ -67,10 +69,11 @@ class Server final : public GrpcServer {
 
   ~Server() override { Server::Shutdown({}); }
 
-  absl::Status Listen() {
+  absl::Status Listen(Telemetry& telemetry) {
     grpc::ServerBuilder builder;
     Configure(builder, options_, *flow_);
     builder.RegisterService(&router_);
+    if (telemetry.on()) router_.records().Install(telemetry, builder);
     {
       const absl::MutexLock lock(mutex_);
       // net::Listener does the TLS.
@@ -134,7 +137,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(Api& api,
                                                               const TransportOptions& options,
                                                               int http_port) {
   auto server = std::make_unique<Server>(api, options, http_port);
-  RETURN_IF_ERROR(server->Listen());
+  RETURN_IF_ERROR(server->Listen(api.telemetry()));
   return server;
 }
 

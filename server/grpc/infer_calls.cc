@@ -17,7 +17,9 @@ using Transfer = TransferGate::Transfer;
 class InferCall final : public grpc::ServerUnaryReactor {
  public:
   InferCall(Api& api, const RpcCall& call, ByteBuffer& out)
-      : api_(api), context_(call.context), options_(call.options), out_(out) {}
+      : api_(api), context_(call.context), options_(call.options), out_(out) {
+    parsed_.record = call.record;
+  }
 
   // A small reply that is ready at once gets gRPC's default reactor, which ends without a trip
   // through the thread pool. Other calls need this one, to be notified of cancellation and
@@ -40,7 +42,14 @@ class InferCall final : public grpc::ServerUnaryReactor {
     if (cancelled_) return Answer(absl::CancelledError("the client has gone"));
     auto request = parsed_.Decode(in, ControlOf(context_, cancelled_), options_);
     if (!request.ok()) return Answer(request.status());
-    api_.Infer(*std::move(request), std::bind_front(&InferCall::Answer, this));
+    if (!parsed_.shared.IsSlowToRead()) return Infer(*std::move(request));
+    api_.codec_threads().Run(
+        [this, request = *std::move(request)]() mutable { Infer(std::move(request)); });
+  }
+
+  void Infer(InferRequest&& request) {
+    InferWithSharedTensors(api_, parsed_.shared, std::move(request),
+                           std::bind_front(&InferCall::Answer, this));
   }
 
   void Answer(const absl::StatusOr<InferResponse>& response) {

@@ -88,33 +88,53 @@ absl::StatusOr<Tensor> TensorFromContents(DType dtype, Dims shape,
       });
 }
 
-absl::StatusOr<Tensor> DecodeInput(const ModelInferRequest& message, int index) {
-  const ModelInferRequest::InferInputTensor& input = message.inputs(index);
-  if (input.parameters().contains("shared_memory_region")) {
-    return Unsupported("shared memory is not supported: send tensors in the message");
+absl::StatusOr<SharedPlace> PlaceOf(const auto& tensor) {
+  SharedPlace place;
+  for (const auto& [key, value] : tensor.parameters()) {
+    RETURN_IF_ERROR(place.SetParameter(key, ToParameter(value)));
   }
+  return place;
+}
+
+// An input in shared memory is added to `shared`, and its tensor is null. It has no entry in
+// raw_input_contents.
+absl::StatusOr<Tensor> DecodeInput(const ModelInferRequest& message, int index, int raw_inputs,
+                                   SharedTensors& shared) {
+  const ModelInferRequest::InferInputTensor& input = message.inputs(index);
   ASSIGN_OR_RETURN(const DType dtype, ParseDatatype(input.datatype()));
   const Dims shape(input.shape().data(), input.shape().size());
+  ASSIGN_OR_RETURN(SharedPlace place, PlaceOf(input));
+  if (place.region) {
+    if (CountValues(input.contents()) > 0) return Invalid("it has both contents and shared memory");
+    shared.inputs.push_back(
+        {static_cast<size_t>(index), dtype, Shape(shape.begin(), shape.end()), std::move(place)});
+    return Tensor();
+  }
   if (message.raw_input_contents().empty()) {
     return TensorFromContents(dtype, shape, input.contents());
   }
   if (CountValues(input.contents()) > 0) {
     return Invalid("expected either raw_input_contents or contents, but both came");
   }
-  if (message.raw_input_contents_size() != message.inputs_size()) {
-    return Invalid("expected %d raw_input_contents, one for each input, but got %d",
-                   message.inputs_size(), message.raw_input_contents_size());
+  if (message.raw_input_contents_size() != raw_inputs) {
+    return Invalid("expected %d raw_input_contents, one for each input, but got %d", raw_inputs,
+                   message.raw_input_contents_size());
   }
-  return TensorFromRaw(dtype, shape, message.raw_input_contents(index));
+  const int raw_index = index - static_cast<int>(shared.inputs.size());
+  return TensorFromRaw(dtype, shape, message.raw_input_contents(raw_index));
 }
 
-absl::Status DecodeBody(const ModelInferRequest& message, InferRequest& request) {
+absl::Status DecodeBody(const ModelInferRequest& message, InferRequest& request,
+                        SharedTensors& shared) {
   for (const auto& [key, value] : message.parameters()) {
     RETURN_IF_ERROR(request.SetParameter(key, ToParameter(value)));
   }
+  const auto raw_inputs = std::ranges::count_if(message.inputs(), [](const auto& input) {
+    return input.parameters().empty() || !input.parameters().contains(kSharedRegionParameter);
+  });
   for (int i = 0; i < message.inputs_size(); ++i) {
     const std::string& name = message.inputs(i).name();
-    absl::StatusOr<Tensor> tensor = DecodeInput(message, i);
+    absl::StatusOr<Tensor> tensor = DecodeInput(message, i, static_cast<int>(raw_inputs), shared);
     if (!tensor.ok()) return At("input " + Quoted(name), tensor.status());
     request.inputs.push_back({name, *std::move(tensor)});
   }
@@ -123,6 +143,8 @@ absl::Status DecodeBody(const ModelInferRequest& message, InferRequest& request)
     for (const auto& [key, value] : output.parameters()) {
       RETURN_IF_ERROR(requested.SetParameter(key, ToParameter(value)));
     }
+    ASSIGN_OR_RETURN(SharedPlace place, PlaceOf(output));
+    if (place.region) shared.outputs.push_back({output.name(), std::move(place)});
   }
   return absl::OkStatus();
 }
@@ -139,6 +161,8 @@ class SliceWriter {
   }
 
   explicit SliceWriter(grpc::Slice start) { slices_.push_back(std::move(start)); }
+
+  void AddEmptyField(int number) { slices_.emplace_back(FieldHeader(number, 0)); }
 
   absl::Status AddRawField(int number, const Tensor& tensor) {
     constexpr int64_t kShareFromBytes = 8192;
@@ -207,17 +231,17 @@ void MarkFinal(ModelInferResponse& message, bool is_final) {
 
 }  // namespace
 
-InferRequest DecodeRequest(const ModelInferRequest& message) {
+InferRequest DecodeRequest(const ModelInferRequest& message, SharedTensors& shared) {
   InferRequest request{.model_name = message.model_name(),
                        .model_version = message.model_version()};
-  request.malformed = DecodeBody(message, request);
+  request.malformed = DecodeBody(message, request, shared);
   return request;
 }
 
 absl::StatusOr<grpc::ByteBuffer> EncodeResponse(const ModelInferRequest& request,
                                                 const InferResponse& response, ReplyRole role,
-                                                bool always_raw) {
-  const bool raw = always_raw || AnswersRaw(request, response);
+                                                bool always_raw, const SharedTensors& shared) {
+  const bool raw = always_raw || !shared.empty() || AnswersRaw(request, response);
   ASSIGN_OR_RETURN(const Reservation memory,
                    Reservation::Make(raw ? 0 : TypedFieldBytes(response)));
   ModelInferResponse message;
@@ -236,6 +260,12 @@ absl::StatusOr<grpc::ByteBuffer> EncodeResponse(const ModelInferRequest& request
       (*described.mutable_parameters())[kClassLabelsParameter].set_string_param(
           output.class_labels);
     }
+    if (const SharedPlace* place = shared.PlaceOfOutput(output.name)) {
+      auto& parameters = *described.mutable_parameters();
+      parameters[kSharedRegionParameter].set_string_param(place->region.value_or(""));
+      parameters[kSharedSizeParameter].set_int64_param(RawSize(tensor));
+      parameters[kSharedOffsetParameter].set_int64_param(place->offset);
+    }
     if (raw) continue;
     VisitField(tensor.dtype(), [&]<typename T>(auto /*get*/, auto mutate, std::string_view) {
       mutate(*described.mutable_contents())
@@ -246,8 +276,12 @@ absl::StatusOr<grpc::ByteBuffer> EncodeResponse(const ModelInferRequest& request
   SliceWriter writer(std::move(head));
   if (raw) {
     for (const InferOutput& output : response.outputs) {
-      RETURN_IF_ERROR(
-          writer.AddRawField(ModelInferResponse::kRawOutputContentsFieldNumber, output.tensor));
+      constexpr int kField = ModelInferResponse::kRawOutputContentsFieldNumber;
+      if (shared.PlaceOfOutput(output.name) != nullptr) {
+        writer.AddEmptyField(kField);
+      } else {
+        RETURN_IF_ERROR(writer.AddRawField(kField, output.tensor));
+      }
     }
   }
   return writer.Finish(in_stream ? inference::ModelStreamInferResponse::kInferResponseFieldNumber

@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/api/inference.h"
+#include "server/api/shared_tensors.h"
 
 namespace inference {
 class ModelInferRequest;
@@ -14,8 +15,9 @@ class ModelInferRequest;
 
 namespace onnxd {
 
-// The result borrows from `message`. Decoding errors are stored in InferRequest::malformed.
-InferRequest DecodeRequest(const inference::ModelInferRequest& message);
+// The result borrows from `message`. Decoding errors are stored in InferRequest::malformed. The
+// tensors in shared memory are only listed in `shared`.
+InferRequest DecodeRequest(const inference::ModelInferRequest& message, SharedTensors& shared);
 
 enum class ReplyRole : uint8_t {
   kUnary,
@@ -28,7 +30,7 @@ enum class ReplyRole : uint8_t {
 // the memory budget until they are freed. A typed request gets a typed reply, unless `always_raw`.
 absl::StatusOr<grpc::ByteBuffer> EncodeResponse(const inference::ModelInferRequest& request,
                                                 const InferResponse& response, ReplyRole role,
-                                                bool always_raw);
+                                                bool always_raw, const SharedTensors& shared);
 
 // Whether a reply in pieces should end with a message that has no outputs.
 bool WantsEmptyFinalResponse(const inference::ModelInferRequest& request);

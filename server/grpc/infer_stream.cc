@@ -24,7 +24,8 @@ class InferStream final : public Stream {
         control_(ControlOf(call.context, cancelled_)),
         options_(call.options),
         ends_on_error_(absl::EqualsIgnoreCase(call.Header("triton_grpc_error"), "true")),
-        watch_(std::make_shared<ReplyWatch>(call.context)) {}
+        watch_(std::make_shared<ReplyWatch>(call.context)),
+        record_(call.record) {}
 
   void Begin() override {
     const absl::MutexLock lock(mutex_);
@@ -67,6 +68,15 @@ class InferStream final : public Stream {
     }
     bool Congested() const override { return call.congested_; }
 
+    void CountSent(const absl::StatusOr<ByteBuffer>& message) const {
+      if (parsed.record == nullptr || !message.ok()) return;
+      parsed.record->AddBytes(0, static_cast<int64_t>(message->Length()));
+    }
+    void EndRecord(const absl::Status& status) const {
+      if (parsed.record == nullptr) return;
+      parsed.record->End(absl::StatusCodeToString(status.code()), status.message());
+    }
+
     InferStream& call;
     ParsedRequest parsed;
     // The memory of the request and, once it is answered, of the reply instead.
@@ -101,13 +111,27 @@ class InferStream final : public Stream {
   }
 
   void Submit(const std::shared_ptr<Pending>& pending) {
+    if (record_ != nullptr) {
+      pending->parsed.record = record_->ForMessage();
+      pending->parsed.record->AddBytes(static_cast<int64_t>(incoming_.Length()), 0);
+    }
+    auto request = pending->parsed.Decode(incoming_, control_, options_);
+    if (!pending->parsed.shared.IsSlowToRead()) return Infer(pending, std::move(request));
+    api_.codec_threads().Run(
+        [this, self = shared_from_this(), pending, request = std::move(request)]() mutable {
+          Infer(pending, std::move(request));
+        });
+  }
+
+  // The next request is read only after this, so requests reach their models in order.
+  void Infer(const std::shared_ptr<Pending>& pending, absl::StatusOr<InferRequest>&& request) {
     auto answer = [this, self = shared_from_this(),
                    pending](const absl::StatusOr<InferResponse>& response) {
       pending->in_pieces ? EndPieces(*pending, response) : Answer(*pending, response);
     };
-    auto request = pending->parsed.Decode(incoming_, control_, options_);
     if (request.ok()) {
-      api_.Infer(*std::move(request), std::move(answer), pending);
+      InferWithSharedTensors(api_, pending->parsed.shared, *std::move(request), std::move(answer),
+                             pending);
     } else {
       answer(request.status());
     }
@@ -125,6 +149,8 @@ class InferStream final : public Stream {
       if (!tracked.ok()) bytes = tracked.status();
       transfer = std::move(tracked).value_or(nullptr);
     }
+    pending.CountSent(bytes);
+    pending.EndRecord(bytes.status());
     if (!bytes.ok() && !ends_on_error_)
       bytes = EncodeStreamError(pending.parsed.message, bytes.status());
     pending.parsed.Free();
@@ -149,6 +175,7 @@ class InferStream final : public Stream {
     if (!pending.lost_piece.ok()) return;
     absl::StatusOr<ByteBuffer> message = pending.parsed.Encode(piece, role);
     pending.lost_piece = message.status();
+    pending.CountSent(message);
     if (message.ok()) QueuePiece(std::move(message));
   }
 
@@ -159,7 +186,9 @@ class InferStream final : public Stream {
     } else if (last.ok()) {
       SendPiece(pending, *last, ReplyRole::kFinal);
     }
-    if (const absl::Status error = last.ok() ? pending.lost_piece : last.status(); !error.ok()) {
+    const absl::Status error = last.ok() ? pending.lost_piece : last.status();
+    pending.EndRecord(error);
+    if (!error.ok()) {
       QueuePiece(ends_on_error_ ? error : EncodeStreamError(pending.parsed.message, error));
     }
     pending.parsed.Free();
@@ -274,6 +303,8 @@ class InferStream final : public Stream {
   const TransportOptions& options_;
   const bool ends_on_error_;
   const std::shared_ptr<ReplyWatch> watch_;
+  // If set, each request has a record of its own as well.
+  const std::shared_ptr<CallRecord> record_;
   ByteBuffer incoming_;
 
   absl::Mutex mutex_;

@@ -5,6 +5,7 @@
 #include "server/grpc/infer_calls.h"
 #include "server/grpc/parsed_request.h"
 #include "server/grpc/router.h"
+#include "server/metrics/call_record.h"
 
 namespace onnxd {
 namespace {
@@ -44,6 +45,9 @@ void AddModelRpc(Api& api, Router& router, std::string_view method, Handle handl
                     return reactor;
                   }
                   parsed->memory = *std::move(memory);
+                  if (call.record != nullptr) {
+                    call.record->NameModel(parsed->request.name(), parsed->request.version());
+                  }
                   auto then = [answer, parsed, reactor, &out](const absl::Status& status) {
                     reactor->Finish(ToGrpc(status.ok() ? answer(parsed->request, out) : status));
                   };

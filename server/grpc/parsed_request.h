@@ -8,6 +8,7 @@
 #include "server/api/wire_tensor.h"
 #include "server/grpc/infer_codec.h"
 #include "server/grpc/router.h"
+#include "server/metrics/call_record.h"
 
 namespace onnxd {
 
@@ -30,16 +31,20 @@ struct ParsedRequest {
     // An oversized request is still parsed, since a refusal on a stream must carry the request's
     // id.
     if (size > max_request_bytes) return RequestTooLarge(size, max_request_bytes);
-    InferRequest request = DecodeRequest(message);
+    if (record != nullptr) {
+      record->BeginInference(message.model_name(), message.model_version(), message.id());
+    }
+    InferRequest request = DecodeRequest(message, shared);
     ASSIGN_OR_RETURN(characters, ReserveCharacters(request.inputs));
     request.control = control;
+    request.trace = {record};
     return request;
   }
 
   absl::StatusOr<grpc::ByteBuffer> Encode(const absl::StatusOr<InferResponse>& response,
                                           ReplyRole role) const {
     RETURN_IF_ERROR(response.status());
-    return EncodeResponse(message, *response, role, always_raw);
+    return EncodeResponse(message, *response, role, always_raw, shared);
   }
 
   // Frees the inputs, which need not wait for a slow reader of the reply. Clear would keep them.
@@ -47,11 +52,15 @@ struct ParsedRequest {
     inference::ModelInferRequest().Swap(&message);
     memory = {};
     characters = {};
+    shared = {};
   }
 
   inference::ModelInferRequest message;
   Reservation memory;
   Reservation characters;
+  SharedTensors shared;
+  // Set it before Decode, if the call has one.
+  std::shared_ptr<CallRecord> record;
   bool always_raw = false;
 };
 

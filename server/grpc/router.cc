@@ -29,17 +29,26 @@ grpc::ServerUnaryReactor* Finished(grpc::CallbackServerContext& context,
 
 }  // namespace
 
-std::string PeerOf(const grpc::CallbackServerContext& context) {
+std::string PeerOf(const grpc::ServerContextBase& context) {
   // "ipv4:127.0.0.1:5000" or "ipv6:%5B::1%5D:5000".
   const std::string uri = context.peer();
   return absl::StrReplaceAll(uri.substr(uri.find(':') + 1), {{"%5B", "["}, {"%5D", "]"}});
 }
 
-std::string_view RpcCall::Header(std::string_view key) const {
+std::string_view HeaderOf(const grpc::ServerContextBase& context, std::string_view key) {
   const auto& metadata = context.client_metadata();
   const auto found = metadata.find({key.data(), key.size()});
   if (found == metadata.end()) return {};
   return {found->second.data(), found->second.size()};
+}
+
+std::string_view RpcCall::Header(std::string_view key) const { return HeaderOf(context, key); }
+
+Caller RpcCall::AdminCaller() const {
+  // Only a browser sets the origin, through TLS or a gRPC-Web proxy.
+  return {.peer = PeerOf(context),
+          .authorization = caller.authorization,
+          .origin = std::string(Header("origin"))};
 }
 
 void Stream::OnDone() {
@@ -51,11 +60,7 @@ void Stream::OnDone() {
 
 absl::Status Router::Admit(RpcCall& call, Privilege needed) const {
   call.caller.authorization = call.Header("authorization");
-  if (needed == Privilege::kAdmin) {
-    call.caller.peer = PeerOf(call.context);
-    // Only a browser sets this, through TLS or a gRPC-Web proxy.
-    call.caller.origin = call.Header("origin");
-  }
+  if (needed == Privilege::kAdmin) call.caller = call.AdminCaller();
   return api_.Authorize(call.caller, needed);
 }
 
@@ -70,7 +75,7 @@ void Router::Register(std::string path, grpc::internal::RpcMethod::RpcType type,
 void Router::AddRaw(std::string path, Privilege needed, UnaryHandler handler) {
   auto start = [this, needed, handler = std::move(handler)](grpc::CallbackServerContext* context,
                                                             const ByteBuffer* in, ByteBuffer* out) {
-    RpcCall call{*context, {}, options_};
+    RpcCall call{*context, {}, options_, records_.Find(*context)};
     const absl::Status status = Admit(call, needed);
     if (!status.ok()) return Finished(*context, status);
     // The buffer is this call's own, and emptying it frees a large request early.
@@ -97,7 +102,7 @@ void Router::AddSimple(std::string path, Privilege needed, SimpleHandler handler
 
 void Router::AddStream(std::string path, Privilege needed, StreamHandler handler) {
   auto start = [this, needed, handler = std::move(handler)](grpc::CallbackServerContext* context) {
-    RpcCall call{*context, {}, options_};
+    RpcCall call{*context, {}, options_, records_.Find(*context)};
     const absl::Status status = Admit(call, needed);
     const std::shared_ptr<Stream> stream =
         status.ok() ? handler(call) : std::make_shared<RefusedStream>(status);

@@ -15,6 +15,7 @@
 #include "server/api/api.h"
 #include "server/api/transport_options.h"
 #include "server/grpc/messages.h"
+#include "server/grpc/recorded_calls.h"
 
 namespace onnxd {
 
@@ -23,13 +24,19 @@ struct RpcCall {
   // `caller.peer` is filled in for admin calls only.
   Caller caller;
   const TransportOptions& options;
+  // Null unless the server has an access log or exports spans.
+  std::shared_ptr<CallRecord> record;
 
-  // The value of a metadata key; empty if it is absent.
   std::string_view Header(std::string_view key) const;
+  // `caller`, with all that an admin call is authorized by.
+  Caller AdminCaller() const;
 };
 
+// The value of a metadata key; empty if it is absent.
+std::string_view HeaderOf(const grpc::ServerContextBase& context, std::string_view key);
+
 // "127.0.0.1:5000" or "[::1]:5000".
-std::string PeerOf(const grpc::CallbackServerContext& context);
+std::string PeerOf(const grpc::ServerContextBase& context);
 
 class Router;
 
@@ -87,6 +94,8 @@ class Router final : public grpc::Service {
               });
   }
 
+  RecordedCalls& records() { return records_; }
+
   std::vector<std::shared_ptr<Stream>> OpenStreams() const;
   // Drains the open streams, and any that open later.
   void Drain();
@@ -99,6 +108,7 @@ class Router final : public grpc::Service {
 
   Api& api_;
   const TransportOptions options_;
+  RecordedCalls records_;
   // gRPC keeps pointers to these.
   std::deque<std::string> paths_;
   mutable absl::Mutex mutex_;
@@ -108,6 +118,7 @@ class Router final : public grpc::Service {
 
 // Each service is defined in its own file, such as inference_service.cc.
 void AddInferenceService(Api& api, Router& router);
+void AddExtensionService(Api& api, Router& router);
 void AddAdminService(Api& api, int http_port, Router& router);
 void AddHealthService(Api& api, Router& router);
 void AddReflectionService(Router& router);

@@ -37,7 +37,8 @@ Registry::Registry(RegistryOptions options, Repositories repositories, Scheduler
                           .scheduler = &scheduler,
                           .task_limits = options_.task_limits,
                           .finder = options_.finder,
-                          .warm_up = residency_ == nullptr},
+                          .warm_up = residency_ == nullptr,
+                          .cache = options_.cache},
           options_.config_name, residency_.get())),
       shadows_(std::make_shared<Shadows>(*this, scheduler)),
       catalog_(std::make_unique<Catalog>(options_, *repositories_, *loader_, stopping_, shadows_)) {

@@ -107,6 +107,15 @@ void AddModelFamilies(Families& families, const ServerSnapshot& server) {
   add(
       "nv_inference_pending_request_count", "Requests waiting.", [](T t) { return t.waiting; },
       MetricType::Gauge);
+  if (!server.cache_bytes) return;
+  add("nv_cache_num_hits_per_model", "Requests answered from the response cache.",
+      [](T t) { return t.cache_hits.count; });
+  add("nv_cache_hit_duration_per_model", "Microseconds of their lookups.",
+      [](T t) { return t.cache_hits.time / kUs; });
+  add("nv_cache_num_misses_per_model", "Requests answered after a lookup failed.",
+      [](T t) { return t.cache_misses.count; });
+  add("nv_cache_miss_duration_per_model", "Microseconds of their lookups and insertions.",
+      [](T t) { return t.cache_misses.time / kUs; });
 }
 
 // Only the models that have read text have these series.
@@ -219,6 +228,13 @@ void AddServerFamilies(Families& families, const ServerSnapshot& server) {
   add("onnxd_memory_budget_bytes", "The memory budget.", MemoryBudget());
   add("onnxd_denied_calls_total", "Calls refused by access control.", server.counts.denied_calls);
   add("onnxd_uploaded_bytes_total", "Bytes of complete uploads.", server.counts.uploaded_bytes);
+  if (server.cache_bytes) {
+    add("onnxd_response_cache_bytes", "Memory that cached replies take.", *server.cache_bytes);
+  }
+  if (server.spans) {
+    add("onnxd_exported_spans_total", "Spans that the collector took.", server.spans->exported);
+    add("onnxd_dropped_spans_total", "Spans that never reached it.", server.spans->dropped);
+  }
   add("process_resident_memory_bytes", "Resident memory.", ResidentBytes());
   add("process_cpu_seconds_total", "User and system CPU time.",
       static_cast<double>(std::clock()) / CLOCKS_PER_SEC);

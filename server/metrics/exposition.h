@@ -24,6 +24,11 @@ struct ServerCounts {
   int64_t denied_calls = 0;
 };
 
+struct SpanCounts {
+  int64_t exported = 0;
+  int64_t dropped = 0;
+};
+
 struct ServerSnapshot {
   struct Model {
     std::string name;
@@ -44,6 +49,9 @@ struct ServerSnapshot {
   double busy_seconds = 0;
   ServerCounts counts;
   std::vector<Model> models;
+  // Each is set only if the feature is on.
+  std::optional<int64_t> cache_bytes;
+  std::optional<SpanCounts> spans;
 };
 
 std::string PrometheusText(const ServerSnapshot& server);

@@ -4,16 +4,11 @@
 
 namespace onnxd {
 
-static absl::Status CheckInputParameter(std::string_view key, const Parameter& /*value*/) {
-  if (key != "shared_memory_region") return absl::OkStatus();
-  return Unsupported("shared memory (%s) is not supported: send tensors in the message", key);
-}
-
 absl::Status RequestedOutput::SetParameter(std::string_view key, const Parameter& value) {
   if (key == "classification") {
     ASSIGN_OR_RETURN(classification, AsCount(key, value));
   }
-  return CheckInputParameter(key, value);
+  return absl::OkStatus();
 }
 
 absl::Status InferRequest::SetParameter(std::string_view key, const Parameter& value) {
@@ -27,7 +22,7 @@ absl::Status InferRequest::SetParameter(std::string_view key, const Parameter& v
     return Unsupported("sequence_id is not supported: no state is kept between requests");
   }
   task.Set(key, value);
-  return CheckInputParameter(key, value);
+  return absl::OkStatus();
 }
 
 }  // namespace onnxd

@@ -10,10 +10,12 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <map>
 #include <system_error>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/sources/network_settings.h"
@@ -70,8 +72,7 @@ absl::StatusOr<int> ConnectSocket(const Url& peer, milliseconds timeout) {
                                              std::generic_category().message(error)));
 }
 
-// The context lives as long as the process, since reading the authorities is slow.
-absl::StatusOr<SSL_CTX*> NewTlsContext() {
+absl::StatusOr<SSL_CTX*> NewTlsContext(const Authorities& authorities) {
   std::unique_ptr<SSL_CTX, void (*)(SSL_CTX*)> context(SSL_CTX_new(TLS_client_method()),
                                                        SSL_CTX_free);
   if (context == nullptr) return absl::InternalError("cannot set up TLS");
@@ -79,13 +80,27 @@ absl::StatusOr<SSL_CTX*> NewTlsContext() {
   SSL_CTX_set_min_proto_version(context.get(), TLS1_2_VERSION);
   // HTTP's framing and the files' hashes show a cut, and many servers close without an alert.
   SSL_CTX_set_options(context.get(), SSL_OP_IGNORE_UNEXPECTED_EOF);
-  const auto [file, folder] = FindAuthorities();
+  const auto& [file, folder] = authorities;
   if (file.empty() && folder.empty()) SSL_CTX_set_default_verify_paths(context.get());
   if (!folder.empty()) SSL_CTX_load_verify_dir(context.get(), folder.c_str());
   if (!file.empty() && SSL_CTX_load_verify_file(context.get(), file.c_str()) != 1) {
     return Invalid("cannot read certificate authorities, in PEM form, from %s", Quoted(file));
   }
   return context.release();
+}
+
+// Contexts live as long as the process, since reading the authorities is slow.
+absl::StatusOr<SSL_CTX*> TlsContext(const std::string& authorities_file) {
+  static absl::Mutex mutex(absl::kConstInit);
+  static auto& contexts = *new std::map<std::string, SSL_CTX*>;
+  const absl::MutexLock lock(mutex);
+  SSL_CTX*& context = contexts[authorities_file];
+  if (context == nullptr) {
+    ASSIGN_OR_RETURN(context,
+                     NewTlsContext(authorities_file.empty() ? FindAuthorities()
+                                                            : Authorities{authorities_file}));
+  }
+  return context;
 }
 
 // A string of up to 255 bytes, after its length.
@@ -129,10 +144,9 @@ absl::Status Connection::StartSocks(const Url& proxy, const Url& target) {
   return ReadExactly(rest + 2).status();
 }
 
-absl::Status Connection::StartTls(const std::string& host) {
-  static const auto& context = *new absl::StatusOr<SSL_CTX*>(NewTlsContext());
-  RETURN_IF_ERROR(context.status());
-  BIO* layer = BIO_new_ssl(*context, /*client=*/1);
+absl::Status Connection::StartTls(const std::string& host, const std::string& authorities_file) {
+  ASSIGN_OR_RETURN(SSL_CTX* const context, TlsContext(authorities_file));
+  BIO* layer = BIO_new_ssl(context, /*client=*/1);
   if (layer == nullptr) return absl::InternalError("cannot set up TLS");
   stream_.reset(BIO_push(layer, stream_.release()));
   SSL* tls = nullptr;

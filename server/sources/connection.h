@@ -22,8 +22,9 @@ class Connection {
 
   // Has the SOCKS5 proxy at the other end resolve `target` and connect to it.
   absl::Status StartSocks(const Url& proxy, const Url& target);
-  // Verifies the peer's certificate for `host`. One TLS session may run inside another.
-  absl::Status StartTls(const std::string& host);
+  // Verifies the peer's certificate for `host`. One TLS session may run inside another. The
+  // authorities are those of FindAuthorities, unless a file of them is given.
+  absl::Status StartTls(const std::string& host, const std::string& authorities_file = "");
 
   absl::Status Write(std::string_view bytes);
   // Gives the number of bytes read, which is 0 at the end.

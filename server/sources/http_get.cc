@@ -113,26 +113,33 @@ absl::Status OpenTunnel(const Url& proxy, Reply& reply) {
   return reply.status() / 100 == 2 ? absl::OkStatus() : ProxyRefusal(proxy, reply);
 }
 
-absl::StatusOr<std::unique_ptr<HttpReply>> GetOnce(const Url& url, int64_t offset,
-                                                   const GetOptions& options) {
-  ASSIGN_OR_RETURN(const std::optional<Url> proxy, ProxyFor(url));
+struct Request {
+  std::string_view method;
+  std::string headers;
+  std::string_view body;
+};
+
+absl::StatusOr<std::unique_ptr<HttpReply>> Send(const Url& url, const std::optional<Url>& proxy,
+                                                const Request& what, const GetOptions& options) {
   absl::StatusOr<Connection> connection = Connection::Open(proxy.value_or(url), options.timeout);
   if (!connection.ok()) return proxy ? At("the proxy", connection.status()) : connection.status();
   auto reply = std::make_unique<Reply>(url, *std::move(connection));
   if (proxy && proxy->scheme == "https") RETURN_IF_ERROR(reply->connection().StartTls(proxy->host));
   const bool forwarded = proxy && proxy->scheme.starts_with("http") && url.scheme == "http";
   if (proxy && !forwarded) RETURN_IF_ERROR(OpenTunnel(*proxy, *reply));
-  if (url.scheme == "https") RETURN_IF_ERROR(reply->connection().StartTls(url.host));
+  if (url.scheme == "https") {
+    RETURN_IF_ERROR(reply->connection().StartTls(url.host, options.authorities_file));
+  }
 
   std::string request = absl::StrCat(
-      "GET ", forwarded ? url.Origin() : "", url.target, " HTTP/1.1\r\nHost: ", url.Authority(),
+      what.method, " ", forwarded ? url.Origin() : "", url.target,
+      " HTTP/1.1\r\nHost: ", url.Authority(),
       "\r\nUser-Agent: onnxd\r\nAccept: */*\r\nAccept-Encoding: identity\r\nConnection: close\r\n",
-      forwarded ? ProxyLogin(*proxy) : "");
-  if (offset > 0) absl::StrAppend(&request, "Range: bytes=", offset, "-\r\n");
+      forwarded ? ProxyLogin(*proxy) : "", what.headers);
   if (!options.token.empty() && url.Origin() == options.token_origin) {
     absl::StrAppend(&request, "Authorization: Bearer ", options.token, "\r\n");
   }
-  RETURN_IF_ERROR(reply->Ask(request + "\r\n"));
+  RETURN_IF_ERROR(reply->Ask(absl::StrCat(request, "\r\n", what.body)));
   if (forwarded && reply->status() == 407) return ProxyRefusal(*proxy, *reply);
   return reply;
 }
@@ -145,14 +152,28 @@ bool IsRedirect(int status) {
 
 absl::StatusOr<std::unique_ptr<HttpReply>> HttpGet(Url url, int64_t offset,
                                                    const GetOptions& options) {
+  const Request request{"GET", offset > 0 ? absl::StrCat("Range: bytes=", offset, "-\r\n") : ""};
   for (int redirects = 0; redirects <= kMaxRedirects; ++redirects) {
-    ASSIGN_OR_RETURN(std::unique_ptr<HttpReply> reply, GetOnce(url, offset, options));
+    ASSIGN_OR_RETURN(const std::optional<Url> proxy, ProxyFor(url));
+    ASSIGN_OR_RETURN(std::unique_ptr<HttpReply> reply, Send(url, proxy, request, options));
     const std::string location = reply->Header("Location");
     if (!IsRedirect(reply->status()) || location.empty()) return reply;
     ASSIGN_OR_RETURN(url, NextUrl(url, location));
   }
   return absl::FailedPreconditionError(
       absl::StrCat("there were more than ", kMaxRedirects, " redirects"));
+}
+
+absl::StatusOr<std::unique_ptr<HttpReply>> HttpPost(const Url& url, std::string_view headers,
+                                                    std::string_view body,
+                                                    const GetOptions& options) {
+  std::optional<Url> proxy;
+  if (url.host != "localhost" && url.host != "127.0.0.1" && url.host != "::1") {
+    ASSIGN_OR_RETURN(proxy, ProxyFor(url));
+  }
+  return Send(url, proxy,
+              {"POST", absl::StrCat(headers, "Content-Length: ", body.size(), "\r\n"), body},
+              options);
 }
 
 absl::StatusOr<Url> NextUrl(const Url& from, std::string_view reference) {

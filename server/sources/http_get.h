@@ -1,4 +1,4 @@
-// HTTP/1.1 downloads. It is not libcurl, whose libraries would add 40 MB to the package and be
+// An HTTP/1.1 client. It is not libcurl, whose libraries would add 40 MB to the package and be
 // loaded by every server.
 #pragma once
 
@@ -20,6 +20,8 @@ struct GetOptions {
   std::string token_origin;
   // Bounds each wait for the peer, and not the whole download.
   std::chrono::seconds timeout{60};
+  // If set, only these certificate authorities are trusted for the host.
+  std::string authorities_file;
 };
 
 // A reply whose headers have arrived.
@@ -40,6 +42,12 @@ class HttpReply {
 // redirects. A failure that may pass is UNAVAILABLE. No message has a URL's path or query.
 absl::StatusOr<std::unique_ptr<HttpReply>> HttpGet(Url url, int64_t offset,
                                                    const GetOptions& options);
+
+// Like HttpGet, but follows no redirect, and uses no proxy to reach this machine. Each line of
+// `headers` ends in CRLF.
+absl::StatusOr<std::unique_ptr<HttpReply>> HttpPost(const Url& url, std::string_view headers,
+                                                    std::string_view body,
+                                                    const GetOptions& options);
 
 // Resolves a Location or Link header, and refuses a step from HTTPS to HTTP or to another protocol.
 absl::StatusOr<Url> NextUrl(const Url& from, std::string_view reference);

@@ -67,3 +67,19 @@ def test_perf_analyzer_completes_a_sweep(server, tmp_path, model, mode):
     rows = list(csv.DictReader(table.read_text().splitlines()))
     assert sorted(row["Concurrency"] for row in rows) == ["1", "2", "3"]
     assert all(float(row["Inferences/Second"]) > 0 for row in rows)
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_perf_analyzer_uses_shared_memory_and_reports_the_cache(tmp_path, protocol):
+    flags = ["--allow-client-shm=true", "--cache-config=local,size=1000000"]
+    with Server(tmp_path, *flags) as server:
+        config = "max_batch_size: 8 response_cache { enable: true }"
+        server.add("cached", scale(2), {"config.pbtxt": config})
+        address = server.http_address if protocol == "http" else server.grpc_address
+        target = ["-m", "cached", "-b4", "-i", protocol, "-u", address]
+        brief = ["--measurement-interval=200", "--stability-percentage=999"]
+        printed = run(*PERF_ANALYZER, *target, *brief, "--shared-memory", "system")
+        assert "action=register-shared-memory result=ok" in server.log
+        assert "Cache hit count" in printed
+        assert server.metric("nv_cache_num_hits_per_model") > 0
+        assert server.metric("nv_inference_request_failure") == 0

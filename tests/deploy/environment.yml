@@ -10,3 +10,4 @@ dependencies:
   - etcd=3.4
   - prometheus=2.34
   - nginx=1.31
+  - otel-tui=0.7.1

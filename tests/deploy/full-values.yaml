@@ -6,6 +6,9 @@ storage: {accessMode: ReadWriteMany, storageClassName: shared}
 auth: {adminTokenSecret: admin, inferenceTokenSecret: inference}
 tls: {secret: certificate, requireClientCertificate: true}
 service: {type: LoadBalancer, annotations: {team: search}}
+accessLog: true
+# At the rate 0 a pod that a test starts has nothing to send.
+tracing: {url: "http://collector.example:4318/v1/traces", rate: 0}
 demo: true
 extraArgs: [--max-queue-size=64]
 serviceMonitor: {enabled: true, labels: {release: prometheus}}

@@ -20,7 +20,7 @@ from tests.support.server import ONNXD, Server
 CLEAN_ENV = {
     key: value
     for key, value in os.environ.items()
-    if not key.startswith("ONNXD_") and not key.lower().endswith("_proxy")
+    if not key.startswith(("ONNXD_", "OTEL_")) and not key.lower().endswith("_proxy")
 }
 ROW = {"name": "x", "datatype": "FP32", "shape": [1, 3], "data": [1, 2, 3]}
 

@@ -27,7 +27,9 @@ def is_probe(path):
 
 
 def is_admin(path):
-    return path.startswith("/onnxd.") or path.endswith(("ModelLoad", "ModelUnload"))
+    return path.startswith("/onnxd.") or bool(
+        re.search("Model(Load|Unload)|SystemShared.*egister", path)
+    )
 
 
 def outcome(server, path, token=None, *headers):
@@ -47,7 +49,7 @@ def outcome(server, path, token=None, *headers):
 def guarded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("guarded")
     (folder / "token").write_bytes(b"\xef\xbb\xbf" + ADMIN.encode() + b"\r\n\r\n")
-    flags = ["--admin-token-file", folder / "token", "--log-level=debug"]
+    flags = ["--admin-token-file", folder / "token", "--log-level=debug", "--allow-client-shm"]
     env = {"ONNXD_INFERENCE_TOKEN": INFERENCE}
     with Server(folder / "store", *flags, env=env, token=ADMIN) as server:
         yield server

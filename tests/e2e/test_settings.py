@@ -64,9 +64,9 @@ def test_flags_without_effect_get_one_note_each(start):
 
 
 def test_every_unsupported_flag_is_named_with_what_to_use(tmp_path):
-    flags = """--http-restricted-api=health:key=value --trace-config=mode=opentelemetry
-        --trace-level=TENSORS --cache-config=local,size=1024 --allow-sagemaker=true
-        --allow-client-shm=1 --model-namespacing=on --reuse-grpc-port=true""".split()  # noqa: SIM905
+    flags = """--http-restricted-api=health:key=value --trace-config=mode=triton --trace-file=t
+        --trace-level=TENSORS --cache-config=redis,host=cache --allow-sagemaker=true
+        --trace-rate=often --model-namespacing=on --reuse-grpc-port=true""".split()  # noqa: SIM905
     said = refusal(tmp_path, *flags)
     assert [flag for flag in flags if flag.partition("=")[0] not in said] == []
     assert "--admin-token-file" in said

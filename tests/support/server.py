@@ -122,7 +122,8 @@ class Server:
         command = [*launcher, str(binary), *([] if binary.name == "tritonserver" else ["serve"])]
         command += [f"--model-repository={repository}", f"--port-file={port_file}"]
         command += ["--grpc-port=0", "--http-port=0", "--metrics-port=0", "--drain-seconds=0"]
-        inherited = {key: value for key, value in os.environ.items() if "ONNXD_" not in key}
+        # Neither the developer's settings nor their collector may reach a test.
+        inherited = {k: v for k, v in os.environ.items() if not re.search("ONNXD_|^OTEL_", k)}
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [*command, *map(str, args)],

@@ -57,6 +57,14 @@ drainSeconds: 5
 # How long a new pod may take to start. It is unready, but not restarted, while its models load.
 startupSeconds: 600
 
+# Logs a line for each call.
+accessLog: false
+tracing:
+  # A collector's OTLP/HTTP URL, such as http://collector:4318/v1/traces. Empty turns tracing off.
+  url: ""
+  # One in this many calls without a traceparent is traced.
+  rate: 1000
+
 # Serves the built-in digit classifier too.
 demo: false
 # More flags of `onnxd serve`, such as --max-queue-size=64.

@@ -14,9 +14,13 @@
 #include "engine/base/resources.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/api/version.h"
+#include "server/cli/commands/feature_flags.h"
 #include "server/cli/commands/triton_flags.h"
 #include "server/cli/demo.h"
 #include "server/cli/token.h"
+#include "server/servables/response_cache.h"
+#include "server/telemetry/telemetry.h"
 
 namespace onnxd {
 namespace {
@@ -249,7 +253,8 @@ std::vector<Flag> ServeFlags(ServeSettings& settings) {
   for (const auto& [group, make] :
        {std::pair("Models", &ModelFlags), std::pair("Network", &NetworkFlags),
         std::pair("Scheduling", &SchedulingFlags), std::pair("Limits", &LimitFlags),
-        std::pair("Access", &AccessFlags), std::pair("Logs", &LogFlags)}) {
+        std::pair("Access", &AccessFlags), std::pair("Logs", &LogFlags),
+        std::pair("Off unless asked for", &FeatureFlags)}) {
     for (Flag& flag : make(settings)) {
       flag.group = group;
       flags.push_back(std::move(flag));
@@ -284,6 +289,14 @@ absl::Status CompleteSettings(ServeSettings& s) {
   int& threads = s.api.scheduler.threads;
   if (threads == 0) threads = AvailableCpus();
   transport.threads = std::max(2, std::min(threads, AvailableCpus()));
+
+  if (s.response_cache_bytes > 0) {
+    s.api.registry.cache = std::make_shared<ResponseCache>(s.response_cache_bytes);
+  }
+  ASSIGN_OR_RETURN(
+      s.api.telemetry,
+      Telemetry::Start(s.telemetry, {{"service.name", s.api.server_name},
+                                     {"service.version", std::string(ServerVersion())}}));
 
   if (s.demo) {
     ASSIGN_OR_RETURN(s.api.registry.extra_models[std::string(kDemoName)], DemoModelPath());

@@ -14,6 +14,7 @@
 #include "server/cli/command.h"
 #include "server/metrics/logging.h"
 #include "server/net/listener.h"
+#include "server/telemetry/telemetry_options.h"
 
 namespace onnxd {
 
@@ -38,6 +39,9 @@ struct ServeSettings {
   TransportOptions transport{.max_request_bytes = 0};
   ListenerOverrides overrides;
   LogOptions log;
+  TelemetryOptions telemetry;
+  // 0 is no response cache.
+  int64_t response_cache_bytes = 0;
 
   // The settings below apply to the whole process.
   std::vector<std::string> repositories = {"model-repository"};

@@ -9,6 +9,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "engine/base/text.h"
+#include "server/cli/commands/feature_flags.h"
 
 namespace onnxd {
 namespace {
@@ -43,24 +44,18 @@ constexpr FlagGroup kIgnored[] = {
      "that endpoint is off"},
 };
 
-constexpr std::string_view kNoTracing = "onnxd has no tracing; use its metrics, or `onnxd bench`";
-constexpr std::string_view kNoCache = "onnxd has no response cache; remove the flag";
-
 constexpr FlagGroup kRefused[] = {
     {"http-restricted-api grpc-restricted-protocol",
      "restrict calls with --admin-token-file and --inference-token-file"},
-    {"trace-config trace-rate trace-count trace-file trace-log-frequency", kNoTracing},
-    {"cache-config", kNoCache},
+    {"trace-file trace-log-frequency",
+     "no trace file is written; use --trace-config mode=opentelemetry, or --access-log"},
 };
 
 // These are accepted if their value turns the feature off.
 constexpr FlagGroup kRefusedUnlessOff[] = {
     {"allow-sagemaker allow-vertex-ai", "use the Open Inference Protocol on --http-port"},
-    {"allow-client-shm", "onnxd has no shared memory; send tensors in the request"},
     {"model-namespacing", "give each model a name that no other repository has"},
     {"reuse-http-port reuse-grpc-port", "give each server its own port, behind a load balancer"},
-    {"trace-level", kNoTracing},
-    {"response-cache-byte-size", kNoCache},
 };
 
 bool IsOff(const std::string& value) {
@@ -149,6 +144,7 @@ std::vector<Flag> HonouredFlags(ServeSettings& s) {
 
 std::vector<Flag> TritonFlags(ServeSettings& s) {
   std::vector<Flag> flags = HonouredFlags(s);
+  std::ranges::move(OlderFeatureFlags(s), std::back_inserter(flags));
   for (const char* name : {"--strict-model-config", "--disable-auto-complete-config"}) {
     const auto note = [&s, name](bool) {
       s.Note(name, "a config is always checked against its model, and never required");

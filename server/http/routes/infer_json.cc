@@ -54,17 +54,24 @@ absl::StatusOr<Shape> ReadShape(const JsonValue& input) {
   return shape;
 }
 
-// Takes a binary input's bytes off the front of `binary`.
-absl::StatusOr<Tensor> ReadInput(const JsonValue& input, std::string_view& binary) {
-  RETURN_IF_ERROR(ReadParameters(input, [](std::string_view key, const Parameter&) {
-    if (key != "shared_memory_region") return absl::OkStatus();
-    return Unsupported("shared memory is not supported: send tensors in the message");
+// Takes a binary input's bytes off the front of `binary`. One in shared memory is added to
+// `shared`, and its tensor is null.
+absl::StatusOr<Tensor> ReadInput(const JsonValue& input, size_t index, std::string_view& binary,
+                                 SharedTensors& shared) {
+  SharedPlace place;
+  RETURN_IF_ERROR(ReadParameters(input, [&](std::string_view key, const Parameter& value) {
+    return place.SetParameter(key, value);
   }));
   ASSIGN_OR_RETURN(const auto* datatype, input.Required<std::string>("datatype"));
   ASSIGN_OR_RETURN(const DType dtype, ParseDatatype(*datatype));
   ASSIGN_OR_RETURN(const Shape shape, ReadShape(input));
   ASSIGN_OR_RETURN(const auto* size, OptionalParameter<int64_t>(input, "binary_data_size"));
   ASSIGN_OR_RETURN(const auto* data, input.Optional<JsonValue::Data>("data"));
+  if (place.region) {
+    if (size != nullptr || data != nullptr) return Invalid("it has both data and shared memory");
+    shared.inputs.push_back({index, dtype, shape, std::move(place)});
+    return Tensor();
+  }
   if ((size == nullptr) == (data == nullptr)) {
     return Invalid("expected either \"data\" or the parameter binary_data_size, but it has %s",
                    data == nullptr ? "neither" : "both");
@@ -88,9 +95,12 @@ absl::StatusOr<std::string> NameOf(const JsonValue& item, std::string_view list,
 }
 
 absl::Status ReadOutput(const JsonValue& item, RequestedOutput& output, ReplyForm& form) {
+  SharedPlace place;
   RETURN_IF_ERROR(ReadParameters(item, [&](std::string_view key, const Parameter& value) {
+    RETURN_IF_ERROR(place.SetParameter(key, value));
     return output.SetParameter(key, value);
   }));
+  if (place.region) form.shared.outputs.push_back({output.name, std::move(place)});
   ASSIGN_OR_RETURN(const bool* binary, OptionalParameter<bool>(item, "binary_data"));
   if (binary != nullptr && *binary != form.binary_by_default)
     form.exceptions.push_back(output.name);
@@ -98,7 +108,8 @@ absl::Status ReadOutput(const JsonValue& item, RequestedOutput& output, ReplyFor
 }
 
 bool IsBinary(const InferOutput& output, const ReplyForm& form) {
-  return form.binary_by_default != (std::ranges::count(form.exceptions, output.name) > 0);
+  return form.binary_by_default != (std::ranges::count(form.exceptions, output.name) > 0) &&
+         form.shared.PlaceOfOutput(output.name) == nullptr;
 }
 
 int64_t MaxReplyBytes(std::string_view name, const std::vector<InferOutput>& outputs,
@@ -110,7 +121,11 @@ int64_t MaxReplyBytes(std::string_view name, const std::vector<InferOutput>& out
   for (const InferOutput& output : outputs) {
     bytes += kFixedBytes + MaxJsonBytes(output.name) + MaxJsonBytes(output.class_labels) +
              kDimensionBytes * std::ssize(output.tensor.shape());
-    bytes += IsBinary(output, form) ? RawSize(output.tensor) : MaxJsonBytes(output.tensor);
+    if (const SharedPlace* place = form.shared.PlaceOfOutput(output.name)) {
+      bytes += kFixedBytes + MaxJsonBytes(place->region.value_or(""));
+    } else {
+      bytes += IsBinary(output, form) ? RawSize(output.tensor) : MaxJsonBytes(output.tensor);
+    }
   }
   return bytes;
 }
@@ -162,7 +177,7 @@ absl::Status DecodeInferBody(std::string_view body, std::optional<int64_t> json_
   ASSIGN_OR_RETURN(const auto* inputs, root.Required<JsonValue::Array>("inputs"));
   for (const JsonValue& input : *inputs) {
     ASSIGN_OR_RETURN(std::string name, NameOf(input, "inputs", request.inputs.size()));
-    absl::StatusOr<Tensor> tensor = ReadInput(input, binary);
+    absl::StatusOr<Tensor> tensor = ReadInput(input, request.inputs.size(), binary, form.shared);
     if (!tensor.ok()) return At(absl::StrCat("input ", Quoted(name)), tensor.status());
     if (name == kImageInput || name == kAudioInput)
       request.task.base64_files = input.Find("data") != nullptr;
@@ -275,6 +290,7 @@ bool IsSlowToEncode(const std::vector<InferOutput>& outputs, const ReplyForm& fo
   constexpr int64_t kTextCost = 64;
   int64_t cost = 0;
   for (const InferOutput& output : outputs) {
+    if (form.shared.PlaceOfOutput(output.name) != nullptr) continue;
     if (output.tensor.dtype() == DType::kString && output.tensor.size() > kSlowCost / kTextCost)
       return true;
     cost += RawSize(output.tensor) * (IsBinary(output, form) && !compressed ? 1 : kTextCost);
@@ -299,13 +315,19 @@ absl::StatusOr<EncodedReply> EncodeInferReply(std::string_view name, std::string
     json.Key("datatype").String(DatatypeName(output.tensor.dtype()));
     json.Key("shape").Ints(output.tensor.shape());
     const bool binary = is_binary(output);
-    if (binary || !output.class_labels.empty()) {
+    const SharedPlace* place = form.shared.PlaceOfOutput(output.name);
+    if (binary || place != nullptr || !output.class_labels.empty()) {
       json.Key("parameters").BeginObject();
+      if (place != nullptr) {
+        json.Key(kSharedRegionParameter).String(place->region.value_or(""));
+        json.Key(kSharedSizeParameter).Int(RawSize(output.tensor));
+        json.Key(kSharedOffsetParameter).Int(place->offset);
+      }
       if (binary) json.Key("binary_data_size").Int(RawSize(output.tensor));
       if (!output.class_labels.empty()) json.Key(kClassLabelsParameter).String(output.class_labels);
       json.EndObject();
     }
-    if (!binary) RETURN_IF_ERROR(WriteData(output, json));
+    if (!binary && place == nullptr) RETURN_IF_ERROR(WriteData(output, json));
     json.EndObject();
   }
   EncodedReply reply{.body = json.EndArray().EndObject().Take(), .memory = std::move(memory)};

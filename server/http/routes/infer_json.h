@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "engine/base/memory.h"
 #include "server/api/inference.h"
+#include "server/api/shared_tensors.h"
 #include "server/common/json_writer.h"
 
 namespace onnxd {
@@ -20,6 +21,7 @@ struct ReplyForm {
   bool binary_by_default = false;
   // The outputs whose encoding differs from `binary_by_default`.
   std::vector<std::string> exceptions;
+  SharedTensors shared;
 };
 
 // `json_size` is the header Inference-Header-Content-Length, if there is one. `body` needs

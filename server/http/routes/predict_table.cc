@@ -110,7 +110,9 @@ class TablePrediction : public std::enable_shared_from_this<TablePrediction> {
       : model_(std::move(model)),
         call_(call),
         respond_(std::move(respond)),
-        request_{.model_name = call.name, .control = {.cancelled = call.cancelled}} {}
+        request_{.model_name = call.name,
+                 .control = {.cancelled = call.cancelled},
+                 .trace = {call.request.record}} {}
 
   void Start() {
     request_.malformed = Decode();

@@ -7,6 +7,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "engine/base/status.h"
@@ -15,11 +16,13 @@
 #include "server/api/worker_pool.h"
 #include "server/common/json_writer.h"
 #include "server/http/routes/admin_routes.h"
+#include "server/http/routes/extension_routes.h"
 #include "server/http/routes/page_route.h"
 #include "server/http/routes/predict_route.h"
 #include "server/http/routes/v2_routes.h"
 #include "server/http/tasks/task_routes.h"
 #include "server/http/transport/compression.h"
+#include "server/metrics/call_record.h"
 
 namespace onnxd {
 namespace {
@@ -62,8 +65,8 @@ void Describing(Call& call, const Respond& respond) {
 
 absl::StatusOr<HttpResponse> ListRoutes(Call&);
 
-absl::StatusOr<HttpResponse> NotImplemented(Call&) {
-  return Unsupported("onnxd has no shared memory, trace settings or log settings");
+absl::StatusOr<HttpResponse> NoCudaMemory(Call&) {
+  return Unsupported("onnxd has no CUDA shared memory");
 }
 
 struct Route {
@@ -106,11 +109,24 @@ constexpr Route kRoutes[] = {
     {"POST", "/v2/repository/index", kInference, OffNetworkThread<rest::RepositoryIndex>},
     {"POST", "/v2/repository/models/{name}/load", kAdmin, InBackground<rest::Load>},
     {"POST", "/v2/repository/models/{name}/unload", kAdmin, InBackground<rest::Unload>},
-    {"*", "/v2/systemsharedmemory/*", kInference, Inline<NotImplemented>},
-    {"*", "/v2/cudasharedmemory/*", kInference, Inline<NotImplemented>},
-    {"*", "/v2/trace/setting", kInference, Inline<NotImplemented>},
-    {"*", "/v2/models/{name}/trace/setting", kInference, Inline<NotImplemented>},
-    {"*", "/v2/logging", kInference, Inline<NotImplemented>},
+    {"GET", "/v2/trace/setting", kInference, Inline<rest::TraceSettingsRoute>},
+    {"GET", "/v2/models/{name}/trace/setting", kInference, Inline<rest::TraceSettingsRoute>},
+    {"GET", "/v2/logging", kInference, Inline<rest::LogSettingsRoute>},
+    // These three are admin calls if they change something.
+    {"POST", "/v2/trace/setting", kInference, Inline<rest::TraceSettingsRoute>},
+    {"POST", "/v2/models/{name}/trace/setting", kInference, Inline<rest::TraceSettingsRoute>},
+    {"POST", "/v2/logging", kInference, Inline<rest::LogSettingsRoute>},
+    {"GET", "/v2/systemsharedmemory/status", kInference, Inline<rest::SharedMemoryStatus>},
+    {"GET", "/v2/systemsharedmemory/region/{name}/status", kInference,
+     Inline<rest::SharedMemoryStatus>},
+    {"POST", "/v2/systemsharedmemory/region/{name}/register", kAdmin,
+     InBackground<rest::RegisterSharedMemory>},
+    {"POST", "/v2/systemsharedmemory/region/{name}/unregister", kAdmin,
+     InBackground<rest::UnregisterSharedMemory>},
+    {"POST", "/v2/systemsharedmemory/unregister", kAdmin,
+     InBackground<rest::UnregisterSharedMemory>},
+    {"POST", "/v2/cudasharedmemory/unregister", kInference, Inline<rest::UnregisterAllCudaMemory>},
+    {"*", "/v2/cudasharedmemory/*", kInference, Inline<NoCudaMemory>},
 
     {"POST", "/v1/models/{name}:predict", kInference, rest::Predict},
     {"GET", "/v1/models/{name}", kInference, AboutModel<rest::DescribeModel>, nullptr, nullptr,
@@ -238,6 +254,9 @@ Admission Admit(Api& api, const Route& route, const Match& match, int64_t max_by
   absl::Status status = api.Authorize(caller, route.privilege);
   absl::StatusOr<std::string> name = PercentDecoded(match.name);
   absl::StatusOr<std::string> version = PercentDecoded(match.version);
+  if (request.record != nullptr && absl::StrContains(route.path, "/models/{name}")) {
+    request.record->NameModel(name.value_or(""), version.value_or(""));
+  }
   status.Update(name.status());
   status.Update(version.status());
   if (!status.ok()) return InForm(route.error_form, ErrorResponse(status));

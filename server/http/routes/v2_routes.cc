@@ -14,6 +14,7 @@
 #include "server/common/json_reader.h"
 #include "server/common/json_writer.h"
 #include "server/http/routes/infer_json.h"
+#include "server/metrics/call_record.h"
 
 namespace onnxd::rest {
 namespace {
@@ -62,13 +63,8 @@ absl::StatusOr<HttpResponse> EncodeInfer(const absl::StatusOr<InferResponse>& re
   return response;
 }
 
-void DecodeAndInfer(Call& call, const Respond& respond) {
-  InferRequest request{.model_name = call.name,
-                       .model_version = call.version,
-                       .control = {.cancelled = call.cancelled}};
-  ReplyForm form;
-  request.malformed = DecodeInfer(call, request, form);
-  if (request.malformed.ok()) request.malformed = ReserveText(call, request, form);
+void Submit(Call& call, const Respond& respond, InferRequest&& request, ReplyForm&& form) {
+  const SharedTensors shared = form.shared;
   auto done = [&call, respond,
                form = std::move(form)](absl::StatusOr<InferResponse> result) mutable {
     const bool compressed = !call.request.Header("Accept-Encoding").empty();
@@ -83,7 +79,26 @@ void DecodeAndInfer(Call& call, const Respond& respond) {
           respond(std::move(response));
         });
   };
-  call.api.Infer(std::move(request), std::move(done));
+  InferWithSharedTensors(call.api, shared, std::move(request), std::move(done));
+}
+
+void DecodeAndInfer(Call& call, const Respond& respond) {
+  InferRequest request{.model_name = call.name,
+                       .model_version = call.version,
+                       .control = {.cancelled = call.cancelled},
+                       .trace = {call.request.record}};
+  ReplyForm form;
+  request.malformed = DecodeInfer(call, request, form);
+  if (request.malformed.ok()) request.malformed = ReserveText(call, request, form);
+  if (CallRecord* record = call.request.record.get()) {
+    record->BeginInference(call.name, call.version, form.id.value_or(""));
+  }
+  if (!form.shared.IsSlowToRead())
+    return Submit(call, respond, std::move(request), std::move(form));
+  call.api.codec_threads().Run(
+      [&call, respond, request = std::move(request), form = std::move(form)]() mutable {
+        Submit(call, respond, std::move(request), std::move(form));
+      });
 }
 
 absl::StatusOr<LoadOverrides> ReadOverrides(std::string_view body) {

@@ -52,7 +52,7 @@ bool IsSlowReply(const Call& call, const InferResponse& result) {
 
 void Submit(Call& call, const Respond& respond, const ModelVersionPtr& model,
             std::shared_ptr<const ParsedBody> parsed, const TaskDecoder& decode) {
-  InferRequest request{.control = {.cancelled = call.cancelled}};
+  InferRequest request{.control = {.cancelled = call.cancelled}, .trace = {call.request.record}};
   absl::StatusOr<TaskReply> write =
       decode({parsed->tree.root, parsed->file, *model->servable->task()}, request);
   request.malformed = write.status();

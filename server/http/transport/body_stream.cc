@@ -29,6 +29,8 @@ BodyStream::Batch BodyStream::Take() {
   const absl::MutexLock lock(mutex_);
   Batch batch = std::exchange(waiting_, {});
   taken_bytes_ = std::ssize(batch.bytes);
+  total_bytes_ += taken_bytes_;
+  took_last_ = batch.last;
   UpdateReservation();
   return batch;
 }
@@ -45,6 +47,12 @@ void BodyStream::Close() {
   std::string().swap(waiting_.bytes);
   taken_bytes_ = 0;
   memory_ = {};
+  if (on_close_) std::exchange(on_close_, nullptr)(total_bytes_, took_last_);
+}
+
+void BodyStream::OnClose(std::function<void(int64_t, bool)> on_close) {
+  const absl::MutexLock lock(mutex_);
+  on_close_ = std::move(on_close);
 }
 
 void BodyStream::UpdateReservation() {

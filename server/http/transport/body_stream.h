@@ -34,6 +34,9 @@ class BodyStream {
   // Drops the watcher, the unsent bytes and all that is written later.
   void Close();
 
+  // The first Close calls `on_close` with the bytes taken, and whether the last was among them.
+  void OnClose(std::function<void(int64_t, bool)> on_close);
+
  private:
   int64_t Unsent() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return taken_bytes_ + std::ssize(waiting_.bytes);
@@ -45,6 +48,9 @@ class BodyStream {
   int64_t taken_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   Reservation memory_ ABSL_GUARDED_BY(mutex_);
   std::function<void()> on_write_ ABSL_GUARDED_BY(mutex_);
+  std::function<void(int64_t, bool)> on_close_ ABSL_GUARDED_BY(mutex_);
+  int64_t total_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool took_last_ ABSL_GUARDED_BY(mutex_) = false;
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

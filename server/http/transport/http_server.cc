@@ -5,6 +5,8 @@
 #include "engine/base/status.h"
 #include "server/http/routes/routes.h"
 #include "server/http/transport/http_connection.h"
+#include "server/http/transport/recorded_calls.h"
+#include "server/telemetry/telemetry.h"
 
 namespace onnxd {
 namespace {
@@ -12,11 +14,17 @@ namespace {
 // These threads mostly wait for the disk, so there are a few even on one CPU.
 constexpr int kMinBodyThreads = 4;
 
+HttpHandler HandlerFor(Api& api, const TransportOptions& options, HttpRole role) {
+  HttpHandler routes = RestHandler(api, options, role);
+  if (role == HttpRole::kMetrics || !api.telemetry().on()) return routes;
+  return WithCallRecords(api.telemetry(), std::move(routes));
+}
+
 class Server final : public HttpServer {
  public:
   Server(Api& api, const TransportOptions& options, HttpRole role)
       : context_{.options = options,
-                 .handler = RestHandler(api, options, role),
+                 .handler = HandlerFor(api, options, role),
                  .gate = api.transfers(),
                  .body_threads = WorkerPool(std::max(options.threads, kMinBodyThreads))} {}
 

@@ -17,6 +17,7 @@
 namespace onnxd {
 
 class BodyStream;
+class CallRecord;
 
 using HttpHeaders = std::vector<std::pair<std::string, std::string>>;
 
@@ -31,6 +32,8 @@ struct HttpRequest {
   // "127.0.0.1:5000" or "[::1]:5000".
   std::string peer;
   bool tls = false;
+  // Null unless the server has an access log or exports spans.
+  std::shared_ptr<CallRecord> record;
 
   // Looks up a header, ignoring case. Empty if absent.
   std::string_view Header(std::string_view name) const;

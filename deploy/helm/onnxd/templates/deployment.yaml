@@ -56,6 +56,13 @@ spec:
             {{- if .Values.tls.requireClientCertificate }}
             - --tls-client-ca-file=/secrets/tls/ca.crt
             {{- end }}
+            {{- if .Values.accessLog }}
+            - --access-log
+            {{- end }}
+            {{- if .Values.tracing.url }}
+            - {{ print "--trace-config=opentelemetry,url=" .Values.tracing.url | quote }}
+            - --trace-config=rate={{ int64 .Values.tracing.rate }}
+            {{- end }}
             {{- if .Values.demo }}
             - --demo
             {{- end }}
