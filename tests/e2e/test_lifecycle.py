@@ -182,7 +182,8 @@ def test_the_commented_config_has_every_setting_with_its_default(start):
     assert set(described) == set(defaults) - {"config", "log-verbose", "strict-model-config"}
     for key, value in tomllib.loads(config.read_text()).items():
         if not isinstance(value, bool):
-            written = int(value[:-3]) << 30 if str(value).endswith("GiB") else value
+            shift = {"MiB": 20, "GiB": 30}.get(str(value)[-3:])
+            written = int(value[:-3]) << shift if shift else value
             assert str(written) == (defaults[key] or "0"), key
     assert start("--config", config).client.is_server_ready()
 
