@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import transformers
 from huggingface_hub import hf_hub_download, snapshot_download
+from tokenizers import Tokenizer
 
 from tests.models import generator_samples as samples
 from tests.models import zoo
@@ -132,7 +133,9 @@ def answers(repository: str, folder: Path, int4: bool) -> Any:
         tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         for messages in (samples.CONVERSATIONS if tokenizer.chat_template else [])
     ]
-    prompts = [tokenizer(text).input_ids for text in samples.PROMPTS]
+    # transformers builds T5's tokenizer anew, and then drops a last space that the file keeps.
+    from_file = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    prompts = [from_file.encode(text).ids for text in samples.PROMPTS]
     return {
         "prompts": [_greedy(model, tokenizer, ids) for ids in prompts],
         "chats": [_greedy(model, tokenizer, ids) for ids in chats],
