@@ -121,11 +121,8 @@ int64_t MaxReplyBytes(std::string_view name, const std::vector<InferOutput>& out
   for (const InferOutput& output : outputs) {
     bytes += kFixedBytes + MaxJsonBytes(output.name) + MaxJsonBytes(output.class_labels) +
              kDimensionBytes * std::ssize(output.tensor.shape());
-    if (const SharedPlace* place = form.shared.PlaceOfOutput(output.name)) {
-      bytes += kFixedBytes + MaxJsonBytes(place->region.value_or(""));
-    } else {
-      bytes += IsBinary(output, form) ? RawSize(output.tensor) : MaxJsonBytes(output.tensor);
-    }
+    if (form.shared.PlaceOfOutput(output.name) != nullptr) continue;
+    bytes += IsBinary(output, form) ? RawSize(output.tensor) : MaxJsonBytes(output.tensor);
   }
   return bytes;
 }
@@ -315,19 +312,15 @@ absl::StatusOr<EncodedReply> EncodeInferReply(std::string_view name, std::string
     json.Key("datatype").String(DatatypeName(output.tensor.dtype()));
     json.Key("shape").Ints(output.tensor.shape());
     const bool binary = is_binary(output);
-    const SharedPlace* place = form.shared.PlaceOfOutput(output.name);
-    if (binary || place != nullptr || !output.class_labels.empty()) {
+    // Triton's C++ client takes any parameters of an output to mean that it is binary.
+    const bool is_shared = form.shared.PlaceOfOutput(output.name) != nullptr;
+    if (!is_shared && (binary || !output.class_labels.empty())) {
       json.Key("parameters").BeginObject();
-      if (place != nullptr) {
-        json.Key(kSharedRegionParameter).String(place->region.value_or(""));
-        json.Key(kSharedSizeParameter).Int(RawSize(output.tensor));
-        json.Key(kSharedOffsetParameter).Int(place->offset);
-      }
       if (binary) json.Key("binary_data_size").Int(RawSize(output.tensor));
       if (!output.class_labels.empty()) json.Key(kClassLabelsParameter).String(output.class_labels);
       json.EndObject();
     }
-    if (!binary && place == nullptr) RETURN_IF_ERROR(WriteData(output, json));
+    if (!binary && !is_shared) RETURN_IF_ERROR(WriteData(output, json));
     json.EndObject();
   }
   EncodedReply reply{.body = json.EndArray().EndObject().Take(), .memory = std::move(memory)};
