@@ -60,6 +60,7 @@ def test_every_findings_code_has_an_entry_and_no_other_does():
     folders += ["engine/generation", "server/lifecycle"]
     sources = [path for folder in folders for path in (ROOT / folder).rglob("*.cc")]
     sources.append(ROOT / "engine/generation/signature.h")
+    sources.append(ROOT / "server/servables/task/task_folder.h")
     text = "".join(path.read_text() for path in [*sources, ROOT / "engine/model.cc"])
     codes = set(re.findall(r'"([a-z]+(?:-[a-z0-9]+)+)"', text))
     codes -= {f"{kind}-classification" for kind in ("text", "token", "image")}

@@ -33,8 +33,8 @@ Sequence::Sequence(SequenceContext& context, const JobFactory& jobs, InferReques
                    std::unique_ptr<ReplySink> sink)
     : context_(context), request_(std::move(request)), sink_(std::move(sink)) {
   absl::StatusOr<std::unique_ptr<Job>> job = jobs.Start(request_);
-  if (job.ok()) job_ = *std::move(job);
   Fail(job.status());
+  if (job.ok()) job_ = *std::move(job);
 }
 
 void Sequence::BeginPass(const RunControl& control) { Fail(TryBeginPass(control)); }
