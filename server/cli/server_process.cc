@@ -150,12 +150,13 @@ class Server {
 
   absl::Status Run() {
     RETURN_IF_ERROR(CompleteSettings(settings_));
+    RETURN_IF_ERROR(AddMirrors());
     CountFreedMemoryAgainstBudget();
     const int threads = settings_.api.scheduler.threads;
     settings_.api.registry.load.threads = std::make_shared<ThreadPool>(threads);
     spdlog::info("onnxd {}: {}, a memory budget of {}, models in {}", ServerVersion(),
                  Counted(threads, "thread"), HumanBytes(MemoryBudget()),
-                 settings_.api.registry.root);
+                 settings_.repositories.front());
     ASSIGN_OR_RETURN(api_, Api::Create(settings_.api));
     absl::Status status = listeners_->Start(*api_, settings_);
     if (status.ok()) status = LoadModels();
@@ -178,14 +179,26 @@ class Server {
     PurgeIfNearBudget();
   }
 
+  absl::Status AddMirrors() {
+    RegistryOptions& registry = settings_.api.registry;
+    RETURN_IF_ERROR(mirrors_->Add(registry.root, settings_.mirrors));
+    for (std::string& root : registry.more_roots) {
+      RETURN_IF_ERROR(mirrors_->Add(root, settings_.mirrors));
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status LoadModels() {
-    auto loading = std::async(std::launch::async, [this] { return api_->Start(); });
+    auto loading = std::async(std::launch::async, [this]() -> absl::Status {
+      RETURN_IF_ERROR(mirrors_->Start());
+      const absl::Status status = api_->Start();
+      return settings_.exit_on_error ? status : absl::OkStatus();
+    });
     while (loading.wait_for(kTick) != std::future_status::ready) {
       if (signals_.Wait(milliseconds(0)) != 0) ExitNow(absl::OkStatus());
       Tick();
     }
-    const absl::Status status = loading.get();
-    return settings_.exit_on_error ? status : absl::OkStatus();
+    return loading.get();
   }
 
   // Serves until `end`. Returns the signal that stopped it sooner, or 0.
@@ -201,6 +214,7 @@ class Server {
   // Load balancers keep sending requests for a while after they learn that a pod is terminating.
   void Drain(int signal) {
     api_->BeginDrain();
+    mirrors_->Stop();
     if (signal != SIGTERM) return;
     spdlog::info("SIGTERM: unready now, and serving for {} s more",
                  std::chrono::duration<double>(settings_.drain_time).count());
@@ -234,12 +248,14 @@ class Server {
       api_->Abort();
       listeners_.reset();
       api_.reset();
+      mirrors_.reset();
     });
     if (stopping.wait_for(kMaxTime) != std::future_status::ready) ExitNow(status);
   }
 
   ServeSettings& settings_;
   const StopSignals& signals_;
+  std::unique_ptr<s3::Mirrors> mirrors_ = std::make_unique<s3::Mirrors>();
   std::unique_ptr<Api> api_;
   std::unique_ptr<Listeners> listeners_ = std::make_unique<Listeners>();
 };

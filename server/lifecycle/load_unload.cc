@@ -5,6 +5,7 @@
 #include "server/lifecycle/catalog.h"
 #include "server/lifecycle/registry.h"
 #include "server/lifecycle/repository_check.h"
+#include "server/store/mirror.h"
 #include "server/store/names.h"
 
 namespace onnxd {
@@ -34,6 +35,7 @@ void ReleaseWhenUnused(std::vector<std::shared_ptr<Servable>> servables) {
 
 absl::Status Registry::Load(std::string_view name, const LoadOverrides& overrides) {
   RETURN_IF_ERROR(CheckModelControlAllowed(options_.control_mode, name));
+  if (overrides.files.empty()) RETURN_IF_ERROR(RefreshMirrors(*repositories_, name));
   Override override{.config_json = overrides.config_json};
   if (!overrides.files.empty()) {
     ASSIGN_OR_RETURN(const std::unique_ptr<Upload> upload, BeginTemporaryUpload());

@@ -12,6 +12,7 @@
 #include "server/servables/transient_faults.h"
 #include "server/store/findings.h"
 #include "server/store/manifest.h"
+#include "server/store/mirror.h"
 
 namespace onnxd {
 namespace {
@@ -166,6 +167,8 @@ LoadedVersion VersionLoader::LoadOnce(const VersionRequest& request) const {
 
 void VersionLoader::LoadInto(const VersionRequest& request, LoadedVersion& loaded) const {
   std::vector<Finding>& findings = loaded.report.findings;
+  const auto hold = VerifyIfMirrored(request.model, request.version, request.control);
+  if (!hold.ok()) return FileFindings(kModelFile, findings).Fail("store-unreadable", hold.status());
   VersionConfig read = ReadConfig(request, config_name_, findings, loaded.files);
   if (!request.report_everything && HasErrors(findings)) return;
   const auto source = request.model.versions.find(request.version);

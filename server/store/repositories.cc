@@ -40,7 +40,8 @@ absl::StatusOr<Repositories> Repositories::Open(const std::vector<std::string>& 
   for (const std::string& root : roots) {
     if (absl::StrContains(root, "://")) {
       return Unsupported(
-          "--model-repository %s is a URL, and only folders are read; copy or mount the models",
+          "--model-repository %s is a URL, and only folders and s3:// are read; copy or mount the "
+          "models",
           Quoted(root));
     }
     Store store(StoreLayout(root, model_name));

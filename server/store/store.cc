@@ -12,6 +12,7 @@
 #include "absl/strings/str_split.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/store/mirror.h"
 #include "server/store/names.h"
 
 namespace onnxd {
@@ -109,6 +110,12 @@ absl::Status Store::CheckFormat() const {
 }
 
 absl::Status Store::CheckWritable() const {
+  if (const Mirror* mirror = MirrorOf(layout_.root())) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "the model repository %s is read-only, since replicas could overwrite each other's changes "
+        "there; change its files with an S3 client instead",
+        mirror->url()));
+  }
   ASSIGN_OR_RETURN(const bool one_model, layout_.IsOneModel());
   if (one_model) {
     return absl::FailedPreconditionError(

@@ -8,6 +8,7 @@ dependencies:
   - kubernetes-server=1.34
   - kubernetes-client=1.34
   - etcd=3.4
+  - minio-server=2025.01.20.14.49.07
   - prometheus=2.34
   - nginx=1.31
   - otel-tui=0.7.1

@@ -144,6 +144,20 @@ def test_upgrade_keeps_the_generated_token(cluster, namespace):
     assert tokens[0] == tokens[1] and len(tokens[0]) >= 40
 
 
+def test_chart_serves_a_bucket_without_a_claim():
+    values = "s3.url=s3://b/models,s3.credentialsSecret=keys,s3.region=eu-west-3,replicaCount=3"
+    objects = render("--set", values + ",serviceAccountName=reader")
+    assert "PersistentVolumeClaim" not in [item["kind"] for item in objects]
+    spec = pod_template(objects)["spec"]
+    (container,) = spec["containers"]
+    assert {"--model-repository=s3://b/models", "--cache-folder=/cache"} <= set(container["args"])
+    assert container["envFrom"] == [{"secretRef": {"name": "keys"}}]
+    assert {"name": "AWS_REGION", "value": "eu-west-3"} in container["env"]
+    assert {"name": "cache", "mountPath": "/cache"} in container["volumeMounts"]
+    assert {"name": "cache", "emptyDir": {}} in spec["volumes"]
+    assert spec["serviceAccountName"] == "reader" and "affinity" not in spec
+
+
 def test_plain_manifest_is_accepted_and_is_the_charts(cluster, namespace):
     text = (ROOT / "deploy" / "kubernetes" / "onnxd.yaml").read_text()
     assert "deployment.apps/onnxd created" in cluster.create(namespace, text)

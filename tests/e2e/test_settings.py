@@ -75,7 +75,7 @@ def test_every_unsupported_flag_is_named_with_what_to_use(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--model-repository=s3://bucket/models"], "s3://"),
+        (["--model-repository=gs://bucket/models"], "gs://"),
         (["--model-repository=models", "--model-repository=GS://bucket"], "GS://"),
         (["--model-repos=models"], "--model-repos"),
         (["--inference-token-file", ""], "--inference-token-file"),

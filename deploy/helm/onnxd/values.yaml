@@ -6,7 +6,8 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# More than one needs a ReadWriteMany or ReadOnlyMany volume. Unused while autoscaling is on.
+# More than one needs s3.url, or a ReadWriteMany or ReadOnlyMany volume. Unused while autoscaling
+# is on.
 replicaCount: 1
 
 autoscaling:
@@ -31,6 +32,19 @@ storage:
   existingClaim: ""
   size: 20Gi
   storageClassName: ""
+
+# Serves a bucket in place of `storage`, with any number of replicas and no uploads.
+s3:
+  # Such as s3://bucket/models, or s3://https://minio.example.com:9000/bucket/models.
+  url: ""
+  region: ""
+  # A Secret whose keys become variables, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+  credentialsSecret: ""
+  # The source of the volume for each pod's copy of the bucket. Empty means an emptyDir.
+  cacheVolume: {}
+
+# A service account of your own, such as one that is bound to a role that may read the bucket.
+serviceAccountName: ""
 
 # Secrets that hold a token under the key "token".
 auth:

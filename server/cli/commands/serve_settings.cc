@@ -32,13 +32,27 @@ Flag NumberFlag(std::string names, decltype(Flag::target) target, std::string he
   return {std::move(names), std::move(target), std::move(help), "N", false, {}, {}, min, max};
 }
 
+// Folders and buckets have different defaults, and the flag replaces both.
+Flag PollFlag(ServeSettings& s) {
+  Flag flag = SecondsFlag("--repository-poll-secs,--file_system_poll_wait_seconds",
+                          s.api.registry.poll_interval,
+                          "How often to look for changes; 0 is never. If unset, 15 for buckets");
+  auto& set = std::get<Converted<double>>(flag.target).set;
+  set = [&s, set_for_folders = set](double seconds) {
+    set_for_folders(seconds);
+    s.mirrors.poll_interval = s.api.registry.poll_interval;
+  };
+  return flag;
+}
+
 // The alternative flag spellings are the ones that KServe passes to Triton and to OpenVINO Model
 // Server.
 std::vector<Flag> ModelFlags(ServeSettings& s) {
   RegistryOptions& r = s.api.registry;
   return {
       {"--model-repository,--model-store,--model_path,--model-repo", &s.repositories,
-       "Where models are kept: a repository, one model's folder, or an .onnx file; may be repeated",
+       "Where models are kept: a repository, one model's folder, an .onnx file, or an s3:// URL; "
+       "may be repeated",
        "DIR"},
       {"--model-name,--model_name", &r.model_name, "The name, if that is one model", "NAME"},
       {"--default-model", &s.api.default_model,
@@ -53,8 +67,10 @@ std::vector<Flag> ModelFlags(ServeSettings& s) {
                   {"on-demand", ControlMode::kOnDemand}}),
       {"--load-model", &r.startup_models,
        "What explicit and on-demand modes load at the start; * is all", "NAME"},
-      SecondsFlag("--repository-poll-secs,--file_system_poll_wait_seconds", r.poll_interval,
-                  "How often to look for changes; 0 is never"),
+      PollFlag(s),
+      {"--cache-folder", &s.mirrors.cache_folder,
+       "Where the copies of s3:// repositories are kept; by default in the temporary folder",
+       "DIR"},
       NumberFlag("--keep-versions", &r.keep_versions,
                  "Uploaded versions to keep of a model; 0 is all"),
       NumberFlag("--model-load-thread-count", &r.load_threads,
@@ -270,6 +286,10 @@ absl::Status CompleteSettings(ServeSettings& s) {
   }
   s.api.registry.root = s.repositories.front();
   s.api.registry.more_roots.assign(s.repositories.begin() + 1, s.repositories.end());
+  const ControlMode mode = s.api.registry.control_mode;
+  if (mode == ControlMode::kNone) s.mirrors.poll_interval = {};
+  s.mirrors.fetch_at_load = mode == ControlMode::kExplicit || mode == ControlMode::kOnDemand;
+  s.mirrors.exit_on_error = s.exit_on_error;
   TransportOptions& transport = s.transport;
   FindRefusals(s);
   if (!s.refusals.empty()) return Invalid("%s", absl::StrJoin(s.refusals, ". "));

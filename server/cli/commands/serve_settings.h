@@ -14,6 +14,7 @@
 #include "server/cli/command.h"
 #include "server/metrics/logging.h"
 #include "server/net/listener.h"
+#include "server/sources/s3/mirrors.h"
 #include "server/telemetry/telemetry_options.h"
 
 namespace onnxd {
@@ -42,6 +43,7 @@ struct ServeSettings {
   TelemetryOptions telemetry;
   // 0 is no response cache.
   int64_t response_cache_bytes = 0;
+  s3::MirrorOptions mirrors;
 
   // The settings below apply to the whole process.
   std::vector<std::string> repositories = {"model-repository"};

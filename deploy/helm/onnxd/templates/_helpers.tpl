@@ -24,7 +24,10 @@ labels:
 {{- if not (has $mode (list "ReadWriteOnce" "ReadWriteMany" "ReadOnlyMany")) }}
   {{- fail (printf "storage.accessMode must be ReadWriteOnce, ReadWriteMany or ReadOnlyMany, but is %q" $mode) }}
 {{- end }}
-{{- if and $several (eq $mode "ReadWriteOnce") }}
+{{- if and .Values.s3.url (not (hasPrefix "s3://" .Values.s3.url)) }}
+  {{- fail "s3.url must start with s3://" }}
+{{- end }}
+{{- if and $several (eq $mode "ReadWriteOnce") (not .Values.s3.url) }}
   {{- fail "several replicas must share one store: set storage.accessMode to ReadWriteMany or ReadOnlyMany" }}
 {{- end }}
 {{- if and (eq $mode "ReadOnlyMany") (not .Values.storage.existingClaim) }}

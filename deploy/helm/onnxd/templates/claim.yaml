@@ -1,4 +1,4 @@
-{{- if not .Values.storage.existingClaim -}}
+{{- if not (or .Values.storage.existingClaim .Values.s3.url) -}}
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

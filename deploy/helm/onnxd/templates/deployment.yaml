@@ -22,6 +22,9 @@ spec:
         {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
+      {{- with .Values.serviceAccountName }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
       automountServiceAccountToken: false
       # Service links would set ONNXD_* variables, which the server reads as settings.
       enableServiceLinks: false
@@ -40,7 +43,12 @@ spec:
           command: [onnxd]
           args:
             - serve
+            {{- if .Values.s3.url }}
+            - {{ printf "--model-repository=%s" .Values.s3.url | quote }}
+            - --cache-folder=/cache
+            {{- else }}
             - --model-repository=/models
+            {{- end }}
             - --require-model
             - --log-format=json
             - --max-connection-age-seconds={{ .Values.maxConnectionAgeSeconds }}
@@ -69,6 +77,14 @@ spec:
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
+          {{- with .Values.s3.region }}
+          env:
+            - {name: AWS_REGION, value: {{ quote . }}}
+          {{- end }}
+          {{- with .Values.s3.credentialsSecret }}
+          envFrom:
+            - secretRef: {name: {{ quote . }}}
+          {{- end }}
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
@@ -95,7 +111,11 @@ spec:
             capabilities: {drop: [ALL]}
           {{- $secrets := dict "admin" (include "onnxd.adminSecret" .) "inference" .Values.auth.inferenceTokenSecret "tls" .Values.tls.secret }}
           volumeMounts:
+            {{- if .Values.s3.url }}
+            - {name: cache, mountPath: /cache}
+            {{- else }}
             - {name: models, mountPath: /models, readOnly: {{ $readOnly }}}
+            {{- end }}
             - {name: tmp, mountPath: /tmp}
             {{- range $name, $secret := $secrets }}
             {{- if $secret }}
@@ -103,17 +123,22 @@ spec:
             {{- end }}
             {{- end }}
       volumes:
+        {{- if .Values.s3.url }}
+        - name: cache
+          {{- .Values.s3.cacheVolume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
+        {{- else }}
         - name: models
           persistentVolumeClaim:
             claimName: {{ .Values.storage.existingClaim | default (include "onnxd.name" .) }}
             readOnly: {{ $readOnly }}
+        {{- end }}
         - {name: tmp, emptyDir: {}}
         {{- range $name, $secret := $secrets }}
         {{- if $secret }}
         - {name: {{ $name }}, secret: {secretName: {{ $secret }}}}
         {{- end }}
         {{- end }}
-      {{- if eq .Values.storage.accessMode "ReadWriteOnce" }}
+      {{- if and (eq .Values.storage.accessMode "ReadWriteOnce") (not .Values.s3.url) }}
       # In a rollout the new pod starts beside the old one, on the node that has the volume.
       affinity:
         podAffinity:
