@@ -14,6 +14,7 @@
 #include "server/api/background.h"
 #include "server/api/descriptions.h"
 #include "server/api/model_broker.h"
+#include "server/api/sequence_router.h"
 #include "server/api/shared_memory.h"
 #include "server/api/transfer_gate.h"
 #include "server/api/version.h"
@@ -86,6 +87,7 @@ class ServingApi final : public Api, private ModelFinder {
     transfers_.Tick(now);
     background_.Tick(now);
     broker_->Tick();
+    sequences_.Tick();
   }
 
   TransferGate& transfers() override { return transfers_; }
@@ -138,6 +140,11 @@ class ServingApi final : public Api, private ModelFinder {
   }
 
   void Infer(InferRequest request, InferCallback done, std::shared_ptr<PieceSink> pieces) override {
+    if (request.sequence.has_id() && request.malformed.ok()) {
+      const absl::StatusOr<int64_t> version =
+          ParseVersion(request.model_name, request.model_version);
+      if (version.ok()) return sequences_.Infer(*version, std::move(request), std::move(done));
+    }
     absl::StatusOr<ModelVersionPtr> model = Find(request.model_name, request.model_version);
     if (!MayAppear(model.status())) {
       Route(model, std::move(request), std::move(done), std::move(pieces));
@@ -382,6 +389,8 @@ class ServingApi final : public Api, private ModelFinder {
   SharedMemory shared_memory_;
   TransferGate transfers_;
   WorkerPool codec_threads_{std::max(options_.scheduler.threads, 2)};
+  // Outlives the workers, which still use it for a moment after a reply.
+  SequenceRouter sequences_{*this, options_.scheduler.max_queue_size};
   // Order matters: each member uses those declared before it.
   Scheduler scheduler_;
   std::unique_ptr<Registry> registry_;

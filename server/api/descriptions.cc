@@ -7,6 +7,7 @@
 #include "server/api/version.h"
 #include "server/api/wire_tensor.h"
 #include "server/config/config_file.h"
+#include "server/config/pipeline_config.h"
 
 namespace onnxd {
 namespace {
@@ -77,7 +78,7 @@ void SetCompute(auto& out, int64_t count, const ComputeTimes& times) {
 void DescribeServer(inference::ServerMetadataResponse& out) {
   out.set_version(ServerVersion());
   for (const char* extension :
-       {"classification", "model_repository", "model_repository(unload_dependents)",
+       {"classification", "sequence", "model_repository", "model_repository(unload_dependents)",
         "schedule_policy", "model_configuration", "binary_tensor_data", "parameters", "trace",
         "logging", "statistics"}) {
     out.add_extensions(extension);
@@ -87,7 +88,7 @@ void DescribeServer(inference::ServerMetadataResponse& out) {
 void DescribeTensors(const ModelVersion& version, inference::ModelMetadataResponse& out) {
   const ServingConfig& config = version.config();
   out.set_name(version.name);
-  out.set_platform(kPlatform);
+  out.set_platform(config.ensemble ? "ensemble" : kPlatform);
   for (const TensorConfig& input : config.inputs) DescribeTensor(config, input, *out.add_inputs());
   for (const TensorConfig& output : config.outputs) {
     DescribeTensor(config, output, *out.add_outputs());
@@ -97,7 +98,7 @@ void DescribeTensors(const ModelVersion& version, inference::ModelMetadataRespon
 void DescribeConfig(const ModelVersion& version, inference::ModelConfig& out) {
   const ServingConfig& config = version.config();
   out.set_name(version.name);
-  out.set_platform(kPlatform);
+  out.set_platform(config.ensemble ? "ensemble" : kPlatform);
   out.set_backend(kBackend);
   out.set_max_batch_size(config.max_batch_size);
   out.set_default_model_filename(
@@ -125,6 +126,7 @@ void DescribeConfig(const ModelVersion& version, inference::ModelConfig& out) {
   for (const auto& [key, value] : config.parameters) {
     (*out.mutable_parameters())[WireName(key)].set_string_value(WireName(value));
   }
+  DescribePipeline(config, out);
 }
 
 void DescribeStatistics(const ModelVersion& version, inference::ModelStatistics& out) {

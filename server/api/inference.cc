@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/api/retry_request.h"
 #include "server/lifecycle/shadows.h"
@@ -72,6 +73,11 @@ void SubmitWithRetry(const ModelVersionPtr& model, InferRequest request, InferCa
   const TaskInfo* task = model->servable->task();
   const bool generates = task != nullptr && Generates(task->kind);
   if (generates) request.malformed.Update(ApplyOptionInputs(request));
+  if (request.sequence.has_id() && !model->config().sequence && !model->config().ensemble) {
+    request.malformed.Update(Unsupported(
+        "sequence_id is not supported by model %s, whose config has no sequence_batching",
+        Quoted(model->name)));
+  }
   bool& streams = request.task.generation.stream;
   streams = streams && generates && pieces != nullptr;
   if (streams) pieces->Begin();

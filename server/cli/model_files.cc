@@ -6,6 +6,7 @@
 #include "absl/strings/str_split.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/config/pipeline_config.h"
 #include "server/config/task_file_names.h"
 #include "server/config/task_files.h"
 #include "server/lifecycle/version_loader.h"
@@ -43,7 +44,8 @@ Path CachedRepositoryOf(const Path& folder) {
 // cache are. Its files then lie where the graph does, or among the cache's blobs.
 bool StaysInside(const Path& file, const Path& folder, const Path& graph) {
   const Path real = Real(file);
-  if (IsWithin(real, Real(folder)) || IsWithin(real, Real(graph).parent_path())) return true;
+  if (IsWithin(real, Real(folder))) return true;
+  if (!graph.empty() && IsWithin(real, Real(graph).parent_path())) return true;
   const Path cached = CachedRepositoryOf(folder);
   return !cached.empty() &&
          (IsWithin(real, cached / "blobs") || IsWithin(real, cached.parent_path() / "blobs"));
@@ -74,6 +76,7 @@ struct LocalVersion {
   ServingConfig config;
   // The setting "file" in its onnxd.json.
   std::string setting;
+  // Empty for an ensemble.
   Path graph;
 
   const VersionSource& source() const { return model.versions.at(number); }
@@ -93,6 +96,7 @@ absl::StatusOr<LocalVersion> FindVersion(const Path& path, const std::string& ch
   if (found.model.versions.empty()) found.model.versions[1] = WholeFolder(path);
   found.number = PolicyVersion(found.model, 0);
   found.config = PeekConfig({.model = found.model, .version = found.number});
+  if (found.config.ensemble) return found;
   UsedFiles used;
   const TaskFiles task_files(TaskFolders(found.model, found.number), used);
   found.setting = GraphSettingIn(task_files.Read(kTaskSettingsFile).value_or(""));
@@ -170,6 +174,12 @@ void AddConfigAndSamples(const LocalVersion& version, ModelFiles& files) {
       if (output.label_filename.empty()) continue;
       AddIfPresent(folder, output.label_filename, version.graph, files);
     }
+    if (version.config.sequence) {
+      for (const StateConfig& state : version.config.sequence->states) {
+        if (!state.initial_file.empty())
+          AddIfPresent(folder, state.initial_file, version.graph, files);
+      }
+    }
   }
   const Path& folder = version.source().folder;
   for (const auto& [set, sample] : NumberedFiles(folder, kSamplePrefix, "")) {
@@ -187,6 +197,10 @@ absl::StatusOr<ModelFiles> CollectModelFiles(const Path& path, const SettingChan
   ASSIGN_OR_RETURN(const LocalVersion version, FindVersion(path, changes.file));
   const Path& graph = version.graph;
   ModelFiles files;
+  if (graph.empty()) {
+    AddConfigAndSamples(version, files);
+    return files;
+  }
   AddGraph(std::string(kModelFile), graph, files);
   if (IsFolder(path)) AddConfigAndSamples(version, files);
   RETURN_IF_ERROR(AddSettings(version, changes, files));
@@ -209,6 +223,8 @@ absl::StatusOr<LocalGraph> GraphAt(const Path& path) {
   const absl::StatusOr<LocalVersion> version = FindVersion(path, "");
   if (!version.ok() && IsFile(path)) return LocalGraph{.file = path};
   RETURN_IF_ERROR(version.status());
+  if (version->graph.empty())
+    return Invalid("an ensemble runs only in a server, beside its members");
   // A malformed onnxd.json may have been meant to choose another graph or precision.
   UsedFiles used;
   const absl::StatusOr<TaskSettings> settings =
@@ -221,7 +237,7 @@ absl::StatusOr<LocalGraph> GraphAt(const Path& path) {
 void MentionOtherGraphs(const Path& path) {
   if (!IsFolder(path)) return;
   const absl::StatusOr<LocalVersion> version = FindVersion(path, "");
-  if (!version.ok() || !version->setting.empty()) return;
+  if (!version.ok() || !version->setting.empty() || version->graph.empty()) return;
   const Path& folder = version->source().folder;
   const std::string taken = version->graph.lexically_relative(folder);
   const std::string others =

@@ -16,6 +16,7 @@
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "model_config.pb.h"
+#include "server/config/pipeline_config.h"
 #include "server/store/files.h"
 #include "server/store/names.h"
 
@@ -128,12 +129,11 @@ void ReportRefused(const inference::ModelConfig& config, FileFindings& findings)
   constexpr std::string_view kOnlyOnnx = "onnxd runs ONNX models; export this one to ONNX";
   const bool ensemble = config.has_ensemble_scheduling() || config.platform() == "ensemble";
   const bool foreign = other(config.backend(), "onnxruntime");
-  refuse(ensemble, "ensemble_scheduling", "Call the steps from the client, or merge their graphs");
   refuse(!ensemble && foreign, absl::StrCat("backend ", Quoted(config.backend())), kOnlyOnnx);
   refuse(!ensemble && !foreign && other(config.platform(), "onnxruntime_onnx"),
          absl::StrCat("platform ", Quoted(config.platform())), kOnlyOnnx);
-  refuse(config.has_sequence_batching(), "sequence_batching",
-         "Requests have no state; pass it as inputs and outputs");
+  refuse(config.sequence_batching().iterative_sequence(), "iterative_sequence",
+         "Each request gets exactly one response");
   const bool cached = config.response_cache().enable();
   refuse(cached && config.has_sequence_batching(), "response_cache with sequence_batching",
          "A reply depends on the requests before it");
@@ -213,17 +213,13 @@ VersionPolicy ToVersionPolicy(const inference::ModelConfig& config) {
 }
 
 DynamicBatching ToDynamicBatching(const inference::ModelDynamicBatching& batching) {
-  // Large enough to mean "for ever", and small enough to add to a clock that counts nanoseconds.
-  const auto bounded = [](uint64_t value) {
-    return static_cast<int64_t>(std::min(value, uint64_t{1} << 50));
-  };
   const inference::ModelQueuePolicy& queue = batching.default_queue_policy();
   return {.preferred_batch_sizes = {batching.preferred_batch_size().begin(),
                                     batching.preferred_batch_size().end()},
-          .max_queue_delay_microseconds = bounded(batching.max_queue_delay_microseconds()),
-          .priority_levels = bounded(batching.priority_levels()),
-          .default_priority_level = bounded(batching.default_priority_level()),
-          .default_timeout_microseconds = bounded(queue.default_timeout_microseconds()),
+          .max_queue_delay_microseconds = BoundedSetting(batching.max_queue_delay_microseconds()),
+          .priority_levels = BoundedSetting(batching.priority_levels()),
+          .default_priority_level = BoundedSetting(batching.default_priority_level()),
+          .default_timeout_microseconds = BoundedSetting(queue.default_timeout_microseconds()),
           .max_queue_size = queue.max_queue_size()};
 }
 
@@ -259,6 +255,7 @@ ServingConfig ToServingConfig(const inference::ModelConfig& message, FileFinding
   if (message.has_dynamic_batching()) {
     config.dynamic_batching = ToDynamicBatching(message.dynamic_batching());
   }
+  ReadPipelineConfig(message, config, findings);
   return config;
 }
 
@@ -290,6 +287,15 @@ std::optional<ServingConfig> ParseConfig(std::string_view text, ConfigSyntax syn
 int ConfigTypeNumber(DType dtype) {
   const auto* const found = std::ranges::find(kConfigTypes, dtype);
   return found == kConfigTypes.end() ? 0 : static_cast<int>(found - kConfigTypes.begin());
+}
+
+DType ConfigType(int number) {
+  return number >= 0 && number < std::ssize(kConfigTypes) ? kConfigTypes[number]
+                                                          : DType::kUndefined;
+}
+
+int64_t BoundedSetting(uint64_t value) {
+  return static_cast<int64_t>(std::min(value, uint64_t{1} << 50));
 }
 
 std::string ConfigTypeName(DType dtype) {

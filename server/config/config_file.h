@@ -19,7 +19,13 @@ std::optional<ServingConfig> ParseConfig(std::string_view text, ConfigSyntax syn
 
 // The number of Triton's DataType; 0 for a type that Triton lacks.
 int ConfigTypeNumber(DType dtype);
+// The reverse; kUndefined for an unknown number.
+DType ConfigType(int number);
 // "TYPE_FP32".
 std::string ConfigTypeName(DType dtype);
+
+// Caps a count or a time in microseconds. The cap is large enough to mean "for ever", and small
+// enough to add to a clock that counts nanoseconds.
+int64_t BoundedSetting(uint64_t value);
 
 }  // namespace onnxd

@@ -200,6 +200,8 @@ class SliceWriter {
 };
 
 bool AnswersRaw(const ModelInferRequest& request, const InferResponse& response) {
+  // As in Triton. No release has given these models typed replies.
+  if (response.model->config().ensemble || response.model->config().sequence) return true;
   // A typed field can take ten bytes per element, so very large outputs are sent raw even if the
   // request used typed fields.
   constexpr int64_t kMaxTypedBytes = 64 << 20;

@@ -140,7 +140,10 @@ void AddRepository(Api& api, Router& router) {
       MethodPath("RepositoryModelUnload"), Privilege::kAdmin,
       [&api](const Caller& caller, auto& in, auto& out) {
         out.set_is_unloaded(in.model_name().empty());
-        return api.admin().Unload(caller, NameOf(in, out));
+        const auto dependents = in.parameters().find("unload_dependents");
+        return api.admin().Unload(
+            caller, NameOf(in, out),
+            dependents != in.parameters().end() && dependents->second.bool_param());
       });
 }
 

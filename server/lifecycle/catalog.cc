@@ -9,6 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/servables/member_info.h"
 #include "server/store/findings.h"
 
 namespace onnxd {
@@ -49,6 +50,13 @@ NotLoaded WhyNotLoaded(const State& state, int64_t loading, int64_t version) {
 bool IsRetryDue(const State& state) {
   return std::ranges::any_of(state.failures,
                              [](const auto& failure) { return failure.second.retry.IsDue(); });
+}
+
+bool MembersChanged(const State& state) {
+  const auto changed = [](const auto& version) {
+    return version.second.origin != nullptr && version.second.origin->files.DependencyChanged();
+  };
+  return std::ranges::any_of(state.loaded, changed) || std::ranges::any_of(state.failures, changed);
 }
 
 }  // namespace
@@ -138,6 +146,11 @@ absl::StatusOr<StoredModel> Catalog::Read(std::string_view name, const Override&
   return stored;
 }
 
+absl::StatusOr<StoredModel> Catalog::ReadAsServed(std::string_view name) const {
+  const std::shared_ptr<CatalogEntry> entry = Lookup(name);
+  return Read(name, entry ? entry->override() : Override{});
+}
+
 std::vector<std::string> Catalog::Names() const {
   const std::vector<std::string> on_disk = repositories_.Names();
   std::set<std::string> names(on_disk.begin(), on_disk.end());
@@ -149,9 +162,24 @@ std::vector<std::string> Catalog::Names() const {
 std::vector<std::string> Catalog::NamesToRetry() const {
   std::vector<std::string> names;
   for (const auto& entry : Entries()) {
-    if (IsRetryDue(*entry->served.state())) names.push_back(entry->name);
+    const std::shared_ptr<const State> state = entry->served.state();
+    if (IsRetryDue(*state) || MembersChanged(*state)) names.push_back(entry->name);
   }
   return names;
+}
+
+void Catalog::UpdateEnsembles() {
+  // Each round may change the members of the ensembles one level up.
+  bool any = true;
+  for (int round = 0; any && round < kMaxEnsembleDepth; ++round) {
+    any = false;
+    for (const auto& entry : Entries()) {
+      if (!MembersChanged(*entry->served.state())) continue;
+      LockedEntry ensemble = Lock(entry->name);
+      Update(ensemble).IgnoreError();
+      any = true;
+    }
+  }
 }
 
 absl::StatusOr<ModelVersionPtr> Catalog::Find(std::string_view name, int64_t version) const {
@@ -246,8 +274,8 @@ bool Catalog::ChangedOnDisk(std::string_view name) const {
   const std::shared_ptr<const State> state = entry->served.state();
   // In on-demand mode, some failed loads are retried only for a client.
   const bool retry = loader_.residency() != nullptr && IsRetryDue(*state);
-  return retry || entry->served.loading() != 0 || state->pin != stored->pin ||
-         state->trial_plan != stored->trial ||
+  return retry || MembersChanged(*state) || entry->served.loading() != 0 ||
+         state->pin != stored->pin || state->trial_plan != stored->trial ||
          !std::ranges::equal(state->stored, std::views::keys(stored->source.versions));
 }
 

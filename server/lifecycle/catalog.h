@@ -40,6 +40,8 @@ class CatalogEntry {
   VersionSet served;
   // Whether the model should be loaded.
   std::atomic<bool> wanted;
+  // Whether it is wanted only because an ensemble needed it.
+  std::atomic<bool> brought = false;
 
  private:
   friend class Catalog;
@@ -78,11 +80,16 @@ class Catalog {
   absl::Status Update(LockedEntry& model, VersionSet::UpdateOptions options = {});
 
   absl::StatusOr<StoredModel> Read(std::string_view name, const Override& override = {}) const;
+  // Read, with the override that is in force.
+  absl::StatusOr<StoredModel> ReadAsServed(std::string_view name) const;
 
   // The names of the models on disk and of the models in the catalog.
   std::vector<std::string> Names() const;
-  // The names of the models whose failed load is due for a retry.
+  // The names of the models whose failed load is due for a retry, and of the ensembles whose
+  // members have changed.
   std::vector<std::string> NamesToRetry() const;
+  // Updates those ensembles. The caller must hold no per-model lock.
+  void UpdateEnsembles();
 
   // These lookups behave like the Registry methods of the same names.
   absl::StatusOr<ModelVersionPtr> Find(std::string_view name, int64_t version) const;

@@ -1,7 +1,10 @@
 // Triton's load and unload calls.
+#include <algorithm>
+#include <set>
 #include <thread>
 
 #include "engine/base/status.h"
+#include "server/config/pipeline_config.h"
 #include "server/lifecycle/catalog.h"
 #include "server/lifecycle/registry.h"
 #include "server/lifecycle/repository_check.h"
@@ -29,6 +32,16 @@ void ReleaseWhenUnused(std::vector<std::shared_ptr<Servable>> servables) {
     }
     servable.reset();
   }
+}
+
+// The models that the steps of these versions name.
+std::set<std::string> MembersOf(const std::vector<ModelVersionPtr>& versions) {
+  std::set<std::string> names;
+  for (const ModelVersionPtr& version : versions) {
+    if (version->config().ensemble == nullptr) continue;
+    for (const EnsembleStep& step : version->config().ensemble->steps) names.insert(step.model);
+  }
+  return names;
 }
 
 }  // namespace
@@ -59,21 +72,36 @@ absl::Status Registry::Load(std::string_view name, const LoadOverrides& override
     }
   }
   model->wanted = true;
+  model->brought = false;
   model->set_override(std::move(override));
   RETURN_IF_ERROR(SyncOrNotFound(model, /*retry=*/true));
-  return LastLoadStatus(model);
+  absl::Status status = LastLoadStatus(model);
+  model.lock.unlock();
+  catalog_->UpdateEnsembles();
+  return status;
 }
 
-absl::Status Registry::Unload(std::string_view name, bool /*dependents*/) {
+absl::Status Registry::Unload(std::string_view name, bool dependents) {
   RETURN_IF_ERROR(CheckModelControlAllowed(options_.control_mode, name));
   LockedEntry model = catalog_->Lock(name);
   model->wanted = false;
+  model->brought = false;
+  const std::set<std::string> members = dependents ? MembersOf(Loaded(name)) : MembersOf({});
   model->set_override({});
   std::vector<std::shared_ptr<Servable>> servables;
   for (const ModelVersionPtr& version : Loaded(name)) servables.push_back(version->servable);
   // As in Triton, unloading what is not there succeeds.
   absl::Status status = SyncAndReturn(model, absl::OkStatus());
   ReleaseWhenUnused(std::move(servables));
+  model.lock.unlock();
+  for (const std::string& member : members) {
+    LockedEntry entry = catalog_->Lock(member);
+    const bool brought = entry->brought;
+    SyncAndReturn(entry, absl::OkStatus()).IgnoreError();
+    entry.lock.unlock();
+    if (brought && !MembersOf(Loaded()).contains(member)) status.Update(Unload(member, true));
+  }
+  catalog_->UpdateEnsembles();
   return status;
 }
 

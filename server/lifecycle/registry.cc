@@ -39,7 +39,7 @@ Registry::Registry(RegistryOptions options, Repositories repositories, Scheduler
                           .finder = options_.finder,
                           .warm_up = residency_ == nullptr,
                           .cache = options_.cache},
-          options_.config_name, residency_.get())),
+          options_.config_name, residency_.get(), [this] { return catalog_.get(); })),
       shadows_(std::make_shared<Shadows>(*this, scheduler)),
       catalog_(std::make_unique<Catalog>(options_, *repositories_, *loader_, stopping_, shadows_)) {
 }

@@ -114,8 +114,10 @@ absl::StatusOr<UploadResult> Registry::Commit(std::unique_ptr<Upload> upload, Ru
                                     : absl::StatusCode::kUnavailable,
         absl::StrCat("the server cannot load the model just now: ", ErrorSummary(findings)));
   }
+  // An ensemble has no graph.
+  const auto graph = upload->manifest().find(std::string(kModelFile));
   UploadResult result{.report = loaded.report,
-                      .sha256 = upload->manifest().at(std::string(kModelFile))};
+                      .sha256 = graph != upload->manifest().end() ? graph->second : ""};
   if (loaded.servable == nullptr) return result;
   if (residency_ != nullptr) loaded.servable = DescriptionOf(loaded.servable);
   return Publish(*upload, *store, std::move(loaded), std::move(result));

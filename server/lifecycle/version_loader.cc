@@ -8,6 +8,7 @@
 #include "engine/base/text.h"
 #include "server/config/config_file.h"
 #include "server/config/task_files.h"
+#include "server/lifecycle/member_lookup.h"
 #include "server/lifecycle/residency.h"
 #include "server/servables/transient_faults.h"
 #include "server/store/findings.h"
@@ -124,12 +125,19 @@ std::future<std::vector<Finding>> StartFindingDamage(const Path& folder, const R
 
 }  // namespace
 
-VersionLoader::VersionLoader(ServableOptions options, std::string config_name, Residency* residency)
-    : options_(std::move(options)), config_name_(std::move(config_name)), residency_(residency) {}
+VersionLoader::VersionLoader(ServableOptions options, std::string config_name, Residency* residency,
+                             std::function<Catalog*()> catalog)
+    : options_(std::move(options)),
+      config_name_(std::move(config_name)),
+      residency_(residency),
+      catalog_(std::move(catalog)) {}
 
 LoadedVersion VersionLoader::Load(const VersionRequest& request) const {
   const auto source = request.model.versions.find(request.version);
   if (residency_ == nullptr || source == request.model.versions.end()) return LoadOnce(request);
+  // An ensemble has no weights. It is never evicted, so no load waits for the requests that hold
+  // it, which may themselves be waiting for that load.
+  if (ReadEnsemble(request) != nullptr) return LoadOnce(request);
   const int64_t bytes =
       request.weight_bytes > 0 ? request.weight_bytes : SizeOf(source->second).bytes;
   LoadedVersion loaded;
@@ -186,6 +194,12 @@ void VersionLoader::LoadInto(const VersionRequest& request, LoadedVersion& loade
   }
   ReportMisnumbered(request.model, findings);
   if (request.model.versions.empty() && !request.model.misnumbered.empty()) return;
+  MemberLookup lookup(*this, catalog_ ? catalog_() : nullptr, request);
+  std::vector<const MemberInfo*> members;
+  if (read.config && read.config->ensemble) {
+    members = (request.members != nullptr ? *request.members : lookup)
+                  .Describe(*read.config->ensemble, loaded.files);
+  }
   loaded.servable = LoadServable({.model = request.model,
                                   .version = request.version,
                                   .config = std::move(read.config),
@@ -194,7 +208,9 @@ void VersionLoader::LoadInto(const VersionRequest& request, LoadedVersion& loade
                                   .run_samples = request.run_samples,
                                   .serve = request.serve,
                                   .stats = loaded.stats,
-                                  .control = request.control},
+                                  .control = request.control,
+                                  .members = members,
+                                  .description = request.description},
                                  options_, loaded.report, loaded.files);
   if (!late_damage.valid()) return;
   if (std::vector<Finding> damage = late_damage.get(); !damage.empty()) {
@@ -211,6 +227,14 @@ absl::StatusOr<VersionPolicy> VersionLoader::ReadPolicy(const VersionRequest& re
   const auto unreadable = std::ranges::find(findings, "store-unreadable", &Finding::code);
   if (unreadable != findings.end()) return absl::UnavailableError(unreadable->message);
   return VersionPolicy{};
+}
+
+std::shared_ptr<const EnsembleConfig> VersionLoader::ReadEnsemble(
+    const VersionRequest& request) const {
+  std::vector<Finding> findings;
+  UsedFiles files;
+  const VersionConfig read = ReadConfig(request, config_name_, findings, files);
+  return read.config ? read.config->ensemble : nullptr;
 }
 
 Path ConfigFolder(const ModelFolder& model, int64_t version) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -16,6 +17,8 @@
 
 namespace onnxd {
 
+class Catalog;
+class MemberLookup;
 class Residency;
 
 struct VersionRequest {
@@ -39,6 +42,11 @@ struct VersionRequest {
   // For Residency::Load. If `weight_bytes` is 0, the size of the files stands for it.
   int64_t weight_bytes = 0;
   std::span<const ModelVersionPtr> held;
+  // Whether an ensemble also loads the members that nobody has asked for, or that were unloaded.
+  bool brings_members = true;
+  // Both are set when the version is checked as an ensemble's member.
+  MemberLookup* members = nullptr;
+  MemberInfo* description = nullptr;
 };
 
 // The outcome of one load. Every failure is a finding, and leaves the servable null.
@@ -49,9 +57,10 @@ struct LoadedVersion : ModelVersion {
 class VersionLoader {
  public:
   // With a `config_name`, configs/<config_name>.pbtxt is preferred to config.pbtxt. With a
-  // `residency`, which must outlive the loader, each load first waits for room.
+  // `residency`, which must outlive the loader, each load first waits for room. `catalog`
+  // gives the catalog that an ensemble's members come from, and is needed to serve one.
   explicit VersionLoader(ServableOptions options, std::string config_name = {},
-                         Residency* residency = nullptr);
+                         Residency* residency = nullptr, std::function<Catalog*()> catalog = {});
 
   // Null unless versions load on demand.
   Residency* residency() const { return residency_; }
@@ -61,6 +70,8 @@ class VersionLoader {
   // The policy in the version's config, or the default if that is malformed. Fails only for an I/O
   // error.
   absl::StatusOr<VersionPolicy> ReadPolicy(const VersionRequest& request) const;
+  // Null unless the version's config is an ensemble's.
+  std::shared_ptr<const EnsembleConfig> ReadEnsemble(const VersionRequest& request) const;
 
  private:
   LoadedVersion LoadOnce(const VersionRequest& request) const;
@@ -69,6 +80,7 @@ class VersionLoader {
   ServableOptions options_;
   std::string config_name_;
   Residency* residency_;
+  std::function<Catalog*()> catalog_;
 };
 
 // The folder with the config.pbtxt and labels that a version uses: its own, or else its model's.

@@ -68,6 +68,7 @@ class VersionSet::Updater {
       }
       if (next_.active == 0 && !next_.loaded.empty()) next_.active = next_.loaded.rbegin()->first;
     }
+    DropBrokenEnsembles();
     if (stored_.trial && next_.active != 0 && Take(stored_.trial.version)) KeepTrial();
     // Loading version 0 gives the findings that say why the policy selects no version.
     if (next_.loaded.empty() && next_.failures.empty()) {
@@ -93,12 +94,27 @@ class VersionSet::Updater {
             // If all versions share a broken config, avoid reading every version's model.
             .report_everything = next_.failures.empty(),
             .stats = model_.StatsOf(version),
-            .control = {.cancelled = &model_.stopping_}};
+            .control = {.cancelled = &model_.stopping_},
+            // A later reload must not undo the unloading of a member.
+            .brings_members =
+                residency_ == nullptr &&
+                (options_.retry || (before_->loaded.empty() && before_->failures.empty()))};
+  }
+
+  // After a failed reload the old version usually goes on. But it cannot without its members.
+  void DropBrokenEnsembles() {
+    const size_t dropped = std::erase_if(next_.loaded, [&](const auto& loaded) {
+      return next_.failures.contains(loaded.first) &&
+             loaded.second.origin->files.DependencyChanged();
+    });
+    if (dropped == 0 || next_.loaded.contains(next_.active)) return;
+    next_.active = next_.loaded.empty() ? 0 : next_.loaded.rbegin()->first;
   }
 
   bool IsCurrent(const Origin& origin, int64_t version) const {
     return origin.source == stored_.source.versions.at(version) &&
-           origin.config_json == stored_.config_json && !origin.files.Changed();
+           origin.config_json == stored_.config_json && !origin.files.Changed() &&
+           !origin.files.DependencyChanged();
   }
 
   std::shared_ptr<const Origin> OriginOf(LoadedVersion& loaded) const {

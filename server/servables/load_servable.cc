@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "server/servables/ensemble/load_ensemble.h"
 #include "server/servables/graph/load_graph.h"
 #include "server/servables/model_cache.h"
 #include "server/servables/precision.h"
@@ -19,6 +20,9 @@ struct ServableKind {
 
 // The first kind that matches loads the version. A plain graph takes whatever is left.
 constexpr std::array kKinds = {
+    ServableKind{
+        [](const ServableSource& source) { return source.config && source.config->ensemble; },
+        LoadEnsemble},
     ServableKind{[](const ServableSource&) { return true; }, LoadGraph},
 };
 

@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/store/ensemble_folder.h"
 #include "server/store/export_folder.h"
 #include "server/store/findings.h"
 #include "server/store/graph_choice.h"
@@ -100,8 +101,11 @@ absl::StatusOr<ModelFolder> ReadModelFolder(std::string_view name, const Path& f
     model.versions[1] = WholeFolder(folder);
   } else if (has_usual_graph) {
     model.versions[1] = {.folder = folder, .loose_file = *file};
-  } else if (model.misnumbered.empty() && !std::ranges::binary_search(entries, kConfigFile)) {
-    return NoModel(name);
+  } else if (model.misnumbered.empty()) {
+    if (!std::ranges::binary_search(entries, kConfigFile)) return NoModel(name);
+    // An ensemble's version folder is empty, and git and S3 drop empty folders.
+    ASSIGN_OR_RETURN(const bool is_ensemble, HasEnsembleConfig(folder));
+    if (is_ensemble) model.versions[1] = WholeFolder(folder);
   }
   return model;
 }

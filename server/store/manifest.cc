@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "engine/base/status.h"
+#include "server/store/ensemble_folder.h"
 #include "server/store/findings.h"
 #include "server/store/names.h"
 #include "server/store/used_files.h"
@@ -62,7 +63,10 @@ absl::StatusOr<Manifest> ReadManifest(const Path& folder) {
     }
     manifest[fields.second] = fields.first;
   }
-  if (!manifest.contains(std::string(kModelFile))) {
+  const bool is_ensemble = !manifest.contains(std::string(kModelFile)) &&
+                           manifest.contains(std::string(kConfigFile)) &&
+                           HasEnsembleConfig(folder).value_or(true);
+  if (!manifest.contains(std::string(kModelFile)) && !is_ensemble) {
     return absl::DataLossError("it has no line for model.onnx");
   }
   return manifest;

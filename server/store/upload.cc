@@ -9,6 +9,7 @@
 #include "absl/strings/match.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/store/ensemble_folder.h"
 #include "server/store/graph_choice.h"
 #include "server/store/names.h"
 #include "server/store/staging.h"
@@ -162,6 +163,10 @@ absl::Status Upload::NameMainFile() {
   }
   std::vector<std::string> paths;
   for (const auto& [path, hash] : manifest_) paths.push_back(path);
+  if (std::ranges::none_of(paths, HasOnnxSuffix)) {
+    ASSIGN_OR_RETURN(const bool is_ensemble, HasEnsembleConfig(folder_->path()));
+    if (is_ensemble) return absl::OkStatus();
+  }
   std::string setting;
   if (paths.size() > 1) {
     ASSIGN_OR_RETURN(setting, ReadGraphSetting(folder_->path()));

@@ -187,8 +187,11 @@ absl::StatusOr<HttpResponse> Load(Call& call) {
 }
 
 absl::StatusOr<HttpResponse> Unload(Call& call) {
-  RETURN_IF_ERROR(ParseOptionalJsonObject(call.body).status());
-  RETURN_IF_ERROR(call.api.admin().Unload(call.caller, call.name));
+  ASSIGN_OR_RETURN(const JsonValue root, ParseOptionalJsonObject(call.body));
+  const JsonValue* parameters = root.Find("parameters");
+  const bool dependents =
+      parameters != nullptr && parameters->Get<bool>("unload_dependents", false).value_or(false);
+  RETURN_IF_ERROR(call.api.admin().Unload(call.caller, call.name, dependents));
   return HttpResponse{.body = "{}"};
 }
 

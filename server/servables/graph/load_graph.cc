@@ -13,6 +13,8 @@
 #include "server/servables/generation/load_generator.h"
 #include "server/servables/graph/graph_servable.h"
 #include "server/servables/graph/samples.h"
+#include "server/servables/member_info.h"
+#include "server/servables/sequence/sequence_servable.h"
 #include "server/servables/task/load_task.h"
 #include "server/servables/task/task_servable.h"
 #include "server/store/findings.h"
@@ -102,7 +104,7 @@ std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions
   const bool samples = source.run_samples && HasSamples(folder, report.findings);
   const TaskFiles task_files(TaskFolders(source.model, source.version, *file), files);
   std::optional<GeneratorGraphs> graphs;
-  if (source.config) graphs = FindGenerator(source, *file, task_files, files);
+  if (source.config && !source.config->sequence) graphs = FindGenerator(source, *file, task_files, files);
   // A generator's own graph runs only for requests with tensors.
   LoadResult result = (source.serve || samples) && !HasErrors(report.findings)
                           ? (graphs ? LoadDeferred : Load)(*file, load)
@@ -111,8 +113,13 @@ std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions
   const bool graph_is_known = !HasErrors(report.findings);
   Append(report.findings, earlier);
   if (!source.config) return nullptr;
-  if (graph_is_known) FitConfig(source, options.config_defaults, report);
-  ReadLabels(source.config_folder, *source.config, report.findings, files);
+  std::optional<SequencePlan> sequences;
+  if (graph_is_known && source.config->sequence) {
+    sequences = PlanSequences(source, options.config_defaults, report, files);
+  } else {
+    if (graph_is_known) FitConfig(source, options.config_defaults, report);
+    ReadLabels(source.config_folder, *source.config, report.findings, files);
+  }
   std::optional<Task> task;
   std::optional<Generator> generator;
   TaskSettings& settings = source.config->settings;
@@ -120,8 +127,13 @@ std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions
     generator = LoadGenerator(*graphs, task_files, settings, load, options.task_limits, report);
     settings.task_signature |= graphs->only_together;
     if (!generator && result.model != nullptr) result.model = LoadAfterAll(*file, load, report);
-  } else if (graph_is_known) {
+  } else if (graph_is_known && !sequences) {
     task = LoadTask(task_files, file->filename(), settings, options.task_limits, report);
+  }
+  if (source.description != nullptr) {
+    source.description->signature = sequences ? sequences->signature : *source.config;
+    if (task) source.description->task = task->info;
+    if (generator) source.description->task = generator->info;
   }
 
   if (result.model == nullptr) return nullptr;
@@ -138,6 +150,9 @@ std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions
   if (generator) {
     return MakeGeneratorServable(*std::move(generator), std::move(graph), *options.scheduler,
                                  source.stats);
+  }
+  if (sequences) {
+    return MakeSequenceServable(source.model.name, *std::move(sequences), std::move(graph));
   }
   return task ? MakeTaskServable(*std::move(task), std::move(graph), *options.scheduler) : graph;
 }

@@ -19,6 +19,8 @@ class WireShapes {
   // `config` must have been through FitConfigToGraph. It gains the parameter
   // "class_labels.<output>" for each ZipMap output.
   WireShapes(const Model& model, ServingConfig config);
+  // For an ensemble, which has no graph.
+  explicit WireShapes(ServingConfig config) : config_(std::move(config)) {}
 
   const ServingConfig& config() const { return config_; }
 
