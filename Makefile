@@ -61,11 +61,13 @@ bench-serving: build test-deps models-deps  ## Time the server under load, besid
 	$(MODELS_PYTHON) -m tests.models.task_zoo minilm
 	$(PYTHON) -m tests.benchmarks.serving $(ARGS)
 
-test-clients: build test-deps  ## Call the server with other projects' clients and tools
+test-clients: build test-deps models-deps  ## Call the server with other projects' clients and tools
 	@scripts/install-deps.sh clients deploy
-	$(PYTHON) -m pytest -m slow tests/clients/test_clients.py $(ARGS)
+	$(PYTHON) -m pytest -m slow tests/clients/test_clients.py \
+	  tests/clients/test_pipeline_clients.py $(ARGS)
 	"$(CACHE)/venv-clients/bin/python" -m pytest -m slow tests/clients \
-	  --ignore tests/clients/test_clients.py --ignore tests/clients/test_page.py $(ARGS)
+	  --ignore tests/clients/test_clients.py --ignore tests/clients/test_page.py \
+	  --ignore tests/clients/test_pipeline_clients.py $(ARGS)
 
 .PHONY: fuzz differential test-sanitized fuzzers
 fuzz: fuzzers build-all  ## Try 100,000 random graphs, then each fuzzer for 20 minutes

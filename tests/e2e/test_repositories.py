@@ -92,16 +92,6 @@ def test_a_batch_size_needs_a_free_first_axis(tmp_path):
 @pytest.mark.parametrize(
     ("config", "code", "words"),
     [
-        (
-            "sequence_batching { oldest { max_candidate_sequences: 4 } }",
-            "unsupported-config",
-            "sequence_batching",
-        ),
-        (
-            'platform: "ensemble" ensemble_scheduling { step [ { model_name: "a" } ] }',
-            "unsupported-config",
-            "ensemble",
-        ),
         ('backend: "python"', "unsupported-config", '"python"'),
         ("model_transaction_policy { decoupled: true }", "unsupported-config", "decoupled"),
         (

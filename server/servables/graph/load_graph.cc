@@ -133,7 +133,7 @@ std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions
   if (source.description != nullptr) {
     source.description->signature = sequences ? sequences->signature : *source.config;
     if (task) source.description->task = task->info;
-    if (generator) source.description->task = generator->info;
+    if (generator) source.description->task = generator->jobs->info();
   }
 
   if (result.model == nullptr) return nullptr;

@@ -18,6 +18,7 @@ import onnx
 
 from tests.benchmarks.serving.cold_start import cold_start
 from tests.benchmarks.serving.embeddings import embeddings
+from tests.benchmarks.serving.ensembles import ensembles
 from tests.benchmarks.serving.load import LIVE, Result, compare, generate, infer, show, verdict
 from tests.benchmarks.serving.resnet18 import resnet18
 from tests.clients.tools import KSERVE_PYTHON
