@@ -214,7 +214,7 @@ def cold(seconds: float, rounds: int) -> None:
 
 
 def main() -> None:
-    in_order = (tiny, overhead, batching, overload, idle, threads, cold, embeddings)
+    in_order = (tiny, overhead, batching, overload, idle, threads, cold, embeddings, ensembles)
     parts = {part.__name__: part for part in in_order}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", choices=parts, help="all by default")
