@@ -214,6 +214,18 @@ bool AnswersRaw(const ModelInferRequest& request, const InferResponse& response)
          bytes > kMaxTypedBytes;
 }
 
+// Triton's ensembles reply with the request's place in its sequence.
+void EchoSequence(const ModelInferRequest& request, ModelInferResponse& reply) {
+  auto& parameters = *reply.mutable_parameters();
+  parameters["sequence_id"].set_int64_param(0);
+  parameters["sequence_start"].set_bool_param(false);
+  parameters["sequence_end"].set_bool_param(false);
+  for (auto& [key, value] : parameters) {
+    const auto given = request.parameters().find(key);
+    if (given != request.parameters().end()) value = given->second;
+  }
+}
+
 // The memory that the outputs take once copied into typed fields.
 int64_t TypedFieldBytes(const InferResponse& response) {
   int64_t bytes = 0;
@@ -250,6 +262,7 @@ absl::StatusOr<grpc::ByteBuffer> EncodeResponse(const ModelInferRequest& request
   message.set_model_name(response.model->name);
   message.set_model_version(absl::StrCat(response.model->version));
   message.set_id(request.id());
+  if (response.model->config().ensemble) EchoSequence(request, message);
   const bool in_stream = role != ReplyRole::kUnary;
   if (in_stream) MarkFinal(message, role == ReplyRole::kFinal);
   for (const InferOutput& output : response.outputs) {

@@ -46,6 +46,11 @@ def chain(*models: str, **options: Any) -> str:
     return ensemble(*steps, **options)
 
 
+def nested(*models: str) -> str:
+    """A chain that can itself be a link of one."""
+    return chain(*models).replace('"IN"', '"x"').replace('"OUT"', '"y"')
+
+
 def adder() -> onnx.ModelProto:
     return text_model("g (float[N,3] a, float[N,3] b) => (float[N,3] sum) { sum = Add(a, b) }")
 

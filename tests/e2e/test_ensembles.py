@@ -9,7 +9,15 @@ import tritonclient.grpc as triton
 from tritonclient.grpc import service_pb2
 
 from tests.e2e import task_models as tiny
-from tests.e2e.pipeline_models import DIAMOND, adder, chain, diamond_repository, ensemble, tensor
+from tests.e2e.pipeline_models import (
+    DIAMOND,
+    adder,
+    chain,
+    diamond_repository,
+    ensemble,
+    nested,
+    tensor,
+)
 from tests.e2e.rest_client import call, onnxd, write_files
 from tests.e2e.serving_models import (
     FOREVER,
@@ -149,7 +157,9 @@ def test_a_batch_axis_is_added_and_dropped_between_steps(server):
 def test_a_member_without_a_config_fits_tritons_shape_for_a_batch_of_scalars(server):
     server.add("flat", text_model("g (float[N] x) => (float[N] y) { y = Neg(x) }"))
     column = {"inputs": [tensor("IN", [1])], "outputs": [tensor("OUT", [1])]}
-    add_ensemble(server, "column", chain("flat", "flat", "flat", more="max_batch_size: 4", **column))
+    add_ensemble(
+        server, "column", chain("flat", "flat", "flat", more="max_batch_size: 4", **column)
+    )
     assert server.infer("column", {"IN": X[:, :1]})["OUT"].tolist() == [[-1], [-6]]
 
 
@@ -207,7 +217,9 @@ def test_max_inflight_requests_makes_the_others_wait(server):
 
 def test_a_step_batches_with_its_models_other_requests(start):
     server = start("--threads=1")
-    server.add("m", scale(2), {"config.pbtxt": "dynamic_batching { max_queue_delay_microseconds: 9 }"})
+    server.add(
+        "m", scale(2), {"config.pbtxt": "dynamic_batching { max_queue_delay_microseconds: 9 }"}
+    )
     add_ensemble(server, "e", chain("m"))
     with occupied(server):
         calls = [send(server, raw_request(m, x, X, "FP32")) for m, x in [("e", "IN"), ("m", "x")]]
@@ -219,10 +231,12 @@ def test_a_step_batches_with_its_models_other_requests(start):
 def test_a_request_sees_one_version_of_each_member_even_in_nested_ensembles(start):
     server = start()
     server.add("m", scale(2))
-    add_ensemble(server, "inner", chain("m"))
+    add_ensemble(server, "inner", nested("m"))
     add_ensemble(server, "outer", chain("m", "inner", "m"))
     message = {"path": "model.onnx", "data": scale(3).SerializeToString()}
-    server.rpc("UploadModel")(iter([request("UploadModel", name="m", chunk=message, canary_percent=50)]))
+    server.rpc("UploadModel")(
+        iter([request("UploadModel", name="m", chunk=message, canary_percent=50)])
+    )
     factors = [server.infer("outer", {"IN": X})["OUT"][0, 0] for _ in range(100)]
     assert (factors.count(8), factors.count(27)) == (50, 50)
 
@@ -284,11 +298,11 @@ def test_check_reports_every_cause_at_once(tmp_path):
 
 
 def test_nesting_is_bounded_and_a_cycle_holds_up_nothing(start, tmp_path):
-    files = {f"e{i}/config.pbtxt": chain(f"e{i - 1}") for i in range(1, 18)}
+    files = {f"e{i}/config.pbtxt": nested(f"e{i - 1}") for i in range(1, 18)}
     files |= {"ping/config.pbtxt": chain("pong"), "pong/config.pbtxt": chain("ping")}
     write_files(tmp_path / "store", files | {"e0/1/model.onnx": scale(2)})
     server = start()
-    assert server.infer("e16", {"IN": X})["OUT"].tolist() == (2 * X).tolist()
+    assert server.infer("e16", {"x": X})["y"].tolist() == (2 * X).tolist()
     for name, words in [("e17", "more than 16 deep"), ("ping", "cycle")]:
         with refused("NOT_FOUND", words):
             server.infer(name, {"IN": X})

@@ -8,9 +8,17 @@ import pytest
 import tritonclient.grpc as triton
 from tritonclient.grpc import service_pb2
 
-from tests.e2e.pipeline_models import accumulator, chain, stateful
+from tests.e2e.pipeline_models import accumulator, chain, nested, stateful
 from tests.e2e.rest_client import ROW, call, onnxd, write_files
-from tests.e2e.serving_models import FOREVER, counter, occupied, refused, scale, send, wait_for_queue
+from tests.e2e.serving_models import (
+    FOREVER,
+    counter,
+    occupied,
+    refused,
+    scale,
+    send,
+    wait_for_queue,
+)
 from tests.support.engine import text_model
 from tests.support.server import request, wait_until
 
@@ -18,7 +26,8 @@ X = np.array([[1, 2, 3]], np.float32)
 NO_START = "must specify the START flag on the first request of the sequence"
 ECHO = """g (int32[N,1] s, float[N,1] e, bool[N,1] r, {0}[N,1] id, float[N,3] x)
     => (int32[N,1] start, float[N,1] end, bool[N,1] ready, {0}[N,1] name, float[N,3] y)
-    {{ start = Identity(s) end = Identity(e) ready = Identity(r) name = Identity(id) y = Neg(x) }}"""
+    {{ start = Identity(s) end = Identity(e) ready = Identity(r) name = Identity(id)
+       y = Neg(x) }}"""
 CONTROLS = """sequence_batching {{ max_sequence_idle_microseconds: 600000000 control_input [
     {{ name: "s" control {{ kind: CONTROL_SEQUENCE_START int32_false_true: [ 5, 7 ] }} }},
     {{ name: "e" control {{ kind: CONTROL_SEQUENCE_END fp32_false_true: [ 0, 0.5 ] }} }},
@@ -83,8 +92,12 @@ def test_the_requests_of_one_sequence_run_in_order_and_those_of_several_are_merg
 
 
 def test_the_server_fills_the_control_inputs_and_hides_them(server):
-    server.add("echo", text_model(ECHO.format("uint64")), {"config.pbtxt": CONTROLS.format("UINT64")})
-    server.add("text", text_model(ECHO.format("string")), {"config.pbtxt": CONTROLS.format("STRING")})
+    server.add(
+        "echo", text_model(ECHO.format("uint64")), {"config.pbtxt": CONTROLS.format("UINT64")}
+    )
+    server.add(
+        "text", text_model(ECHO.format("string")), {"config.pbtxt": CONTROLS.format("STRING")}
+    )
 
     def controls(model, sequence, **flags):
         outputs = server.infer(model, {"x": X}, sequence_id=sequence, **flags)
@@ -240,6 +253,7 @@ def test_states_count_against_the_budget_until_they_end_or_expire(start):
     assert started >= 8
     full = server.metric("onnxd_memory_used_bytes")
     for sequence in range(1, 7):
+        step(server, "kept", sequence)
         step(server, "kept", sequence, end=True)
     rest = server.metric("onnxd_memory_used_bytes")
     assert rest <= full - 5 * 4 * size
@@ -256,7 +270,10 @@ def test_a_sequence_keeps_its_version_through_a_swap_and_a_canary(start, mode):
     add_sum(server, decay=10.0)
     reply = send(server, message("sum", 100, X)).result()
     assert (reply.model_version, reply.raw_output_contents[0]) == ("1", (2 * X).tobytes())
-    files = {"model.onnx": accumulator(100.0).SerializeToString(), "config.pbtxt": stateful().encode()}
+    files = {
+        "model.onnx": accumulator(100.0).SerializeToString(),
+        "config.pbtxt": stateful().encode(),
+    }
     server.rpc("UploadModel")(
         request("UploadModel", name="sum", chunk={"path": path, "data": data}, canary_percent=50)
         for path, data in files.items()
@@ -268,7 +285,7 @@ def test_a_sequence_keeps_its_version_through_a_swap_and_a_canary(start, mode):
 
 
 def test_a_step_of_an_ensemble_may_be_stateful(start, tmp_path):
-    files = {"inner/config.pbtxt": chain("sum"), "outer/config.pbtxt": chain("double", "inner")}
+    files = {"inner/config.pbtxt": nested("sum"), "outer/config.pbtxt": chain("double", "inner")}
     write_files(tmp_path / "store", files | {"plain/config.pbtxt": chain("double")})
     server = start()
     add_sum(server)
@@ -280,6 +297,11 @@ def test_a_step_of_an_ensemble_may_be_stateful(start, tmp_path):
     assert step(server, "outer", 2, start=True, name="IN") == 200
     with refused("INVALID_ARGUMENT", "in ensemble 'outer'", NO_START):
         step(server, "outer", 1, name="IN")
+    place = {"sequence_id": "a", "sequence_start": True, "sequence_end": False}
+    body = {"inputs": [{**ROW, "name": "IN"}], "parameters": place}
+    assert call(server, "POST", "/v2/models/outer/infer", body).json["parameters"] == place
+    reply = send(server, message("outer", 3, X, start=True, name="IN")).result()
+    assert reply.parameters["sequence_id"].uint64_param == 3
     assert step(server, "plain", 1, name="IN") == 200
     with refused("UNIMPLEMENTED", "sequence_batching"):
         step(server, "double", 1, start=True)

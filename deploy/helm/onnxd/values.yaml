@@ -62,6 +62,8 @@ tls:
 
 service:
   type: ClusterIP
+  # ClientIP keeps each client on one pod, which sequences need.
+  sessionAffinity: ""
   annotations: {}
 
 # A Service balances connections, not calls. Clients reconnect this often, and so find new pods.

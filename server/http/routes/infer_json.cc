@@ -112,6 +112,15 @@ bool IsBinary(const InferOutput& output, const ReplyForm& form) {
          form.shared.PlaceOfOutput(output.name) == nullptr;
 }
 
+std::string SequenceJson(const SequencePlace& place) {
+  JsonWriter json;
+  json.BeginObject().Key("sequence_id");
+  const auto* text = std::get_if<std::string>(&place.id);
+  text != nullptr ? json.String(*text) : json.Uint(std::get<uint64_t>(place.id));
+  json.Key("sequence_start").Bool(place.start).Key("sequence_end").Bool(place.end);
+  return json.EndObject().Take();
+}
+
 int64_t MaxReplyBytes(std::string_view name, const std::vector<InferOutput>& outputs,
                       const ReplyForm& form) {
   // The keys and numbers of the reply, or of one output.
@@ -160,6 +169,7 @@ absl::Status DecodeInferBody(std::string_view body, std::optional<int64_t> json_
   RETURN_IF_ERROR(ReadParameters(root, [&](std::string_view key, const Parameter& value) {
     return request.SetParameter(key, value);
   }));
+  form.sequence = request.sequence;
   // Only tasks have parameters that are lists or objects.
   if (const JsonValue* parameters = root.Find("parameters")) {
     for (const auto& [key, value] : *parameters->As<JsonValue::Object>()) {
@@ -297,15 +307,17 @@ bool IsSlowToEncode(const std::vector<InferOutput>& outputs, const ReplyForm& fo
 
 absl::StatusOr<EncodedReply> EncodeInferReply(std::string_view name, std::string_view version,
                                               const std::vector<InferOutput>& outputs,
-                                              const ReplyForm& form) {
+                                              const ReplyForm& form, bool is_ensemble) {
   const auto is_binary = [&](const InferOutput& output) { return IsBinary(output, form); };
   // The body is allocated once, at its largest possible size.
-  const int64_t max_bytes = MaxReplyBytes(name, outputs, form);
+  const std::string parameters = is_ensemble ? SequenceJson(form.sequence) : "";
+  const int64_t max_bytes = MaxReplyBytes(name, outputs, form) + std::ssize(parameters);
   ASSIGN_OR_RETURN(Reservation memory, Reservation::Make(max_bytes));
   JsonWriter json;
   json.Reserve(max_bytes);
   json.BeginObject().Key("model_name").String(name).Key("model_version").String(version);
   if (form.id) json.Key("id").String(*form.id);
+  if (is_ensemble) json.Key("parameters").Raw(parameters);
   json.Key("outputs").BeginArray();
   for (const InferOutput& output : outputs) {
     json.BeginObject().Key("name").String(output.name);

@@ -22,6 +22,8 @@ struct ReplyForm {
   // The outputs whose encoding differs from `binary_by_default`.
   std::vector<std::string> exceptions;
   SharedTensors shared;
+  // An ensemble's reply repeats it, as in Triton.
+  SequencePlace sequence;
 };
 
 // `json_size` is the header Inference-Header-Content-Length, if there is one. `body` needs
@@ -48,7 +50,7 @@ bool IsSlowToEncode(const std::vector<InferOutput>& outputs, const ReplyForm& fo
 
 absl::StatusOr<EncodedReply> EncodeInferReply(std::string_view name, std::string_view version,
                                               const std::vector<InferOutput>& outputs,
-                                              const ReplyForm& form);
+                                              const ReplyForm& form, bool is_ensemble = false);
 
 // An upper bound for the text as a JSON string, with its quotes and a comma.
 int64_t MaxJsonBytes(std::string_view text);

@@ -52,9 +52,10 @@ absl::Status ReserveText(Call& call, const InferRequest& request, const ReplyFor
 absl::StatusOr<HttpResponse> EncodeInfer(const absl::StatusOr<InferResponse>& result,
                                          const ReplyForm& form) {
   RETURN_IF_ERROR(result.status());
-  ASSIGN_OR_RETURN(EncodedReply reply,
-                   EncodeInferReply(result->model->name, absl::StrCat(result->model->version),
-                                    result->outputs, form));
+  ASSIGN_OR_RETURN(
+      EncodedReply reply,
+      EncodeInferReply(result->model->name, absl::StrCat(result->model->version), result->outputs,
+                       form, result->model->config().ensemble != nullptr));
   HttpResponse response{.body = std::move(reply.body), .memory = std::move(reply.memory)};
   if (reply.json_size) {
     response.content_type = "application/octet-stream";

@@ -76,9 +76,11 @@ class MemberCheck {
     const std::string name = StepName(*config_.ensemble, number);
     if (!member.status.ok()) {
       if (!reported_.emplace(step.model, step.version).second) return;
+      // A nested ensemble's error quotes those of its own members.
+      constexpr size_t kMaxQuoted = 600;
       findings_.Error(
           absl::IsNotFound(member.status) ? "ensemble-member-missing" : "ensemble-cycle",
-          absl::StrCat(name, ": ", member.status.message()));
+          absl::StrCat(name, ": ", member.status.message().substr(0, kMaxQuoted)));
     }
     if (!member.signature) return;
     const MemberTensors tensors = TensorsOf(number, member);

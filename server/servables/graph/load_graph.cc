@@ -104,7 +104,8 @@ std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions
   const bool samples = source.run_samples && HasSamples(folder, report.findings);
   const TaskFiles task_files(TaskFolders(source.model, source.version, *file), files);
   std::optional<GeneratorGraphs> graphs;
-  if (source.config && !source.config->sequence) graphs = FindGenerator(source, *file, task_files, files);
+  if (source.config && !source.config->sequence)
+    graphs = FindGenerator(source, *file, task_files, files);
   // A generator's own graph runs only for requests with tensors.
   LoadResult result = (source.serve || samples) && !HasErrors(report.findings)
                           ? (graphs ? LoadDeferred : Load)(*file, load)

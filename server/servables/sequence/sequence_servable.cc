@@ -1,9 +1,10 @@
 #include "server/servables/sequence/sequence_servable.h"
 
 #include <algorithm>
-#include <limits>
+#include <utility>
 
 #include "absl/strings/str_join.h"
+#include "engine/base/memory.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/config/config_file.h"
@@ -12,6 +13,10 @@
 
 namespace onnxd {
 namespace {
+
+// A start must leave this share of the budget free, and room for its own next request. Otherwise
+// new sequences could fill the budget, so that none could go on, or even end.
+constexpr int64_t kSpareShareOfBudget = 32;
 
 std::string IdText(const SequenceId& id) {
   const auto* text = std::get_if<std::string>(&id);
@@ -63,9 +68,14 @@ absl::Status CheckListed(std::string_view side, const std::vector<TensorConfig>&
 // Keeps the next states, and passes on the rest of the reply.
 class StateSink final : public ReplySink {
  public:
-  StateSink(const SequenceConfig& config, SequenceState& state, std::vector<std::string> hidden,
-            std::unique_ptr<ReplySink> sink)
-      : config_(config), state_(state), hidden_(std::move(hidden)), sink_(std::move(sink)) {}
+  StateSink(const SequenceConfig& config, const SequencePlace& place,
+            std::vector<std::string> hidden, std::unique_ptr<ReplySink> sink)
+      : config_(config),
+        state_(*place.state),
+        starts_(place.start),
+        ends_(place.end),
+        hidden_(std::move(hidden)),
+        sink_(std::move(sink)) {}
 
   void Finish(absl::StatusOr<InferResult> result) override {
     const absl::Status status = result.ok() ? KeepStates(result->outputs) : result.status();
@@ -75,11 +85,18 @@ class StateSink final : public ReplySink {
  private:
   absl::Status KeepStates(std::vector<InferOutput>& outputs) {
     std::vector<Tensor> next;
+    int64_t bytes = 0;
     for (const StateConfig& state : config_.states) {
+      if (ends_) break;
       const auto output = std::ranges::find(outputs, state.output, &InferOutput::name);
       if (output == outputs.end()) return Invalid("state %s got no value", Quoted(state.output));
       // A view would keep the outputs of a whole batch for as long as this sequence is idle.
       ASSIGN_OR_RETURN(next.emplace_back(), output->tensor.Copy());
+      bytes += next.back().byte_size();
+    }
+    if (starts_ && !ends_) {
+      RETURN_IF_ERROR(At("no room for another sequence",
+                         Reservation::Make(bytes + MemoryBudget() / kSpareShareOfBudget).status()));
     }
     std::erase_if(outputs, [&](const InferOutput& output) {
       return std::ranges::count(hidden_, output.name) > 0;
@@ -91,6 +108,8 @@ class StateSink final : public ReplySink {
 
   const SequenceConfig& config_;
   SequenceState& state_;
+  const bool starts_;
+  const bool ends_;
   // The state outputs that the client did not ask for.
   const std::vector<std::string> hidden_;
   const std::unique_ptr<ReplySink> sink_;
@@ -113,8 +132,8 @@ class SequenceServable final : public Servable {
     if (status.ok()) status = AddInputs(request);
     if (status.ok()) status = AddOutputs(request.outputs, hidden);
     if (!status.ok()) return sink->Finish(status);
-    sink = std::make_unique<StateSink>(config_, *request.sequence.state, std::move(hidden),
-                                       std::move(sink));
+    sink =
+        std::make_unique<StateSink>(config_, request.sequence, std::move(hidden), std::move(sink));
     graph_->Submit(std::move(request), std::move(sink));
   }
 
