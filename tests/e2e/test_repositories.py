@@ -119,7 +119,7 @@ def test_a_batch_size_needs_a_free_first_axis(tmp_path):
         ('default_model_filename: "net.onnx"', "model-file-missing", "net.onnx"),
         ("version_policy { specific { versions: 5 } }", "model-file-missing", "policy"),
     ],
-    ids=range(16),
+    ids=range(14),
 )
 def test_what_cannot_be_honoured_is_named(tmp_path, config, code, words):
     (finding,) = findings_of(tmp_path, config)
