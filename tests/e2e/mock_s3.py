@@ -5,20 +5,24 @@ import hashlib
 import json
 import os
 import re
+import ssl
 import threading
 import time
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any
 from urllib.parse import parse_qsl, quote_plus, unquote, urlsplit
 
 import onnx
+import pytest
 
 KEY_ID = "AKIDMOCKKEYID"
 SECRET = "mock/secret+key"
 TOKEN = "mock-session-token"
 
 
-def isolate(monkeypatch, folder):
+def isolate(monkeypatch: pytest.MonkeyPatch, folder: Path) -> None:
     """Leaves the servers that a test starts no credentials, endpoint or proxy but the test's."""
     for name in list(os.environ):
         if name.startswith(("AWS_", "TRITON_")) or name.lower().endswith("_proxy"):
@@ -29,13 +33,14 @@ def isolate(monkeypatch, folder):
 
 
 class Handler(BaseHTTPRequestHandler):
+    server: "MockS3"
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
-    def log_message(self, *_):
+    def log_message(self, *_: Any) -> None:
         pass
 
-    def send(self, status, body=b"", headers=None, length=None):
+    def send(self, status: int, body: bytes = b"", headers: Any = None, length: int = 0) -> None:
         self.send_response(status)
         for name, value in {"Content-Length": length or len(body), **(headers or {})}.items():
             self.send_header(name, str(value))
@@ -43,12 +48,12 @@ class Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             self.wfile.write(body)
 
-    def refuse(self, status, code):
+    def refuse(self, status: int, code: str) -> None:
         # S3's errors repeat what the request was signed with.
         echo = f"{self.headers['Authorization']} {self.headers['x-amz-security-token']}"
         self.send(status, f"<Error><Code>{code}</Code><Message>{echo}</Message></Error>".encode())
 
-    def do_GET(self):
+    def do_GET(self) -> None:
         s3, url = self.server, urlsplit(self.path)
         if url.path == "/credentials":
             return self.send(200, json.dumps(s3.issue_credentials()).encode())
@@ -75,7 +80,7 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def send_page(self, query, fault):
+    def send_page(self, query: dict[str, str], fault: object) -> None:
         s3 = self.server
         after = base64.b64decode(query.get("continuation-token", "")).decode()
         if not after:
@@ -93,7 +98,7 @@ class Handler(BaseHTTPRequestHandler):
             xml += f"<ETag>&quot;{s3.etag(objects[key])}&quot;</ETag></Contents>"
         self.send(200, (xml if fault == "cut" else xml + "</ListBucketResult>").encode())
 
-    def send_object(self, key, fault):
+    def send_object(self, key: str, fault: object) -> None:
         s3 = self.server
         if fault == "replace":
             s3.objects[key] = s3.replacement
@@ -120,49 +125,50 @@ class Handler(BaseHTTPRequestHandler):
 class MockS3(ThreadingHTTPServer):
     """One bucket, called "bucket". It checks who signed a request, but not the signature."""
 
-    def __init__(self, tls=None):
+    def __init__(self, tls: ssl.SSLContext | None = None) -> None:
         super().__init__(("127.0.0.1", 0), Handler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.address = f"127.0.0.1:{self.server_port}"
         self.url = f"s3://{self.address}/bucket/models"
-        self.objects = {}
+        self.objects: dict[str, bytes] = {}
         self.page_size = 1000
         # With `kms` an ETag looks like an MD5, but is none.
         self.kms = self.checksums = False
         # What happens to the next requests for each key, where "" is the listing, and to all: an
         # HTTP status, "reset", "stall", "short", "damage", "replace" or "cut".
-        self.faults = {}
-        self.outage = None
+        self.faults: dict[str, list[int | str]] = {}
+        self.outage: int | str | None = None
         self.replacement = b""
         self.damage = lambda data: data[:-1] + bytes([data[-1] ^ 1])
         self.before_listing = lambda: None
         self.accepted = {KEY_ID}
-        self.requests, self.signers = [], []
+        self.requests: list[str] = []
+        self.signers: list[object] = []
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
-    def __exit__(self, *_):
+    def __exit__(self, *_: object) -> None:
         self.closing.set()
         self.shutdown()
         self.server_close()
 
-    def handle_error(self, *_):
+    def handle_error(self, *_: Any) -> None:
         """A server that is stopped in a download breaks its connections."""
 
-    def put(self, files):
+    def put(self, files: dict[str, onnx.ModelProto | str | bytes]) -> None:
         """Adds objects under models/, all at once."""
-        as_bytes = {
+        as_bytes: dict[type, Any] = {
             onnx.ModelProto: onnx.ModelProto.SerializeToString,
             str: str.encode,
             bytes: bytes,
         }
         self.objects |= {f"models/{key}": as_bytes[type(x)](x) for key, x in files.items()}
 
-    def etag(self, data):
+    def etag(self, data: bytes) -> str:
         return hashlib.md5(data + (b"kms" if self.kms else b"")).hexdigest()
 
-    def issue_credentials(self):
+    def issue_credentials(self) -> dict[str, str]:
         """What a container's credential endpoint gives: new ones each time, soon to expire."""
         key_id = f"ISSUED{len(self.accepted)}"
         self.accepted.add(key_id)

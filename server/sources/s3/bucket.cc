@@ -38,7 +38,7 @@ absl::Status Retry(const RunControl& control,
   constexpr std::chrono::seconds kPatience{3};
   Clock::time_point last_progress = Clock::now();
   for (int attempts = 1, damaged = 0;; ++attempts) {
-    const absl::Status status = attempt(last_progress);
+    absl::Status status = attempt(last_progress);
     const bool again = absl::IsDataLoss(status) ? ++damaged < kDamagedAttempts
                                                 : absl::IsUnavailable(status) &&
                                                       Clock::now() - last_progress < kPatience;

@@ -127,7 +127,7 @@ absl::StatusOr<Client> Client::Create(const std::optional<Url>& endpoint) {
       .allowable_throughput_failure_interval_seconds = kSilenceSeconds};
   const bool is_https = client.endpoint_.scheme == "https";
 
-  aws_signing_config_aws signing{};
+  aws_signing_config_aws signing{.config_type = AWS_SIGNING_CONFIG_AWS};
   aws_s3_init_default_signing_config(&signing, Cursor(runtime.region), runtime.credentials);
 
   aws_s3_client_config config{};
@@ -171,7 +171,7 @@ absl::StatusOr<Reply> Client::Get(const Request& request, const RunControl& cont
     aws_http_headers_set(headers, Cursor("If-Match"), Cursor(request.etag));
   }
 
-  aws_signing_config_aws signing{};
+  aws_signing_config_aws signing{.config_type = AWS_SIGNING_CONFIG_AWS};
   aws_s3_init_default_signing_config(&signing, Cursor(runtime_->region), runtime_->credentials);
   if (!request.is_signed) {
     signing.credentials_provider = nullptr;

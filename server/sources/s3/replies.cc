@@ -54,7 +54,7 @@ std::optional<Element> ParseDocument(std::string_view xml) {
 }  // namespace
 
 absl::StatusOr<ListingPage> ParseListingPage(std::string_view xml) {
-  const absl::Status malformed = absl::UnavailableError("the reply is not a whole S3 listing");
+  absl::Status malformed = absl::UnavailableError("the reply is not a whole S3 listing");
   std::optional<Element> root = ParseDocument(xml);
   if (!root || !absl::StripAsciiWhitespace(xml).ends_with("</ListBucketResult>")) return malformed;
   ListingPage page;
