@@ -2,6 +2,8 @@
 
 #include <spdlog/spdlog.h>
 
+#include <random>
+
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/api/retry_request.h"
@@ -61,6 +63,13 @@ class CountingSink final : public ReplySink {
   const RunControl::Clock::time_point admitted_ = RunControl::Clock::now();
 };
 
+// With different seeds, even two equal versions would sample different texts.
+void ShareSeed(GenerationOptions& live, GenerationOptions& shadow) {
+  if (live.seed || live.temperature == 0.0) return;
+  thread_local std::mt19937_64 seeds(std::random_device{}());
+  shadow.seed = live.seed = seeds();
+}
+
 }  // namespace
 
 void SubmitRequest(const ModelVersionPtr& model, InferRequest request, InferCallback done,
@@ -72,7 +81,8 @@ void SubmitWithRetry(const ModelVersionPtr& model, InferRequest request, InferCa
                      std::shared_ptr<PieceSink> pieces, Retry retry) {
   const TaskInfo* task = model->servable->task();
   const bool generates = task != nullptr && Generates(task->kind);
-  if (generates) request.malformed.Update(ApplyOptionInputs(request));
+  // The generator reports a faulty option. A request for its graph's tensors ignores them all.
+  if (generates) ApplyOptionInputs(request).IgnoreError();
   if (request.sequence.has_id() && !model->config().sequence && !model->config().ensemble) {
     request.malformed.Update(Unsupported(
         "sequence_id is not supported by model %s, whose config has no sequence_batching",
@@ -81,9 +91,14 @@ void SubmitWithRetry(const ModelVersionPtr& model, InferRequest request, InferCa
   bool& streams = request.task.generation.stream;
   streams = streams && generates && pieces != nullptr;
   if (streams) pieces->Begin();
-  std::unique_ptr<ReplySink> sink = std::make_unique<CountingSink>(
-      model, std::move(done), streams ? std::move(pieces) : nullptr, std::move(retry),
-      model->trial->on() ? ShadowCopy::Of(model, request) : nullptr);
+  std::unique_ptr<ShadowCopy> shadow =
+      model->trial->on() ? ShadowCopy::Of(model, request) : nullptr;
+  if (generates && shadow != nullptr) {
+    ShareSeed(request.task.generation, shadow->request.task.generation);
+  }
+  std::unique_ptr<ReplySink> sink =
+      std::make_unique<CountingSink>(model, std::move(done), streams ? std::move(pieces) : nullptr,
+                                     std::move(retry), std::move(shadow));
   if (request.trace.call != nullptr) {
     sink = TraceRequest(*model->servable, model->name, model->version, request, std::move(sink));
   }

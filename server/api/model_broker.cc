@@ -162,8 +162,10 @@ void ModelBroker::Tick() {
 
 void ModelBroker::Submit(const ModelVersionPtr& model, InferRequest request, InferCallback done,
                          std::shared_ptr<PieceSink> pieces) {
-  // A stream that has begun cannot start again.
-  if (!on_demand_ || request.task.generation.stream) {
+  // A stream that has begun cannot start again. An input that has not been read may ask for one.
+  const TaskInfo* task = model->servable->task();
+  const bool may_stream = pieces != nullptr && task != nullptr && Generates(task->kind);
+  if (!on_demand_ || may_stream) {
     return SubmitRequest(model, std::move(request), std::move(done), std::move(pieces));
   }
   const auto copy = std::make_shared<InferRequest>(request);

@@ -27,6 +27,7 @@ namespace pb = google::protobuf;
 
 constexpr int kMaxNesting = 32;
 constexpr int kMaxSyntaxErrors = 20;
+constexpr std::string_view kDecoupledField = "model_transaction_policy.decoupled";
 
 // Indexed by the values of inference::DataType.
 constexpr std::array kConfigTypes = {
@@ -143,8 +144,8 @@ void ReportRefused(const inference::ModelConfig& config, FileFindings& findings)
   refuse(config.batch_input_size() > 0, "batch_input", "");
   refuse(config.batch_output_size() > 0, "batch_output", "");
   refuse(config.has_model_repository_agents(), "model_repository_agents", "");
-  refuse(config.model_transaction_policy().decoupled(), "model_transaction_policy.decoupled",
-         "Each request gets exactly one response");
+  refuse(config.model_transaction_policy().decoupled(), kDecoupledField,
+         "Only a model that generates sends several responses to a request");
   for (const inference::ModelInput& input : config.input()) {
     refuse(input.allow_ragged_batch(),
            absl::StrCat("allow_ragged_batch on input ", Quoted(input.name())),
@@ -282,6 +283,16 @@ std::optional<ServingConfig> ParseConfig(std::string_view text, ConfigSyntax syn
   ReportRefused(message, findings);
   ReportIgnored(message, findings);
   return ToServingConfig(message, findings);
+}
+
+std::optional<Finding> TakeDecoupledRefusal(std::vector<Finding>& findings) {
+  const auto found = std::ranges::find_if(findings, [](const Finding& finding) {
+    return finding.code == "unsupported-config" && finding.message.starts_with(kDecoupledField);
+  });
+  if (found == findings.end()) return std::nullopt;
+  Finding refusal = std::move(*found);
+  findings.erase(found);
+  return refusal;
 }
 
 int ConfigTypeNumber(DType dtype) {

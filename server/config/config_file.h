@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "server/config/serving_config.h"
 #include "server/store/findings.h"
@@ -16,6 +17,10 @@ enum class ConfigSyntax : uint8_t { kText, kJson };
 // that is empty. Tensor fields that the file omits stay unset: kUndefined, or `any_rank`.
 std::optional<ServingConfig> ParseConfig(std::string_view text, ConfigSyntax syntax,
                                          std::string_view model_name, FileFindings& findings);
+
+// ParseConfig refuses `decoupled`, since it cannot know whether the model generates. This removes
+// that error from `findings` and returns it, if it is there.
+std::optional<Finding> TakeDecoupledRefusal(std::vector<Finding>& findings);
 
 // The number of Triton's DataType; 0 for a type that Triton lacks.
 int ConfigTypeNumber(DType dtype);

@@ -178,7 +178,10 @@ void VersionLoader::LoadInto(const VersionRequest& request, LoadedVersion& loade
   const auto hold = VerifyIfMirrored(request.model, request.version, request.control);
   if (!hold.ok()) return FileFindings(kModelFile, findings).Fail("store-unreadable", hold.status());
   VersionConfig read = ReadConfig(request, config_name_, findings, loaded.files);
-  if (!request.report_everything && HasErrors(findings)) return;
+  // Only the load can tell whether the model may be decoupled.
+  std::vector<Finding> certain = findings;
+  TakeDecoupledRefusal(certain);
+  if (!request.report_everything && HasErrors(certain)) return;
   const auto source = request.model.versions.find(request.version);
   const bool verify = request.verify && source != request.model.versions.end();
   // Hashing takes about as long as loading, and on demand a request waits for both.

@@ -254,6 +254,7 @@ absl::Status SetAllJson(Key key, const JsonValue& value, Options& options) {
   const auto* members = (text != nullptr ? parsed.root : value).As<JsonValue::Object>();
   if (members == nullptr) return Invalid("%s: expected a JSON object", Quoted(key));
   for (const auto& [name, member] : *members) {
+    if (name == key) return Invalid("%s cannot be nested in itself", Quoted(key));
     RETURN_IF_ERROR(SetGenerationParameter(name, member, options));
   }
   return absl::OkStatus();

@@ -126,7 +126,7 @@ StoreLayout::StoreLayout(const Path& root, std::string model_name)
   while (root_.has_relative_path() && (!root_.has_filename() || root_.filename() == ".")) {
     root_ = root_.parent_path();
   }
-  lister_ = std::make_shared<RootLister>(root_);
+  lister_ = std::make_shared<RootLister>(root_, model_name_);
 }
 
 absl::StatusOr<bool> StoreLayout::IsOneModel() const {

@@ -27,9 +27,21 @@ absl::Status OutOfReach(std::string_view why) {
   return absl::UnavailableError(absl::StrCat("the model repository is out of reach: ", why));
 }
 
-// Graphs at the top of a root are each a model. So only onnx/ or onnxd.json makes it one export.
-absl::StatusOr<bool> IsOneExport(const Path& root, const std::vector<std::string>& names) {
-  if (std::ranges::binary_search(names, kGraphSettingFile)) return IsExportFolder(root);
+// Whether the graphs are Optimum's set for generation, and `model_name` names the set and not one
+// of them.
+bool IsNamedSet(const std::vector<std::string>& graphs, std::string_view model_name) {
+  if (model_name.empty() || graphs.size() < 2) return false;
+  if (std::ranges::binary_search(graphs, absl::StrCat(model_name, ".onnx"))) return false;
+  return IsGenerationGraph(ChooseGraph(graphs, "", "").value_or(""));
+}
+
+// Graphs at the top of a root are each a model. So only onnx/, onnxd.json, or a name for a set of
+// graphs makes it one export.
+absl::StatusOr<bool> IsOneExport(const Path& root, const std::vector<std::string>& names,
+                                 bool is_named_set) {
+  if (is_named_set || std::ranges::binary_search(names, kGraphSettingFile)) {
+    return IsExportFolder(root);
+  }
   if (!std::ranges::binary_search(names, kGraphFolder)) return false;
   ASSIGN_OR_RETURN(const bool has_graphs, HoldsGraph(root / kGraphFolder));
   if (!has_graphs) return false;
@@ -37,7 +49,8 @@ absl::StatusOr<bool> IsOneExport(const Path& root, const std::vector<std::string
 }
 
 // `was_one_model` is the previous answer, which is kept if an I/O error prevents deciding.
-RootListing Classify(const Path& root, const std::vector<std::string>& names, bool was_one_model) {
+RootListing Classify(const Path& root, const std::vector<std::string>& names,
+                     std::string_view model_name, bool was_one_model) {
   RootListing listing;
   const bool has_records = std::ranges::binary_search(names, kRecordPrefix);
   for (const std::string& name : names) {
@@ -61,7 +74,8 @@ RootListing Classify(const Path& root, const std::vector<std::string>& names, bo
     }
   }
   if (!has_records && !listing.one_model) {
-    listing.one_model = IsOneExport(root, names).value_or(was_one_model);
+    listing.one_model = IsOneExport(root, names, IsNamedSet(listing.onnx_files, model_name))
+                            .value_or(was_one_model);
   }
   return listing;
 }
@@ -83,7 +97,8 @@ absl::StatusOr<std::shared_ptr<const RootListing>> RootLister::Get(bool may_reus
 
   const absl::StatusOr<std::vector<std::string>> names = ListFolder(root_);
   if (!names.ok()) return OutOfReach(names.status().message());
-  auto listing = std::make_shared<const RootListing>(Classify(root_, *names, was_one_model));
+  auto listing =
+      std::make_shared<const RootListing>(Classify(root_, *names, model_name_, was_one_model));
 
   const absl::MutexLock lock(mutex_);
   if (names->empty() && had_entries_ &&

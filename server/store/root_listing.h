@@ -26,7 +26,9 @@ struct RootListing {
 // second. So finding each of N models costs one listing, not N. Thread-safe.
 class RootLister {
  public:
-  explicit RootLister(Path root) : root_(std::move(root)) {}
+  // `model_name` is that of --model-name, or empty.
+  RootLister(Path root, std::string model_name)
+      : root_(std::move(root)), model_name_(std::move(model_name)) {}
 
   // Returns UNAVAILABLE if the root is missing, unreadable, or replaced by an empty folder, as
   // happens when a volume is unmounted. That never means that its models were deleted.
@@ -36,6 +38,7 @@ class RootLister {
   using Clock = std::chrono::steady_clock;
 
   const Path root_;
+  const std::string model_name_;
 
   absl::Mutex mutex_;
   std::shared_ptr<const RootListing> listing_ ABSL_GUARDED_BY(mutex_);

@@ -14,8 +14,9 @@ from tests.e2e.mock_hub import Hub
 from tests.e2e.rest_client import call, onnxd, shell, snapshot, write_files
 from tests.e2e.test_folders import send_as_is, stored
 from tests.e2e.test_pull import NETWORK_VARIABLES
+from tests.e2e.test_rollouts import compare_one, trial_of
 from tests.support import tiny_generators as tiny
-from tests.support.server import wait_until
+from tests.support.server import request, wait_until
 from tests.support.tiny_generators.builder import HEAD_SIZE
 from tests.support.tiny_generators.decoders import KV_HEADS
 
@@ -237,6 +238,80 @@ def test_max_tokens_lowers_the_context(server, tmp_path):
     assert generate(server, "short", STORY) == oracle.complete(STORY, 5, ignore_eos=True).text
     with pytest.raises(InferenceServerException, match=str(context)):
         generate(server, "short", STORY * 3)
+
+
+def test_the_context_ends_where_rotary_scaling_would_change(server, tmp_path):
+    folder = tiny.llama(tmp_path / "long-rope")
+    oracle = tiny.Oracle(folder)
+    length = len(oracle.tokenizer.encode(STORY).ids) + 5
+    config = json.loads((folder / "config.json").read_text())
+    config["original_max_position_embeddings"] = length
+    # This kind is the same at every length.
+    config["rope_scaling"] = {"rope_type": "llama3", "factor": 8}
+    assert codes(check(write_files(folder, {"config.json": json.dumps(config)}))) == []
+    config["rope_scaling"] = {"type": "longrope", "short_factor": [1], "long_factor": [4]}
+    write_files(folder, {"config.json": json.dumps(config)})
+    assert codes(check(folder)) == [("warning", "context-lowered")]
+    onnxd("upload", folder, server=server)
+    onnxd("upload", folder, "--name=longer-rope", "--set=max_tokens=200", server=server)
+    assert generate(server, "long-rope", STORY) == oracle.complete(STORY, 5, ignore_eos=True).text
+    assert generate(server, "longer-rope", STORY) == story(folder)
+
+
+def test_only_a_model_that_generates_may_be_decoupled(server):
+    config = {"config.pbtxt": "model_transaction_policy { decoupled: true }"}
+    folder = place(server, "decoupled", lambda model: tiny.llama(write_files(model, config) / "1"))
+    assert generate(server, "decoupled", STORY) == story(folder / "1")
+    (folder / "1" / "tokenizer.json").write_text("{")
+    assert ("error", "unsupported-config") in codes(check(folder))
+
+
+def test_a_repository_that_is_a_set_is_one_model_only_if_it_is_named(start, tmp_path):
+    folder = tiny.t5(tmp_path / "mounted")
+    assert generate(start("--model-name=t5", repository=folder), "t5", STORY) == story(folder)
+    assert "input_ids" in input_names(start(repository=folder), "encoder_model")
+
+
+def test_a_request_with_tensors_ignores_the_options_of_generation(server):
+    folder = place(server, "optionless", tiny.llama)
+    outputs = server.infer("optionless", llama_tensors(), parameters={"max_tokens": 0})
+    np.testing.assert_allclose(outputs["logits"], llama_logits(folder), atol=1e-4)
+    with pytest.raises(InferenceServerException, match="max_tokens"):
+        generate(server, "optionless", STORY, max_tokens=0)
+    nested = {"text_input": STORY, "sampling_parameters": {"sampling_parameters": {}}}
+    assert call(server, "POST", "/v2/models/optionless/generate", nested).status == 400
+
+
+def test_the_input_stream_is_obeyed_when_models_load_on_demand(start, tmp_path):
+    wanted = story(tiny.llama(tmp_path / "store" / "m" / "1"))
+    server = start("--model-control-mode=on-demand")
+    text = {"bytes_contents": [STORY.encode()]}
+    flag = {"bool_contents": [True]}
+    message = request(
+        "ModelStreamInfer",
+        model_name="m",
+        inputs=[
+            {"name": "text_input", "datatype": "BYTES", "shape": [1], "contents": text},
+            {"name": "stream", "datatype": "BOOL", "shape": [1], "contents": flag},
+        ],
+        parameters={"ignore_eos": {"bool_param": True}, "max_tokens": {"int64_param": 24}},
+    )
+    replies = server.rpc("ModelStreamInfer")(iter([message]))
+    pieces = [reply.infer_response.outputs[0].contents.bytes_contents[0] for reply in replies]
+    assert b"".join(pieces).decode() == wanted
+    assert len(pieces) > 1
+
+
+def test_a_shadow_samples_with_the_seed_of_the_live_request(start, tmp_path):
+    server = start()
+    folder = tiny.llama(tmp_path / "m")
+    onnxd("upload", folder, server=server)
+    write_files(folder, {"onnxd.json": '{"max_tokens": 200}'})
+    onnxd("upload", folder, "--shadow", server=server)
+    body = {"text_input": STORY, "temperature": 50, "max_tokens": 8, "ignore_eos": True}
+    compare_one(server, lambda: call(server, "POST", "/v2/models/m/generate", body))
+    trial = trial_of(server)
+    assert (trial.mismatches, trial.active.failures) == (0, 0)
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,41 @@ std::vector<int64_t> ReadConfigs(TaskFolder& folder, DecoderFiles& files) {
   return limits;
 }
 
+// LongRoPE gives every position other frequencies once a sequence is longer than the original
+// context. Returns that length, or 0 if `config` has no such scaling.
+int64_t RotarySwitchLength(const JsonValue& config) {
+  constexpr std::string_view kLength = "original_max_position_embeddings";
+  for (const std::string_view key : {"rope_scaling", "rope_parameters"}) {
+    const JsonValue* scaling = config.Find(key);
+    if (scaling == nullptr || scaling->Find("long_factor") == nullptr) continue;
+    const int64_t length = FirstSize(config, {kLength});
+    return length > 0 ? length : FirstSize(*scaling, {kLength});
+  }
+  return 0;
+}
+
+// Cached keys keep the frequencies that they were computed with, so the context ends at the switch.
+int64_t LowerToRotarySwitch(int64_t context, TaskFolder& folder) {
+  for (const std::string_view file : {kModelConfigFile, kGenAiConfigFile}) {
+    folder.Read(file, [&](const JsonValue& top) {
+      const JsonValue* model = top.Find("model");
+      const JsonValue* decoder = model != nullptr ? model->Find("decoder") : nullptr;
+      for (const JsonValue* config : {&top, top.Find("text_config"), model, decoder}) {
+        const int64_t length = config != nullptr ? RotarySwitchLength(*config) : 0;
+        if (length == 0 || length >= context) continue;
+        folder.Warn(file, "context-lowered",
+                    absl::StrCat("the context is ", length, " tokens instead of ", context,
+                                 ", since the rotary scaling changes past that length"),
+                    "\"max_tokens\" in onnxd.json allows more, but longer texts then differ from "
+                    "those of transformers");
+        context = length;
+      }
+      return absl::OkStatus();
+    });
+  }
+  return context;
+}
+
 // Runs a prompt and one more token, so that a decoder that cannot be driven is known at load, and
 // the first request finds the threads and the weights warm.
 absl::Status TryOut(const Decoder& decoder, int64_t max_tokens, const RunControl& control) {
@@ -187,11 +222,10 @@ std::optional<Generator> LoadGenerator(GeneratorGraphs graphs, const TaskFiles& 
     const DecoderInfo& info = generator.decoder->info();
     contexts.insert(contexts.end(), {info.max_length, settings.max_tokens.value_or(0)});
     std::erase(contexts, 0);
+    int64_t context = contexts.empty() ? kDefaultMaxTokens : std::ranges::min(contexts);
+    if (!settings.max_tokens) context = LowerToRotarySwitch(context, folder);
     const GeneratorFolder parts = {
-        .files = folder,
-        .decoder = info,
-        .limits = limits,
-        .max_tokens = contexts.empty() ? kDefaultMaxTokens : std::ranges::min(contexts)};
+        .files = folder, .decoder = info, .limits = limits, .max_tokens = context};
     const bool hears = info.source == DecoderInfo::Source::kAudioFeatures;
     kind = hears ? TaskKind::kTranscription : TaskKind::kGeneration;
     generator.jobs = hears ? MakeSpeechJobs(parts) : MakeTextJobs(parts);

@@ -6,6 +6,7 @@
 
 #include "engine/base/text.h"
 #include "engine/deferred_model.h"
+#include "server/config/config_file.h"
 #include "server/config/labels.h"
 #include "server/config/triton_defaults.h"
 #include "server/config/validate.h"
@@ -106,6 +107,8 @@ std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions
   std::optional<GeneratorGraphs> graphs;
   if (source.config && !source.config->sequence)
     graphs = FindGenerator(source, *file, task_files, files);
+  const std::optional<Finding> decoupled =
+      graphs ? TakeDecoupledRefusal(report.findings) : std::nullopt;
   // A generator's own graph runs only for requests with tensors.
   LoadResult result = (source.serve || samples) && !HasErrors(report.findings)
                           ? (graphs ? LoadDeferred : Load)(*file, load)
@@ -127,6 +130,7 @@ std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions
   if (graph_is_known && graphs) {
     generator = LoadGenerator(*graphs, task_files, settings, load, options.task_limits, report);
     settings.task_signature |= graphs->only_together;
+    if (!generator && decoupled) report.findings.push_back(*decoupled);
     if (!generator && result.model != nullptr) result.model = LoadAfterAll(*file, load, report);
   } else if (graph_is_known && !sequences) {
     task = LoadTask(task_files, file->filename(), settings, options.task_limits, report);
