@@ -66,7 +66,8 @@ class ModelBroker {
   bool HasQueue(const Key& key);
   void Enqueue(const Key& key, Waiter waiter);
   void ServeQueue(const Key& key);
-  // Blocks. The result is empty if some model has changed, so that the choice must be made again.
+  // Blocks. The result is empty if some model has changed or is being loaded by another thread, so
+  // that the choice must be made again.
   absl::StatusOr<Versions> Load(const Versions& chosen);
   void RunAlone(const ModelVersionPtr& model, InferRequest request, InferCallback done);
 

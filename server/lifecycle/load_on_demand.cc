@@ -1,4 +1,7 @@
 // Loading a version for the requests that wait for it. residency.h makes the room.
+#include <chrono>
+#include <thread>
+
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/lifecycle/catalog.h"
@@ -12,7 +15,13 @@ absl::StatusOr<ModelVersionPtr> Registry::Use(const ModelVersion& found,
   found.slot->AwaitDrain();
   if (ModelVersionPtr version = found.slot->Use(/*even_if_draining=*/true)) return version;
   VersionSet::Demand demand{.version = found.version, .held = held};
-  LockedEntry model = catalog_->Lock(found.name);
+  // The lock's holder may be waiting for the memory of `held`, so the caller must let go of those
+  // and ask again.
+  LockedEntry model = catalog_->Lock(found.name, /*wait=*/held.empty());
+  if (model.entry == nullptr) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    return nullptr;
+  }
   catalog_->Update(model, {.demand = &demand}).IgnoreError();
   if (demand.loaded != nullptr) return demand.loaded;
   if (stopping_) return absl::UnavailableError("the server is stopping");

@@ -141,12 +141,13 @@ void Shadows::Work() {
 }
 
 ModelVersionPtr Shadows::FindShadow(const ShadowCopy& copy) {
-  const ModelVersionPtr& live = copy.live_model;
-  ModelVersionPtr found = registry_.Find(live->name, copy.trial->plan().version).value_or(nullptr);
+  ModelVersionPtr found =
+      registry_.Find(copy.request.model_name, copy.trial->plan().version).value_or(nullptr);
   if (found == nullptr || found->slot == nullptr) return found;
   if (found->slot->resident()) return found->slot->Use();
+  const ModelVersionPtr live = copy.live_model.lock();
   // Its load should take about twice the weights of the live version, at most.
-  if (ObtainableMemory() < 2 * live->servable->resident_bytes()) return nullptr;
+  if (live == nullptr || ObtainableMemory() < 2 * live->servable->resident_bytes()) return nullptr;
   return registry_.Use(*found, {&live, 1}).value_or(nullptr);
 }
 

@@ -22,7 +22,8 @@ struct ShadowCopy {
   static std::unique_ptr<ShadowCopy> Of(const ModelVersionPtr& model, const InferRequest& request);
 
   std::shared_ptr<Trial> trial;
-  ModelVersionPtr live_model;
+  // A copy that waits must not keep the live version from being evicted.
+  std::weak_ptr<const ModelVersion> live_model;
   InferRequest request;
   TimedAnswer live_answer;
   // Of the inputs and the live outputs.

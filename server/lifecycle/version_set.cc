@@ -200,6 +200,11 @@ class VersionSet::Updater {
     }
     const LoadRetry::Clock::time_point start = LoadRetry::Clock::now();
     LoadedVersion loaded = model_.loader_.Load(request);
+    // Files that changed while the load waited for room have not been verified.
+    if (is_known && evicted->origin->files.Changed()) {
+      loaded.servable = nullptr;
+      return Load(version, /*evicted=*/nullptr);
+    }
     if (loaded.servable != nullptr) {
       if (!is_known) LogWarnings(loaded);
       // The earlier origin also has the files that were read to verify the version.

@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 from tests.e2e import task_models as tiny
+from tests.e2e.pipeline_models import ensemble, tensor
 from tests.e2e.rest_client import call, factor_of, onnxd, write_files
 from tests.e2e.serving_models import (
     FOREVER,
@@ -248,6 +249,52 @@ def test_damage_after_an_eviction_is_found(start, store):
     write_files(store, {"m/1/model.onnx": scale(2)})
     call(server, "POST", "/v2/models/m/infer", {"inputs": []}).assert_error(404, "did not load")
     assert server.models("m")[0].findings[0].code == "store-file-damaged"
+
+
+def run_endlessly(server):
+    endless = send(server, count_to(FOREVER))
+    wait_until(lambda: server.metric("onnxd_runs_in_progress") == 1)
+    return endless
+
+
+def wait_for_room(server, model):
+    """Sends a request, and gives its load the time to begin waiting."""
+    lookup = raw_request(model, "i", INDEX, "INT64")
+    waiting = send(server, lookup)
+    with refused("DEADLINE_EXCEEDED"):
+        send(server, lookup, timeout=0.3).result()
+    return waiting
+
+
+def test_damage_while_a_load_waits_for_room_is_found(start, store):
+    write_files(store, {"busy/1/model.onnx": heavy_counter(10)})
+    server = start(MODE, "--memory-budget=16MiB", "--threads=2")
+    server.add("m", table(0, 10))
+    endless = run_endlessly(server)
+    waiting = wait_for_room(server, "m")
+    write_files(store, {"m/1/model.onnx": table(100, 10)})
+    endless.cancel()
+    with pytest.raises(Exception, match="did not load"):
+        waiting.result(60)
+    assert server.models("m")[0].findings[0].code == "store-file-damaged"
+
+
+def test_an_ensemble_lets_go_of_a_member_for_the_load_that_it_waits_for(start, store):
+    write_tables(store, 2, 10)
+    both = ensemble(
+        ("m0", {"i": "i"}, {"y": "a"}),
+        ("m1", {"i": "i"}, {"y": "b"}),
+        inputs=[tensor("i", [-1], "INT64")],
+        outputs=[tensor("a", [-1]), tensor("b", [-1])],
+    )
+    write_files(store, {"busy/1/model.onnx": heavy_counter(10), "both/config.pbtxt": both})
+    server = start(MODE, "--memory-budget=16MiB", "--threads=2")
+    endless = run_endlessly(server)
+    too_large, single = wait_for_room(server, "both"), wait_for_room(server, "m1")
+    endless.cancel()
+    assert np.frombuffer(single.result(30).raw_output_contents[0], np.float32) == [22]
+    with refused("RESOURCE_EXHAUSTED", "beside the other models"):
+        too_large.result(30)
 
 
 @pytest.mark.parametrize("named", [{}, {"model": "words"}])

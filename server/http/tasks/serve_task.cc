@@ -4,8 +4,11 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "engine/base/status.h"
+#include "engine/base/text.h"
+#include "server/api/retry_request.h"
 #include "server/api/worker_pool.h"
 #include "server/http/routes/infer_json.h"
+#include "server/servables/transient_faults.h"
 
 namespace onnxd::rest {
 namespace {
@@ -50,6 +53,46 @@ bool IsSlowReply(const Call& call, const InferResponse& result) {
   return call.body.size() > kSlowBodyBytes || IsSlowToEncode(result.outputs, {}, true);
 }
 
+// `write` is used only if the request succeeds, and must then be a ReplyWriter.
+InferCallback Replier(Call& call, const Respond& respond, std::shared_ptr<const ParsedBody> parsed,
+                      absl::StatusOr<TaskReply> write) {
+  return [&call, respond, parsed = std::move(parsed),
+          write = std::move(write)](absl::StatusOr<InferResponse> result) {
+    if (!result.ok()) return respond(ErrorResponse(result.status()));
+    const bool is_slow = IsSlowReply(call, *result);
+    auto reply = [&call, respond, parsed, write = std::get<ReplyWriter>(*write),
+                  response = *std::move(result)] {
+      respond(ResponseOrError(Encode(call, response, write)));
+    };
+    is_slow ? call.api.codec_threads().Run(std::move(reply)) : reply();
+  };
+}
+
+// For a request that lacked memory in on-demand mode, where Api::Infer can evict busy models. It
+// must hold no weights while it waits, so it is decoded for the version's `stand_in`.
+void SubmitAgain(Call& call, const Respond& respond, const ModelVersionPtr& stand_in,
+                 const std::shared_ptr<const ParsedBody>& parsed, const TaskDecoder& decode) {
+  InferRequest request{.model_name = stand_in->name,
+                       .model_version = absl::StrCat(stand_in->version),
+                       .control = {.cancelled = call.cancelled},
+                       .trace = {call.request.record}};
+  absl::StatusOr<TaskReply> write =
+      decode({parsed->tree.root, parsed->file, *stand_in->servable->task()}, request);
+  request.malformed = write.status();
+  if (write.ok()) {
+    *write = ReplyWriter([stand_in, write = std::get<ReplyWriter>(*write)](
+                             const InferResponse& response, CountedJson& json) {
+      const TaskInfo& expected = *stand_in->servable->task();
+      const TaskInfo* ran = response.model->servable->task();
+      if (ran != nullptr && ran->kind == expected.kind && ran->labels == expected.labels) {
+        return write(response, json);
+      }
+      return absl::UnavailableError("model " + Quoted(stand_in->name) + " has just changed");
+    });
+  }
+  call.api.Infer(std::move(request), Replier(call, respond, parsed, std::move(write)));
+}
+
 void Submit(Call& call, const Respond& respond, const ModelVersionPtr& model,
             std::shared_ptr<const ParsedBody> parsed, const TaskDecoder& decode) {
   InferRequest request{.control = {.cancelled = call.cancelled}, .trace = {call.request.record}};
@@ -65,17 +108,19 @@ void Submit(Call& call, const Respond& respond, const ModelVersionPtr& model,
     };
     return SubmitRequest(model, std::move(request), std::move(done), events);
   }
-  auto done = [&call, respond, parsed = std::move(parsed),
-               write = std::move(write)](absl::StatusOr<InferResponse> result) {
-    if (!result.ok()) return respond(ErrorResponse(result.status()));
-    const bool is_slow = IsSlowReply(call, *result);
-    auto reply = [&call, respond, parsed, write = std::get<ReplyWriter>(*write),
-                  response = *std::move(result)] {
-      respond(ResponseOrError(Encode(call, response, write)));
-    };
-    is_slow ? call.api.codec_threads().Run(std::move(reply)) : reply();
+  auto retry = [&call, respond, parsed, decode, name = model->name,
+                version = model->version](const absl::Status& failure) {
+    if (!absl::IsResourceExhausted(failure) || !IsMemoryShortage(failure.message())) return false;
+    const ModelVersionPtr found = call.api.Find(name, absl::StrCat(version)).value_or(nullptr);
+    if (found == nullptr || found->slot == nullptr || found->servable->task() == nullptr) {
+      return false;
+    }
+    call.api.codec_threads().Run([=, &call] { SubmitAgain(call, respond, found, parsed, decode); });
+    return true;
   };
-  SubmitRequest(model, std::move(request), std::move(done));
+  SubmitWithRetry(model, std::move(request),
+                  Replier(call, respond, std::move(parsed), std::move(write)), nullptr,
+                  std::move(retry));
 }
 
 void AwaitAndSubmit(Call& call, const Respond& respond, const TaskNeed& need, TaskDecoder decode,
