@@ -6,6 +6,7 @@ storage: {accessMode: ReadWriteMany, storageClassName: shared}
 auth: {adminTokenSecret: admin, inferenceTokenSecret: inference}
 tls: {secret: certificate, requireClientCertificate: true}
 service: {type: LoadBalancer, annotations: {team: search}}
+onDemand: {enabled: true, preload: ["*"]}
 accessLog: true
 # At the rate 0 a pod that a test starts has nothing to send.
 tracing: {url: "http://collector.example:4318/v1/traces", rate: 0}

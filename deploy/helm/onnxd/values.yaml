@@ -73,6 +73,13 @@ drainSeconds: 5
 # How long a new pod may take to start. It is unready, but not restarted, while its models load.
 startupSeconds: 600
 
+# Loads each model at its first request, and evicts the least recently used, so that the store may
+# hold more than fits in resources.limits.memory.
+onDemand:
+  enabled: false
+  # Models that each pod loads before it is ready.
+  preload: []
+
 # Logs a line for each call.
 accessLog: false
 tracing:

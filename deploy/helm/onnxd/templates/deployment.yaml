@@ -64,6 +64,12 @@ spec:
             {{- if .Values.tls.requireClientCertificate }}
             - --tls-client-ca-file=/secrets/tls/ca.crt
             {{- end }}
+            {{- if .Values.onDemand.enabled }}
+            - --model-control-mode=on-demand
+            {{- range .Values.onDemand.preload }}
+            - {{ print "--load-model=" . | quote }}
+            {{- end }}
+            {{- end }}
             {{- if .Values.accessLog }}
             - --access-log
             {{- end }}
