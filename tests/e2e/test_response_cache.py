@@ -6,7 +6,8 @@ import pytest
 import tritonclient.grpc as triton
 
 from tests.e2e.event_streams import STORY, write_store
-from tests.e2e.rest_client import call
+from tests.e2e.pipeline_models import chain
+from tests.e2e.rest_client import call, write_files
 from tests.e2e.serving_models import refused, scale
 from tests.support.engine import text_model
 from tests.support.server import Server, wait_until
@@ -123,6 +124,23 @@ def test_a_reload_drops_a_versions_replies(start, tmp_path):
         wait_until(lambda: server.metric("onnxd_response_cache_bytes") == 0)
         np.testing.assert_array_equal(server.infer("m", {"x": X})["y"], factor * X)
         assert server.metric("onnxd_response_cache_bytes") > 0
+
+
+def test_an_ensembles_replies_hold_only_for_its_members_versions(start, tmp_path):
+    noise = text_model("g (float[N,3] x) => (float[N,3] y) { y = RandomUniformLike(x) }")
+    cached = CACHED["config.pbtxt"]
+    files = {"member/1/model.onnx": scale(2), "noise/1/model.onnx": noise}
+    files["twice/config.pbtxt"] = chain("member", "member", more=cached)
+    files["noisy/config.pbtxt"] = chain("member", "noise", more=cached)
+    write_files(tmp_path / "store", files)
+    server = start("--cache-config=local,size=100000")
+    for _ in range(2):
+        np.testing.assert_array_equal(server.infer("twice", {"IN": X})["OUT"], 4 * X)
+    assert lookups(server, "twice") == (1, 1)
+    assert server.metric("nv_inference_request_success", model="member") == 2
+    server.add("member", scale(3))
+    np.testing.assert_array_equal(server.infer("twice", {"IN": X})["OUT"], 9 * X)
+    assert len({server.infer("noisy", {"IN": X})["OUT"].tobytes() for _ in range(3)}) == 3
 
 
 def test_a_cache_larger_than_the_budget_fails_no_request(start):

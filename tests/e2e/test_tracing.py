@@ -11,7 +11,8 @@ import pytest
 import tritonclient.http
 
 from tests.e2e.mock_collector import Collector
-from tests.e2e.rest_client import ROW, call
+from tests.e2e.pipeline_models import chain, diamond_repository
+from tests.e2e.rest_client import ROW, call, write_files
 from tests.e2e.serving_models import raw_request, refused, scale
 from tests.support.server import Server, wait_until
 
@@ -103,6 +104,30 @@ def test_a_call_continues_its_callers_trace(traced, send):
     assert (root.resource["service.name"], root.resource["team"]) == ("onnxd", "a=b")
     path, sent = collector.posts[0]
     assert (path, sent["Content-Type"]) == ("/v1/traces", "application/x-protobuf")
+
+
+def test_each_step_of_an_ensemble_has_its_spans(start, collector, tmp_path):
+    write_files(
+        tmp_path / "store", diamond_repository() | {"outer/config.pbtxt": chain("triple", "inner")}
+    )
+    inner = chain("double").replace('"IN"', '"x"').replace('"OUT"', '"y"')
+    write_files(tmp_path / "store", {"inner/config.pbtxt": inner})
+    server = start(*collector.flags())
+
+    def tree(model):
+        trace, headers = new_trace()
+        path = f"/v2/models/{model}/infer"
+        assert post(server, headers, path, inputs=[ROW | {"name": "IN"}]).status == 200
+        spans = collector.trace(trace)
+
+        def below(parent):
+            return {span.name: below(span.id) for span in spans if span.parent == parent}
+
+        return below(PARENT)["InferRequest"]
+
+    run = {"queue": {}, "compute": {}}
+    assert tree("a-diamond") == {"a-diamond": {"double": run, "triple": run, "add": run}}
+    assert tree("outer") == {"outer": {"triple": run, "inner": {"double": run}}}
 
 
 def test_failures_are_marked(traced):

@@ -7,6 +7,7 @@
 #include "engine/base/text.h"
 #include "server/servables/ensemble/ensemble_servable.h"
 #include "server/servables/member_info.h"
+#include "server/servables/model_cache.h"
 
 namespace onnxd {
 
@@ -98,6 +99,14 @@ void EnsembleMembers::Find(const Servable& ensemble, ModelFinder& finder, const 
 
 const FoundModel& EnsembleMembers::Of(const EnsembleStep& step) const {
   return models_.find({step.model, step.version})->second;
+}
+
+std::vector<uint64_t> EnsembleMembers::CacheIds() const {
+  std::vector<uint64_t> ids;
+  for (const auto& [wanted, found] : models_) {
+    ids.push_back(MaySample(*found.servable) ? 0 : found.servable->cache_id);
+  }
+  return ids;
 }
 
 }  // namespace onnxd

@@ -25,6 +25,9 @@ class EnsembleMembers {
   // `step` belongs to that ensemble, or to one that it contains.
   const FoundModel& Of(const EnsembleStep& step) const;
 
+  // Servable::cache_id of each. It is 0 for a generator too, whose options a step may choose.
+  std::vector<uint64_t> CacheIds() const;
+
  private:
   struct Search;
 

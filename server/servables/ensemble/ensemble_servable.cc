@@ -12,7 +12,9 @@
 #include "server/servables/ensemble/step_gate.h"
 #include "server/servables/generation_parameters.h"
 #include "server/servables/graph/wire_shapes.h"
+#include "server/servables/model_cache.h"
 #include "server/servables/sequence_state.h"
+#include "server/servables/traced_request.h"
 
 namespace onnxd {
 namespace {
@@ -34,6 +36,8 @@ struct EnsembleServable final : Servable {
   const std::shared_ptr<ModelStats> stats;
   // One for each step, if the config has max_inflight_requests.
   std::vector<std::shared_ptr<StepGate>> gates;
+  // Null unless its replies are cached.
+  std::unique_ptr<const ModelCache> cache;
 };
 
 // One request. Its sink keeps the ensemble alive until the reply.
@@ -50,19 +54,20 @@ class EnsembleRun : public std::enable_shared_from_this<EnsembleRun> {
         missing_inputs_(steps_.size(), kSkipped) {}
 
   void Start() {
+    if (ensemble_.cache != nullptr) as_sent_ = std::make_unique<InferRequest>(request_);
     if (const absl::Status status = Admit(); !status.ok()) return sink_->Finish(status);
     if (const SequenceState* state = request_.sequence.state) {
       next_state_ = *state;
       next_state_.steps.resize(steps_.size());
       if (request_.members == nullptr) request_.members = state->members.get();
     }
-    if (request_.members != nullptr) return Advance();
+    if (request_.members != nullptr) return AnswerOrAdvance();
     EnsembleMembers::Find(ensemble_, ensemble_.finder, request_.control,
                           [self = shared_from_this()](auto members) {
                             if (!members.ok()) return self->Fail(members.status());
                             self->next_state_.members = *std::move(members);
                             self->request_.members = self->next_state_.members.get();
-                            self->Advance();
+                            self->AnswerOrAdvance();
                           });
   }
 
@@ -133,6 +138,15 @@ class EnsembleRun : public std::enable_shared_from_this<EnsembleRun> {
     requested_ = std::exchange(request_.outputs, {});
     request_.task.generation.stream = false;
     return absl::OkStatus();
+  }
+
+  // The members are known, and with them all that a cached reply depends on.
+  void AnswerOrAdvance() ABSL_LOCKS_EXCLUDED(mutex_) {
+    if (const std::unique_ptr<InferRequest> as_sent = std::move(as_sent_)) {
+      sink_ = ensemble_.cache->Answer(*as_sent, std::move(sink_), request_.members->CacheIds());
+      if (sink_ == nullptr) return;
+    }
+    Advance();
   }
 
   // Marks the steps that lead to a tensor. The others are skipped.
@@ -206,7 +220,12 @@ class EnsembleRun : public std::enable_shared_from_this<EnsembleRun> {
 
   void SubmitNow(int step, InferRequest request) ABSL_LOCKS_EXCLUDED(mutex_) {
     const FoundModel& member = request_.members->Of(steps_[step]);
-    auto sink = std::make_unique<StepSink>(shared_from_this(), step, *member.stats);
+    std::unique_ptr<ReplySink> sink =
+        std::make_unique<StepSink>(shared_from_this(), step, *member.stats);
+    if (request.trace.call != nullptr) {
+      sink = TraceRequest(*member.servable, steps_[step].model, member.version, request,
+                          std::move(sink));
+    }
     request.malformed.Update(request.control.Check());
     if (!request.malformed.ok()) return sink->Finish(request.malformed);
     // The run may end on another thread, and let go of its members, before this call returns.
@@ -282,6 +301,8 @@ class EnsembleRun : public std::enable_shared_from_this<EnsembleRun> {
   const Wiring& wiring_;
   const std::vector<EnsembleStep>& steps_;
   InferRequest request_;
+  // For the cache, since Admit takes the request apart.
+  std::unique_ptr<InferRequest> as_sent_;
   std::unique_ptr<ReplySink> sink_;
   std::vector<RequestedOutput> requested_;
   // The outputs to give, as indices into the config's.
@@ -311,12 +332,16 @@ void EnsembleServable::Submit(InferRequest request, std::unique_ptr<ReplySink> s
 
 std::shared_ptr<Servable> MakeEnsembleServable(ServingConfig config, EnsemblePlan plan,
                                                ModelFinder& finder, Scheduler& scheduler,
-                                               std::shared_ptr<ModelStats> stats) {
+                                               std::shared_ptr<ModelStats> stats,
+                                               std::shared_ptr<ResponseCache> cache) {
   auto servable = std::make_shared<EnsembleServable>(std::move(config), std::move(plan), finder,
                                                      std::move(stats));
   const EnsembleConfig& ensemble = *servable->signature().ensemble;
   for (size_t i = 0; i < ensemble.steps.size() && ensemble.max_in_flight > 0; ++i) {
     servable->gates.push_back(std::make_shared<StepGate>(ensemble.max_in_flight, scheduler));
+  }
+  if (cache != nullptr && servable->signature().response_cache) {
+    servable->cache = std::make_unique<ModelCache>(std::move(cache), servable->stats);
   }
   return servable;
 }

@@ -12,6 +12,8 @@
 
 namespace onnxd {
 
+class ResponseCache;
+
 struct EnsemblePlan {
   std::string name;
   // The config, with each tensor's `reshape` in place of its dims.
@@ -21,10 +23,11 @@ struct EnsemblePlan {
   std::vector<bool> nested;
 };
 
-// The finder and the scheduler must outlive the requests.
+// The finder and the scheduler must outlive the requests. `cache` is null if the server has none.
 std::shared_ptr<Servable> MakeEnsembleServable(ServingConfig config, EnsemblePlan plan,
                                                ModelFinder& finder, Scheduler& scheduler,
-                                               std::shared_ptr<ModelStats> stats);
+                                               std::shared_ptr<ModelStats> stats,
+                                               std::shared_ptr<ResponseCache> cache);
 
 // `ensemble` must come from MakeEnsembleServable.
 const EnsemblePlan& PlanOf(const Servable& ensemble);

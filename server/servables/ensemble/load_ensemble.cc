@@ -206,7 +206,7 @@ std::shared_ptr<Servable> LoadEnsemble(ServableSource source, const ServableOpti
   if (source.description != nullptr) source.description->signature = config;
   if (HasErrors(report.findings) || !source.serve) return nullptr;
   return MakeEnsembleServable(std::move(config), std::move(plan), *options.finder,
-                              *options.scheduler, std::move(source.stats));
+                              *options.scheduler, std::move(source.stats), options.cache);
 }
 
 }  // namespace onnxd
