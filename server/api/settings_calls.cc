@@ -61,7 +61,7 @@ absl::StatusOr<TraceSettingTexts> CallTraceSettings(Api& api, const Caller& call
                                                     const TraceSettingTexts& changes) {
   if (!changes.empty()) RETURN_IF_ERROR(api.Authorize(caller, Privilege::kAdmin));
   if (!model.empty()) {
-    const absl::Status found = api.Find(model, "").status();
+    absl::Status found = api.Find(model, "").status();
     if (absl::IsNotFound(found)) return found;
   }
   TraceSampler& sampler = api.telemetry().sampler();
