@@ -101,13 +101,13 @@ void SequenceRouter::Advance(Entry entry) {
     if (continues || call.request.sequence.start) {
       call.request.sequence.state = &sequence.next_state;
     }
-    ModelVersionPtr model = continues ? sequence.live->model : nullptr;
+    const ModelVersionPtr model = continues ? sequence.live->model : nullptr;
     lock.Release();
-    Run(entry, std::move(call), std::move(model));
+    Run(entry, std::move(call), model);
   }
 }
 
-void SequenceRouter::Run(Entry entry, Call call, ModelVersionPtr model) {
+void SequenceRouter::Run(Entry entry, Call call, const ModelVersionPtr& model) {
   InferCallback done = [this, entry, end = call.request.sequence.end,
                         done = std::move(call.done)](absl::StatusOr<InferResponse> response) {
     Finish(entry, end, done, std::move(response));

@@ -69,7 +69,7 @@ class SequenceRouter {
   Entry FindEntry(const Key& key, bool start) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Advance(Entry entry) ABSL_LOCKS_EXCLUDED(mutex_);
   // `model` is null unless the call continues a live sequence.
-  void Run(Entry entry, Call call, ModelVersionPtr model) ABSL_LOCKS_EXCLUDED(mutex_);
+  void Run(Entry entry, Call call, const ModelVersionPtr& model) ABSL_LOCKS_EXCLUDED(mutex_);
   void Finish(Entry entry, bool end, const InferCallback& done,
               absl::StatusOr<InferResponse> response) ABSL_LOCKS_EXCLUDED(mutex_);
 

@@ -130,7 +130,6 @@ SequenceConfig ReadSequences(const inference::ModelConfig& message, FileFindings
   if (section->max_sequence_idle_microseconds() == 0) {
     section->set_max_sequence_idle_microseconds(kDefaultIdleMicroseconds);
   }
-  if (!section->has_oldest()) section->mutable_direct();
   const auto& preferred = section->oldest().preferred_batch_size();
   SequenceConfig config{
       .idle_limit =

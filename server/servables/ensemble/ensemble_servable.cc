@@ -251,7 +251,8 @@ class EnsembleRun : public std::enable_shared_from_this<EnsembleRun> {
       const auto output = std::ranges::find(result.outputs, name, &InferOutput::name);
       if (output != result.outputs.end()) values_[number].tensor = std::move(output->tensor);
       for (const int reader : wiring_.tensors[number].readers) {
-        if (missing_inputs_[reader] > 0 && --missing_inputs_[reader] == 0) ready_.push_back(reader);
+        if (missing_inputs_[reader] == kSkipped) continue;
+        if (--missing_inputs_[reader] == 0) ready_.push_back(reader);
       }
     }
   }
