@@ -49,8 +49,8 @@ EnsembleConfig ReadEnsemble(const inference::ModelConfig& message, FileFindings&
   EnsembleConfig ensemble{.max_in_flight = section.max_inflight_requests()};
   for (int i = 0; i < section.step_size(); ++i) {
     absl::StatusOr<EnsembleStep> step = ReadStep(section.step(i));
-    if (step.ok()) ensemble.steps.push_back(*std::move(step));
     refuse(!step.ok(), At(absl::StrCat("step ", i + 1), step.status()).message());
+    if (step.ok()) ensemble.steps.push_back(*std::move(step));
   }
   // With a step left out, the findings about the others' tensors would mislead.
   if (std::ssize(ensemble.steps) < section.step_size()) ensemble.steps.clear();
