@@ -6,6 +6,7 @@ Each function gives the folder's files by their paths, for `write_files` or `add
 import io
 import json
 import string
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,7 +14,26 @@ from onnx import numpy_helper
 from PIL import Image
 from tokenizers import BertWordPieceTokenizer
 
-WORDS = ["the", "a", "cat", "dog", "sat", "on", "mat", "bird", "sings", "query", "passage", "rome", "ada", "loves"]
+from tests.support.server import Server
+
+Folder = dict[str, Any]
+
+WORDS = [
+    "the",
+    "a",
+    "cat",
+    "dog",
+    "sat",
+    "on",
+    "mat",
+    "bird",
+    "sings",
+    "query",
+    "passage",
+    "rome",
+    "ada",
+    "loves",
+]
 VOCABULARY = [
     *["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, *".,:!?"],
     *[prefix + letter for prefix in ("", "##") for letter in string.ascii_lowercase[1:]],
@@ -42,7 +62,7 @@ WEIGHTS = {
 }
 
 
-def _graph(signature, body):
+def _graph(signature: str, body: str) -> onnx.ModelProto:
     model = onnx.parser.parse_model(
         f'<ir_version: 8, opset_import: ["": 17]> tiny {signature} {{ {body} }}'
     )
@@ -52,7 +72,9 @@ def _graph(signature, body):
     return model
 
 
-def encoder(outputs, head="", batch="N", length="L"):
+def encoder(
+    outputs: str, head: str = "", batch: str | int = "N", length: str | int = "L"
+) -> onnx.ModelProto:
     """Each token's vector depends on its id, type and position, and on all unmasked tokens."""
     inputs = ", ".join(
         f"int64[{batch},{length}] {name}"
@@ -82,7 +104,7 @@ def encoder(outputs, head="", batch="N", length="L"):
     )
 
 
-def token_vectors(text, pair=None, ids=None):
+def token_vectors(text: str, pair: str | None = None, ids: list[int] | None = None) -> np.ndarray:
     """What `encoder` computes. `ids` stands in for the text."""
     encoding = TOKENIZER.encode(text, pair)
     types = encoding.type_ids if ids is None else [0] * len(ids)
@@ -91,35 +113,37 @@ def token_vectors(text, pair=None, ids=None):
     return np.tanh(own + own.mean(0))
 
 
-def unit(vector):
+def unit(vector: np.ndarray) -> np.ndarray:
     return vector / np.linalg.norm(vector)
 
 
-def softmax(logits):
+def softmax(logits: np.ndarray) -> np.ndarray:
     powers = np.exp(logits - logits.max(-1, keepdims=True))
     return powers / powers.sum(-1, keepdims=True)
 
 
-def embedding_of(text):
+def embedding_of(text: str) -> np.ndarray:
     return unit(token_vectors(text).mean(0))
 
 
-def sentiment_of(text, pair=None):
+def sentiment_of(text: str, pair: str | None = None) -> np.ndarray:
     return softmax(token_vectors(text, pair)[0] @ WEIGHTS["sentiments"])
 
 
-def relevance_logit(query, text):
+def relevance_logit(query: str, text: str) -> float:
     return float(token_vectors(query, text)[0] @ WEIGHTS["relevance"][:, 0])
 
 
-def _config(architecture, labels=None, **more):
+def _config(architecture: str, labels: list[str] | None = None, **more: Any) -> str:
     config = {"architectures": [architecture], **more}
     if labels:
         config["id2label"] = dict(enumerate(labels))
     return json.dumps(config)
 
 
-def _text_folder(model, architecture, labels=None):
+def _text_folder(
+    model: onnx.ModelProto, architecture: str, labels: list[str] | None = None
+) -> Folder:
     return {
         "model.onnx": model,
         "config.json": _config(architecture, labels, max_position_embeddings=POSITIONS),
@@ -128,7 +152,7 @@ def _text_folder(model, architecture, labels=None):
     }
 
 
-def modules_json(*types):
+def modules_json(*types: str) -> str:
     return json.dumps(
         [
             {"path": f"{i}_{name}" if i else "", "type": f"sentence_transformers.models.{name}"}
@@ -137,7 +161,7 @@ def modules_json(*types):
     )
 
 
-def embedder(**dimensions):
+def embedder(**dimensions: Any) -> Folder:
     model = encoder(f"float[N,L,{SIZE}] last_hidden_state", **dimensions)
     return _text_folder(model, "BertModel") | {
         "modules.json": modules_json("Pooling", "Normalize"),
@@ -146,7 +170,7 @@ def embedder(**dimensions):
     }
 
 
-def _sequence_classifier(weights, labels):
+def _sequence_classifier(weights: str, labels: list[str]) -> Folder:
     head = f"""first = Constant<value_int = 0>()
         cls = Gather<axis = 1>(last_hidden_state, first)
         logits = MatMul(cls, {weights})"""
@@ -154,15 +178,15 @@ def _sequence_classifier(weights, labels):
     return _text_folder(model, "BertForSequenceClassification", labels)
 
 
-def classifier():
+def classifier() -> Folder:
     return _sequence_classifier("sentiments", SENTIMENTS)
 
 
-def reranker():
+def reranker() -> Folder:
     return _sequence_classifier("relevance", ["LABEL_0"])
 
 
-def tagger(tags_by_token=None):
+def tagger(tags_by_token: dict[str, str] | None = None) -> Folder:
     """With `tags_by_token`, a token's logits are log(0.6) for its tag, or "O", and log(0.1)."""
     head = "logits = MatMul(last_hidden_state, tags)"
     if tags_by_token:
@@ -178,7 +202,7 @@ def tagger(tags_by_token=None):
 _PREPROCESSOR = json.dumps({"image_processor_type": "ViTImageProcessor", "size": SIDE})
 
 
-def image_classifier(input_name="pixel_values"):
+def image_classifier(input_name: str = "pixel_values") -> Folder:
     model = _graph(
         f"(float[N,3,{SIDE},{SIDE}] {input_name}) => (float[N,{len(COLOURS)}] logits)",
         f"flat = Flatten({input_name}) logits = MatMul(flat, colours)",
@@ -190,13 +214,15 @@ def image_classifier(input_name="pixel_values"):
     }
 
 
-def colours_of(file):
-    image = Image.open(io.BytesIO(file)).convert("RGB").resize((SIDE, SIDE), Image.BILINEAR)
+def colours_of(file: bytes) -> np.ndarray:
+    image = (
+        Image.open(io.BytesIO(file)).convert("RGB").resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+    )
     pixels = np.asarray(image, np.float32).transpose(2, 0, 1) / 127.5 - 1
     return softmax(pixels.ravel() @ WEIGHTS["colours"])
 
 
-def detector():
+def detector() -> Folder:
     """In any image: a cat at 0.75, centred and half as large, and a dog at 0.25 at the top left."""
     logits = ", ".join(map(str, np.log([0.75, 0.125, 0.125, 0.125, 0.25, 0.625])))
     model = _graph(
@@ -215,14 +241,14 @@ def detector():
     }
 
 
-def photo(width=40, height=24, seed=0, kind="PNG"):
+def photo(width: int = 40, height: int = 24, seed: int = 0, kind: str = "PNG") -> bytes:
     pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, kind)
     return file.getvalue()
 
 
-def add_folder(server, name, files, **settings):
+def add_folder(server: Server, name: str, files: Folder, **settings: Any) -> int:
     """Uploads a folder that must be accepted. `settings` go into onnxd.json."""
     others = {path: content for path, content in files.items() if path != "model.onnx"}
     if settings:

@@ -110,6 +110,11 @@ def serving(name: str) -> Iterator[Served]:
         tempfile.TemporaryDirectory() as store,
         Server(Path(store), "--demo", f"--threads={THREADS}") as server,
     ):
-        command = [ONNXD, "upload", generator_zoo.folder(name), "--server", server.grpc_address]
+        command = [
+            str(ONNXD),
+            "upload",
+            str(generator_zoo.folder(name)),
+            f"--server={server.grpc_address}",
+        ]
         subprocess.run(command, check=True, capture_output=True)
         yield Served(server, name)
