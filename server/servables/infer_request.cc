@@ -33,8 +33,9 @@ absl::Status InferRequest::SetParameter(std::string_view key, const Parameter& v
     ASSIGN_OR_RETURN(sequence.id, AsSequenceId(key, value));
   } else if (key == "sequence_start" || key == "sequence_end") {
     const bool* flag = std::get_if<bool>(&value);
-    if (flag == nullptr) return WrongParameter(key, "true or false", value);
-    (key == "sequence_start" ? sequence.start : sequence.end) = *flag;
+    // Outside a sequence these names mean nothing, and may hold anything.
+    if (flag == nullptr && sequence.has_id()) return WrongParameter(key, "true or false", value);
+    (key == "sequence_start" ? sequence.start : sequence.end) = flag != nullptr && *flag;
   }
   task.Set(key, value);
   return absl::OkStatus();
