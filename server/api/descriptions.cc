@@ -79,8 +79,8 @@ void DescribeServer(inference::ServerMetadataResponse& out) {
   out.set_version(ServerVersion());
   for (const char* extension :
        {"classification", "sequence", "model_repository", "model_repository(unload_dependents)",
-        "schedule_policy", "model_configuration", "binary_tensor_data", "parameters",
-        "trace", "logging", "statistics"}) {
+        "schedule_policy", "model_configuration", "binary_tensor_data", "parameters", "trace",
+        "logging", "statistics"}) {
     out.add_extensions(extension);
   }
 }
