@@ -43,8 +43,10 @@ def test_a_model_that_does_not_fit_now_is_loaded_once_it_does(start, tmp_path):
 
 def test_one_models_queue_leaves_memory_for_the_others(start):
     server = start("--threads=1", "--memory-budget=40MB")
-    server.add("flooded", scale())
-    server.add("other", scale())
+    # Its replies are small, since those that a busy client has yet to read have a limit too.
+    model = text_model("g (float[N,3] x) => (float y) { y = ReduceMax <keepdims = 0> (x) }")
+    server.add("flooded", model)
+    server.add("other", model)
     x = np.ones((100_000, 3), np.float32)
     with occupied(server):
         flood = []
@@ -58,7 +60,7 @@ def test_one_models_queue_leaves_memory_for_the_others(start):
         assert 10e6 < len(flood) * x.nbytes <= 20e6
         other = send(server, raw_request("other", "x", np.tile(x, (3, 1)), "FP32"))
         wait_for_queue(server, len(flood) + 1)
-    assert {future.code() for future in [*flood, other]} == {grpc.StatusCode.OK}
+    assert [future.details() for future in [*flood, other] if future.exception()] == []
 
 
 def holder():

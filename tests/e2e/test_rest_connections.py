@@ -139,6 +139,7 @@ def test_every_route_but_probes_metrics_and_the_page_needs_its_token(start):
             path in ("/", "/metrics", "/health") or path.startswith(("/v2/health/", "/page/"))
         )
         is_admin = path.startswith("/onnxd/v1/") or path.endswith("load")
+        is_admin |= path.startswith("/v2/systemsharedmemory/") and path.endswith("register")
         status = {
             token: call(server, method, path, headers=bearer(token)).status
             for token in (ADMIN, INFERENCE, None, "guess", ADMIN[:-1])

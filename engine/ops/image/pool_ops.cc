@@ -7,19 +7,19 @@
 namespace onnxd {
 namespace {
 
-using enum Pooling::Kind;
+using enum PoolOperator::Kind;
 
-OperatorOr MakePooling(NodeReader& node, Pooling::Kind kind, bool global) {
-  Pooling::Options options = {.kind = kind,
-                              .global = global,
-                              .window = Window::Read(node),
-                              .count_include_pad = node.Bool("count_include_pad", false),
-                              .column_major_indices = node.Bool("storage_order", false)};
+OperatorOr MakePooling(NodeReader& node, PoolOperator::Kind kind, bool global) {
+  PoolOperator::Options options = {.kind = kind,
+                                   .global = global,
+                                   .window = Window::Read(node),
+                                   .count_include_pad = node.Bool("count_include_pad", false),
+                                   .column_major_indices = node.Bool("storage_order", false)};
   if (kind == kLp) {
     options.p = node.version() == 1 ? node.Float("p") : static_cast<float>(node.Int("p"));
     if (!(options.p > 0)) return Invalid("p must be positive, but is %g", options.p);
   }
-  return std::make_shared<Pooling>(std::move(options));
+  return std::make_shared<PoolOperator>(std::move(options));
 }
 
 // Indices are offsets into the flattened output. Its shape is `output_shape`, or else follows from
@@ -84,7 +84,8 @@ class MaxUnpool final : public Operator {
 
 void RegisterPoolOps(OperatorRegistry& ops) {
   using enum DType;
-  const auto add = [&ops](std::string_view name, std::vector<int> versions, Pooling::Kind kind) {
+  const auto add = [&ops](std::string_view name, std::vector<int> versions,
+                          PoolOperator::Kind kind) {
     ops.Add({.name = name,
              .versions = std::move(versions),
              .types = kind == kMax ? DTypeSet{kFloat32, kFloat64, kInt8, kUint8}

@@ -22,12 +22,12 @@ struct Geometry {
 };
 
 struct Scratch {
-  Scratch(const Pooling::Options& options, const Geometry& geometry, std::byte* memory)
+  Scratch(const PoolOperator::Options& options, const Geometry& geometry, std::byte* memory)
       : layout(memory) {
     for (const WindowAxis& axis : geometry.axes) {
       windows.push_back(layout.Take<simd::PixelWindow>(axis.output));
     }
-    if (options.kind != Pooling::Kind::kLp) return;
+    if (options.kind != PoolOperator::Kind::kLp) return;
     powers = layout.Take<float>(geometry.images * geometry.channels *
                                 Product(geometry.axes, &WindowAxis::input));
   }
@@ -38,7 +38,7 @@ struct Scratch {
 };
 
 // How many taps of output `o` an average counts along one axis; at least 1.
-int64_t AverageDivisor(const Pooling::Options& options, const WindowAxis& axis, int64_t o) {
+int64_t AverageDivisor(const PoolOperator::Options& options, const WindowAxis& axis, int64_t o) {
   const WindowAxis::Taps taps = options.count_include_pad
                                     ? axis.TapsWithin(o, -axis.pad_begin, axis.input + axis.pad_end)
                                     : axis.TapsInside(o);
@@ -46,15 +46,15 @@ int64_t AverageDivisor(const Pooling::Options& options, const WindowAxis& axis, 
 }
 
 // The other axes of an empty image can be of any length, and must not be walked.
-simd::PoolResizeAxis Windows(const Pooling::Options& options, const WindowAxis& axis, int64_t pitch,
-                             bool image_is_empty, simd::PixelWindow* windows) {
+simd::PoolResizeAxis Windows(const PoolOperator::Options& options, const WindowAxis& axis,
+                             int64_t pitch, bool image_is_empty, simd::PixelWindow* windows) {
   for (int64_t o = 0; o < axis.output; ++o) {
     const WindowAxis::Taps taps = axis.TapsInside(o);
     windows[o] = {};
     if (taps.count > 0 && !image_is_empty) {
       windows[o] = {(axis.start(o) + taps.first * axis.dilation) * pitch, taps.count};
     }
-    if (options.kind != Pooling::Kind::kAverage) continue;
+    if (options.kind != PoolOperator::Kind::kAverage) continue;
     windows[o].scale = 1.0f / static_cast<float>(AverageDivisor(options, axis, o));
   }
   return {{windows, static_cast<size_t>(axis.output)}, std::min(axis.dilation, axis.input) * pitch};
@@ -66,7 +66,7 @@ void Power(const float* in, int64_t count, float exponent, float* out) {
   });
 }
 
-absl::Status Pool(const Pooling::Options& options, const Geometry& geometry, RunContext& run) {
+absl::Status Pool(const PoolOperator::Options& options, const Geometry& geometry, RunContext& run) {
   const Tensor& x = run.input_tensor(0);
   Tensor& y = run.output_tensor(0);
   const Scratch scratch(options, geometry, run.scratch());
@@ -75,7 +75,7 @@ absl::Status Pool(const Pooling::Options& options, const Geometry& geometry, Run
   for (size_t i = axes.size(); i-- > 0; pitch *= geometry.axes[i].input) {
     axes[i] = Windows(options, geometry.axes[i], pitch, x.size() == 0, scratch.windows[i]);
   }
-  const bool is_max = options.kind == Pooling::Kind::kMax;
+  const bool is_max = options.kind == PoolOperator::Kind::kMax;
   const simd::PoolResize pool = {
       is_max ? simd::PoolResize::Kind::kMax : simd::PoolResize::Kind::kSum,
       x.dtype(),
@@ -83,7 +83,7 @@ absl::Status Pool(const Pooling::Options& options, const Geometry& geometry, Run
       pitch,
       axes,
       geometry.channels};
-  if (options.kind == Pooling::Kind::kLp) {
+  if (options.kind == PoolOperator::Kind::kLp) {
     Power(x.data<float>(), x.size(), options.p, scratch.powers);
     simd::PoolResizePixels(pool, scratch.powers, y.mutable_data(), run.parallel());
     Power(y.data<float>(), y.size(), 1 / options.p, y.mutable_data<float>());
@@ -157,9 +157,9 @@ absl::Status MaxPoolWithIndices(const Geometry& geometry, bool column_major, Run
 }
 
 // AveragePool and LpPool.
-absl::Status SumPoolFloat64(const Pooling::Options& options, const Geometry& geometry,
+absl::Status SumPoolFloat64(const PoolOperator::Options& options, const Geometry& geometry,
                             RunContext& run) {
-  const bool is_lp = options.kind == Pooling::Kind::kLp;
+  const bool is_lp = options.kind == PoolOperator::Kind::kLp;
   return ForEachWindow(geometry, run, [&](int64_t i, int64_t first, int64_t window) {
     const double* image = run.input<double>(0) + first;
     double sum = 0;
@@ -181,11 +181,11 @@ bool NeedsScalarLoop(const NodeInfo& node) {
 
 }  // namespace
 
-DType Pooling::OutputType(const NodeInfo& node, int output) const {
+DType PoolOperator::OutputType(const NodeInfo& node, int output) const {
   return output == 1 ? DType::kInt64 : node.input(0).dtype;
 }
 
-absl::StatusOr<WindowAxes> Pooling::Slide(Dims spatial) const {
+absl::StatusOr<WindowAxes> PoolOperator::Slide(Dims spatial) const {
   if (!options_.global) return options_.window.Slide(spatial, options_.window.kernel_shape);
   WindowAxes axes;
   for (const int64_t size : spatial) {
@@ -195,7 +195,7 @@ absl::StatusOr<WindowAxes> Pooling::Slide(Dims spatial) const {
   return axes;
 }
 
-absl::Status Pooling::Infer(InferContext& ctx) const {
+absl::Status PoolOperator::Infer(InferContext& ctx) const {
   RETURN_IF_ERROR(CheckIsImage(ctx.input(0)));
   ImageShape image = ImageShape::Of(ctx.input(0).shape, options_.layout);
   ASSIGN_OR_RETURN(const WindowAxes axes, Slide(image.spatial));
@@ -205,7 +205,7 @@ absl::Status Pooling::Infer(InferContext& ctx) const {
   return absl::OkStatus();
 }
 
-Kernel Pooling::Prepare(const PrepareContext& ctx) const {
+Kernel PoolOperator::Prepare(const PrepareContext& ctx) const {
   const ImageShape image = ImageShape::Of(ctx.input(0).shape, options_.layout);
   Geometry geometry = {image.batch, image.channels, *Slide(image.spatial)};
   if (options_.layout == Layout::kChannelsFirst) {
@@ -225,21 +225,21 @@ Kernel Pooling::Prepare(const PrepareContext& ctx) const {
       .WithScratch(Scratch(options_, geometry, nullptr).layout.bytes());
 }
 
-std::optional<int> Pooling::BatchAxis(const BatchContext& ctx, int output) const {
+std::optional<int> PoolOperator::BatchAxis(const BatchContext& ctx, int output) const {
   // The Indices output holds offsets from the start of the whole batch, so it has no batch axis.
   return output == 0 ? BatchAxisOfImages(ctx) : std::nullopt;
 }
 
-double Pooling::Flops(const NodeInfo& node) const {
+double PoolOperator::Flops(const NodeInfo& node) const {
   if (options_.global) return static_cast<double>(node.input(0).size());
   return static_cast<double>(node.output(0).size()) * ElementCount(options_.window.kernel_shape);
 }
 
-OperatorPtr Pooling::InChannelsLast(const NodeInfo& node) const {
+OperatorPtr PoolOperator::InChannelsLast(const NodeInfo& node) const {
   if (options_.layout == Layout::kChannelsLast || NeedsScalarLoop(node)) return nullptr;
   Options options = options_;
   options.layout = Layout::kChannelsLast;
-  return std::make_shared<Pooling>(std::move(options));
+  return std::make_shared<PoolOperator>(std::move(options));
 }
 
 }  // namespace onnxd

@@ -9,7 +9,7 @@
 namespace onnxd {
 
 // MaxPool, AveragePool, LpPool and their global forms.
-class Pooling final : public ImageOperator {
+class PoolOperator final : public ImageOperator {
  public:
   enum class Kind : uint8_t { kMax, kAverage, kLp };
 
@@ -24,7 +24,7 @@ class Pooling final : public ImageOperator {
     Layout layout = Layout::kChannelsFirst;
   };
 
-  explicit Pooling(Options options) : options_(std::move(options)) {}
+  explicit PoolOperator(Options options) : options_(std::move(options)) {}
 
   const Options& options() const { return options_; }
 
