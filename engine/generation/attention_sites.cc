@@ -55,7 +55,7 @@ class Finder {
       : step_(step), entries_(entries), graph_(step.decoder.graph) {
     const DecoderGraph& decoder = step.decoder;
     for (size_t i = 0; i < decoder.ports.size(); ++i) {
-      if (decoder.ports[i].role != Role::kPast) continue;
+      if (decoder.ports[i].role != PortRole::kPast) continue;
       const CacheEntry& entry = entries[decoder.ports[i].entry];
       if (entry.shape.size() == 4 && entry.shape[0] == 1 && entry.axis == 2 &&
           IsFloat(entry.dtype)) {

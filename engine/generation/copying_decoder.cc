@@ -161,8 +161,8 @@ class CopyingDecoder final : public DecoderBase {
                                const Lengths& lengths) const {
     const Port& port = graph.ports[input];
     if (port.is_positional()) return graph.PositionalInput(input, lengths);
-    if (port.role == Role::kSource) return graph.ConvertedInput(input, state.encoded);
-    if (port.role == Role::kTokens) {
+    if (port.role == PortRole::kSource) return graph.ConvertedInput(input, state.encoded);
+    if (port.role == PortRole::kTokens) {
       return graph.ConvertedInput(
           input, Tensor::Borrow(DType::kInt32, Shape{1, lengths.added}, tokens.data()));
     }

@@ -20,32 +20,32 @@ Shape CacheEntry::ShapeFor(int64_t length) const {
 Shape DecoderGraph::InputShape(size_t input, std::span<const CacheEntry> entries,
                                const Lengths& lengths) const {
   const Port& port = ports[input];
-  if (port.role == Role::kPast) {
+  if (port.role == PortRole::kPast) {
     const CacheEntry& entry = entries[port.entry];
     return entry.ShapeFor(entry.grows ? lengths.past : lengths.source);
   }
-  if (port.role == Role::kPastLength || port.role == Role::kSourceLength) return {1};
+  if (port.role == PortRole::kPastLength || port.role == PortRole::kSourceLength) return {1};
   const ValueInfo& info = input_info(input);
-  if (port.role == Role::kSource) {
+  if (port.role == PortRole::kSource) {
     return {1, lengths.source, info.rank() == 3 ? std::max(info.dim(2), kUnknown) : kUnknown};
   }
   // Leading axes that are not the batch, as in [3, batch, tokens], repeat the content.
   Shape shape = info.has_rank ? info.shape : Shape{1, 1};
   for (int64_t& size : shape) size = IsKnown(size) ? size : 1;
-  shape.back() = port.role == Role::kMask         ? AddSizes(lengths.past, lengths.added)
-                 : port.role == Role::kSourceMask ? lengths.source
-                                                  : lengths.added;
+  shape.back() = port.role == PortRole::kMask         ? AddSizes(lengths.past, lengths.added)
+                 : port.role == PortRole::kSourceMask ? lengths.source
+                                                      : lengths.added;
   return shape;
 }
 
 absl::StatusOr<Tensor> DecoderGraph::PositionalInput(size_t input, const Lengths& lengths) const {
   ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(DType::kInt64, InputShape(input, {}, lengths)));
   const std::span<int64_t> values = tensor.mutable_values<int64_t>();
-  const Role role = ports[input].role;
-  if (role == Role::kPositions || role == Role::kPastLength) {
+  const PortRole role = ports[input].role;
+  if (role == PortRole::kPositions || role == PortRole::kPastLength) {
     for (int64_t i = 0; i < tensor.size(); ++i) values[i] = lengths.past + i % lengths.added;
   } else {
-    std::ranges::fill(values, role == Role::kSourceLength ? lengths.source : 1);
+    std::ranges::fill(values, role == PortRole::kSourceLength ? lengths.source : 1);
   }
   return AsType(tensor, input_info(input).dtype);
 }

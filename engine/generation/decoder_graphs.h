@@ -11,7 +11,7 @@
 
 namespace onnxd {
 
-enum class Role : uint8_t {
+enum class PortRole : uint8_t {
   kTokens,
   kMask,       // Ones, for the past tokens and the new ones.
   kPositions,  // position_ids or cache_position.
@@ -27,10 +27,10 @@ enum class Role : uint8_t {
 struct Port {
   // Whether the content follows from the lengths alone.
   bool is_positional() const {
-    return role != Role::kTokens && role != Role::kSource && role != Role::kPast;
+    return role != PortRole::kTokens && role != PortRole::kSource && role != PortRole::kPast;
   }
 
-  Role role;
+  PortRole role;
   // For kPast, the index of its CacheEntry.
   int entry = -1;
 };

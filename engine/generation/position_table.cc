@@ -75,8 +75,8 @@ PositionTable::PositionTable(PositionGraph graph)
       follows_source_(std::ranges::any_of(graph_.masks, &MaskRecipe::is_cross) ||
                       std::ranges::any_of(graph_.decoder.ports,
                                           [](const Port& port) {
-                                            return port.role == Role::kSourceMask ||
-                                                   port.role == Role::kSourceLength;
+                                            return port.role == PortRole::kSourceMask ||
+                                                   port.role == PortRole::kSourceLength;
                                           })),
       reclaimable_(
           Reclaimable::Cost::kHigh, [this] { return HeldBytes(); }, [this](int64_t) { Clear(); }) {}

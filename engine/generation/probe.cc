@@ -167,7 +167,7 @@ absl::StatusOr<DecoderInfo> MeasureDecoder(const DecoderGraphs& graphs, const Ru
   }
   if (graphs.encoder) {
     const bool takes_ids =
-        std::ranges::count(graphs.encoder->ports, Role::kTokens, &Port::role) > 0;
+        std::ranges::count(graphs.encoder->ports, PortRole::kTokens, &Port::role) > 0;
     info.source = takes_ids ? DecoderInfo::Source::kTokens : DecoderInfo::Source::kAudioFeatures;
   }
   for (const CacheEntry& entry : graphs.entries) {

@@ -129,24 +129,25 @@ class SignatureReader {
     }
   }
 
-  std::optional<Role> DecoderRole(std::string_view name) const {
+  std::optional<PortRole> DecoderRole(std::string_view name) const {
     const DecoderFiles::Names& names = settings_.names;
-    if (entry_of_.contains(name)) return Role::kPast;
-    if (IsOneOf(name, {names.input_ids, "input_ids", "decoder_input_ids"})) return Role::kTokens;
+    if (entry_of_.contains(name)) return PortRole::kPast;
+    if (IsOneOf(name, {names.input_ids, "input_ids", "decoder_input_ids"}))
+      return PortRole::kTokens;
     if (IsOneOf(name, {names.attention_mask, "attention_mask", "decoder_attention_mask"})) {
-      return Role::kMask;
+      return PortRole::kMask;
     }
     if (IsOneOf(name, {names.position_ids, "position_ids", "cache_position"})) {
-      return Role::kPositions;
+      return PortRole::kPositions;
     }
-    if (name == "encoder_hidden_states") return Role::kSource;
-    if (name == "encoder_attention_mask") return Role::kSourceMask;
+    if (name == "encoder_hidden_states") return PortRole::kSource;
+    if (name == "encoder_attention_mask") return PortRole::kSourceMask;
     return std::nullopt;
   }
 
   // For ids, masks and positions. `may_be_fixed` allows a fixed number of tokens.
-  void CheckRow(const GraphFile& file, const ValueSpec& spec, Role role, bool may_be_fixed) {
-    const bool is_mask = role == Role::kMask || role == Role::kSourceMask;
+  void CheckRow(const GraphFile& file, const ValueSpec& spec, PortRole role, bool may_be_fixed) {
+    const bool is_mask = role == PortRole::kMask || role == PortRole::kSourceMask;
     const bool is_number =
         IsInteger(spec.dtype) || IsFloat(spec.dtype) || spec.dtype == DType::kBool;
     if (spec.kind != ValueKind::kTensor || !(is_mask ? is_number : kIdTypes.contains(spec.dtype))) {
@@ -156,7 +157,7 @@ class SignatureReader {
     }
     if (!spec.has_rank) return;
     const Shape& shape = spec.shape;
-    const bool fits = role == Role::kPositions ? !shape.empty() : shape.size() == 2;
+    const bool fits = role == PortRole::kPositions ? !shape.empty() : shape.size() == 2;
     if (!fits || (shape.size() > 1 && SurelyDiffer(shape[shape.size() - 2], 1)) ||
         (IsKnown(shape.back()) && !may_be_fixed)) {
       Refuse(
@@ -189,15 +190,15 @@ class SignatureReader {
       const ValueId id = file.model.graph.inputs[i];
       if (const Tensor fixed = FixedValue(spec, is_first)) {
         graph.values[id] = ValueInfo::Holding(fixed);
-      } else if (const std::optional<Role> role = DecoderRole(spec.name)) {
+      } else if (const std::optional<PortRole> role = DecoderRole(spec.name)) {
         CheckDecoderInput(file, spec, *role, is_first);
         graph.inputs.push_back(id);
-        result.ports.push_back({*role, *role == Role::kPast ? entry_of_[spec.name] : -1});
+        result.ports.push_back({*role, *role == PortRole::kPast ? entry_of_[spec.name] : -1});
       } else {
         Refuse(file, spec, "onnxd does not know what a decoder takes there");
       }
     }
-    if (std::ranges::count(result.ports, Role::kTokens, &Port::role) != 1) {
+    if (std::ranges::count(result.ports, PortRole::kTokens, &Port::role) != 1) {
       Refuse(file, "graph", "it must have one input for the tokens, named \"input_ids\"");
     }
     ReadOutputs(file, is_first, result);
@@ -207,28 +208,29 @@ class SignatureReader {
     }
     result.RemoveUnusedInputs();
     if (is_first && std::ranges::any_of(result.ports, [&](const Port& port) {
-          return port.role == Role::kPast && !graphs_.entries[port.entry].grows;
+          return port.role == PortRole::kPast && !graphs_.entries[port.entry].grows;
         })) {
       Refuse(file, "graph", "its first step reads the encoder's keys, which it should compute");
     }
     return result;
   }
 
-  void CheckDecoderInput(const GraphFile& file, const ValueSpec& spec, Role role, bool is_first) {
-    if ((role == Role::kSource || role == Role::kSourceMask) && !files_.encoder) {
+  void CheckDecoderInput(const GraphFile& file, const ValueSpec& spec, PortRole role,
+                         bool is_first) {
+    if ((role == PortRole::kSource || role == PortRole::kSourceMask) && !files_.encoder) {
       Refuse(file, spec, kNeedsEncoder);
     }
-    if (role == Role::kPast) return;
-    if (role == Role::kSource) {
+    if (role == PortRole::kPast) return;
+    if (role == PortRole::kSource) {
       if (spec.shape.size() == 3 && IsKnown(spec.shape[1])) {
         graphs_.fixed_source_length = spec.shape[1];
       }
       return;
     }
-    const bool takes_one = role != Role::kMask && role != Role::kSourceMask &&
+    const bool takes_one = role != PortRole::kMask && role != PortRole::kSourceMask &&
                            !spec.shape.empty() && spec.shape.back() == 1 && !is_first;
     if (takes_one) graphs_.next_takes_chunks = false;
-    CheckRow(file, spec, role, takes_one || role == Role::kSourceMask);
+    CheckRow(file, spec, role, takes_one || role == PortRole::kSourceMask);
   }
 
   void ReadOutputs(const GraphFile& file, bool is_first, DecoderGraph& result) {
@@ -270,14 +272,15 @@ class SignatureReader {
     for (size_t i = 0; i < file.model.feeds.size(); ++i) {
       const ValueSpec& spec = SpecOf(file, i);
       if (spec.name == "input_features") {
-        result.ports.push_back({Role::kSource});
+        result.ports.push_back({PortRole::kSource});
         if (!IsFloat(spec.dtype) || spec.shape.size() != 3) {
           Refuse(file, spec,
                  absl::StrCat("it must be floats of [batch,bands,frames], but is ",
                               spec.TypeString()));
         }
       } else if (IsOneOf(spec.name, {"input_ids", "attention_mask"})) {
-        result.ports.push_back({spec.name == "input_ids" ? Role::kTokens : Role::kSourceMask});
+        result.ports.push_back(
+            {spec.name == "input_ids" ? PortRole::kTokens : PortRole::kSourceMask});
         CheckRow(file, spec, result.ports.back().role, /*may_be_fixed=*/false);
       } else {
         Refuse(file, spec, "onnxd does not know what an encoder takes there");

@@ -52,7 +52,7 @@ class Splitter {
  private:
   absl::Status AddInputs() {
     const std::vector<Port>& ports = step_.decoder.ports;
-    const auto port = std::ranges::find(ports, Role::kTokens, &Port::role);
+    const auto port = std::ranges::find(ports, PortRole::kTokens, &Port::role);
     if (port == ports.end()) return Unsupported("the graph does not read its tokens");
     const ValueId ids = original_.inputs[port - ports.begin()];
     tokens_.values[ids].shape = {count_, 1};
@@ -352,7 +352,7 @@ absl::Status AddSourceGraph(const DecoderGraphs& graphs, const RunControl& contr
   RETURN_IF_ERROR(SpecializeForOneToken(source, graphs.entries, control));
   source.RemoveUnusedInputs();
   for (const Port& port : source.ports) {
-    if (port.role == Role::kSource || port.role == Role::kSourceMask) continue;
+    if (port.role == PortRole::kSource || port.role == PortRole::kSourceMask) continue;
     return Unsupported("the keys or values of the encoder's output depend on the tokens");
   }
   resident.source = std::move(source);

@@ -110,7 +110,7 @@ absl::Status Analyze(TokenStep& step, const DecoderGraphs& graphs, const RunCont
   return absl::OkStatus();
 }
 
-ValueId AddLengthInput(DecoderGraph& decoder, Role role) {
+ValueId AddLengthInput(DecoderGraph& decoder, PortRole role) {
   decoder.ports.push_back({role});
   return decoder.graph.inputs.emplace_back(
       decoder.graph.AddValue(ValueInfo::Of(DType::kInt64, Shape{1})));
@@ -123,8 +123,8 @@ class ShapeCutter {
   explicit ShapeCutter(TokenStep& step)
       : step_(step),
         graph_(step.decoder.graph),
-        source_length_(AddLengthInput(step.decoder, Role::kSourceLength)) {
-    step.position = AddLengthInput(step.decoder, Role::kPastLength);
+        source_length_(AddLengthInput(step.decoder, PortRole::kSourceLength)) {
+    step.position = AddLengthInput(step.decoder, PortRole::kPastLength);
   }
 
   absl::Status Cut() {

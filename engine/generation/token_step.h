@@ -29,7 +29,7 @@ struct TokenStep {
 
   // No Shape node reads a value of kContent.
   DecoderGraph decoder;
-  // The input of Role::kPastLength.
+  // The input of PortRole::kPastLength.
   ValueId position = kNoValue;
   // Indexed by ValueId.
   std::vector<Origin> origins;
