@@ -324,7 +324,11 @@ def test_stopping_answers_the_requests_that_wait(start, store):
             future.result()
 
 
+SOAK_SECONDS = float(os.environ.get("ON_DEMAND_SECONDS", "300"))
+
+
 @pytest.mark.slow
+@pytest.mark.timeout(SOAK_SECONDS + 300)
 def test_500_models_of_ten_times_the_budget(start, store):
     """`make soak` runs this for five minutes, or for ON_DEMAND_SECONDS."""
     budget, count = 200 * MIB, 500
@@ -333,7 +337,7 @@ def test_500_models_of_ten_times_the_budget(start, store):
         size = 22 if number % 10 == 3 else 2
         write_files(store, {f"m{number}/1/model.onnx": table(4 * number, size)})
     server = start(MODE, f"--memory-budget={budget}")
-    end = time.monotonic() + float(os.environ.get("ON_DEMAND_SECONDS", "300"))
+    end = time.monotonic() + SOAK_SECONDS
     zipf = 1 / np.arange(1, count + 1)
 
     def client(seed):
