@@ -103,7 +103,8 @@ template <WeightType kType>
 HWY_INLINE void RunOnlyTile(TileRun& run, int64_t rows) {
   constexpr int64_t kDistance = 4 << 10;
   constexpr int64_t kRowBytes = RowFloats(kType) * sizeof(float);
-  run.fetch = reinterpret_cast<const char*>(run.b) + kDistance;
+  // With K = 0, B may be null.
+  run.fetch = reinterpret_cast<const char*>(run.b) + (run.segment_length > 0 ? kDistance : 0);
   run.stream_bytes = kRowBytes;
   run.fetch_step = 4 * kRowBytes;
   run.row_step = rows;
