@@ -44,10 +44,12 @@ absl::StatusOr<int64_t> ParseVersion(std::string_view name, std::string_view tex
 }
 
 // Stands for what nothing else counts: the program's code, thread stacks, and malloc's own tables.
-// A budget of 512 MiB or less is left whole, since models need it more.
-int64_t ProgramBytes() {
+// A budget of 512 MiB or less is left whole, since models need it more. Loading on demand fills any
+// budget, so there only 64 MiB are.
+int64_t ProgramBytes(ControlMode mode) {
   constexpr int64_t kHalfGiB = 512 << 20;
-  return std::clamp<int64_t>(MemoryBudget() - kHalfGiB, 0, kHalfGiB) / 8;
+  const int64_t left_whole = mode == ControlMode::kOnDemand ? 64 << 20 : kHalfGiB;
+  return std::clamp<int64_t>(MemoryBudget() - left_whole, 0, kHalfGiB) / 8;
 }
 
 class ServingApi final : public Api, private ModelFinder {
@@ -62,7 +64,8 @@ class ServingApi final : public Api, private ModelFinder {
   ~ServingApi() override { Abort(); }
 
   absl::Status Open() {
-    ASSIGN_OR_RETURN(program_memory_, Reservation::Make(ProgramBytes()));
+    ASSIGN_OR_RETURN(program_memory_,
+                     Reservation::Make(ProgramBytes(options_.registry.control_mode)));
     RegistryOptions registry = options_.registry;
     registry.finder = this;
     ASSIGN_OR_RETURN(registry_, Registry::Open(std::move(registry), scheduler_));
