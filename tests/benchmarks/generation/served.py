@@ -19,7 +19,7 @@ from tests.benchmarks.generation.workload import THREADS, Rates, new_prompt
 from tests.models import generator_zoo
 from tests.support.server import ONNXD, Server
 
-DEMO_INPUT = {"name": "image", "datatype": "FP32", "shape": [1, 64], "data": [0] * 64}
+DEMO_INPUT = {"name": "image", "datatype": "FP32", "shape": [1, 8, 8], "data": [0] * 64}
 
 
 class Served:
