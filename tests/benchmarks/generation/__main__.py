@@ -32,6 +32,8 @@ RIVALS = {"GenAI": rivals.genai, "llama.cpp": rivals.llama_cpp}
 LONG_CONTEXT = 2000
 # Long enough for the last contender's threads to stop spinning.
 PAUSE_SECONDS = 0.2
+# Long enough for the memory that the load freed to go back to the system.
+PURGE_SECONDS = 3
 
 
 def interleaved[T](contenders: dict[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
@@ -75,6 +77,7 @@ def text(rounds: int) -> list[str]:
             resident = []
             for served in ours:
                 served.generation_rate(1)
+                time.sleep(PURGE_SECONDS)
                 resident.append(served.server.memory())
                 served.rates()
             contenders: dict[str, Callable[[], Rates]] = {each.name: each.rates for each in ours}
