@@ -10,12 +10,11 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 
 from tests.models.image_oracle import digest
+from tests.models.zoo import MODELS_PYTHON
 from tests.support import images
 from tests.support.images import picture, save
 
 pytestmark = pytest.mark.slow
-
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "onnxd"
 
 
 def test_pixels_are_identical(tmp_path):
@@ -28,7 +27,7 @@ def test_pixels_are_identical(tmp_path):
     }
     for name, file in files.items():
         (tmp_path / name).write_bytes(file)
-    oracle = [CACHE / "venv-models" / "bin" / "python", "-m", "tests.models.image_oracle"]
+    oracle = [MODELS_PYTHON, "-m", "tests.models.image_oracle"]
     # The models' venv has an earlier Pillow, which orders the passes of a resize differently.
     (tmp_path / "PIL").symlink_to(Path(Image.__file__).parent)
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}

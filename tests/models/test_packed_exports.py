@@ -11,7 +11,6 @@ from tests.support import engine
 pytestmark = pytest.mark.slow
 
 FAMILIES = ["bert", "mpnet", "roberta", "xlm-roberta", "distilbert"]
-MODELS_PYTHON = zoo.CACHE.parent / "venv-models/bin/python"
 
 
 def request(names, words, *lengths):
@@ -44,7 +43,7 @@ def exports():
     folder.mkdir(parents=True, exist_ok=True)
     missing = [f for f in FAMILIES if not (folder / f"{f}-dynamo-optimized.onnx").exists()]
     if missing:
-        command = [MODELS_PYTHON, "-m", "tests.models.builders.encoders", folder, *missing]
+        command = [zoo.MODELS_PYTHON, "-m", "tests.models.builders.encoders", folder, *missing]
         subprocess.run(command, check=True)
     return folder
 

@@ -25,6 +25,8 @@ from tests.models.catalog import CATALOG
 Tensors = dict[str, np.ndarray]
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "onnxd" / "models"
+MODELS_PYTHON = CACHE.parent / "venv-models" / "bin" / "python"
+RIVALS_PYTHON = CACHE.parent / "venv-rivals" / "bin" / "python"
 
 
 def model_path(name: str) -> Path:

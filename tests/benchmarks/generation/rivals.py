@@ -18,7 +18,6 @@ from tests.models import generator_zoo, zoo
 
 LLAMA = zoo.CACHE.parent / "llama.cpp"
 FILES = generator_zoo.CACHE / "rivals"
-MODELS_PYTHON = zoo.CACHE.parent / "venv-models" / "bin" / "python"
 # PyTorch goes first, because it needs a newer libstdc++ than the one that the rivals would load.
 CALL = """
 import pickle, sys, torch
@@ -32,7 +31,7 @@ def apart[T](function: Callable[..., T], *arguments: object) -> T:
     """Calls the function in a new process of the models environment."""
     with tempfile.NamedTemporaryFile() as result:
         call = pickle.dumps((function, arguments))
-        subprocess.run([MODELS_PYTHON, "-c", CALL, result.name], input=call, check=True)
+        subprocess.run([zoo.MODELS_PYTHON, "-c", CALL, result.name], input=call, check=True)
         return cast(T, pickle.load(result))
 
 

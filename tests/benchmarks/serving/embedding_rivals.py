@@ -17,10 +17,8 @@ import numpy as np
 
 from tests.benchmarks.serving.embedding_client import Load, Timed, embed_over_http
 from tests.benchmarks.serving.embedding_loop import CORES
-from tests.clients.tools import CACHE
+from tests.models.zoo import MODELS_PYTHON, RIVALS_PYTHON
 
-MODELS_PYTHON = CACHE / "venv-models" / "bin" / "python"
-RIVALS_PYTHON = CACHE / "venv-rivals" / "bin" / "python"
 START_SECONDS = 600
 ENVIRONMENT = os.environ | {
     "DO_NOT_TRACK": "1",

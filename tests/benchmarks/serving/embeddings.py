@@ -133,7 +133,7 @@ def folder_for_rivals(scratch: Path, graph: Path) -> Path:
         "from huggingface_hub import hf_hub_download as get; import sys; print(get(*sys.argv[1:]))"
     )
     command = [
-        rivals.MODELS_PYTHON,
+        zoo.MODELS_PYTHON,
         "-c",
         download,
         task_zoo.EMBEDDERS["minilm"],

@@ -17,7 +17,6 @@ from tokenizers import Tokenizer
 from tests.models import generator_samples as samples
 from tests.models import zoo
 
-RIVALS_PYTHON = zoo.CACHE.parent / "venv-rivals" / "bin" / "python"
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 # PyTorch goes first, because it needs a newer libstdc++ than the one that GenAI would load.
 RUN_BUILDER = """
@@ -39,7 +38,7 @@ def download(repository: str) -> str:
 
 
 def optimum(repository: str, folder: Path, task: str) -> None:
-    command = [str(RIVALS_PYTHON), "-c", RUN_OPTIMUM, download(repository), str(folder), task]
+    command = [str(zoo.RIVALS_PYTHON), "-c", RUN_OPTIMUM, download(repository), str(folder), task]
     subprocess.run(command, check=True)
 
 
