@@ -17,6 +17,8 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 ENVIRONMENT = Path(sys.prefix).resolve()
 PROGRAM = ROOT / "build" / "bin" / "onnxd"
+# The libraries that the program opens by name, at their first use.
+DEFERRED_LIBRARIES = ROOT / "build" / "generated" / "deferred_libraries.txt"
 FOLDER = ROOT / "build" / "package" / "onnxd"
 # Packages whose code is compiled into the program, so that no library file need show them.
 COMPILED_IN = {"cli11", "indicators", "libboost-headers", "libhwy", "fmt", "spdlog"}
@@ -26,8 +28,10 @@ AUTHORITIES = ENVIRONMENT / "ssl" / "cacert.pem"
 
 def bundled_libraries() -> dict[str, Path]:
     """The environment's libraries that the program loads, by the name that it asks for."""
-    listing = subprocess.check_output(["ldd", PROGRAM], text=True)
+    deferred = [Path(line) for line in DEFERRED_LIBRARIES.read_text().splitlines()]
+    listing = subprocess.check_output(["ldd", PROGRAM, *deferred], text=True)
     found = {name: Path(path).resolve() for name, path in re.findall(r"(\S+) => (/.*) \(", listing)}
+    found |= {path.name: path.resolve() for path in deferred}
     return {name: path for name, path in found.items() if path.is_relative_to(ENVIRONMENT)}
 
 

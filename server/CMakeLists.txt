@@ -9,13 +9,23 @@ find_package(OpenSSL REQUIRED GLOBAL)
 find_package(aws-c-s3 CONFIG REQUIRED GLOBAL)
 find_library(ZIP_LIBRARY zip REQUIRED)
 find_library(PCRE2_LIBRARY pcre2-8 REQUIRED)
-set(AUDIO_LIBRARIES)
-foreach(name sndfile mpg123 ogg soxr)
-  find_library(${name}_LIBRARY ${name} REQUIRED)
-  list(APPEND AUDIO_LIBRARIES ${${name}_LIBRARY})
-endforeach()
 find_package(ZLIB REQUIRED GLOBAL)
 find_path(BOOST_INCLUDE_DIR boost/beast.hpp REQUIRED)
+
+# The S3 and audio libraries are not linked, but opened at first use (common/deferred_library.h).
+# A macro gives each one's name to the file that opens it, and a list gives their paths to packagers.
+set(deferred "$<TARGET_SONAME_FILE:AWS::aws-c-s3>\n")
+set_property(SOURCE sources/s3/runtime.cc PROPERTY
+  COMPILE_DEFINITIONS ONNXD_AWS_S3="$<TARGET_SONAME_FILE_NAME:AWS::aws-c-s3>")
+foreach(soname libmpg123.so.0 libogg.so.0 libsndfile.so.1 libsoxr.so.0)
+  string(REGEX REPLACE "^lib|\\..*" "" name ${soname})
+  string(TOUPPER ${name} name)
+  find_library(${name}_SONAME_FILE ${soname} REQUIRED)
+  string(APPEND deferred "${${name}_SONAME_FILE}\n")
+  set_property(SOURCE processors/audio/libraries.cc APPEND PROPERTY
+    COMPILE_DEFINITIONS ONNXD_${name}="${soname}")
+endforeach()
+file(GENERATE OUTPUT ${PROJECT_BINARY_DIR}/generated/deferred_libraries.txt CONTENT "${deferred}")
 
 add_subdirectory(${PROJECT_SOURCE_DIR}/proto ${PROJECT_BINARY_DIR}/proto)
 
@@ -27,18 +37,16 @@ onnxd_header_set(grpc_headers LIBRARIES gRPC::grpc++
           google/protobuf/map_field.h)
 
 set(HEADER_SET common_headers)
-onnxd_layer(common onnxd_base simdjson::simdjson)
+onnxd_layer(common onnxd_base simdjson::simdjson ${CMAKE_DL_LIBS})
 onnxd_layer(metrics onnxd_common spdlog::spdlog prometheus-cpp::core absl::log_initialize
             absl::log_globals absl::log_sink_registry absl::synchronization)
-onnxd_layer(processors onnxd_common onnxd_graph onnxd_codecs utf8proc::utf8proc ${PCRE2_LIBRARY}
-            ${AUDIO_LIBRARIES})
+onnxd_layer(processors onnxd_common onnxd_graph onnxd_codecs utf8proc::utf8proc ${PCRE2_LIBRARY})
 target_link_libraries(onnxd_processors PRIVATE $<LINK_ONLY:onnxd_kernels>)
 onnxd_layer(store onnxd_metrics onnxd_engine OpenSSL::Crypto)
 set(HEADER_SET protobuf_headers)
 onnxd_layer(config onnxd_store onnxd_messages)
 set(HEADER_SET common_headers)
 onnxd_layer(sources onnxd_config OpenSSL::SSL)
-target_link_libraries(onnxd_sources PRIVATE $<LINK_ONLY:AWS::aws-c-s3>)
 onnxd_layer(scheduler onnxd_metrics)
 onnxd_layer(servables onnxd_config onnxd_processors onnxd_scheduler)
 onnxd_layer(lifecycle onnxd_servables)
@@ -93,3 +101,9 @@ file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/page_files.inc CONTENT "@p
 file(CONFIGURE OUTPUT onnxd.cc CONTENT "")
 add_executable(onnxd ${CMAKE_CURRENT_BINARY_DIR}/onnxd.cc)
 target_link_libraries(onnxd PRIVATE onnxd_cli)
+if(NOT ONNXD_SANITIZE)
+  # Most of start-up is the dynamic loader's search for 25,000 symbols, each through over 100
+  # libraries in link order. So those that define most of them come first, after the allocator.
+  target_link_options(onnxd PRIVATE ${JEMALLOC_LIBRARY} $<TARGET_LINKER_FILE:gRPC::grpc>
+                      $<TARGET_LINKER_FILE:protobuf::libprotobuf> -lstdc++)
+endif()

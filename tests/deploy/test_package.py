@@ -1,13 +1,18 @@
 """The archive, `make install`, and the engine as an installed library."""
 
 import os
+import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
 
 from tests.deploy.tools import DEMO, ROOT, run, upload_and_infer
+from tests.e2e.mock_s3 import KEY_ID, SECRET, TOKEN, MockS3, isolate
+from tests.e2e.rest_client import call
+from tests.support import tiny_generators
 from tests.support.server import BUILD, Server
+from tests.support.speech import clip, form
 
 pytestmark = pytest.mark.slow
 
@@ -35,6 +40,33 @@ def test_archive_runs_without_the_checkout_or_the_environment(tmp_path):
     assert_works_alone(folder / "bin" / "onnxd", folder / "share", tmp_path / "store", ROOT)
     for library in ("libgrpc", "libprotobuf", "libonnx", "libhwy", "tbb", "openssl", "libstdcxx"):
         assert any((folder / "licenses" / library).iterdir())
+
+
+def test_libraries_for_s3_and_audio_are_needed_only_at_first_use(tmp_path, monkeypatch):
+    isolate(monkeypatch, tmp_path)
+    folder = shutil.copytree(BUILD / "package" / "onnxd", tmp_path / "onnxd")
+    whisper = tiny_generators.whisper(tmp_path / "store" / "whisper" / "1")
+    keys = {
+        "AWS_ACCESS_KEY_ID": KEY_ID,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_SESSION_TOKEN": TOKEN,
+    }
+    options = {"binary": folder / "bin" / "onnxd", "launcher": hiding(ENVIRONMENT), "env": keys}
+
+    def transcribe(repository):
+        with Server(repository, f"--cache-folder={tmp_path / 'cache'}", **options) as server:
+            body = form(clip(1).file, model="whisper")
+            return call(server, "POST", "/v1/audio/transcriptions", *body)
+
+    with MockS3() as s3:
+        s3.put({f"whisper/1/{file.name}": file.read_bytes() for file in whisper.iterdir()})
+        assert transcribe(s3.url).status == 200
+
+        for library in (*folder.glob("lib/libaws*"), *folder.glob("lib/libFLAC*")):
+            library.unlink()
+        assert "libFLAC" in transcribe(tmp_path / "store").json["error"]["message"]
+        with pytest.raises(RuntimeError, match="an s3:// repository needs the library libaws-c-s3"):
+            transcribe(s3.url)
 
 
 @pytest.mark.timeout(3600)

@@ -1,7 +1,5 @@
 #include "server/processors/audio/audio_reader.h"
 
-#include <soxr.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -10,6 +8,7 @@
 #include "engine/base/memory.h"
 #include "engine/base/status.h"
 #include "server/processors/audio/codec.h"
+#include "server/processors/audio/libraries.h"
 
 namespace onnxd {
 namespace {
@@ -123,6 +122,7 @@ absl::StatusOr<std::unique_ptr<AudioReader>> AudioReader::Open(std::string_view 
                                                                int64_t sample_rate,
                                                                int64_t max_seconds,
                                                                const RunControl& control) {
+  RETURN_IF_ERROR(OpenAudioLibraries());
   ASSIGN_OR_RETURN(audio::AudioFile examined, audio::ExamineFile(file, control));
   ASSIGN_OR_RETURN(Reservation memory, Reservation::Make(kUsualBytes + examined.codec_bytes));
   auto reader = std::make_unique<ResamplingReader>(std::move(examined), sample_rate, max_seconds,

@@ -1,8 +1,7 @@
 // MP3, through mpg123.
-#include <mpg123.h>
-
 #include "engine/base/status.h"
 #include "server/processors/audio/codec.h"
+#include "server/processors/audio/libraries.h"
 
 namespace onnxd::audio {
 namespace {

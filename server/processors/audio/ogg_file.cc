@@ -1,7 +1,5 @@
 #include "server/processors/audio/ogg_file.h"
 
-#include <ogg/ogg.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -10,6 +8,7 @@
 
 #include "engine/base/status.h"
 #include "engine/codecs/bytes.h"
+#include "server/processors/audio/libraries.h"
 
 namespace onnxd::audio {
 namespace {

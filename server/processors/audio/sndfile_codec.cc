@@ -1,6 +1,4 @@
 // WAV, FLAC, Vorbis and Opus, through libsndfile.
-#include <sndfile.h>
-
 #include <algorithm>
 #include <array>
 #include <numeric>
@@ -9,6 +7,7 @@
 #include "absl/synchronization/mutex.h"
 #include "engine/base/status.h"
 #include "server/processors/audio/codec.h"
+#include "server/processors/audio/libraries.h"
 
 namespace onnxd::audio {
 namespace {

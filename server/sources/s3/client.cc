@@ -1,14 +1,5 @@
 #include "server/sources/s3/client.h"
 
-#include <aws/auth/credentials.h>
-#include <aws/common/uri.h>
-#include <aws/http/connection.h>
-#include <aws/http/request_response.h>
-#include <aws/io/channel_bootstrap.h>
-#include <aws/io/retry_strategy.h>
-#include <aws/io/tls_channel_handler.h>
-#include <aws/s3/s3_client.h>
-
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
@@ -76,7 +67,10 @@ struct Transfer {
     Transfer& self = *static_cast<Transfer*>(data);
     const absl::MutexLock lock(self.mutex);
     if (self.status.ok()) self.status = self.consume(View(*body));
-    return self.status.ok() ? AWS_OP_SUCCESS : aws_raise_error(AWS_ERROR_S3_CANCELED);
+    if (self.status.ok()) return AWS_OP_SUCCESS;
+    aws_raise_error_private(
+        AWS_ERROR_S3_CANCELED);  // aws_raise_error is inline, and would link it.
+    return AWS_OP_ERR;
   }
 
   static void OnFinish(aws_s3_meta_request*, const aws_s3_meta_request_result* result, void* data) {
@@ -163,7 +157,7 @@ absl::StatusOr<Reply> Client::Get(const Request& request, const RunControl& cont
     aws_http_message_release(message);
     aws_uri_clean_up(&uri);
   };
-  aws_http_message_set_request_method(message, aws_http_method_get);
+  aws_http_message_set_request_method(message, Cursor("GET"));
   aws_http_message_set_request_path(message, Cursor(request.target));
   aws_http_headers* headers = aws_http_message_get_headers(message);
   aws_http_headers_set(headers, Cursor("Host"), Cursor(endpoint_.Authority()));

@@ -1,7 +1,5 @@
 #include "server/sources/s3/replies.h"
 
-#include <aws/common/xml_parser.h>
-
 #include <algorithm>
 #include <optional>
 #include <vector>

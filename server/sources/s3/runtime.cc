@@ -1,14 +1,5 @@
 #include "server/sources/s3/runtime.h"
 
-#include <aws/auth/credentials.h>
-#include <aws/common/string.h>
-#include <aws/io/channel_bootstrap.h>
-#include <aws/io/event_loop.h>
-#include <aws/io/host_resolver.h>
-#include <aws/io/tls_channel_handler.h>
-#include <aws/s3/s3.h>
-#include <aws/sdkutils/aws_profile.h>
-
 #include <memory>
 
 #include "absl/cleanup/cleanup.h"
@@ -20,7 +11,7 @@
 namespace onnxd::s3 {
 namespace {
 
-using OwnedString = std::unique_ptr<aws_string, decltype(&aws_string_destroy)>;
+using OwnedString = std::unique_ptr<aws_string, decltype(aws_string_destroy)>;
 
 std::string RegionOfProfile(aws_allocator* allocator) {
   const OwnedString path(aws_get_config_file_path(allocator, nullptr), aws_string_destroy);
@@ -66,6 +57,8 @@ absl::StatusOr<Runtime> Start() {
         "TRITON_CLOUD_CREDENTIAL_PATH is not read; unset it, and set AWS_ACCESS_KEY_ID and "
         "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE");
   }
+  RETURN_IF_ERROR(OpenLibrary(ONNXD_AWS_S3, "an s3:// repository",
+                              {ONNXD_AWS_FUNCTIONS(ONNXD_DEFERRED_SYMBOL)}));
   aws_allocator* allocator = aws_default_allocator();
   aws_s3_library_init(allocator);
   Runtime runtime;

@@ -1,18 +1,13 @@
 // What all buckets share of the AWS Common Runtime: its thread, TLS settings and credentials.
 #pragma once
 
-#include <aws/common/byte_buf.h>
-
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/notification.h"
 #include "engine/graph/run_context.h"
-
-struct aws_client_bootstrap;
-struct aws_credentials_provider;
-struct aws_tls_ctx;
+#include "server/sources/s3/aws.h"
 
 namespace onnxd::s3 {
 
