@@ -160,7 +160,7 @@ configure:
 	@test -f build/build.ninja || \
 		$(CMAKE) -S . -B build -G Ninja -DCMAKE_PREFIX_PATH="$(ENV)" -DCMAKE_CXX_COMPILER=g++
 
-build-all: configure
+build-all: configure test-deps
 	$(BUILD)
 
 test-deps:

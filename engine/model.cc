@@ -5,6 +5,7 @@
 #include "engine/base/guarded.h"
 #include "engine/base/text.h"
 #include "engine/deferred_model.h"
+#include "engine/described_model.h"
 #include "engine/import/finding_log.h"
 #include "engine/import/importer.h"
 #include "engine/kernels/gemm/bf16.h"
@@ -48,13 +49,15 @@ void ReportInterruption(Report& report, const RunControl& control) {
 }
 
 ImportedModel ImportAndDescribe(const ImportSource& source, const LoadOptions& options,
-                                FileSnapshot* files, bool keep_files = false) {
+                                FileSnapshot* files, bool keep_files = false,
+                                ModelDescription* description = nullptr) {
   ImportedModel model;
   const absl::Status status = Guarded([&] {
     model = Import(source, {.limits = options.limits,
                             .files = files,
                             .keep_files = keep_files,
-                            .control = options.control});
+                            .control = options.control,
+                            .description = description});
     RETURN_IF_ERROR(options.control.Check());
     if (model.report.verdict() == Verdict::kRejected) return absl::OkStatus();
     ModelSummary& summary = model.report.summary;
@@ -318,9 +321,10 @@ class LoadedModel final : public Model {
   mutable OnDemand<Variant> overridable_;
 };
 
-LoadResult LoadSource(ImportSource source, const LoadOptions& options, bool defer = false) {
+LoadResult LoadSource(ImportSource source, const LoadOptions& options, bool defer = false,
+                      ModelDescription* description = nullptr) {
   auto files = std::make_unique<FileSnapshot>();
-  ImportedModel imported = ImportAndDescribe(source, options, files.get(), defer);
+  ImportedModel imported = ImportAndDescribe(source, options, files.get(), defer, description);
   LoadResult result = {.report = std::move(imported.report)};
   if (result.report.verdict() == Verdict::kRejected) return result;
   absl::StatusOr<std::unique_ptr<Variant>> variant =
@@ -369,6 +373,11 @@ LoadResult LoadDeferred(const std::string& path, const LoadOptions& options) {
 
 LoadResult LoadBytes(std::string bytes, const LoadOptions& options) {
   return LoadSource({.bytes = std::move(bytes)}, options);
+}
+
+LoadResult LoadDescribed(ImportSource source, const LoadOptions& options,
+                         ModelDescription& description) {
+  return LoadSource(std::move(source), options, /*defer=*/false, &description);
 }
 
 std::vector<std::string> InputNames(const std::string& path) { return ListInputNames(path); }

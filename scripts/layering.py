@@ -6,7 +6,7 @@ from pathlib import PurePath
 # A folder may include its own files and those of later rows. Folders that share a row are peers,
 # and may not include each other.
 LAYERS = [
-    ["server/cli"],
+    ["python/binding", "server/cli"],
     ["server/grpc", "server/http"],
     ["server/net"],
     ["server/api"],

@@ -139,7 +139,7 @@ def main() -> int:
     files = [str(path.resolve().relative_to(ROOT)) for path in parser.parse_args().files]
     files = files or project_files()
     native = [path for path in files if path.endswith((".cc", ".h"))]
-    python = [path for path in files if path.endswith(".py")]
+    python = [path for path in files if path.endswith((".py", ".pyi"))]
     typed = [path for path in python if not Path(path).name.startswith(("test_", "conftest"))]
 
     results = {}

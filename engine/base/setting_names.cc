@@ -1,8 +1,9 @@
 #include "engine/base/setting_names.h"
 
 namespace onnxd {
+namespace {
 
-std::string_view SettingName(Setting setting) {
+std::string_view FlagOfSetting(Setting setting) {
   switch (setting) {
     case Setting::kMemoryBudget:
       return "--memory-budget";
@@ -19,5 +20,13 @@ std::string_view SettingName(Setting setting) {
   }
   return "a limit";
 }
+
+std::string_view (*name_of_setting)(Setting) = FlagOfSetting;
+
+}  // namespace
+
+std::string_view SettingName(Setting setting) { return name_of_setting(setting); }
+
+void RenameSettings(std::string_view (*name)(Setting)) { name_of_setting = name; }
 
 }  // namespace onnxd

@@ -18,4 +18,7 @@ enum class Setting : uint8_t {
 // What the engine's messages call a limit: the server's flag that sets it, such as "--max-rank".
 std::string_view SettingName(Setting setting);
 
+// For a program that has no such flags. Call it before anything else of the engine.
+void RenameSettings(std::string_view (*name)(Setting));
+
 }  // namespace onnxd

@@ -286,6 +286,9 @@ ImportedModel Import(const ImportSource& source, const ImportOptions& options) {
     ModelImport(proto, source.path, files, std::move(unread), options, log, result).Run();
   }
   if (options.repaired != nullptr && !log.refused()) *options.repaired = proto.SerializeAsString();
+  if (options.description != nullptr && !log.refused()) {
+    *options.description = DescribeModel(proto, result);
+  }
   result.report.findings = log.Take();
   return result;
 }

@@ -8,6 +8,7 @@
 #include "engine/base/limits.h"
 #include "engine/graph/graph.h"
 #include "engine/graph/report.h"
+#include "engine/import/description.h"
 #include "engine/import/file/file_snapshot.h"
 
 namespace onnxd {
@@ -30,6 +31,8 @@ struct ImportOptions {
   bool keep_files = false;
   // Cancels the import. The findings of a cancelled import are meaningless.
   RunControl control;
+  // If set, it is filled unless the model is rejected.
+  ModelDescription* description = nullptr;
 };
 
 struct ImportedModel {
