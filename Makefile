@@ -36,6 +36,7 @@ lint: configure test-deps  ## Check format, static analysis, locks, types and la
 	$(PYTHON) scripts/lint.py $(ARGS)
 
 test-models: build-all test-deps models-deps  ## Compare real models with their oracles (13 GB of files)
+	@scripts/install-deps.sh clients
 	$(MODELS_PYTHON) -m tests.models.zoo
 	$(MODELS_PYTHON) -m tests.models.task_zoo
 	$(MODELS_PYTHON) -m tests.models.generator_zoo

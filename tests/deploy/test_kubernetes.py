@@ -1,5 +1,7 @@
 """The deployment files on a real API server. It has no nodes, so no pod starts."""
 
+import base64
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -12,13 +14,16 @@ from tests.deploy.tools import (
     FULL_VALUES,
     ROOT,
     eventually,
+    fetch,
     free_ports,
     pod_template,
     render,
     run,
     running,
+    start,
 )
-from tests.docs.manual import PAGES, blocks
+from tests.docs.manual import PAGES, QUICK, RECIPES, blocks, steps
+from tests.docs.terminal import Terminal
 
 pytestmark = pytest.mark.slow
 
@@ -165,11 +170,43 @@ def test_plain_manifest_is_accepted_and_is_the_charts(cluster, namespace):
     assert list(filter(None, yaml.safe_load_all(text))) == rendered, "run `make manifests`"
 
 
-@pytest.mark.parametrize("example", [b.text for page in PAGES for b in blocks(page, "sh deploy")])
+@pytest.mark.parametrize(
+    "example", [b.text for page in PAGES if page not in RECIPES for b in blocks(page, "sh deploy")]
+)
 def test_the_manuals_commands_deploy_it(cluster, namespace, example):
     cluster.run("kubectl", "config", "set-context", "--current", "--namespace", namespace)
     cluster.run("bash", "-euo", "pipefail", "-c", example, cwd=ROOT)
     cluster.run("kubectl", "get", "-n", namespace, "deployment/onnxd", "secret/onnxd-admin")
+
+
+def test_the_recipe_rolls_a_canary_out_to_every_replica(cluster, namespace, tmp_path, monkeypatch):
+    """Local processes stand in for the pods, and the first one's ports for the forwarded ones."""
+
+    def get(name):
+        return json.loads(cluster.run("kubectl", "get", name, "-o", "json"))
+
+    recipe = ROOT / "docs" / "recipes" / "kubernetes.md"
+    cluster.run("kubectl", "config", "set-context", "--current", "--namespace", namespace)
+    monkeypatch.chdir(tmp_path)
+    Path("deploy").symlink_to(ROOT / "deploy")
+    with contextlib.ExitStack() as stack:
+        terminal = Terminal(stack)
+        terminal.variables |= cluster.environment
+        terminal.follow(steps(recipe, "sh deploy"))
+
+        Path("secrets/admin").mkdir(parents=True)
+        token = base64.b64decode(get("secret/onnxd-admin")["data"]["token"])
+        Path("secrets/admin/token").write_bytes(token)
+        spec = get("deployment/onnxd")["spec"]
+        (container,) = spec["template"]["spec"]["containers"]
+        pods = [stack.enter_context(start(container, tmp_path)) for _ in range(spec["replicas"])]
+        terminal.server = pods[0]
+        terminal.follow(steps(recipe, *QUICK))
+
+        def served():
+            return [fetch(f"http://{pod.http_address}/v2/models/iris")["versions"] for pod in pods]
+
+        eventually(lambda: served() == [["2"]] * 3)
 
 
 @pytest.mark.skipif("KSERVE_CRDS" not in os.environ, reason="KSERVE_CRDS names no folder of CRDs")

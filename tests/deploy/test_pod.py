@@ -7,19 +7,9 @@ import urllib.error
 import pytest
 import yaml
 
-from tests.deploy.tools import DEMO, FULL_VALUES, ROOT, fetch, pod_template, render, run
-from tests.support.server import Server
+from tests.deploy.tools import DEMO, FULL_VALUES, ROOT, fetch, pod_template, render, run, start
 
 pytestmark = pytest.mark.slow
-
-ANY_PORTS = ["--http-port=0", "--grpc-port=0", "--metrics-port=0"]
-
-
-def start(container, root):
-    """Runs the container's arguments, with its paths moved under `root`."""
-    assert [*container["command"], container["args"][0]] == ["onnxd", "serve"]
-    arguments = [argument.replace("=/", f"={root}/") for argument in container["args"][1:]]
-    return Server(root / "unused", *arguments, *ANY_PORTS)
 
 
 def assert_probes_answer(container, addresses):

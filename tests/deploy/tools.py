@@ -12,12 +12,13 @@ from typing import Any
 
 import yaml
 
-from tests.support.server import NO_PROXY
+from tests.support.server import NO_PROXY, Server
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy" / "helm" / "onnxd"
 FULL_VALUES = Path(__file__).parent / "full-values.yaml"
 DEMO = ROOT / "config" / "demo"
+ANY_PORTS = ["--http-port=0", "--grpc-port=0", "--metrics-port=0"]
 
 
 def run(*command: str | Path, **options: Any) -> str:
@@ -64,6 +65,13 @@ def render(*options: str | Path) -> list[dict[str, Any]]:
 
 def pod_template(objects: list[dict[str, Any]]) -> Any:
     return next(item["spec"]["template"] for item in objects if item["kind"] == "Deployment")
+
+
+def start(container: dict[str, Any], root: Path) -> Server:
+    """Runs the container's arguments, with its paths moved under `root`."""
+    assert [*container["command"], container["args"][0]] == ["onnxd", "serve"]
+    arguments = [argument.replace("=/", f"={root}/") for argument in container["args"][1:]]
+    return Server(root / "unused", *arguments, *ANY_PORTS)
 
 
 def fetch(url: str, body: bytes | None = None) -> Any:

@@ -20,9 +20,8 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [
-        page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()
-    ] == []
+    readme = PAGES[0].read_text()
+    assert [page for page in PAGES[1:] if str(page.relative_to(ROOT)) not in readme] == []
 
 
 def code_in(page):
