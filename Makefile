@@ -148,7 +148,8 @@ manifests: deploy-deps  ## Write deploy/kubernetes/onnxd.yaml from the Helm char
 	} >deploy/kubernetes/onnxd.yaml
 
 test-deploy: package test-deps deploy-deps  ## Try the package and the deployment files on real tools
-	PATH="$(DEPLOY_TOOLS):$$PATH" $(PYTHON) -m pytest -m slow tests/deploy $(ARGS)
+	PATH="$(DEPLOY_TOOLS):$$PATH" $(PYTHON) -m pytest -m slow tests/deploy \
+	  tests/e2e/test_completion.py $(ARGS)
 
 clean:  ## Remove the build. Uploaded models and installed dependencies stay.
 	rm -rf build build-arm

@@ -1,9 +1,12 @@
 #include <filesystem>
+#include <iostream>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "server/cli/command.h"
 #include "server/cli/commands/commands.h"
+#include "server/cli/completion.h"
 
 int main(int argc, char** argv) {
   std::vector<std::string> arguments(argv + 1, argv + argc);
@@ -18,5 +21,10 @@ int main(int argc, char** argv) {
   };
   for (onnxd::Command& command : onnxd::AdminCommands()) commands.push_back(std::move(command));
   commands.push_back(onnxd::HealthCommand());
+  commands.push_back(onnxd::CompletionCommand());
+  if (!arguments.empty() && arguments.front() == onnxd::kCompleteCommand) {
+    std::cout << onnxd::Complete(commands, std::span(arguments).subspan(1));
+    return 0;
+  }
   return onnxd::RunCommandLine(commands, std::move(arguments));
 }

@@ -12,3 +12,7 @@ dependencies:
   - prometheus=2.34
   - nginx=1.31
   - otel-tui=0.7.1
+  - actionlint=1.7
+  - shellcheck=0.11
+  - zsh=5.9
+  - fish=4.6

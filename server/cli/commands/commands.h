@@ -14,6 +14,7 @@ Command InferCommand();
 Command RunCommand();
 Command BenchCommand();
 Command HealthCommand();
+Command CompletionCommand();
 // models, promote, rollback and delete, from models_command.cc.
 std::vector<Command> AdminCommands();
 

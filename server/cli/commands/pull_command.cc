@@ -181,7 +181,10 @@ Command PullCommand() {
   const auto s = std::make_shared<Settings>();
   s->client.server.clear();
   std::vector<Flag> flags = WithClientFlags(
-      {{.names = "MODEL", .target = &s->model, .help = "ORG/REPO, or its URL", .required = true},
+      {{.names = "ORG/REPO",
+        .target = &s->model,
+        .help = "The model, or its URL",
+        .required = true},
        {"--name", &s->name, "The name to serve it under; by default REPO", "NAME"},
        {"--file", &s->file, "The graph to take, such as onnx/model_quantized.onnx", "FILE"},
        {"--revision", &s->revision, "A branch, tag or commit; by default main", "REV"},
