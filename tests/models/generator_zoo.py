@@ -62,7 +62,7 @@ def export(names: list[str]) -> None:
 
 
 def ensure(names: list[str]) -> None:
-    from tests.models.builders import generators, speech
+    from tests.models.builders import generators, transcripts
 
     export(names)
     for name in names:
@@ -70,7 +70,7 @@ def ensure(names: list[str]) -> None:
             continue
         repository = MODELS[name][0]
         if repository == WHISPER:
-            found = speech.answers(repository, SPEECH)
+            found = transcripts.answers(repository, SPEECH)
         else:
             found = generators.answers(repository, folder(name), int4=name.endswith("int4"))
         _answers_path(name).write_text(json.dumps(found))
