@@ -222,6 +222,10 @@ class ServingApi final : public Api, private ModelFinder {
     return model;
   }
 
+  std::vector<ModelVersionPtr> LoadedVersions(std::string_view name) const override {
+    return registry_->Loaded(name);
+  }
+
   std::vector<ModelVersionPtr> ActiveModels() const override {
     std::vector<ModelVersionPtr> models = registry_->Loaded();
     std::erase_if(models, [&](const ModelVersionPtr& model) {

@@ -116,6 +116,8 @@ class Api {
                               ModelCallback then) = 0;
   // Describes a version, but is not for running it. NOT_FOUND or UNAVAILABLE if there is none.
   virtual absl::StatusOr<ModelVersionPtr> Find(std::string_view name, std::string_view version) = 0;
+  // Every version that Find would give, of one model or, if the name is empty, of all.
+  virtual std::vector<ModelVersionPtr> LoadedVersions(std::string_view name) const = 0;
   // The active version of each loaded model, by name.
   virtual std::vector<ModelVersionPtr> ActiveModels() const = 0;
   // The model that should answer a task route; see ChooseModel. A failure counts as a request that

@@ -12,6 +12,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
+#include "server/metrics/node_profiler.h"
 
 namespace onnxd {
 
@@ -128,6 +129,7 @@ class ModelStats {
   void UpdateGeneration(absl::FunctionRef<void(GenerationTotals&)> update);
 
   ModelTotals Totals() const;
+  NodeProfiler& profiler() { return profiler_; }
 
  private:
   // Each thread writes to one shard, so that requests on many cores seldom share a lock.
@@ -142,6 +144,7 @@ class ModelStats {
   std::atomic<int64_t> waiting_ = 0;
   mutable absl::Mutex generation_mutex_;
   std::optional<GenerationTotals> generation_ ABSL_GUARDED_BY(generation_mutex_);
+  NodeProfiler profiler_;
 };
 
 }  // namespace onnxd

@@ -16,9 +16,12 @@ constexpr EmbeddedFile kFiles[] = {
 };
 
 // The page may run only its own scripts, talk only to this server, and not be framed by another.
+// It shows the user's own photos and audio as blobs, and the browser parses none of its strings as
+// markup.
 constexpr std::string_view kPolicy =
-    "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors "
-    "'none'";
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "img-src data: blob:; media-src blob:; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'; require-trusted-types-for 'script'";
 
 }  // namespace
 

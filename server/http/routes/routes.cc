@@ -15,6 +15,7 @@
 #include "server/api/admin_verbs.h"
 #include "server/api/worker_pool.h"
 #include "server/common/json_writer.h"
+#include "server/http/routes/activity_routes.h"
 #include "server/http/routes/admin_routes.h"
 #include "server/http/routes/extension_routes.h"
 #include "server/http/routes/page_route.h"
@@ -40,7 +41,7 @@ void InBackground(Call& call, const Respond& respond) {
   RespondFromBackground(call.api, respond, [&call] { return answer(call); });
 }
 
-// For an answer that reads the store's folders.
+// For an answer that reads the store's folders, or grows with the number of models or nodes.
 template <Answer answer>
 void OffNetworkThread(Call& call, const Respond& respond) {
   call.api.codec_threads().Run([&call, respond] { Inline<answer>(call, respond); });
@@ -135,6 +136,11 @@ constexpr Route kRoutes[] = {
     {"POST", "/", kInference, rest::HubInference, nullptr, nullptr, ErrorForm::kTei},
     {"GET", "/health", kNone, Inline<rest::Ready>},
     {"GET", "/models/{name}/health", kInference, AboutModel<rest::ModelReady>},
+
+    {"GET", "/onnxd/v1/traffic", kAdmin, OffNetworkThread<rest::Traffic>},
+    {"GET", "/onnxd/v1/models/{name}/traffic", kAdmin, Inline<rest::Traffic>},
+    {"GET", "/onnxd/v1/models/{name}/profile", kAdmin, OffNetworkThread<rest::NodeProfile>},
+    {"POST", "/onnxd/v1/models/{name}/profile", kAdmin, OffNetworkThread<rest::NodeProfile>},
 
     {"GET", "/", kNone, Inline<rest::PageFile>},
     {"GET", "/page/{name}", kNone, Inline<rest::PageFile>},

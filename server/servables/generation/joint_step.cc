@@ -165,7 +165,10 @@ absl::Status JointStep::Execute(std::span<const Part> parts, StepContext& thread
   const RunControl control{DeadlineAfter(start, context_.scheduler.options().max_run_time), &stop};
   absl::Status status;
   threads.RunWithThreads(sizer_.EstimateSeconds(prompt_tokens), /*waiting=*/0, [&](int granted) {
-    status = context_.decoder.Step(steps, {.control = control, .threads = granted});
+    status = context_.stats.profiler().Sample([&](Profile* profile) {
+      return context_.decoder.Step(steps,
+                                   {.control = control, .profile = profile, .threads = granted});
+    });
   });
   RETURN_IF_ERROR(status);
   const Clock::duration elapsed = Clock::now() - start;

@@ -87,7 +87,12 @@ absl::Status Sequence::Attach(std::unique_ptr<SequenceCache> prefix, const RunOp
   cache_ = std::move(prefix);
   if (cache_ == nullptr) {
     ASSIGN_OR_RETURN(const Reservation headroom, ReserveHeadroom());
-    ASSIGN_OR_RETURN(cache_, context_.decoder.Start(source_, options));
+    const auto start = [&](Profile* profile) {
+      RunOptions profiled = options;
+      profiled.profile = profile;
+      return context_.decoder.Start(source_, profiled);
+    };
+    ASSIGN_OR_RETURN(cache_, context_.stats.profiler().Sample(start));
   }
   if (absl::Status grown = Grow(); !grown.ok()) {
     TakeCache();

@@ -87,9 +87,12 @@ bool CanMerge(const QueuedRequest& a, const QueuedRequest& b) {
 absl::StatusOr<std::vector<std::vector<NamedValue>>> RunBatch(const Model& model,
                                                               const QueuedRequests& requests,
                                                               const RunControl& control,
-                                                              int threads, ComputeTimes& times) {
-  const RunOptions options{
-      .outputs = requests.front()->output_names, .control = control, .threads = threads};
+                                                              int threads, Profile* profile,
+                                                              ComputeTimes& times) {
+  const RunOptions options{.outputs = requests.front()->output_names,
+                           .control = control,
+                           .profile = profile,
+                           .threads = threads};
   auto lap = [last = RunControl::Clock::now()]() mutable {
     const auto now = RunControl::Clock::now();
     return now - std::exchange(last, now);

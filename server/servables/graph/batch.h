@@ -26,6 +26,7 @@ bool CanMerge(const QueuedRequest& a, const QueuedRequest& b);
 absl::StatusOr<std::vector<std::vector<NamedValue>>> RunBatch(const Model& model,
                                                               const QueuedRequests& requests,
                                                               const RunControl& control,
-                                                              int threads, ComputeTimes& times);
+                                                              int threads, Profile* profile,
+                                                              ComputeTimes& times);
 
 }  // namespace onnxd

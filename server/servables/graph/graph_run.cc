@@ -28,10 +28,12 @@ bool GraphRun::Abandoned() const {
 }
 
 void GraphRun::Execute(const Model& model, const WireShapes& shapes,
-                       std::chrono::microseconds limit, int threads) {
+                       std::chrono::microseconds limit, int threads, NodeProfiler& profiler) {
   start_ = Clock::now();
   const RunControl control{DeadlineAfter(start_, limit), &stop_};
-  auto values = RunBatch(model, requests_, control, threads, times_);
+  auto values = profiler.Sample([&](Profile* profile) {
+    return RunBatch(model, requests_, control, threads, profile, times_);
+  });
   status_ = values.status();
   for (size_t i = 0; status_.ok() && i < requests_.size(); ++i) {
     const auto& shaped = outputs_.emplace_back(

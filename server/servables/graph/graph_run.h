@@ -31,7 +31,7 @@ class GraphRun {
 
   // Runs the model and shapes the outputs. `limit` bounds the time of both together; 0 is no limit.
   void Execute(const Model& model, const WireShapes& shapes, std::chrono::microseconds limit,
-               int threads);
+               int threads, NodeProfiler& profiler);
 
   // Call the methods below only after Execute.
 

@@ -107,7 +107,8 @@ class GraphServable final : public Servable,
     Refuse(refused);
     if (!run) return;
     const double cpu_seconds = context.RunWithThreads(cost, left_waiting, [&](int threads) {
-      run->Execute(*model_, shapes_, scheduler_.options().max_run_time, threads);
+      run->Execute(*model_, shapes_, scheduler_.options().max_run_time, threads,
+                   stats_->profiler());
     });
     EndRun(*run, cpu_seconds);
   }
@@ -179,7 +180,7 @@ class GraphServable final : public Servable,
     QueuedRequests requests;
     requests.push_back(std::move(request));
     GraphRun run(std::move(requests));
-    run.Execute(*model_, shapes_, kInlineLimit, /*threads=*/1);
+    run.Execute(*model_, shapes_, kInlineLimit, /*threads=*/1, stats_->profiler());
     scheduler_.AddBusyTime(run.elapsed());
     const bool too_long = absl::IsDeadlineExceeded(run.status());
     const bool again = too_long || LackedMemory(run);

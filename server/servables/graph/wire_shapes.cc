@@ -79,6 +79,11 @@ WireShapes::WireShapes(const Model& model, ServingConfig config) : config_(std::
     labels.json = json.EndArray().Take();
     config_.parameters[absl::StrCat(kClassLabelsParameter, ".", output.name)] = labels.json;
   }
+  if (config_.settings.columns.empty()) return;
+  JsonWriter columns;
+  columns.BeginArray();
+  for (const std::string& column : config_.settings.columns) columns.String(column);
+  config_.parameters["columns"] = columns.EndArray().Take();
 }
 
 absl::Status WireShapes::ShapeInputs(std::span<NamedValue> inputs) const {

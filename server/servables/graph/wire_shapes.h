@@ -17,7 +17,7 @@ namespace onnxd {
 class WireShapes {
  public:
   // `config` must have been through FitConfigToGraph. It gains the parameter
-  // "class_labels.<output>" for each ZipMap output.
+  // "class_labels.<output>" for each ZipMap output, and "columns" if that setting is given.
   WireShapes(const Model& model, ServingConfig config);
   // For an ensemble, which has no graph.
   explicit WireShapes(ServingConfig config) : config_(std::move(config)) {}
