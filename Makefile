@@ -42,7 +42,7 @@ test-models: build-all test-deps models-deps  ## Compare real models with their 
 	$(MODELS_PYTHON) -m tests.models.generator_zoo
 	$(PYTHON) -m pytest -m slow -v tests/models tests/docs $(ARGS)
 
-bench: configure models-deps  ## Time the engine beside ONNX Runtime and OpenVINO
+bench: configure test-deps models-deps  ## Time the engine beside ONNX Runtime and OpenVINO
 	$(BUILD) --target onnxd_test_engine $(if $(filter x86_64,$(shell uname -m)),hide_avx512)
 	$(MODELS_PYTHON) -m tests.benchmarks.engine $(ARGS)
 

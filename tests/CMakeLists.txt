@@ -53,9 +53,6 @@ add_library(hide_avx512 MODULE EXCLUDE_FROM_ALL benchmarks/engine/hide_avx512.cc
 set_target_properties(hide_avx512 PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
 add_subdirectory(fuzz)
-include(support/image_binding.cmake)
-
-# The engine for the tests that are written in Python.
-add_library(onnxd_test_engine MODULE support/engine_binding.cc support/decoder_binding.cc)
-target_link_libraries(onnxd_test_engine PRIVATE onnxd_engine)
-target_link_options(onnxd_test_engine PRIVATE LINKER:--no-undefined)
+if(TARGET onnxd_python)
+  include(support/bindings.cmake)
+endif()

@@ -65,6 +65,25 @@ void HookInterrupts() {
   sigaction(SIGINT, &action, nullptr);
 }
 
+// Like nb::gil_scoped_release. But Python ends a daemon thread that wants the GIL back during
+// shutdown by unwinding its stack, which would abort the process. Such a thread sleeps instead.
+class ReleasedGil {
+ public:
+  ReleasedGil() : state_(PyEval_SaveThread()) {}
+  ReleasedGil(const ReleasedGil&) = delete;
+  ReleasedGil& operator=(const ReleasedGil&) = delete;
+  ~ReleasedGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      while (true) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_;
+};
+
 void CallWithoutGil(CallControl* control, std::atomic<bool>& cancelled,
                     absl::FunctionRef<void(const RunControl&)> work) {
   RunControl run = {.cancelled = &cancelled};
@@ -80,7 +99,7 @@ void CallWithoutGil(CallControl* control, std::atomic<bool>& cancelled,
     if (control != nullptr) std::erase(control->running, &cancelled);
   };
   ++calls_in_engine;
-  const nb::gil_scoped_release released;
+  const ReleasedGil released;
   const absl::Cleanup leave = [] { --calls_in_engine; };
   work(run);
 }

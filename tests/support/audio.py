@@ -1,7 +1,5 @@
 """The audio processors, in process, the files that their tests need, and Whisper's features."""
 
-import ctypes
-import functools
 import io
 import json
 from collections.abc import Mapping, Sequence
@@ -9,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tests.support.engine import BUILD
+from tests.support import engine
 
 RATE, HOP, WINDOW = 16000, 160, 3000
 # libsndfile's format and subtype.
@@ -76,27 +74,6 @@ def window(features: np.ndarray, first: int) -> np.ndarray:
     return np.pad(part, [(0, 0), (0, WINDOW - part.shape[1])])
 
 
-class _Request(ctypes.Structure):
-    _fields_ = [
-        *((name, ctypes.c_char_p) for name in ("config", "file")),
-        *((name, ctypes.c_int64) for name in ("file_size", "max_seconds", "memory_budget")),
-        ("firsts", ctypes.POINTER(ctypes.c_int64)),
-        ("windows", ctypes.c_int64),
-        ("seconds", ctypes.c_double),
-    ]
-
-
-_OnFloats = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_float), ctypes.c_int64)
-_OnError = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(BUILD / "lib" / "libonnxd_test_images.so"))
-    library.DecodeAudio.restype = ctypes.c_int64
-    return library
-
-
 def _call(
     file: bytes,
     firsts: Sequence[int],
@@ -105,26 +82,12 @@ def _call(
     memory_budget: int = 1 << 30,
     seconds: float = 600,
 ) -> list[np.ndarray]:
-    arrays, errors = [], []
-    request = _Request(
-        json.dumps(config or {}).encode(),
-        file,
-        len(file),
-        max_seconds,
-        memory_budget,
-        (ctypes.c_int64 * len(firsts))(*firsts),
-        len(firsts),
-        seconds,
-    )
-    leaked = _library().DecodeAudio(
-        ctypes.byref(request),
-        _OnFloats(lambda data, count: arrays.append(np.ctypeslib.as_array(data, [count]).copy())),
-        _OnError(lambda code, message: errors.append(f"{code.decode()}: {message.decode()}")),
-    )
-    assert leaked == 0
-    if errors:
-        raise AudioError(errors[0])
-    return arrays
+    limits = (max_seconds, memory_budget, seconds)
+    error, kept, arrays = engine.media().decode_audio(json.dumps(config or {}), file, firsts, *limits)
+    assert kept == 0, "memory stayed counted against the budget"
+    if error:
+        raise AudioError(error)
+    return [np.frombuffer(array, np.float32) for array in arrays]
 
 
 def decode(file: bytes, **options: Any) -> np.ndarray:

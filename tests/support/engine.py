@@ -1,10 +1,15 @@
-"""The engine, in process. Models are loaded the way uploads are."""
+"""The engine, in process, through the compiled module of the Python package.
+
+Unlike onnxd.InferenceSession, this shows a model as the server sees it, with maps as tensors.
+"""
 
 import contextlib
-import ctypes
+import copy
 import functools
+import importlib
+import itertools
 import os
-import struct
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,14 +20,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 BUILD = Path(os.environ.get("ONNXD_BUILD_DIR", Path(__file__).parents[2] / "build"))
-LIMITS = (
-    "max_nodes",
-    "max_rank",
-    "max_subgraph_depth",
-    "max_function_depth",
-    "max_folded_bytes",
-    "max_folding_seconds",
-)
+sys.path.insert(0, str(BUILD / "python"))
 
 Source = onnx.ModelProto | bytes | str | Path
 # An array, a list of arrays for a sequence, None for an empty optional, or the proto of any.
@@ -30,58 +28,19 @@ Inputs = Mapping[str, Any]
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(BUILD / "lib" / "libonnxd_test_engine.so"))
-    pointer, text, number = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
-    signatures: dict[str, list[Any]] = {
-        "ReplyCount": [number, pointer],
-        "ReplySize": [number, pointer, number],
-        "ReplyData": [pointer, pointer, number],
-        "ReplyFree": [None, pointer],
-        "SessionOpen": [pointer, text, number, number, number, pointer, ctypes.c_double, number],
-        "SessionClose": [None, pointer],
-        "SessionReport": [pointer, pointer],
-        "SessionClearInputs": [None, pointer],
-        "SessionEndRequest": [None, pointer],
-        "SessionWantOutput": [None, pointer, text],
-        "SessionAddArray": [None, pointer, text, pointer],
-        "SessionAddStrings": [pointer, pointer, text, number, pointer, text],
-        "SessionAddProto": [pointer, pointer, text, number, text, number],
-        "SessionRun": [pointer, pointer, ctypes.c_double],
-        "SessionOutputs": [pointer, pointer],
-        "SessionProfile": [pointer, pointer],
-        "ListOperators": [pointer],
-        "BytesInUse": [number],
-        "ExchangeMemoryBudget": [number, number],
-    }
-    for name, (result, *arguments) in signatures.items():
-        getattr(library, name).restype = result
-        getattr(library, name).argtypes = arguments
-    return library
+def package() -> Any:
+    """The package onnxd. Those who only build models with this file do not need it."""
+    return importlib.import_module("onnxd")
 
 
-def _read(reply: int) -> list[bytes]:
-    library = _library()
-    items = [
-        ctypes.string_at(library.ReplyData(reply, i), library.ReplySize(reply, i))
-        for i in range(library.ReplyCount(reply))
-    ]
-    library.ReplyFree(reply)
-    return items
+def testing() -> Any:
+    """What engine_binding.cc and decoder_binding.cc add to the compiled module."""
+    return package()._engine.testing
 
 
-def _records(reply: int) -> Iterator[list[bytes]]:
-    record: list[bytes] = []
-    for item in _read(reply):
-        if item == b"\x1e":
-            yield record
-            record = []
-        else:
-            record.append(item)
-
-
-def _text(raw: bytes) -> str:
-    return raw.decode(errors="surrogateescape")
+def media() -> Any:
+    """The module of tests/support/media_binding.cc."""
+    return importlib.import_module("onnxd_test_images")
 
 
 @dataclass
@@ -154,26 +113,25 @@ class RunError(Exception):
         self.code = code
 
 
-def _raise_failure(reply: int | None) -> None:
-    if reply:
-        raise RunError(*map(_text, _read(reply)))
-
-
-@functools.lru_cache(maxsize=1024)
-def _array_header(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes | None:
-    """What SessionAddArray is told of an array. None for a type that it cannot take."""
-    # A type of ml_dtypes has isbuiltin 2. One of NumPy's own has 1, but 0 once it was pickled.
-    if dtype.kind not in "biuf" or dtype.isbuiltin == 2 or not dtype.isnative:
-        return None
-    numbers = (helper.np_dtype_to_tensor_dtype(dtype), len(shape), *shape)
-    return struct.pack(f"{len(numbers)}q", *numbers) + name.encode()
-
-
-def _address(array: np.ndarray) -> int:
+@contextlib.contextmanager
+def run_errors() -> Iterator[None]:
+    """Turns the package's RunError into ours, whose text starts with the code."""
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
-    except (TypeError, ValueError):  # Read-only or empty. This way takes five times as long.
-        return array.ctypes.data
+        yield
+    except package().RunError as error:
+        raise RunError(error.code, str(error)) from None
+
+
+def within(timeout: float) -> Any:
+    """A control for one call. 0 means no deadline."""
+    control = package()._engine.Control()
+    control.timeout = timeout
+    return control
+
+
+def read_findings(findings: list[dict[str, str]]) -> list[Finding]:
+    public = (package().Finding(**fields) for fields in findings)
+    return [Finding(f.severity, f.code, f.path, str(f)) for f in public]
 
 
 def to_proto(array: Any) -> onnx.TensorProto:
@@ -181,36 +139,8 @@ def to_proto(array: Any) -> onnx.TensorProto:
     return numpy_helper.from_array(array.astype(object) if array.dtype.kind in "SU" else array)
 
 
-def _to_array(tensor: onnx.TensorProto) -> np.ndarray:
-    if tensor.data_type != onnx.TensorProto.STRING:
-        return numpy_helper.to_array(tensor)
-    return np.array([_text(item) for item in tensor.string_data], object).reshape(tensor.dims)
-
-
-def _to_value(raw: bytes) -> Any:
-    value = onnx.OptionalProto.FromString(raw)
-    if value.HasField("sequence_value"):
-        return [_to_array(item) for item in value.sequence_value.tensor_values]
-    return _to_array(value.tensor_value) if value.HasField("tensor_value") else None
-
-
-def _read_report(reply: int) -> Report:
-    report = Report()
-    for kind, *raw in _records(reply):
-        fields = [_text(item) for item in raw]
-        if kind == b"summary":
-            report.verdict, independent, report.batching_obstacle, parameters, flops, packs = fields
-            report.packs_tokens = packs == "1"
-            report.rows_independent = independent == "1"
-            report.parameters, report.flops = int(parameters), float(flops)
-        elif kind == b"finding":
-            report.findings.append(Finding(*fields))
-        else:
-            labels = _to_array(onnx.TensorProto.FromString(raw[5])) if raw[5] else None
-            is_sequence, optional, has_default = (flag == "1" for flag in fields[2:5])
-            spec = Spec(fields[0], fields[1], is_sequence, optional, has_default, labels)
-            (report.inputs if kind == b"input" else report.outputs).append(spec)
-    return report
+def _read_specs(specs: list[dict[str, Any]]) -> list[Spec]:
+    return [Spec(**{name: spec[name] for name in Spec.__annotations__}) for spec in specs]
 
 
 class Model:
@@ -225,85 +155,69 @@ class Model:
         timeout: float = 0,
         bf16: bool = False,
     ):
-        self._library = _library()
         if isinstance(source, onnx.ModelProto):
             source = source.SerializeToString()
-        data, size = (
-            (source, len(source)) if isinstance(source, bytes) else (os.fsencode(source), -1)
-        )
-        values = (ctypes.c_int64 * len(LIMITS))()
+        module = package()._engine
+        bounds = module.Limits()
         for name, value in limits.items():
-            values[LIMITS.index(name)] = value
-        self._session = self._library.SessionOpen(
-            data, size, threads, rewrites, values, timeout, bf16
+            setattr(bounds, name, value)
+        is_path = not isinstance(source, bytes)
+        # Work is partitioned for `threads`, however few CPUs there are.
+        self._session = module.Session.load(
+            os.fsencode(source), is_path, max(threads, 1), bounds, rewrites, bf16, within(timeout)
         )
-        self._borrowed: list[np.ndarray] = []
-        self.report = _read_report(self._library.SessionReport(self._session))
-
-    def __del__(self) -> None:
-        self._library.SessionClose(self._session)
+        inputs, outputs = self._session.input_specs(), self._session.output_specs()
+        self._input_types = {spec["name"]: spec["element_type"] for spec in inputs}
+        self._converters = {
+            spec["name"]: package()._values.output_converter(spec | {"class_labels": None})
+            for spec in outputs
+        }
+        self.report = Report(
+            **testing().summary(self._session),
+            findings=read_findings(self._session.findings()),
+            inputs=_read_specs(inputs),
+            outputs=_read_specs(outputs),
+        )
+        self.bind({})
 
     def bind(self, inputs: Inputs | list[Inputs], outputs: Sequence[str] = ()) -> None:
         """Sets the inputs of the following calls of execute(), and the outputs if not all.
 
         A list holds requests that run together.
         """
-        self._library.SessionClearInputs(self._session)
-        for output in outputs:
-            self._library.SessionWantOutput(self._session, output.encode())
-        self._borrowed = []
-        for request in inputs if isinstance(inputs, list) else [inputs]:
-            for name, value in request.items():
-                if not (isinstance(value, np.ndarray) and self._bind_plain(name, value)):
-                    self._bind_proto(name, value)
-            if isinstance(inputs, list):
-                self._library.SessionEndRequest(self._session)
+        self._wanted, self._together = outputs, isinstance(inputs, list)
+        with run_errors():
+            self._requests = [
+                {name: self._convert(name, value) for name, value in request.items()}
+                for request in (inputs if isinstance(inputs, list) else [inputs])
+            ]
 
-    def _bind_plain(self, name: str, array: np.ndarray) -> bool:
-        """Numbers and plain text skip protobuf, which costs more than a small model's run."""
-        if header := _array_header(name, array.dtype, array.shape):
-            array = np.asarray(array, order="C")
-            self._borrowed.append(array)
-            self._library.SessionAddArray(self._session, header, _address(array))
-            return True
-        words = array.ravel().tolist() if array.dtype.kind in "OU" else []
-        if set(map(type, words)) != {str} or (text := "\0".join(words)).count("\0") >= len(words):
-            return False
-        shape = struct.pack(f"{array.ndim}q", *array.shape)
-        add = self._library.SessionAddStrings
-        _raise_failure(add(self._session, name.encode(), array.ndim, shape, text.encode()))
-        return True
-
-    def _bind_proto(self, name: str, value: Any) -> None:
+    def _convert(self, name: str, value: Any) -> Any:
+        plain, element_type = package()._values.plain, self._input_types.get(name, 1)
         if isinstance(value, onnx.OptionalProto):
             present = [item for key, item in value.ListFields() if key.name.endswith("_value")]
             value = present[0] if present else None
-        if value is None:
-            return
-        if isinstance(value, list):
-            value = onnx.SequenceProto(tensor_values=[to_proto(item) for item in value])
-        if not isinstance(value, onnx.TensorProto | onnx.SequenceProto):
-            value = to_proto(value)
-        items = 0
         if isinstance(value, onnx.SequenceProto):
-            items = (
-                value.tensor_values[0].data_type if value.tensor_values else self._item_type(name)
-            )
-        raw = value.SerializeToString()
-        _raise_failure(
-            self._library.SessionAddProto(self._session, name.encode(), items, raw, len(raw))
-        )
-
-    def _item_type(self, name: str) -> int:
-        declared = next(spec.type for spec in self.report.inputs if spec.name == name)
-        element = declared.removeprefix("sequence of ").partition("[")[0]
-        return int(
-            helper.np_dtype_to_tensor_dtype(np.dtype("O" if element == "string" else element))
-        )
+            value = list(value.tensor_values)
+        if isinstance(value, list):
+            items = [self._convert(name, item) for item in value]
+            return package()._engine.Value.sequence(items, element_type)
+        if isinstance(value, onnx.TensorProto):
+            return testing().parse_tensor(value.SerializeToString())
+        return None if value is None else plain(np.asarray(value))
 
     def execute(self, timeout: float = 0) -> None:
-        """Runs on the bound inputs and converts nothing: what a benchmark should time."""
-        _raise_failure(self._library.SessionRun(self._session, timeout))
+        """Runs on the bound inputs."""
+        self._results: list[Any] = []
+        with run_errors():
+            if self._together:
+                self._results, _ = self._run_for_tests(timeout, profile=False)
+            else:
+                self._results = self._session.run(self._wanted, self._requests[0], within(timeout))
+
+    def _run_for_tests(self, timeout: float, profile: bool) -> Any:
+        arguments = (self._wanted, self._requests, self._together, profile, within(timeout))
+        return testing().run(self._session, *arguments)
 
     def run(self, inputs: Inputs, timeout: float = 0, outputs: Sequence[str] = ()) -> list[Any]:
         """The named outputs, or else all in the model's order. Strings are str."""
@@ -321,26 +235,20 @@ class Model:
         return [results[first : first + count] for first in range(0, len(results), count)]
 
     def results(self) -> list[Any]:
-        """The outputs of the last call of execute()."""
-        return [_to_value(raw) for raw in _read(self._library.SessionOutputs(self._session))]
+        """The outputs of the last call of execute(), as copies that the budget does not count."""
+        converters = [self._converters[name] for name in self._wanted or self._converters]
+        return [
+            copy.deepcopy(convert(value) if convert else value)
+            for value, convert in zip(self._results, itertools.cycle(converters))
+        ]
 
     def profile(self, inputs: Inputs | list[Inputs], outputs: Sequence[str] = ()) -> list[Step]:
         """The steps of a warm run."""
         self.bind(inputs, outputs)
         self.execute()
-        return [
-            Step(
-                _text(op_type),
-                _text(place),
-                _text(output),
-                float(seconds),
-                float(flops),
-                _text(rules).split(),
-            )
-            for op_type, place, output, seconds, flops, rules in _records(
-                self._library.SessionProfile(self._session)
-            )
-        ]
+        with run_errors():
+            self._results, steps = self._run_for_tests(0, profile=True)
+        return [Step(*step) for step in steps]
 
 
 def cpu_has_bf16() -> bool:
@@ -362,24 +270,22 @@ def check(source: Source, **limits: int) -> Report:
 
 
 def operators() -> list[Operator]:
-    records = ([_text(item) for item in record] for record in _records(_library().ListOperators()))
-    return [
-        Operator(domain, name, [int(version) for version in versions.split(",")], types, note)
-        for domain, name, versions, types, note in records
-    ]
+    return [Operator(*fields) for fields in testing().operators()]
 
 
 def memory_in_use() -> int:
-    return int(_library().BytesInUse())
+    return int(testing().memory_in_use())
 
 
 @contextlib.contextmanager
 def memory_budget(size: int) -> Iterator[None]:
-    before = _library().ExchangeMemoryBudget(size)
+    module = package()._engine
+    before = module.memory_budget()
+    module.set_memory_budget(size)
     try:
         yield
     finally:
-        _library().ExchangeMemoryBudget(before)
+        module.set_memory_budget(before)
 
 
 def _make_model(

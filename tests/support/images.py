@@ -1,7 +1,5 @@
 """The image processors, in process, and the files that their tests need."""
 
-import ctypes
-import functools
 import io
 import json
 import struct
@@ -13,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from tests.support.engine import BUILD
+from tests.support import engine
 
 # With this, a processor's output is the image's own levels.
 RAW = {"do_resize": False, "do_rescale": False, "do_normalize": False}
@@ -30,29 +28,6 @@ class Prepared:
     declared_shape: list[int]
 
 
-class _Request(ctypes.Structure):
-    _fields_ = [
-        *((name, ctypes.c_char_p) for name in ("config", "model_type", "file")),
-        *((name, ctypes.c_int64) for name in ("file_size", "max_pixels", "memory_budget")),
-        ("seconds", ctypes.c_double),
-        ("header_only", ctypes.c_int64),
-    ]
-
-
-_Shape = ctypes.POINTER(ctypes.c_int64)
-_OnImage = ctypes.CFUNCTYPE(
-    None, ctypes.c_int64, ctypes.c_int64, _Shape, _Shape, ctypes.POINTER(ctypes.c_float)
-)
-_OnError = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(BUILD / "lib" / "libonnxd_test_images.so"))
-    library.PrepareImage.restype = ctypes.c_int64
-    return library
-
-
 def _call(
     file: bytes,
     config: Mapping[str, Any],
@@ -62,24 +37,15 @@ def _call(
     seconds: float = 600,
     header_only: bool = False,
 ) -> list[Prepared]:
-    images: list[Prepared] = []
-    errors: list[str] = []
-
-    def on_image(width: int, height: int, declared: Any, shape: Any, pixels: Any) -> None:
-        array = np.ctypeslib.as_array(pixels, shape[:4]).copy()
-        images.append(Prepared(array, (width, height), declared[:4]))
-
-    def on_error(code: bytes, message: bytes) -> None:
-        errors.append(f"{code.decode()}: {message.decode()}")
-
-    kind = None if model_type == "timm" else model_type.encode()
     limits = (max_pixels, memory, seconds, header_only)
-    request = _Request(json.dumps(config).encode(), kind, file, len(file), *limits)
-    kept = _library().PrepareImage(ctypes.byref(request), _OnImage(on_image), _OnError(on_error))
+    error, kept, images = engine.media().prepare_image(json.dumps(config), model_type, file, *limits)
     assert kept == 0, "memory stayed counted against the budget"
-    if errors:
-        raise ImageError(errors[0])
-    return images
+    if error:
+        raise ImageError(error)
+    return [
+        Prepared(np.frombuffer(pixels, np.float32).reshape(shape), size, declared)
+        for pixels, shape, size, declared in images
+    ]
 
 
 def prepare(file: bytes, config: Mapping[str, Any] = RAW, **options: Any) -> Prepared:

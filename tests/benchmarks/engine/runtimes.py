@@ -16,18 +16,13 @@ def onnxd(path: Path, threads: int, shapes: Shapes, bf16: bool = False) -> Load:
     """A server cannot know the shapes to come, so onnxd is not told them."""
     from tests.support import engine
 
-    # Opens the library, which the rivals do on import.
-    engine.check(engine.text_model("g (float x) => (float y) { y = Identity(x) }"))
+    package = engine.package()
+    precision = "bf16" if bf16 else "float32"
+    options = package.SessionOptions(intra_op_num_threads=threads, precision=precision)
 
     def load() -> tuple[Run, Run]:
-        model = engine.load(path, threads=threads, bf16=bf16)
-
-        # The test binding copies outputs through protobuf, where the rivals' bindings copy nothing.
-        def run(inputs: dict[str, Any]) -> None:
-            model.bind(inputs)
-            model.execute()
-
-        return run, model.run
+        run = partial(package.InferenceSession(path, options).run, None)
+        return run, run
 
     return load
 
