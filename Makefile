@@ -51,6 +51,11 @@ bench-generation: build test-deps models-deps  ## Time generation and speech bes
 	@scripts/install-deps.sh llama
 	$(PYTHON) -m tests.benchmarks.generation $(ARGS)
 
+.PHONY: bench-python
+bench-python: configure test-deps  ## Time a call from Python beside ONNX Runtime's
+	$(BUILD) --target onnxd_python
+	$(PYTHON) -m tests.benchmarks.python_call
+
 bench-check: build test-deps models-deps  ## Time onnxd check on a small model and a large one
 	$(MODELS_PYTHON) -m tests.models.zoo vgg16
 	$(PYTHON) -m tests.benchmarks.check

@@ -103,7 +103,8 @@ ModelDescription DescribeModel(const onnx::ModelProto& proto, const ImportedMode
                                   .graph_name = proto.graph().name(),
                                   .graph_doc_string = proto.graph().doc_string()};
   if (proto.has_model_version()) description.version = proto.model_version();
-  for (const auto& entry : proto.metadata_props()) description.metadata[entry.key()] = entry.value();
+  for (const auto& entry : proto.metadata_props())
+    description.metadata[entry.key()] = entry.value();
   DescribeDeclaredInputs(proto.graph(), model.report.summary, description);
   DescribeDeclaredOutputs(proto.graph(), model, description);
   return description;

@@ -125,9 +125,9 @@ std::shared_ptr<ThreadPool> NewPool(int threads) {
 
 void RaiseIfError(const absl::Status& status) {
   if (status.ok()) return;
-  const nb::object error = nb::module_::import_("onnxd._errors")
-                               .attr("run_error")(Text(absl::StatusCodeToString(status.code())),
-                                                  Text(status.message()));
+  const nb::object error =
+      nb::module_::import_("onnxd._errors")
+          .attr("run_error")(Text(absl::StatusCodeToString(status.code())), Text(status.message()));
   PyErr_SetObject(error.type().ptr(), error.ptr());
   nb::raise_python_error();
 }

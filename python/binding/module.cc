@@ -34,6 +34,8 @@ std::string_view NameInPython(Setting setting) {
 }
 
 void BindModule(nb::module_& module) {
+  // A daemon thread keeps its session alive to the end, which is no leak.
+  nb::set_leak_warnings(false);
   RenameSettings(NameInPython);
   WatchForks();
   BindValues(module);

@@ -74,7 +74,8 @@ bool HoldsOnlyZerosAndOnes(const Tensor& tensor) {
 nb::object StringArray(const Tensor& tensor) {
   nb::list shape;
   for (const int64_t size : tensor.shape()) shape.append(size);
-  nb::object array = numpy_empty(shape, nb::handle(reinterpret_cast<PyObject*>(&PyBaseObject_Type)));
+  nb::object array =
+      numpy_empty(shape, nb::handle(reinterpret_cast<PyObject*>(&PyBaseObject_Type)));
   auto** item = static_cast<PyObject**>(InterfaceIn(array.attr("__array_struct__")).data);
   for (const std::string& text : tensor.values<std::string>()) {
     Py_XDECREF(std::exchange(*item++, Text(text).release().ptr()));

@@ -40,8 +40,8 @@ struct Feed {
   absl::InlinedVector<nb::object, 4> owners;
 };
 
-// None, an array, or a list of arrays. An array takes the elements over if nothing else shares them,
-// and is otherwise a copy. A type that NumPy lacks comes as integers of its width.
+// None, an array, or a list of arrays. An array takes the elements over if nothing else shares
+// them, and is otherwise a copy. A type that NumPy lacks comes as integers of its width.
 nb::object ToPython(Value value);
 nb::list ToPython(std::vector<NamedValue> outputs);
 

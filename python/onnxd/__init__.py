@@ -1,6 +1,7 @@
 """Run, check and serve ONNX models. InferenceSession takes the place of ONNX Runtime's."""
 
 from onnxd import _engine
+from onnxd._commands import Report, Upload, check, upload
 from onnxd._errors import Error, Finding, InvalidArgument, ModelError, RunError, ServerError
 from onnxd._options import (
     ExecutionMode,
@@ -16,6 +17,7 @@ from onnxd._options import (
     set_default_logger_verbosity,
     set_memory_budget,
 )
+from onnxd._server import Server, serve
 from onnxd._session import InferenceSession, ModelMetadata, NodeArg
 
 __version__ = _engine.version
@@ -31,15 +33,21 @@ __all__ = [
     "ModelError",
     "ModelMetadata",
     "NodeArg",
+    "Report",
     "RunError",
     "RunOptions",
+    "Server",
     "ServerError",
     "SessionOptions",
+    "Upload",
+    "check",
     "disable_telemetry_events",
     "get_all_providers",
     "get_available_providers",
     "get_device",
+    "serve",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
     "set_memory_budget",
+    "upload",
 ]

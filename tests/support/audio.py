@@ -83,7 +83,9 @@ def _call(
     seconds: float = 600,
 ) -> list[np.ndarray]:
     limits = (max_seconds, memory_budget, seconds)
-    error, kept, arrays = engine.media().decode_audio(json.dumps(config or {}), file, firsts, *limits)
+    error, kept, arrays = engine.media().decode_audio(
+        json.dumps(config or {}), file, firsts, *limits
+    )
     assert kept == 0, "memory stayed counted against the budget"
     if error:
         raise AudioError(error)

@@ -1,7 +1,6 @@
 # What the tests that are written in Python need beyond the package.
 
 # These go into onnxd._engine, as `testing`, since a process can hold only one copy of the engine.
-# A wheel is built without them.
 target_sources(onnxd_python PRIVATE ${CMAKE_CURRENT_LIST_DIR}/engine_binding.cc
                ${CMAKE_CURRENT_LIST_DIR}/decoder_binding.cc)
 add_custom_target(onnxd_test_engine DEPENDS onnxd_python)

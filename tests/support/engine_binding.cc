@@ -41,8 +41,8 @@ nb::tuple RunRequests(const Session& session, nb::handle names, const nb::list& 
   CallEngine(control, [&](const RunControl& run) {
     options.control = run;
     // The base class's RunTogether calls Run for each request.
-    results = together ? model.RunTogether(inputs, options)
-                       : model.Model::RunTogether(inputs, options);
+    results =
+        together ? model.RunTogether(inputs, options) : model.Model::RunTogether(inputs, options);
   });
   nb::list outputs;
   for (auto& result : ValueOrRaise(std::move(results))) outputs.extend(ToPython(std::move(result)));

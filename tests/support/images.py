@@ -38,7 +38,9 @@ def _call(
     header_only: bool = False,
 ) -> list[Prepared]:
     limits = (max_pixels, memory, seconds, header_only)
-    error, kept, images = engine.media().prepare_image(json.dumps(config), model_type, file, *limits)
+    error, kept, images = engine.media().prepare_image(
+        json.dumps(config), model_type, file, *limits
+    )
     assert kept == 0, "memory stayed counted against the budget"
     if error:
         raise ImageError(error)

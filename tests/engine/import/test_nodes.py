@@ -140,7 +140,7 @@ def test_each_limit_admits_its_value_and_names_its_setting_just_past_it(setting,
 def test_a_tiny_file_that_asks_for_terabytes_is_refused(name):
     report = engine.check(TERABYTES[name])
     assert report.codes == ["limit-memory"]
-    assert "--memory-budget" in report.text
+    assert "set_memory_budget" in report.text
 
 
 def test_constants_past_the_folding_allowance_are_computed_in_the_run():

@@ -119,7 +119,7 @@ def test_bad_sparse_indices_are_refused(indices):
 def test_a_sparse_constant_of_terabytes_is_refused():
     report = engine.check(sparse_model([1, 2], dims=(2**20, 2**21)))
     assert report.codes == ["limit-memory"]
-    assert "--memory-budget" in report.text
+    assert "set_memory_budget" in report.text
 
 
 LARGE = np.arange(5000, dtype=np.float32)

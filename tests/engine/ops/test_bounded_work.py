@@ -136,7 +136,7 @@ REPEATS = [
 @pytest.mark.parametrize(("op_type", "operands", "options"), REPEATS)
 def test_copies_of_text_count_against_the_budget(op_type, operands, options):
     with engine.memory_budget(256 << 20):
-        fails("--memory-budget", op_type, *operands, **options)
+        fails("set_memory_budget", op_type, *operands, **options)
 
 
 def test_joining_items_that_share_their_text_counts_against_the_budget():
@@ -151,5 +151,5 @@ def test_joining_items_that_share_their_text_counts_against_the_budget():
     )
     loaded = engine.load(model)
     assert loaded.run({"turns": np.array(2)})[0].tolist() == [[LONG], [LONG]]
-    with engine.memory_budget(256 << 20), pytest.raises(engine.RunError, match="--memory-budget"):
+    with engine.memory_budget(256 << 20), pytest.raises(engine.RunError, match="set_memory_budget"):
         loaded.run({"turns": np.array(MANY)})

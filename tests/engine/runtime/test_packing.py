@@ -81,7 +81,7 @@ def test_a_failure_leaves_the_model_usable():
         loaded.run_together([*MIXED, {"input_ids": np.array([[1]])}])
     with pytest.raises(engine.RunError, match="DEADLINE_EXCEEDED"):
         loaded.run_together(MIXED, timeout=1e-6)
-    with engine.memory_budget(10_000), pytest.raises(engine.RunError, match="--memory-budget"):
+    with engine.memory_budget(10_000), pytest.raises(engine.RunError, match="set_memory_budget"):
         loaded.run_together(MIXED)
     oracle.assert_same(loaded.run_together(MIXED)[2], oracle.expected(model, MIXED[2]))
 

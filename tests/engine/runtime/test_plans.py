@@ -53,7 +53,7 @@ def test_a_run_past_the_memory_budget_is_refused_and_the_model_lives_on():
     text = "g (float[N,1] a, float[1,M] b) => (float[1,1] y) { s = Add (a, b) y = ReduceMax (s) }"
     loaded = engine.load(engine.text_model(text))
     column = np.ones((100_000, 1), "f")
-    with engine.memory_budget(1 << 30), pytest.raises(engine.RunError, match="--memory-budget"):
+    with engine.memory_budget(1 << 30), pytest.raises(engine.RunError, match="set_memory_budget"):
         loaded.run({"a": column, "b": column.T})
     assert loaded.run({"a": column[:2], "b": column[:3].T})[0].tolist() == [[2]]
 
@@ -63,7 +63,7 @@ def test_a_long_string_cannot_be_repeated_past_the_memory_budget(op_type):
     operand = np.array([100_000]) if op_type == "Expand" else np.zeros(100_000, np.int64)
     inputs = {"text": np.array(["x" * 1_000_000], object), "operand": operand}
     loaded = engine.load(engine.node_model(op_type, inputs))
-    with engine.memory_budget(1 << 30), pytest.raises(engine.RunError, match="--memory-budget"):
+    with engine.memory_budget(1 << 30), pytest.raises(engine.RunError, match="set_memory_budget"):
         loaded.run(inputs)
 
 
@@ -100,7 +100,7 @@ def test_the_nodes_of_loaded_models_count_against_the_memory_budget():
     nodes = " ".join(f"v{i + 1} = Sin (v{i})" for i in range(5000))
     model = engine.text_model(f"g (float v0) => (float v5000) {{ {nodes} }}")
     held = []
-    with engine.memory_budget(32 << 20), pytest.raises(engine.Refused, match="--memory-budget"):
+    with engine.memory_budget(32 << 20), pytest.raises(engine.Refused, match="set_memory_budget"):
         for _ in range(40):
             held.append(engine.load(model))
     assert held

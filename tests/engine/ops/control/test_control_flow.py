@@ -53,7 +53,7 @@ def test_a_loop_that_never_ends_stops_at_the_deadline():
 def test_a_loop_that_gathers_without_end_meets_the_memory_budget():
     loaded = engine.load(engine.text_model(GROWING_LOOP))
     inputs = {"x": np.ones((100_000, 3), "f"), "turns": np.array(2**62), "limit": np.float32("inf")}
-    with engine.memory_budget(100 << 20), pytest.raises(engine.RunError, match="--memory-budget"):
+    with engine.memory_budget(100 << 20), pytest.raises(engine.RunError, match="set_memory_budget"):
         loaded.run(inputs)
 
 

@@ -205,7 +205,7 @@ def test_strings_that_a_loop_keeps_count_against_the_budget(keeps):
     before = engine.memory_in_use()
     with (
         engine.memory_budget(before + (32 << 20)),
-        pytest.raises(engine.RunError, match="StringConcat.*--memory-budget"),
+        pytest.raises(engine.RunError, match="StringConcat.*set_memory_budget"),
     ):
         loaded.run(inputs)
     assert engine.memory_in_use() - before < 1 << 20

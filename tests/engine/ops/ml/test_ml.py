@@ -260,7 +260,7 @@ def test_trees_that_all_share_one_long_chain_are_refused():
 
 def test_a_long_label_cannot_be_repeated_past_the_memory_budget():
     labels = {"classlabels_strings": ["x" * 1_000_000, "y"], "intercepts": [1.0, 0.0]}
-    with engine.memory_budget(1 << 30), pytest.raises(engine.RunError, match="--memory-budget"):
+    with engine.memory_budget(1 << 30), pytest.raises(engine.RunError, match="set_memory_budget"):
         run("LinearClassifier", floats(100_000, 1), 2, coefficients=[0.0, 0.0], **labels)
 
 
