@@ -57,6 +57,7 @@ class Terminal:
             # conda-forge's PyTorch needs a newer libstdc++ than the one that GenAI would load.
             variables["LD_PRELOAD"] = str(ENVIRONMENTS[need] / "lib" / "libstdc++.so.6")
         variables["PATH"] = f"{ONNXD.parent}:{programs}:{variables['PATH']}"
+        variables["PYTHONPATH"] = str(ONNXD.parents[1] / "python")
         # Without a server of its own, an example must fail rather than reach the developer's.
         addresses = ["127.0.0.1:0"] * 3
         if server := self.server:

@@ -188,7 +188,7 @@ class Model:
         self._wanted, self._together = outputs, isinstance(inputs, list)
         with run_errors():
             self._requests = [
-                {name: self._convert(name, value) for name, value in request.items()}
+                {name: self._convert(name, v) for name, v in request.items() if v is not None}
                 for request in (inputs if isinstance(inputs, list) else [inputs])
             ]
 

@@ -1,5 +1,6 @@
 // What tests/support/engine.py needs of the engine beyond the Python package.
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "engine/base/memory.h"

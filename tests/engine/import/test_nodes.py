@@ -133,7 +133,7 @@ def test_each_limit_admits_its_value_and_names_its_setting_just_past_it(setting,
     assert engine.check(build(5), **{setting: 5}).verdict != "rejected"
     report = engine.check(build(6), **{setting: 5})
     assert report.verdict == "rejected"
-    assert "--" + setting.replace("_", "-") in report.text
+    assert f"SessionOptions.{setting}" in report.text
 
 
 @pytest.mark.parametrize("name", TERABYTES)
