@@ -135,7 +135,8 @@ HeldValue MakeSequence(const nb::list& arrays, int number) {
 }  // namespace
 
 nb::str Text(std::string_view bytes) {
-  PyObject* text = PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "surrogateescape");
+  PyObject* text =
+      PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "surrogateescape");
   if (text == nullptr) nb::raise_python_error();
   return nb::steal<nb::str>(text);
 }

@@ -135,7 +135,7 @@ class Server:
         except BaseException:
             self.stop()
             raise
-        host = self._options["host"]
+        host = str(self._options["host"])
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.http_address, self.grpc_address, metrics = (
             f"{f'[{host}]' if ':' in host else host}:{ports[name]}" if ports.get(name) else ""

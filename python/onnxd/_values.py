@@ -60,10 +60,10 @@ def plain(array: Array) -> Array | Value:
             bits = array.astype(np.uint8 if dtype.name.startswith("u") else np.int8)
         else:
             bits = array.view(f"u{dtype.itemsize}")
-        return Value.reinterpret(np.require(bits, None, "CA"), _EXTRA_TYPES[dtype.name])
+        return Value.reinterpret(np.require(bits, None, ["C", "A"]), _EXTRA_TYPES[dtype.name])
     if dtype.kind not in "iufc" or dtype.char in "gG" or dtype.isbuiltin == 2:
         raise ValueError(f"ONNX has no element type like {dtype}")
-    return np.require(array, dtype.newbyteorder("="), "CA")
+    return np.require(array, dtype.newbyteorder("="), ["C", "A"])
 
 
 def _as_array(value: Any, spec: "Spec") -> Array:
