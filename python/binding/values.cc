@@ -132,6 +132,20 @@ HeldValue MakeSequence(const nb::list& arrays, int number) {
   return {ValueOrRaise(Value::Sequence(items.empty() ? dtype : items[0].dtype(), items))};
 }
 
+// One dict for each row of scores. In Python this would take longer than a small classifier's run.
+nb::list ZipMap(const nb::tuple& labels, nb::handle array) {
+  const Tensor scores = PlainTensor(array);
+  if (scores.dtype() != DType::kFloat32) RaiseIfError(Invalid("scores must be float32"));
+  const float* score = scores.data<float>();
+  nb::list rows;
+  for (size_t left = labels.empty() ? 0 : scores.size() / labels.size(); left > 0; --left) {
+    const nb::dict row;
+    for (const nb::handle label : labels) row[label] = *score++;
+    rows.append(row);
+  }
+  return rows;
+}
+
 }  // namespace
 
 nb::str Text(std::string_view bytes) {
@@ -215,6 +229,7 @@ void BindValues(nb::module_& module) {
   nb::class_<HeldValue>(module, "Value")
       .def_static("reinterpret", Reinterpret)
       .def_static("sequence", MakeSequence);
+  module.def("zip_map", ZipMap);
 }
 
 }  // namespace onnxd::python

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
-from onnxd._engine import Value
+from onnxd._engine import Value, zip_map
 from onnxd._errors import Error, InvalidArgument
 
 if TYPE_CHECKING:
@@ -134,15 +134,10 @@ def _in_extra_type(spec: "Spec", bits: Any) -> Any:
     return bits.astype(dtype) if "int" in dtype.name else bits.view(dtype)
 
 
-def _zip_map(labels: list[Any], scores: Array) -> list[dict[Any, float]]:
-    rows = scores.reshape(-1, len(labels)).tolist()
-    return [dict(zip(labels, row, strict=False)) for row in rows]
-
-
 def output_converter(spec: "Spec") -> Callable[[Any], Any] | None:
     """What finishes an output of the compiled module, if anything must."""
     if spec["class_labels"] is not None:
-        return functools.partial(_zip_map, spec["class_labels"].tolist())
+        return functools.partial(zip_map, tuple(spec["class_labels"].tolist()))
     if spec["element_type"] in _EXTRA_NAMES:
         return functools.partial(_in_extra_type, spec)
     return None

@@ -17,6 +17,8 @@ def onnxd(path: Path, threads: int, shapes: Shapes, bf16: bool = False) -> Load:
     from tests.support import engine
 
     package = engine.package()
+    # Registers the operators, which the rivals do on import.
+    engine.check(engine.text_model("g (float x) => (float y) { y = Identity(x) }"))
     precision = "bf16" if bf16 else "float32"
     options = package.SessionOptions(intra_op_num_threads=threads, precision=precision)
 
