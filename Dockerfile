@@ -1,6 +1,6 @@
 # The building base is Debian or Ubuntu, and may bring its own micromamba.
 ARG BUILD_BASE=docker.io/library/debian:bookworm-slim
-# The running base needs glibc 2.28 or later and nothing else, not even a shell.
+# The running base needs glibc 2.34 or later and nothing else, not even a shell.
 ARG RUN_BASE=gcr.io/distroless/base-nossl-debian12
 
 FROM ${BUILD_BASE} AS build

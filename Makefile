@@ -19,7 +19,7 @@ JOBS ?= $(shell awk -v cores=$$(nproc) '/MemTotal/ { n = int($$2 / 1500000); \
 BUILD := $(CMAKE) --build build --parallel $(JOBS)
 
 .PHONY: build run test lint test-models bench operators-doc clean help
-.PHONY: package install image bench-image manifests test-deploy
+.PHONY: package test-package install image bench-image manifests test-deploy
 .PHONY: configure build-all test-deps sanitizer-deps models-deps deploy-deps
 
 build: configure  ## Build build/bin/onnxd
@@ -134,6 +134,27 @@ operators-doc: configure test-deps  ## Write docs/operators.md from the operator
 package: build  ## Write a relocatable archive into build/package
 	"$(ENV)/bin/python" scripts/package.py
 
+test-package: package test-deps  ## Try the archive, `make install` and the installed library
+	$(PYTHON) -m pytest -m slow tests/deploy/test_package.py $(ARGS)
+
+.PHONY: wheel wheel-files wheel-binaries test-wheel
+wheel: wheel-binaries  ## Write the Python package into build/wheel
+	rm -rf build/wheel
+	"$(ENV)/bin/python" -m pip wheel --quiet --no-deps --wheel-dir build/wheel .
+	@du --apparent-size --si build/wheel/*.whl
+
+# What pip runs, through scripts/wheel_backend.py.
+wheel-files: wheel-binaries
+	"$(ENV)/bin/python" scripts/wheel_files.py
+
+wheel-binaries: configure
+	@scripts/install-deps.sh nanobind
+	$(BUILD) --target onnxd onnxd_python
+
+test-wheel: wheel test-deps  ## Install the wheel, and try it alone and beside other libraries
+	@scripts/install-deps.sh models wheel
+	$(PYTHON) -m pytest -m slow tests/wheel $(ARGS)
+
 install: package  ## Install the program under PREFIX, which is ~/.local by default
 	mkdir -p "$(PREFIX)/bin" "$(PREFIX)/lib"
 	rm -rf "$(PREFIX)/lib/onnxd"
@@ -165,7 +186,8 @@ help:  ## List these targets. Most take ARGS="..." for the program that they run
 configure:
 	@scripts/install-deps.sh build onnx
 	@test -f build/build.ninja || \
-		$(CMAKE) -S . -B build -G Ninja -DCMAKE_PREFIX_PATH="$(ENV)" -DCMAKE_CXX_COMPILER=g++
+		$(CMAKE) -S . -B build -G Ninja -DCMAKE_PREFIX_PATH="$(ENV)" -DCMAKE_CXX_COMPILER=g++ \
+			-DPython_EXECUTABLE="$(ENV)/bin/python"
 
 build-all: configure test-deps
 	$(BUILD)

@@ -4,9 +4,9 @@
 # since its linked mode has a stable ABI from 3.12 on. So the package depends on nanobind-backend,
 # from PyPI, as well as on NumPy. It uses none of NumPy's C API, and works with NumPy 1 and 2.
 
-# A wheel's build brings its own nanobind. Any other build takes that of the tests' environment,
-# and is configured again when that has been installed.
-if(NOT SKBUILD AND NOT nanobind_DIR)
+# Without nanobind_DIR, nanobind comes from the tests' environment, and the build is configured again
+# when it has been installed there.
+if(NOT nanobind_DIR)
   set(cache "$ENV{XDG_CACHE_HOME}")
   if(NOT cache)
     set(cache "$ENV{HOME}/.cache")
@@ -42,3 +42,4 @@ foreach(file ${files})
   get_filename_component(name ${file} NAME)
   file(CREATE_LINK ${file} ${package}/${name} SYMBOLIC)
 endforeach()
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/_onnxd_command.py ${package}/../_onnxd_command.py SYMBOLIC)

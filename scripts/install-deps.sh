@@ -5,6 +5,8 @@
 #   build    env/          compiler, libraries and linters
 #   onnx     env/          ONNX's C++ library, built from source; needs `build`
 #   test     venv-test/, onnx-pytorch-cases/  Python test tools and test data; needs `build`
+#   nanobind venv-test/    only nanobind, which the Python module is compiled with; needs `build`
+#   wheel    env-oldest-python/, env-newest-python/, venv-wheel/  what the wheel is tried with
 #   sanitizers  env-sanitizers/  Clang, with its sanitizers and libFuzzer
 #   models   venv-models/  exporters and rival runtimes
 #   rivals   venv-rivals/  Optimum, and rival embedding servers; needs `models`
@@ -104,6 +106,12 @@ for set in "$@"; do
       install_lists venv-test tests/requirements.txt
       onnx_pytorch_cases
       ;;
+    nanobind) python_packages "$cache/venv-test" <(grep '^nanobind==' tests/requirements.txt) ;;
+    wheel)
+      install_lists env-oldest-python tests/wheel/oldest-python.yml
+      install_lists env-newest-python tests/wheel/newest-python.yml
+      install_lists venv-wheel tests/wheel/requirements.txt
+      ;;
     sanitizers) install_lists env-sanitizers tests/fuzz/environment.yml ;;
     models) install_lists venv-models tests/models/environment.yml tests/models/requirements.txt ;;
     rivals)
@@ -122,6 +130,6 @@ for set in "$@"; do
       CONDA_SUBDIR=linux-aarch64 install_lists env-arm-libraries tests/arm/libraries.yml
       debian_path googletest usr/src/googletest googletest
       ;;
-    *) echo "Usage: $0 [build|onnx|test|sanitizers|models|rivals|llama|deploy|clients|arm]..." >&2; exit 2 ;;
+    *) echo "Usage: $0 [build|onnx|test|nanobind|wheel|sanitizers|models|rivals|llama|deploy|clients|arm]..." >&2; exit 2 ;;
   esac
 done

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.deploy.tools import DEMO, ROOT, run, upload_and_infer
+from tests.deploy.tools import DEMO, ROOT, hiding, run, upload_and_infer
 from tests.e2e.mock_s3 import KEY_ID, SECRET, TOKEN, MockS3, isolate
 from tests.e2e.rest_client import call
 from tests.support import tiny_generators
@@ -17,12 +17,6 @@ from tests.support.speech import clip, form
 pytestmark = pytest.mark.slow
 
 ENVIRONMENT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "onnxd" / "env"
-
-
-def hiding(*folders):
-    """A launcher whose program finds these folders empty."""
-    mounts = "".join(f'mount -t tmpfs none "{folder}" && ' for folder in folders)
-    return ["unshare", "--map-root-user", "--mount", "sh", "-c", mounts + 'exec "$@"', "sh"]
 
 
 def assert_works_alone(program, examples, store, *hidden):

@@ -38,6 +38,12 @@ def running(*command: str | Path, **options: Any) -> Iterator[subprocess.Popen[b
             process.kill()
 
 
+def hiding(*folders: Path) -> list[str]:
+    """A launcher whose program finds these folders empty."""
+    mounts = "".join(f'mount -t tmpfs none "{folder}" && ' for folder in folders)
+    return ["unshare", "--map-root-user", "--mount", "sh", "-c", mounts + 'exec "$@"', "sh"]
+
+
 def free_ports(count: int) -> list[int]:
     with contextlib.ExitStack() as stack:
         sockets = [

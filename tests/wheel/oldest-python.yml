@@ -1,0 +1,7 @@
+# The oldest Python that the wheel supports.
+name: onnxd-oldest-python
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.10
