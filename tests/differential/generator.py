@@ -97,6 +97,7 @@ RECIPES = [
     Recipe(image, image_patterns.between_convs),
     Recipe(tensor_or_image, quantized_patterns.qdq_epilogue, float32_only=True),
     Recipe(tensor_or_image, quantized_patterns.qdq_residual, float32_only=True),
+    Recipe(image, quantized_patterns.wide_conv, float32_only=True),
     Recipe(tensor_or_image, quantized_patterns.qdq_movement, float32_only=True),
     Recipe(tensor_or_image, quantized_patterns.dynamic_quantization, float32_only=True),
     Recipe(tensor_or_image, quantized_patterns.qlinear_operators, float32_only=True),

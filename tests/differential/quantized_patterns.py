@@ -105,6 +105,22 @@ def qdq_residual(g: Builder, x: Value) -> Value:
     return Quantizer.draw(g).round(g, steps.activation(g, y) if g.chance() else y)
 
 
+def wide_conv(g: Builder, x: Value) -> Value:
+    """A 3x3 convolution with enough channels for Winograd's algorithm, or for skipping zeros."""
+    require(x.rank == 4)
+    channels, outputs = g.pick(32, 45), g.pick(64, 128)
+    x = g.input([1, channels, *g.picks(2, 12, 15, 16)])
+    x = Quantizer.draw(g).round(g, g.add("Relu", x) if g.chance() else x)
+    window = image_steps.square_window(x, 3, g.pick(1, 1, 1, 2))
+    if g.miss():
+        window["dilations"] = [2, 1]
+    weights = g.constant(g.numbers.integers(-63, 64, [outputs, channels, 3, 3]), np.int8)
+    layer = Layer(weights, window, [1, outputs, *image_steps.slide(x, window)])
+    weights = g.add("DequantizeLinear", weights, layer.scales(g, [outputs]), dtype=g.float, axis=0)
+    y = layer.add(g, "Conv", x, weights)
+    return epilogue(g, y, 1, x) if g.chance() else y
+
+
 def qdq_movement(g: Builder, x: Value) -> Value:
     """Operators that only move values, between equal quantizers."""
     quantizer = Quantizer.draw(g)

@@ -27,10 +27,16 @@ inline bool CpuHasDots() { return __builtin_cpu_supports("avx512vnni") != 0; }
 HWY_INLINE void DotAccumulate(Bytes x, Weights y, Ints& sums) {
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(x.raw), "v"(y.raw));
 }
+HWY_INLINE void DotAccumulate(Shorts x, Shorts y, Ints& sums) {
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sums.raw) : "v"(x.raw), "v"(y.raw));
+}
 #elif HWY_ARCH_X86 && HWY_TARGET == HWY_AVX2
 inline bool CpuHasDots() { return __builtin_cpu_supports("avxvnni") != 0; }
 HWY_INLINE void DotAccumulate(Bytes x, Weights y, Ints& sums) {
   asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums.raw) : "x"(x.raw), "x"(y.raw));
+}
+HWY_INLINE void DotAccumulate(Shorts x, Shorts y, Ints& sums) {
+  asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums.raw) : "x"(x.raw), "x"(y.raw));
 }
 #elif HWY_TARGET_IS_NEON
 inline bool CpuHasDots() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
@@ -84,6 +90,19 @@ HWY_INLINE void DotAccumulate(Bytes x, Weights y, Ints& sums) {
   sums = hn::SumOfMulQuadAccumulate(kInts, x, y, sums);
 }
 #endif
+
+// Adds two products of int16 values to each lane, on any CPU.
+HWY_INLINE void WideAccumulate(Shorts x, Shorts y, Ints& sums) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  // Left to itself, GCC computes all of a tile's products first and runs out of registers.
+  decltype(sums.raw) products;
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+               : "+v"(sums.raw), "=&v"(products)
+               : "v"(x.raw), "vm"(y.raw));
+#else
+  sums = hn::Add(sums, hn::WidenMulPairwiseAdd(kInts, x, y));
+#endif
+}
 
 }  // namespace onnxd::simd::HWY_NAMESPACE::int8
 HWY_AFTER_NAMESPACE();

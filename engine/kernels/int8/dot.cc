@@ -1,4 +1,6 @@
-// The int8 GEMM on CPUs that add products of bytes straight into 32 bits. See dot-inl.h.
+// The int8 GEMM where products are added straight into 32 bits: those of bytes on CPUs that can
+// (see dot-inl.h), and otherwise those of a widened B. Here Int8Method::kPairs stands for the
+// latter.
 #include <array>
 #include <cstring>
 #include <utility>
@@ -13,6 +15,7 @@
 // After foreach_target.h.
 #include "engine/kernels/common/registers.h"
 #include "engine/kernels/int8/dot-inl.h"
+#include "engine/kernels/int8/requantize-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onnxd::simd::HWY_NAMESPACE {
@@ -23,9 +26,19 @@ using namespace int8;
 // The accumulators take three quarters of the registers. Arm's dot products need a register for
 // each row too.
 constexpr int MaxRows(Int8Method method) {
-  return HWY_TARGET_IS_NEON && method == Int8Method::kDots ? 4 : 6;
+  return HWY_TARGET_IS_NEON && method != Int8Method::kMatrices ? 4 : 6;
 }
 constexpr int kMaxPanels = HWY_TARGET <= HWY_AVX3 || HWY_TARGET_IS_NEON ? 2 : 1;
+
+// Where a tile writes 8-bit results, straight from its registers.
+struct DotOutput {
+  ByteRounder rounder;
+  const int32_t* offsets;
+  const float* scales;
+  const float* biases;
+  int64_t stride;
+  int64_t columns;
+};
 
 struct DotTile {
   const uint8_t* a;
@@ -38,6 +51,9 @@ struct DotTile {
   const int8_t* ahead;
   int64_t ahead_step;
   int32_t* out;
+  // If not null, the results go to `c` and not to `out`.
+  const DotOutput* output;
+  uint8_t* c;
 };
 
 #if HWY_TARGET_IS_NEON
@@ -122,23 +138,49 @@ HWY_INLINE void MultiplyMatrixTile(const DotTile& tile) {
   }
 }
 
-template <Int8Method kMethod, int kRows, int kPanels>
-HWY_NOINLINE void MultiplyTile(const DotTile& tile) {
-  if constexpr (kMethod == Int8Method::kMatrices) {
-    MultiplyMatrixTile<kRows, kPanels>(tile);
+#endif
+
+template <int kRows, int kVectors>
+HWY_INLINE void Requantize(const Ints (&sums)[kRows][kVectors], const DotOutput& output,
+                           uint8_t* c) {
+  const ByteRounder& rounder = output.rounder;
+  const float* scales = output.scales;
+  const float* biases = output.biases;
+  const int64_t stride = output.stride;
+  const int64_t columns = output.columns;
+  const auto scaled = [&](int r, int v) HWY_ATTR {
+    return Scale(sums[std::min(r, kRows - 1)][v], scales + v * kLanes, biases + v * kLanes);
+  };
+  const auto store = [&](auto bytes, int r) HWY_ATTR {
+    const hn::DFromV<decltype(bytes)> d;
+    if (HWY_TARGET <= HWY_AVX3) return hn::StoreN(bytes, d, c + r * stride, columns);
+    hn::StoreU(bytes, d, c + r * stride);
+  };
+  if constexpr (kVectors == 4) {
+    ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
+      store(rounder.InOrder(scaled(r, 0), scaled(r, 1), scaled(r, 2), scaled(r, 3)), r);
+    }
   } else {
-    MultiplyDotTile<kRows, kPanels>(tile);
+    const hn::Half<decltype(kBytes)> half;
+    ONNXD_UNROLLED for (int r = 0; r < kRows; r += 2) {
+      const Bytes both =
+          rounder.InOrder(scaled(r, 0), scaled(r, 1), scaled(r + 1, 0), scaled(r + 1, 1));
+      store(hn::LowerHalf(half, both), r);
+      if (r + 1 < kRows) store(hn::UpperHalf(half, both), r + 1);
+    }
   }
 }
-#else
+
 template <Int8Method kMethod, int kRows, int kPanels>
-HWY_NOINLINE void MultiplyTile(const DotTile& tile) {
+HWY_INLINE void MultiplyBroadcastTile(const DotTile& tile) {
   constexpr int kVectors = 2 * kPanels;
   Ints sums[kRows][kVectors];
   const uint8_t* rows[kRows];
-  ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
-    ONNXD_UNROLLED for (Ints& sum : sums[r]) sum = hn::Zero(kInts);
-    rows[r] = tile.a + r * tile.a_stride;
+  ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) rows[r] = tile.a + r * tile.a_stride;
+  ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
+    const Ints start = tile.output == nullptr ? hn::Zero(kInts)
+                                              : hn::Load(kInts, tile.output->offsets + v * kLanes);
+    ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) sums[r][v] = start;
   }
   const int8_t* quad = tile.weights;
   const int8_t* ahead = tile.ahead;
@@ -153,9 +195,16 @@ HWY_NOINLINE void MultiplyTile(const DotTile& tile) {
     ahead += ahead_step;
     ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
       const Bytes x = Broadcast4Bytes(rows[r] + k);
-      ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) DotAccumulate(x, weights[v], sums[r][v]);
+      ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
+        if constexpr (kMethod == Int8Method::kDots) {
+          DotAccumulate(x, weights[v], sums[r][v]);
+        } else {
+          WideAccumulate(hn::BitCast(kShorts, x), hn::BitCast(kShorts, weights[v]), sums[r][v]);
+        }
+      }
     }
   }
+  if (!HWY_TARGET_IS_NEON && tile.output != nullptr) return Requantize(sums, *tile.output, tile.c);
   int32_t* out = tile.out;
   ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
     ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
@@ -163,50 +212,93 @@ HWY_NOINLINE void MultiplyTile(const DotTile& tile) {
     }
   }
 }
+
+// Multiplies `count` tiles, and moves `tile` on past them.
+template <Int8Method kMethod, int kRows, int kPanels>
+HWY_NOINLINE void MultiplyTiles(DotTile& tile, int64_t count) {
+  for (; count > 0; --count) {
+#if HWY_TARGET_IS_NEON
+    if constexpr (kMethod == Int8Method::kMatrices) {
+      MultiplyMatrixTile<kRows, kPanels>(tile);
+    } else if constexpr (kMethod == Int8Method::kDots) {
+      MultiplyDotTile<kRows, kPanels>(tile);
+    } else {
+      MultiplyBroadcastTile<kMethod, kRows, kPanels>(tile);
+    }
+#else
+    MultiplyBroadcastTile<kMethod, kRows, kPanels>(tile);
 #endif
+    tile.a += kRows * tile.a_stride;
+    tile.ahead += tile.quads * tile.ahead_step;
+    tile.out += kRows * kStrip;
+    if (tile.output != nullptr) tile.c += kRows * tile.output->stride;
+  }
+}
 
 template <Int8Method kMethod, int kPanels, int... kIndex>
-void MultiplyPanels(const Int8Block& block, int64_t column, int32_t* sums,
+void MultiplyPanels(const Int8Block& block, int64_t column, int32_t* sums, DotOutput* output,
                     std::integer_sequence<int, kIndex...>) {
-  static constexpr std::array kKernels = {MultiplyTile<kMethod, kIndex + 1, kPanels>...};
+  static constexpr std::array kKernels = {MultiplyTiles<kMethod, kIndex + 1, kPanels>...};
   const PackedInt8& b = *block.args.b;
   const PackedInt8::Panel& panel = b.panels[column / kPanelWidth];
   const int8_t* weights = b.weights.data<int8_t>() + panel.first * kQuadBytes;
   const RowTiles tiles(block.rows, MaxRows(kMethod));
-  DotTile tile = {.a = block.a,
-                  .a_stride = block.a_stride,
+  DotTile tile = {.a = b.widened ? reinterpret_cast<const uint8_t*>(block.wide) : block.a,
+                  .a_stride = b.widened ? 2 * block.wide_stride : block.a_stride,
                   .weights = weights,
                   .column_sums = &b.column_sums[column],
                   .quads = panel.singles,
                   .ahead = weights + kPanels * panel.singles * kQuadBytes,
                   .ahead_step = CeilDiv(kPanels * kQuadBytes, tiles.count),
-                  .out = sums};
-  for (int64_t i = 0; i < tiles.count; ++i) {
-    const int64_t rows = tiles.Rows(i);
-    kKernels[rows - 1](tile);
-    tile.a += rows * tile.a_stride;
-    tile.ahead += tile.quads * tile.ahead_step;
-    tile.out += rows * kStrip;
+                  .out = sums,
+                  .output = output};
+  if (output != nullptr) {
+    output->offsets = block.terms.offsets + column;
+    output->scales = block.terms.scales + column;
+    output->biases = block.terms.biases + column;
+    output->stride = block.args.c_stride;
+    output->columns = std::min(kPanels * kPanelWidth, b.columns - column);
+    tile.c = static_cast<uint8_t*>(block.args.c) + block.first_row * output->stride + column;
   }
+  if (tiles.longer > 0) kKernels[tiles.least](tile, tiles.longer);
+  kKernels[tiles.least - 1](tile, tiles.count - tiles.longer);
 }
 
 template <Int8Method kMethod>
-void MultiplyWith(const Int8Block& block, int64_t column, int64_t count, int32_t* sums) {
+void MultiplyWith(const Int8Block& block, int64_t column, int64_t count, int32_t* sums,
+                  DotOutput* output) {
   constexpr auto kHeights = std::make_integer_sequence<int, MaxRows(kMethod)>();
   int64_t n = 0;
   for (; n + (kMaxPanels - 1) * kPanelWidth < count; n += kMaxPanels * kPanelWidth) {
-    MultiplyPanels<kMethod, kMaxPanels>(block, column + n, sums + n, kHeights);
+    MultiplyPanels<kMethod, kMaxPanels>(block, column + n, sums + n, output, kHeights);
   }
-  if (n < count) MultiplyPanels<kMethod, 1>(block, column + n, sums + n, kHeights);
+  if (n < count) MultiplyPanels<kMethod, 1>(block, column + n, sums + n, output, kHeights);
 }
 
-void MultiplyDotsOnTarget(const Int8Block& block, int64_t column, int64_t count, int32_t* sums) {
-  if constexpr (kMayHaveMatrices) {
-    if (block.args.b->method == Int8Method::kMatrices) {
-      return MultiplyWith<Int8Method::kMatrices>(block, column, count, sums);
-    }
+// Only AVX-512 can store part of a vector quickly.
+bool RequantizesInRegisters(const Int8Block& block, int64_t count) {
+  const Int8Epilogue& epilogue = block.args.epilogue;
+  return !HWY_TARGET_IS_NEON && ElementSize(epilogue.type) == 1 && epilogue.addend == nullptr &&
+         block.terms.b_zeros == nullptr && block.terms.rounds_in_range &&
+         (HWY_TARGET <= HWY_AVX3 || count % kPanelWidth == 0);
+}
+
+bool MultiplyDotsOnTarget(const Int8Block& block, int64_t column, int64_t count, int32_t* sums) {
+  auto multiply = MultiplyWith<Int8Method::kPairs>;
+  if constexpr (kMayHaveDots) {
+    if (block.args.b->method == Int8Method::kDots) multiply = MultiplyWith<Int8Method::kDots>;
   }
-  MultiplyWith<Int8Method::kDots>(block, column, count, sums);
+  if constexpr (kMayHaveMatrices) {
+    if (block.args.b->method == Int8Method::kMatrices)
+      multiply = MultiplyWith<Int8Method::kMatrices>;
+  }
+  if (!RequantizesInRegisters(block, count)) {
+    multiply(block, column, count, sums, nullptr);
+    return false;
+  }
+  DotOutput output = {ByteRounder(block.args.epilogue)};
+  multiply(block, column, count, sums, &output);
+  return true;
 }
 
 Int8Method FastestOnTarget() {
@@ -228,8 +320,8 @@ HWY_EXPORT(MultiplyDotsOnTarget);
 
 Int8Method FastestInt8Method() { return HWY_DYNAMIC_DISPATCH(FastestOnTarget)(); }
 
-void MultiplyDots(const Int8Block& block, int64_t column, int64_t count, int32_t* sums) {
-  HWY_DYNAMIC_DISPATCH(MultiplyDotsOnTarget)(block, column, count, sums);
+bool MultiplyDots(const Int8Block& block, int64_t column, int64_t count, int32_t* sums) {
+  return HWY_DYNAMIC_DISPATCH(MultiplyDotsOnTarget)(block, column, count, sums);
 }
 
 }  // namespace onnxd::simd

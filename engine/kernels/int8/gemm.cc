@@ -6,7 +6,9 @@
 #include "engine/kernels/common/cache_size.h"
 #include "engine/kernels/int8/interleaved_depthwise.h"
 #include "engine/kernels/int8/partition.h"
+#include "engine/kernels/int8/skip_zeros.h"
 #include "engine/kernels/int8/tile.h"
+#include "engine/kernels/int8/winograd.h"
 
 namespace onnxd::simd {
 namespace {
@@ -37,57 +39,9 @@ int64_t StagedBytes(const Int8GemmShape& shape) {
   return std::min(MaxBlockRows(width), RoundUp(shape.rows, kInt8TileRows)) * StagedStride(width);
 }
 
-// The size of that staged copy, plus space for its high bits.
+// The size of that staged copy, plus space for its high bits or its widened values.
 int64_t ThreadBytes(const Int8GemmShape& shape) {
-  return StagedBytes(shape) * (1 + sizeof(HighBits) / 4);
-}
-
-int64_t TermBytes(int64_t columns) { return (4 * 4 + 1) * RoundUp(columns, kInt8StripColumns); }
-
-template <typename T, typename To, typename Function>
-void FillColumns(PerColumn<T> from, T otherwise, int64_t columns, To* to, Function function) {
-  if (from.varies) {
-    std::transform(from.data, from.data + columns, to, function);
-  } else {
-    std::fill_n(to, columns, function(from.data == nullptr ? otherwise : *from.data));
-  }
-  std::fill(to + columns, to + RoundUp(columns, kInt8StripColumns), To{0});
-}
-
-ColumnTerms ComputeTerms(const Int8GemmArgs& args, std::byte* memory) {
-  const PackedInt8& b = *args.b;
-  const Int8Epilogue& epilogue = args.epilogue;
-  const int64_t columns = b.columns;
-  const int64_t padded = RoundUp(columns, kInt8StripColumns);
-  auto* ints = reinterpret_cast<int32_t*>(memory);
-  auto* floats = reinterpret_cast<float*>(ints + 2 * padded);
-  auto* padding = reinterpret_cast<uint8_t*>(floats + 2 * padded);
-  ColumnTerms terms = {ints, ints + padded, floats, floats + padded, padding};
-  if (b.depthwise) std::fill_n(padding, columns, args.a_quantization.zero_point);
-
-  const uint8_t flip = b.was_signed ? 0 : 0x80;
-  FillColumns<uint8_t>(args.b_zeros, 0, columns, terms.b_zeros,
-                       [flip](uint8_t zero) { return static_cast<int8_t>(zero ^ flip); });
-  FillColumns(epilogue.int_bias, 0, columns, terms.offsets, std::identity());
-  // sum((a - za) * (b - zb)) = sum(a * b) - zb * sum(a) - za * (sum(b) - k * zb)
-  const uint32_t a_zero = args.a_quantization.unsigned_zero();
-  const uint32_t k = b.k;
-  const int32_t* sums = b.column_sums.data();
-  int32_t any_zero = 0;
-  for (int64_t n = 0; n < columns; ++n) {
-    terms.offsets[n] -= a_zero * (sums[n] - k * terms.b_zeros[n]);
-    any_zero |= terms.b_zeros[n];
-  }
-  if (any_zero == 0) terms.b_zeros = nullptr;
-
-  const float a_scale = args.a_quantization.scale;
-  const float step = epilogue.type == DType::kFloat32 ? 1
-                     : epilogue.addend != nullptr     ? epilogue.product.scale
-                                                      : epilogue.output.scale;
-  FillColumns(epilogue.b_scales, 1.0f, columns, terms.scales,
-              [=](float b_scale) { return a_scale * b_scale / step; });
-  FillColumns(epilogue.bias, 0.0f, columns, terms.biases, [=](float bias) { return bias / step; });
-  return terms;
+  return std::max<int64_t>(StagedBytes(shape) * (1 + sizeof(HighBits) / 4), SparseInt8Bytes(shape));
 }
 
 void StageTaps(Int8Block& block, uint8_t* staging) {
@@ -123,6 +77,16 @@ void StageRows(Int8Block& block, uint8_t* staging) {
   block.a_stride = stride;
 }
 
+void StageDense(Int8Block& block, uint8_t* staging) {
+  const PackedInt8& b = *block.args.b;
+  (b.depthwise ? StageTaps : StageRows)(block, staging);
+  if (!b.widened) return;
+  auto* wide = reinterpret_cast<int16_t*>(staging + StagedBytes(ShapeOf(block.args)));
+  block.wide = wide;
+  block.wide_stride = StagedStride(2 * b.k) / 2;
+  WidenRows(block, wide, block.wide_stride);
+}
+
 // Multiplies a staged block, a few strips at a time so that an interruption is noticed.
 void MultiplyInterruptibly(Int8Block& block, const Parallel& parallel) {
   // Reading B from memory takes as long as 16 rows.
@@ -141,7 +105,8 @@ void MultiplyInterruptibly(Int8Block& block, const Parallel& parallel) {
 int64_t Int8GemmScratchBytes(const Int8GemmShape& shape, int workers) {
   if (shape.rows == 0 || shape.columns == 0) return 0;
   const Int8Partition partition(shape, MaxBlockRows(shape.a_width()), workers);
-  return TermBytes(shape.columns) + partition.threads * ThreadBytes(shape);
+  return TermBytes(shape.columns) +
+         std::max(partition.threads * ThreadBytes(shape), Int8WinogradScratchBytes(shape, workers));
 }
 
 void Int8Gemm(const Int8GemmArgs& args, std::byte* scratch, Parallel& parallel) {
@@ -149,9 +114,15 @@ void Int8Gemm(const Int8GemmArgs& args, std::byte* scratch, Parallel& parallel) 
   if (args.rows == 0 || b.columns == 0) return;
   const ColumnTerms terms = ComputeTerms(args, scratch);
   if (CanInterleaveDepthwise(args, terms)) return RunInterleavedDepthwise(args, terms, parallel);
+  if (PaysToRunWinograd(args, terms, parallel.workers())) {
+    return RunInt8Winograd(args, terms, scratch + TermBytes(b.columns), parallel);
+  }
   auto* staging = reinterpret_cast<uint8_t*>(scratch + TermBytes(b.columns));
   const Int8GemmShape shape = ShapeOf(args);
-  const Int8Partition partition(shape, MaxBlockRows(shape.a_width()), parallel.workers());
+  const bool skips_zeros = PaysToSkipZeros(args, terms, staging);
+  const Int8Partition partition(
+      shape, skips_zeros ? MaxSparseRows(b.k) : MaxBlockRows(shape.a_width()), parallel.workers(),
+      skips_zeros ? kSparseInt8Columns : kInt8StripColumns);
   const bool is_long = static_cast<double>(args.rows) * b.columns * (b.k + 32) > kMinCheckedWork;
 
   // `slot` picks the thread's scratch memory.
@@ -164,7 +135,9 @@ void Int8Gemm(const Int8GemmArgs& args, std::byte* scratch, Parallel& parallel) 
                        .rows = range.rows,
                        .first_column = range.first_column,
                        .columns = range.columns};
-    (b.depthwise ? StageTaps : StageRows)(block, staging + slot * ThreadBytes(shape));
+    uint8_t* memory = staging + slot * ThreadBytes(shape);
+    if (skips_zeros) return MultiplySkippingZeros(block, memory, parallel);
+    StageDense(block, memory);
     MultiplyInterruptibly(block, parallel);
   };
   if (partition.threads == 1) return Serial().For(partition.tasks(), multiply);

@@ -9,6 +9,8 @@
 //    since 255 * 128 fits. A quad that breaks the bound is stored as two quads of half the size.
 //  - Two or four quads that keep the bound together are added in 16 bits and upcast once, which
 //    saves a quarter or more of the multiplications. Packing looks for such pairs and fours.
+//  - If most quads break the bound, B and A are "widened" to int16 instead, and multiplied in pairs
+//    straight into 32 bits.
 //
 // After a ReLU few activations reach 128. It then pays to split A instead of B: without their high
 // bits the bound is twice as wide, so nearly all quads can be grouped, and the few high bits are
@@ -81,6 +83,8 @@ struct PackedInt8 {
   Int8Method method = Int8Method::kPairs;
   // Whether the quads require A's high bits to be split off.
   bool splits_a = false;
+  // Whether each quad is stored as two, which hold two int16 weights for each column.
+  bool widened = false;
   std::vector<Panel> panels;
   SharedWeights weights;
   // For each quad, as uint32: the row of B at which it starts.
@@ -89,6 +93,8 @@ struct PackedInt8 {
   // each such quad, as uint32.
   SharedWeights quad_places;
   std::vector<int32_t> column_sums;
+  // Optionally, for a 3x3 convolution of stride 1: the result of PackInt8Winograd.
+  SharedWeights winograd;
 };
 
 // One value per column, a single value for all columns, or empty.
@@ -127,8 +133,9 @@ struct Int8GemmArgs {
   // For a depthwise B: writes the address of pixel k of row `first + i` to `to[k * stride + i]`,
   // unless it is padding.
   std::function<void(int64_t first, int64_t count, const uint8_t** to, int64_t stride)> locate;
-  // For a depthwise B, optionally: the window over the images at `a`, whose pixels lie `a_stride`
-  // bytes apart. The common windows then run faster, without `locate`.
+  // For a convolution, optionally: the window over the images at `a`, whose pixels lie `a_stride`
+  // bytes apart. Common depthwise windows then run faster, without `locate`, and Winograd's
+  // algorithm can run.
   std::span<const WindowAxis> axes;
   Int8Quantization a_quantization;
 
@@ -152,7 +159,24 @@ struct Int8GemmShape {
   int64_t k;
   int64_t columns;
   bool depthwise = false;
+  // If B has weights for Winograd's algorithm, the result of CountWinogradTiles.
+  int64_t winograd_tiles = 0;
 };
+
+// What follows is for a 3x3 convolution with a stride and a dilation of 1. See winograd.h.
+struct Int8WinogradCost {
+  // The time saved, in multiplications of the direct algorithm. It is 0 unless there is a clear
+  // gain.
+  double saved;
+  int64_t packed_bytes;
+};
+int64_t CountWinogradTiles(int64_t images, int64_t height, int64_t width);
+Int8WinogradCost CostOfInt8Winograd(const Int8GemmShape& shape,
+                                    Int8Method method = FastestInt8Method());
+
+// B's rows are [3, 3, channels]. Returns null weights if a sum could be too large to come out
+// exact.
+absl::StatusOr<SharedWeights> PackInt8Winograd(const Int8Matrix& b);
 
 // The scratch size, which is also enough for fewer rows or columns. Only threads that would have
 // work are counted.

@@ -61,6 +61,17 @@ struct Quad {
     for (int v = 0; v < 2; ++v) hn::StoreU(weights[v], kWeights, to + v * kVectorBytes);
   }
 
+  // Takes the space of two quads: the first two rows, and then the last two.
+  void StoreWidened(int8_t* to) const {
+    int8_t bytes[kQuadBytes];
+    Store(bytes);
+    int16_t wide[2][kPanelWidth][2];
+    for (int64_t n = 0; n < kPanelWidth; ++n) {
+      for (int k = 0; k < 4; ++k) wide[k / 2][n][k % 2] = int16_t{bytes[4 * n + k]};
+    }
+    std::memcpy(to, wide, sizeof(wide));
+  }
+
   Weights weights[2];
   uint32_t row;
 };
@@ -151,7 +162,7 @@ void InterleaveQuads(int8_t* weights, int64_t quads) {
   }
 }
 
-PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, Int8Spread a, Int8Method method,
+PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, Int8Spread a, Int8Method method, bool widened,
                                 int64_t column, int64_t first, int8_t* weights, uint32_t* quad_rows,
                                 int32_t* column_sums) {
   PanelWriter writer(MostLoad(a));
@@ -161,6 +172,11 @@ PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, Int8Spread a, Int8Method me
     for (int v = 0; v < 2; ++v) {
       const Shorts pairs = hn::SatWidenMulPairwiseAdd(kShorts, hn::Set(kBytes, 1), quad.weights[v]);
       sums[v] = hn::Add(sums[v], AddPairs(pairs));
+    }
+    if (widened) {
+      quad.StoreWidened(weights + (first + row / 2) * kQuadBytes);
+      std::fill_n(quad_rows + first + row / 2, 2, quad.row);
+      continue;
     }
     if (method != Int8Method::kPairs) {
       quad.Store(weights + (first + row / 4) * kQuadBytes);
@@ -179,6 +195,7 @@ PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, Int8Spread a, Int8Method me
     writer.Add(quad);
   }
   for (int v = 0; v < 2; ++v) hn::StoreU(sums[v], kInts, column_sums + v * kLanes);
+  if (widened) return {.first = first, .singles = 2 * CeilDiv(b.k, 4)};
   if (method == Int8Method::kPairs) return writer.Write(first, weights, quad_rows);
   if (method == Int8Method::kMatrices)
     InterleaveQuads(weights + first * kQuadBytes, CeilDiv(b.k, 4));
@@ -197,11 +214,11 @@ HWY_EXPORT(PackInt8Panel);
 
 int64_t Int8PanelWidth() { return HWY_DYNAMIC_DISPATCH(Int8PanelWidth)(); }
 
-PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, Int8Spread a, Int8Method method,
+PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, Int8Spread a, Int8Method method, bool widened,
                                 int64_t column, int64_t first, int8_t* weights, uint32_t* quad_rows,
                                 int32_t* column_sums) {
-  return HWY_DYNAMIC_DISPATCH(PackInt8Panel)(b, a, method, column, first, weights, quad_rows,
-                                             column_sums);
+  return HWY_DYNAMIC_DISPATCH(PackInt8Panel)(b, a, method, widened, column, first, weights,
+                                             quad_rows, column_sums);
 }
 
 }  // namespace onnxd::simd

@@ -40,11 +40,12 @@ absl::StatusOr<SharedWeights> PlacesOfQuads(const PackedInt8& b) {
   return ShareWeights(places);
 }
 
-absl::StatusOr<PackedInt8> PackQuads(const Int8Matrix& b, Int8Spread a, Int8Method method) {
+absl::StatusOr<PackedInt8> PackQuads(const Int8Matrix& b, Int8Spread a, Int8Method method,
+                                     bool widened) {
   const int64_t width = Int8PanelWidth();
   const GemmAxis columns = {b.columns, width};
   const int64_t quad_bytes = 4 * width;
-  const bool splits_a = method == Int8Method::kPairs && a == Int8Spread::kMostlySmall;
+  const bool splits_a = method == Int8Method::kPairs && a == Int8Spread::kMostlySmall && !widened;
   const bool splits_b = method == Int8Method::kPairs && !splits_a;
   const int64_t max_panel_quads = (splits_b ? 2 : 1) * CeilDiv(b.k, 4);
   const int64_t max_quads = max_panel_quads * columns.units();
@@ -55,7 +56,8 @@ absl::StatusOr<PackedInt8> PackQuads(const Int8Matrix& b, Int8Spread a, Int8Meth
                        .columns = b.columns,
                        .was_signed = b.is_signed,
                        .method = method,
-                       .splits_a = splits_a};
+                       .splits_a = splits_a,
+                       .widened = widened};
   packed.column_sums.resize(RoundUp(b.columns, width));
   packed.panels.resize(columns.units());
 
@@ -71,7 +73,7 @@ absl::StatusOr<PackedInt8> PackQuads(const Int8Matrix& b, Int8Spread a, Int8Meth
     int64_t next = begin / width * max_panel_quads;
     for (int64_t column = begin; column < end; column += width) {
       PackedInt8::Panel& panel = packed.panels[column / width];
-      panel = PackInt8Panel(b, a, method, column, next, weights.data<int8_t>(),
+      panel = PackInt8Panel(b, a, method, widened, column, next, weights.data<int8_t>(),
                             quad_rows.data<uint32_t>(), &packed.column_sums[column]);
       next += panel.quads();
     }
@@ -89,6 +91,23 @@ absl::StatusOr<PackedInt8> PackQuads(const Int8Matrix& b, Int8Spread a, Int8Meth
   return packed;
 }
 
+absl::StatusOr<PackedInt8> PackFastest(const Int8Matrix& b, Int8Spread a, Int8Method method) {
+  // Splitting off A's high bits costs more than it saves if few columns share that work.
+  const bool is_narrow = a == Int8Spread::kMostlySmall && b.columns <= 32 && b.k <= 1024;
+  if (method != Int8Method::kPairs || is_narrow) {
+    return PackQuads(b, a, method, method == Int8Method::kPairs);
+  }
+  {
+    ASSIGN_OR_RETURN(PackedInt8 packed, PackQuads(b, a, method, false));
+    // Widened weights are faster once a third of the quads are split, but take two bytes each. So
+    // they are used only where the split ones take one and a half.
+    int64_t quads = 0;
+    for (const PackedInt8::Panel& panel : packed.panels) quads += panel.quads();
+    if (2 * quads <= 3 * CeilDiv(b.k, 4) * std::ssize(packed.panels)) return packed;
+  }
+  return PackQuads(b, a, method, true);
+}
+
 }  // namespace
 
 absl::StatusOr<PackedInt8> PackedInt8::Pack(const Int8Matrix& b, Int8Spread a, Int8Method method) {
@@ -99,7 +118,7 @@ absl::StatusOr<PackedInt8> PackedInt8::Pack(const Int8Matrix& b, Int8Spread a, I
       b.data,
       {b.is_signed ? 1 : 0, b.k, b.columns, b.k_stride, b.column_stride, static_cast<int64_t>(a),
        static_cast<int64_t>(method)},
-      [&] { return PackQuads(b, a, method); });
+      [&] { return PackFastest(b, a, method); });
 }
 
 absl::StatusOr<PackedInt8> PackedInt8::PackDepthwise(const Int8Matrix& b) {

@@ -40,6 +40,20 @@ HWY_INLINE Bytes Broadcast4Bytes(const uint8_t* from) {
   return hn::BitCast(kBytes, hn::Set(kInts, word));
 }
 
+// Makes quads of four rows. Within each 16-byte block, quads[v] gets columns 4v to 4v + 3.
+HWY_INLINE void InterleaveBytes(const Bytes (&rows)[4], Bytes (&quads)[4]) {
+  const auto join = [](Bytes upper, Bytes lower, Bytes& first, Bytes& second) HWY_ATTR {
+    const Shorts a = hn::BitCast(kShorts, upper);
+    const Shorts b = hn::BitCast(kShorts, lower);
+    first = hn::BitCast(kBytes, hn::InterleaveLower(kShorts, a, b));
+    second = hn::BitCast(kBytes, hn::InterleaveUpper(kShorts, a, b));
+  };
+  join(hn::InterleaveLower(kBytes, rows[0], rows[1]), hn::InterleaveLower(kBytes, rows[2], rows[3]),
+       quads[0], quads[1]);
+  join(hn::InterleaveUpper(kBytes, rows[0], rows[1]), hn::InterleaveUpper(kBytes, rows[2], rows[3]),
+       quads[2], quads[3]);
+}
+
 HWY_INLINE Ints AddPairs(Shorts x) {
   return hn::WidenMulPairwiseAdd(kInts, x, hn::Set(kShorts, 1));
 }

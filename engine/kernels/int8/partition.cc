@@ -2,12 +2,11 @@
 
 #include <algorithm>
 
-#include "engine/kernels/int8/tile.h"
-
 namespace onnxd::simd {
 
-Int8Partition::Int8Partition(const Int8GemmShape& shape, int64_t max_block_rows, int workers)
-    : rows{shape.rows, kInt8TileRows}, columns{shape.columns, kInt8StripColumns} {
+Int8Partition::Int8Partition(const Int8GemmShape& shape, int64_t max_block_rows, int workers,
+                             int64_t column_unit)
+    : rows{shape.rows, kInt8TileRows}, columns{shape.columns, column_unit} {
   // The minimum number of multiplications per thread. An output's epilogue costs as much as 32 of
   // them.
   constexpr double kMinThreadWork = 400'000;

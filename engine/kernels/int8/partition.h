@@ -5,13 +5,16 @@
 
 #include "engine/kernels/gemm/partition.h"
 #include "engine/kernels/int8/gemm.h"
+#include "engine/kernels/int8/tile.h"
 
 namespace onnxd::simd {
 
 // A grid of blocks, each of which is one task.
 struct Int8Partition {
-  // C must not be empty. `max_block_rows` is a multiple of kInt8TileRows.
-  Int8Partition(const Int8GemmShape& shape, int64_t max_block_rows, int workers);
+  // C must not be empty. `max_block_rows` is a multiple of kInt8TileRows, and `column_unit` of
+  // kInt8StripColumns.
+  Int8Partition(const Int8GemmShape& shape, int64_t max_block_rows, int workers,
+                int64_t column_unit = kInt8StripColumns);
 
   int64_t tasks() const { return row_parts * column_parts; }
   GemmBlockRange Block(int64_t task) const;

@@ -31,42 +31,24 @@ HWY_INLINE V ClampNumber(V x, V low, V high) {
 // the lowest bits.
 inline constexpr float kRounder = 0x1.8p23f;
 
-// Rounds ties to even. `x` must be below 2^22 in magnitude.
-HWY_INLINE auto RoundSmall(hn::Vec<hn::ScalableTag<float>> x) {
-  const hn::ScalableTag<int32_t> ints;
+// Rounds ties to even. The result must fit in int32.
+HWY_INLINE auto RoundInRange(hn::Vec<hn::ScalableTag<float>> x) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
   // Highway's NearestInt spends more instructions on numbers that are out of range.
+  const hn::ScalableTag<int32_t> ints;
   auto rounded = hn::Zero(ints).raw;
   asm("vcvtps2dq %1, %0" : "=v"(rounded) : "v"(x.raw));
   return hn::Vec<decltype(ints)>{rounded};
 #else
-  return hn::Sub(hn::BitCast(ints, hn::Add(x, hn::Set(hn::ScalableTag<float>(), kRounder))),
-                 hn::Set(ints, hwy::BitCastScalar<int32_t>(kRounder)));
+  return hn::NearestInt(x);
 #endif
 }
 
-// One vector of 8-bit values from the four vectors of floats `part(0)` to `part(3)`, which are
-// within [-zero_point, 255 - zero_point]. Each is rounded, added to `zero_point`, and XORed with
-// `sign_flip`, which is 0x80 for int8 and 0 for uint8. Each 16-byte block of the result comes from
-// that block of the four parts.
-template <class Part>
-HWY_INLINE auto RoundToBytesByBlock(const Part& part, int32_t zero_point, uint8_t sign_flip) {
-  const hn::ScalableTag<int16_t> shorts;
-  const hn::ScalableTag<uint8_t> bytes;
-  const auto half = [&](int first) HWY_ATTR {
-    return hn::Add(
-        hn::ReorderDemote2To(shorts, RoundSmall(part(first)), RoundSmall(part(first + 1))),
-        hn::Set(shorts, static_cast<int16_t>(zero_point)));
-  };
-  return hn::Xor(hn::ReorderDemote2To(bytes, half(0), half(2)), hn::Set(bytes, sign_flip));
-}
-
-// The same, with the values in the order of the parts.
-template <class Part>
-HWY_INLINE auto RoundToBytes(const Part& part, int32_t zero_point, uint8_t sign_flip) {
+// Packing four vectors into one works within 16-byte blocks: each block of the result comes from
+// that block of the four. This puts the bytes in the order of the four vectors.
+HWY_INLINE auto OrderPackedBytes(hn::Vec<hn::ScalableTag<uint8_t>> by_block) {
   const hn::ScalableTag<int32_t> ints;
   constexpr int kBlocks = hn::MaxLanes(ints) / 4;
-  const auto by_block = RoundToBytesByBlock(part, zero_point, sign_flip);
   if constexpr (kBlocks == 1) return by_block;
   static constexpr auto kOrder = [] {
     std::array<int32_t, size_t{4} * kBlocks> order = {};
@@ -78,14 +60,32 @@ HWY_INLINE auto RoundToBytes(const Part& part, int32_t zero_point, uint8_t sign_
       hn::TableLookupLanes(hn::BitCast(ints, by_block), hn::SetTableIndices(ints, kOrder.data())));
 }
 
+// One vector of 8-bit values from the four vectors of floats `part(0)` to `part(3)`, which are
+// within [-zero_point, 255 - zero_point]. Each is rounded, added to `zero_point`, and XORed with
+// `sign_flip`, which is 0x80 for int8 and 0 for uint8.
+template <class Part>
+HWY_INLINE auto RoundToBytes(const Part& part, int32_t zero_point, uint8_t sign_flip) {
+  const hn::ScalableTag<int16_t> shorts;
+  const hn::ScalableTag<uint8_t> bytes;
+  const auto half = [&](int first) HWY_ATTR {
+    return hn::Add(
+        hn::ReorderDemote2To(shorts, RoundInRange(part(first)), RoundInRange(part(first + 1))),
+        hn::Set(shorts, static_cast<int16_t>(zero_point)));
+  };
+  return OrderPackedBytes(
+      hn::Xor(hn::ReorderDemote2To(bytes, half(0), half(2)), hn::Set(bytes, sign_flip)));
+}
+
 // Returns one vector of float((byte ^ sign_flip) - zero_point).
 template <class D>
 HWY_INLINE hn::Vec<D> BytesToFloats(D d, const uint8_t* from, int32_t zero_point,
                                     uint8_t sign_flip) {
   const hn::RebindToSigned<D> ints;
   const auto wide = hn::PromoteTo(ints, hn::LoadU(hn::Rebind<uint8_t, D>(), from));
-  return hn::ConvertTo(d,
-                       hn::Sub(hn::Xor(wide, hn::Set(ints, sign_flip)), hn::Set(ints, zero_point)));
+  // The lowest bits of kRounder count in ones.
+  const auto shifted =
+      hn::Xor(wide, hn::Set(ints, hwy::BitCastScalar<int32_t>(kRounder) | sign_flip));
+  return hn::Sub(hn::BitCast(d, shifted), hn::Set(d, kRounder + static_cast<float>(zero_point)));
 }
 
 }  // namespace onnxd::simd::HWY_NAMESPACE

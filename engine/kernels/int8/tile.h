@@ -23,7 +23,17 @@ struct ColumnTerms {
   float* biases;
   // For a depthwise B, a pixel of A's zero point.
   const uint8_t* padding;
+  // Whether any sum, once scaled and added to the addend, is a number that rounds into int32. It is
+  // for all but absurd scales.
+  bool rounds_in_range;
 };
+
+inline int64_t TermBytes(int64_t columns) {
+  return (4 * 4 + 1) * RoundUp(columns, kInt8StripColumns);
+}
+
+// `memory` has TermBytes.
+ColumnTerms ComputeTerms(const Int8GemmArgs& args, std::byte* memory);
 
 // The high bits of four neighbouring elements of A.
 struct HighBits {
@@ -49,6 +59,9 @@ struct Int8Block {
   int64_t columns;
   // The high bits that were split off from `a`.
   std::span<const HighBits> high_bits;
+  // If B is widened, the rows of `a` as int16.
+  const int16_t* wide;
+  int64_t wide_stride;
 };
 
 // Copies `width` bytes of each of the block's rows, XORed with `flip` and without their high bits.
@@ -57,18 +70,27 @@ struct Int8Block {
 int64_t SplitHighBits(const Int8Block& block, int64_t width, uint8_t flip, uint8_t* to,
                       int64_t to_stride, HighBits* found);
 
+// Upcasts the block's rows, up to a multiple of 4 values.
+void WidenRows(const Int8Block& block, int16_t* to, int64_t to_stride);
+
 void MultiplyInt8Block(const Int8Block& block);
 
+// Prefetches the block's part of C and of the addend, in the strip at `column`.
+void PrefetchStrip(const Int8Block& block, int64_t column);
+// Applies the epilogue to the block's sums for `count` columns of a strip, and writes them to C.
+void StoreStrip(const Int8Block& block, int64_t column, int64_t count, const int32_t* sums);
+
 // These compute the block's sums, with a row stride of one strip: for the panels that hold `count`
-// columns of a strip, and for the one panel at `column`.
-void MultiplyDots(const Int8Block& block, int64_t column, int64_t count, int32_t* sums);
+// columns of a strip, and for the one panel at `column`. MultiplyDots, which also takes a widened
+// B, returns true if it has instead requantized the sums and written them to C.
+bool MultiplyDots(const Int8Block& block, int64_t column, int64_t count, int32_t* sums);
 void MultiplyDepthwisePanel(const Int8Block& block, int64_t column, int32_t* sums);
 
 int64_t Int8PanelWidth();
 
 // Appends the quads of the panel that starts at `column`, from quad `first` on: at most two for
 // every four rows. Also gives the panel's column sums.
-PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, Int8Spread a, Int8Method method,
+PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, Int8Spread a, Int8Method method, bool widened,
                                 int64_t column, int64_t first, int8_t* weights, uint32_t* quad_rows,
                                 int32_t* column_sums);
 

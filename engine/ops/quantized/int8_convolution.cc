@@ -67,8 +67,11 @@ absl::StatusOr<Int8Convolution::Filters> Int8Convolution::Pack(const Tensor& wei
   const int64_t k = sizes.taps * sizes.inputs;
   for (int64_t group = 0; group < sizes.groups; ++group) {
     const uint8_t* data = moved.data<uint8_t>() + group * sizes.outputs * k;
-    ASSIGN_OR_RETURN(filters.emplace_back(),
-                     simd::PackedInt8::Pack({data, is_signed, k, sizes.outputs, 1, k}, a));
+    const simd::Int8Matrix matrix = {data, is_signed, k, sizes.outputs, 1, k};
+    ASSIGN_OR_RETURN(filters.emplace_back(), simd::PackedInt8::Pack(matrix, a));
+    if (geometry_.options().winograd_tile != 0) {
+      ASSIGN_OR_RETURN(filters.back().winograd, simd::PackInt8Winograd(matrix));
+    }
   }
   return filters;
 }
@@ -108,8 +111,8 @@ absl::Status Int8Convolution::Run(const simd::ConvShape& shape, RunContext& run)
     }
     const simd::Int8Images images = {args.a, image + x.size(), args.a_stride, channels,
                                      static_cast<uint8_t>(args.a_quantization.zero_point)};
+    args.axes = shape.axes;
     if (args.b->depthwise) {
-      args.axes = shape.axes;
       args.locate = [&](int64_t first, int64_t count, const uint8_t** to, int64_t stride) {
         simd::LocatePatches(images, shape.axes, first, count, to, stride);
       };
@@ -134,14 +137,21 @@ Kernel Int8Convolution::Prepare(const PrepareContext& ctx) const {
   const Shape& weights = ctx.input(form_[kB]).shape;
   const simd::ConvWeights sizes = geometry_.SizesOf(weights);
   const simd::ConvShape shape = geometry_.GeometryOf(x.shape, weights);
-  const simd::Int8GemmShape gemm =
+  simd::Int8GemmShape gemm =
       geometry_.IsDepthwise(weights)
           ? simd::Int8GemmShape{shape.out_pixels(), sizes.taps, sizes.groups, true}
           : simd::Int8GemmShape{shape.out_pixels(), sizes.taps * sizes.inputs, sizes.outputs};
+  if (geometry_.options().winograd_tile != 0) {
+    gemm.winograd_tiles =
+        simd::CountWinogradTiles(shape.batch, shape.axes[0].output, shape.axes[1].output);
+  }
   const Copies copies(!channels_last(), x.size(), y.size() * ElementSize(y.dtype), nullptr);
   Kernel kernel([this, shape](RunContext& run) { return Run(shape, run); });
   kernel.scratch_bytes = copies.layout.bytes() + simd::Int8GemmScratchBytes(gemm, ctx.workers());
-  return kernel;
+  // The epilogue reads each part of the addend just before it writes that part of the output. With
+  // other widths, its masked loads would wait for the stores of the row before.
+  const bool in_place = channels_last() && ctx.has_input(form_[kAddend]) && gemm.columns % 64 == 0;
+  return in_place ? std::move(kernel).MayOverwrite(form_[kAddend]) : std::move(kernel);
 }
 
 absl::StatusOr<Binding> Int8Convolution::BindConstants(const NodeInfo& node) const {

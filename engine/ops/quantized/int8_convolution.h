@@ -11,10 +11,11 @@ namespace onnxd {
 // Implements every convolution of an int8 or uint8 image, A, with int8 or uint8 weights, B.
 class Int8Convolution final : public ImageOperator, public Int8Operator {
  public:
-  // Of `geometry`, only the window, the groups and the layout are used.
+  // Of `geometry`, only the window, the groups, the layout and the Winograd tile (0 or 4) are used.
   Int8Convolution(const MatMulForm& form, Convolution::Options geometry)
       : form_(form), geometry_(std::move(geometry)) {}
 
+  const Convolution::Options& options() const { return geometry_.options(); }
   bool channels_last() const { return geometry_.options().layout == Layout::kChannelsLast; }
   const MatMulForm& form() const override { return form_; }
   OperatorPtr WithForm(const MatMulForm& form) const override;

@@ -1,6 +1,7 @@
 #include "engine/rewrite/rules/passes.h"
 
 #include <algorithm>
+#include <array>
 
 #include "engine/kernels/conv/grouped.h"
 #include "engine/kernels/conv/winograd.h"
@@ -8,6 +9,7 @@
 #include "engine/ops/conv/prologue.h"
 #include "engine/ops/elementwise/elementwise.h"
 #include "engine/ops/normalization/batch_norm.h"
+#include "engine/ops/quantized/int8_convolution.h"
 #include "engine/rewrite/queries.h"
 
 namespace onnxd {
@@ -54,20 +56,23 @@ std::vector<bool> FindRectified(const Graph& graph) {
   return rectified;
 }
 
-simd::ConvCost CostOf(const Graph& graph, const Node& node, int tile, bool follows_relu = false) {
+// The batch size, height and width. For dynamic dimensions, assume batch 1 and a 20x20 image.
+std::array<int64_t, 3> GuessOutputSize(const Graph& graph, const Node& node) {
   const auto size = [&](int axis, int64_t guess) {
     const int64_t known = graph.values[node.outputs[0]].dim(axis);
     return known > 0 ? known : guess;
   };
-  // For dynamic dimensions, assume batch 1 and a 20x20 image.
-  return simd::CostOf3x3(node.As<Convolution>()->SizesOf(graph.values[node.inputs[kWeights]].shape),
-                         size(0, 1), size(1, 20), size(2, 20), tile,
-                         StrideOf(*node.As<Convolution>()), follows_relu);
+  return {size(0, 1), size(1, 20), size(2, 20)};
 }
 
-}  // namespace
+simd::ConvCost CostOf(const Graph& graph, const Node& node, int tile, bool follows_relu = false) {
+  const auto [images, height, width] = GuessOutputSize(graph, node);
+  return simd::CostOf3x3(node.As<Convolution>()->SizesOf(graph.values[node.inputs[kWeights]].shape),
+                         images, height, width, tile, StrideOf(*node.As<Convolution>()),
+                         follows_relu);
+}
 
-void ChooseWinograd(Graph& graph) {
+void ChooseFloatWinograd(Graph& graph, int64_t& budget) {
   const std::vector<bool> rectified = FindRectified(graph);
   std::vector<WinogradStep> steps;
   for (Node& node : graph.nodes) {
@@ -83,13 +88,6 @@ void ChooseWinograd(Graph& graph) {
       steps.push_back({&node, tile, (before.cycles - after.cycles) / static_cast<double>(added)});
       before = after;
     }
-  }
-  if (steps.empty()) return;
-
-  // The larger weights may add 24 MiB plus half the size of the model's constants.
-  int64_t budget = int64_t{24} << 20;
-  for (const ValueInfo& value : graph.values) {
-    if (value.constant) budget += value.constant.byte_size() / 2;
   }
   std::ranges::stable_sort(steps, std::greater(), &WinogradStep::cycles_saved_per_byte);
   for (const WinogradStep& step : steps) {
@@ -107,6 +105,57 @@ void ChooseWinograd(Graph& graph) {
     step.node->op = std::make_shared<Convolution>(std::move(options));
     step.node->op_type = "WinogradConv";
   }
+}
+
+// Nothing is saved if the node does not suit the algorithm.
+simd::Int8WinogradCost Int8CostOf(const Graph& graph, const Node& node) {
+  const auto* conv = node.As<Int8Convolution>();
+  if (conv == nullptr || !conv->channels_last()) return {};
+  const Convolution::Options& options = conv->options();
+  const Tensor& weights = graph.values[node.inputs[conv->form()[Role::kB]]].constant;
+  if (!weights || weights.rank() != 4 || weights.dim(2) != 3 || weights.dim(3) != 3 ||
+      options.groups != 1 || !AllAre(options.window.strides, 1) ||
+      !AllAre(options.window.dilations, 1)) {
+    return {};
+  }
+  const auto [images, height, width] = GuessOutputSize(graph, node);
+  return simd::CostOfInt8Winograd(
+      {.rows = MultiplySizes(MultiplySizes(images, height), width),
+       .k = 9 * weights.dim(1),
+       .columns = weights.dim(0),
+       .winograd_tiles = simd::CountWinogradTiles(images, height, width)});
+}
+
+void ChooseInt8Winograd(Graph& graph, int64_t& budget) {
+  std::vector<std::pair<Node*, simd::Int8WinogradCost>> candidates;
+  for (Node& node : graph.nodes) {
+    const simd::Int8WinogradCost cost = Int8CostOf(graph, node);
+    if (cost.saved > 0) candidates.emplace_back(&node, cost);
+  }
+  std::ranges::stable_sort(candidates, std::greater(), [](const auto& candidate) {
+    return candidate.second.saved / static_cast<double>(candidate.second.packed_bytes);
+  });
+  for (const auto& [node, cost] : candidates) {
+    if (cost.packed_bytes > budget) continue;
+    budget -= cost.packed_bytes;
+    const Int8Convolution& conv = *node->As<Int8Convolution>();
+    Convolution::Options options = conv.options();
+    options.winograd_tile = 4;
+    node->op = std::make_shared<Int8Convolution>(conv.form(), std::move(options));
+    node->rewrites.emplace_back("choose-int8-winograd");
+  }
+}
+
+}  // namespace
+
+void ChooseWinograd(Graph& graph) {
+  // The larger weights may add 24 MiB plus half the size of the model's constants.
+  int64_t budget = int64_t{24} << 20;
+  for (const ValueInfo& value : graph.values) {
+    if (value.constant) budget += value.constant.byte_size() / 2;
+  }
+  ChooseFloatWinograd(graph, budget);
+  ChooseInt8Winograd(graph, budget);
 }
 
 }  // namespace onnxd

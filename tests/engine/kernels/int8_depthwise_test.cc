@@ -110,5 +110,19 @@ TEST(Int8DepthwiseTest, MatchesAScalarLoopExactly) {
   }
 }
 
+TEST(Int8DepthwiseTest, SlidesAlongLinesOfAnyLength) {
+  for (const int64_t width : {1, 2, 3, 261}) {
+    for (const int64_t stride : {1, 2}) {
+      for (const int64_t pad : {1, 4}) {
+        const Depthwise sizes = {1, 3, stride, pad, false};
+        WindowAxes axes = {sizes.Axis(2), sizes.Axis(width)};
+        const Depthwise depthwise = {72, 3, stride, pad, stride == 2, std::move(axes)};
+        const std::vector<uint8_t> expected = depthwise.Expected();
+        OnEveryTarget([&] { EXPECT_EQ(depthwise.Run(), expected) << width << " " << stride; });
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace onnxd::simd

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "engine/kernels/int8/skip_zeros.h"
 #include "tests/engine/kernels/kernel_testing.h"
 
 namespace onnxd::simd {
@@ -36,7 +37,7 @@ struct TestGemm {
               .a = a.data(),
               .a_stride = k_count,
               .locate = locate,
-              .a_quantization = {0.25f, kAZero},
+              .a_quantization = a_quantization,
               .b = &packed,
               .b_zeros = {b_zeros.data(), true},
               .c = c.data(),
@@ -52,7 +53,8 @@ struct TestGemm {
       const int64_t n = i % columns;
       for (int64_t k = 0; k < k_count; ++k) {
         const int64_t at = i / columns * k_count + k;
-        sums[i] += (a[depthwise ? at * columns + n : at] - kAZero) *
+        sums[i] += ((a[depthwise ? at * columns + n : at] ^ a_quantization.flip()) -
+                    a_quantization.unsigned_zero()) *
                    (static_cast<int8_t>(b[k * columns + n]) - static_cast<int8_t>(b_zeros[n]));
       }
     }
@@ -70,8 +72,6 @@ struct TestGemm {
     });
   }
 
-  static constexpr int32_t kAZero = 3;
-
   int64_t rows;
   int64_t k_count;
   int64_t columns;
@@ -80,6 +80,7 @@ struct TestGemm {
   std::vector<uint8_t> a = RandomBytes(rows * k_count * (depthwise ? columns : 1), 127, 1);
   std::vector<uint8_t> b = RandomBytes(k_count * columns, spread, 2);
   std::vector<uint8_t> b_zeros = RandomBytes(columns, 3, 3);
+  Int8Quantization a_quantization = {0.25f, 3};
 };
 
 TEST(Int8GemmTest, SumsAreExactWhateverTheWeights) {
@@ -97,12 +98,67 @@ TEST(Int8GemmTest, SumsAreExactWhateverTheWeights) {
 // Equal weights reach each bound of a pair and of a four exactly, and then pass it by one.
 TEST(Int8GemmTest, SumsAreExactAtTheBounds) {
   for (int weight = -128; weight < 128; ++weight) {
-    TestGemm gemm = {2, 40, 3, 0};
+    TestGemm gemm = {2, 40, 33, 0};
     std::ranges::fill(gemm.a, 255);
     std::ranges::fill(gemm.b, weight);
     SCOPED_TRACE(weight);
     gemm.ExpectExactSums();
   }
+}
+
+TEST(Int8GemmTest, WeightsAreWidenedOnlyIfMostQuadsCouldSaturate) {
+  TestGemm gemm = {7, 203, 70, 30};
+  const auto is_widened = [&] {
+    const Int8Matrix b = {gemm.b.data(), true, gemm.k_count, gemm.columns, gemm.columns, 1};
+    return PackedInt8::Pack(b, Int8Spread::kAny, Int8Method::kPairs)->widened;
+  };
+  std::fill_n(gemm.a.begin(), gemm.k_count, 255);
+  for (const int64_t large_rows : {40, 160}) {
+    std::fill_n(gemm.b.begin(), large_rows * gemm.columns, large_rows == 40 ? 0x7f : 0x80);
+    OnEveryTarget([&] { EXPECT_EQ(is_widened(), large_rows == 160); });
+    gemm.ExpectExactSums();
+  }
+}
+
+// Sets all but one in eight values of A to its lowest, which is also its zero point.
+TestGemm MostlyZeros(TestGemm gemm, bool is_signed) {
+  gemm.a_quantization = {0.25f, is_signed ? -128 : 0, is_signed};
+  const std::vector<float> draws = RandomFloats(std::ssize(gemm.a), 5);
+  for (size_t i = 0; i < gemm.a.size(); ++i) {
+    if (draws[i] > -0.75f) gemm.a[i] = gemm.a_quantization.flip();
+  }
+  std::ranges::fill(gemm.b_zeros, 0);
+  return gemm;
+}
+
+TEST(Int8GemmTest, SkippingZerosChangesNoSum) {
+  for (const bool is_signed : {false, true}) {
+    for (const TestGemm& dense :
+         {TestGemm{37, 531, 250, 127}, TestGemm{800, 67, 128, -1}, TestGemm{16, 256, 520, 127}}) {
+      TestGemm gemm = MostlyZeros(dense, is_signed);
+      // A row without zeros, and a row of nothing else.
+      std::fill_n(gemm.a.begin(), gemm.k_count, 0xff ^ gemm.a_quantization.flip());
+      std::fill_n(gemm.a.end() - gemm.k_count, gemm.k_count, gemm.a_quantization.flip());
+      const std::vector<int32_t> sums = gemm.Sums();
+      OnEveryTarget([&] { EXPECT_EQ(gemm.Run<int32_t>({}), sums); });
+    }
+  }
+}
+
+TEST(Int8GemmTest, ZerosAreSkippedOnlyIfThereAreEnough) {
+  const TestGemm dense = {37, 531, 250, 127};
+  const int64_t bytes = SparseInt8Bytes({dense.rows, dense.k_count, dense.columns});
+  if (bytes == 0) GTEST_SKIP() << "This CPU never skips zeros.";
+  const PackedInt8 b =
+      *PackedInt8::Pack({dense.b.data(), true, dense.k_count, dense.columns, dense.columns, 1});
+  const Buffer scratch = *Buffer::Allocate(bytes);
+  const auto skips = [&](const TestGemm& gemm) {
+    return PaysToSkipZeros(
+        {.rows = gemm.rows, .a = gemm.a.data(), .a_stride = gemm.k_count, .b = &b}, {},
+        scratch.data<uint8_t>());
+  };
+  EXPECT_TRUE(skips(MostlyZeros(dense, false)));
+  EXPECT_FALSE(skips(dense));
 }
 
 TEST(Int8GemmTest, DepthwiseSumsAreExactForEveryCountOfChannels) {
@@ -143,6 +199,32 @@ TEST(Int8GemmTest, EpiloguesScaleAddAndRound) {
     epilogue.activation = Activation::Relu();
     EXPECT_EQ(gemm.Run<uint8_t>(epilogue), added);
   });
+}
+
+// Without zero points in B, most targets requantize the sums while they are in registers. The
+// largest scales take the sums beyond int16, and then beyond int32.
+TEST(Int8GemmTest, RequantizesEveryShapeOfTileWithAnyScale) {
+  for (const float b_scale : {0x1p-7f, 2.0f, 0x1p30f}) {
+    for (int64_t rows = 1; rows <= 7; ++rows) {
+      for (const int64_t columns : {5, 32, 48, 64, 107}) {
+        TestGemm gemm = {rows, 18, columns, 127};
+        std::ranges::fill(gemm.b_zeros, 0);
+        std::vector<int8_t> wanted;
+        for (const int32_t sum : gemm.Sums()) {
+          wanted.push_back(std::rint(std::clamp(sum * 0.25f * b_scale, -90.5f, 101.5f)) - 5);
+        }
+        const Int8Epilogue epilogue = {.type = DType::kInt8,
+                                       .b_scales = {&b_scale},
+                                       .activation = Activation::Clip(-90.5f, 101.5f),
+                                       .output = {1, -5, true}};
+        OnEveryTarget([&] {
+          for (const Int8Method method : UsableInt8Methods()) {
+            EXPECT_EQ(gemm.Run<int8_t>(epilogue, Int8Spread::kAny, method), wanted);
+          }
+        });
+      }
+    }
+  }
 }
 
 TEST(QuantizeTest, MatchesAScalarLoop) {

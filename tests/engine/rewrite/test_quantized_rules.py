@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from tests.support import engine, oracle
 
@@ -74,6 +75,64 @@ def test_a_residual_block_stays_in_bytes(zero):
 def test_what_follows_a_convolution(tail, rest):
     steps = steps_of(CONVOLVED.format(zero="u") + tail, step=1)
     assert steps == ["QuantizeLinear", "Int8Conv", *rest]
+
+
+def wide_convolution(attributes, x, weights, weight_zero=0):
+    """Compares the sums with the reference's, and returns whether the rule chose Winograd."""
+    constants = {"w": weights, "xz": np.uint8(0), "wz": np.int8(weight_zero)}
+    body = f"y = ConvInteger <pads = [1, 1, 1, 1] {attributes}> (x, w, xz, wz)"
+    model = engine.text_model(f"g (uint8[N,64,H,W] x) => (y) {{ {body} }}", 19, constants)
+    loaded = engine.load(model, threads=2)
+    wanted = ReferenceEvaluator(model).run(None, {"x": x})[0]
+    np.testing.assert_array_equal(loaded.run({"x": x})[0], wanted)
+    return any("choose-int8-winograd" in step.rewrites for step in loaded.profile({"x": x}))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "size", "weight_zero", "chosen"),
+    [
+        ("", 16, 0, True),
+        # These two fall back on the direct algorithm as they run.
+        ("", 5, 0, True),
+        ("", 16, 3, True),
+        (", strides = [2, 1]", 16, 0, False),
+        (", dilations = [1, 2]", 16, 0, False),
+    ],
+)
+def test_winograd_takes_only_plain_3x3_windows(attributes, size, weight_zero, chosen):
+    random = np.random.default_rng(2)
+    x = random.integers(0, 256, (2, 64, size, size), np.uint8)
+    x[random.random(x.shape) < 0.8] = 0
+    weights = random.integers(-128, 128, (128, 64, 3, 3), np.int8)
+    assert wide_convolution(attributes, x, weights, weight_zero) == chosen
+
+
+def test_a_sum_overwrites_only_an_addend_that_nothing_else_reads():
+    random = np.random.default_rng(3)
+    constants = CONSTANTS | {"wide": random.integers(-63, 64, (64, 64, 3, 3), np.int8)}
+    block = """
+        c{n} = Conv <pads = [1, 1, 1, 1]> ({source}, w)
+        cq{n} = QuantizeLinear(c{n}, t, u)
+        cd{n} = DequantizeLinear(cq{n}, t, u)
+        sum{n} = Add(d0, cd{n})
+        q{n} = QuantizeLinear(sum{n}, t, u)
+        d{n} = DequantizeLinear(q{n}, t, u)
+    """
+    # The first block's addend is also its input, and is read again by the second.
+    body = f"""
+        q0 = QuantizeLinear(x, s, u)
+        d0 = DequantizeLinear(q0, s, u)
+        w = DequantizeLinear(wide, step)
+        {block.format(n=1, source="d0")}
+        {block.format(n=2, source="d1")}
+        y = Identity(q2)
+    """
+    model = engine.text_model(f"g (float[1,64,16,16] x) => (y) {{ {body} }}", 19, constants)
+    inputs = {"x": random.normal(size=(1, 64, 16, 16)).astype(np.float32)}
+    actual, wanted = engine.load(model).run(inputs)[0], oracle.expected(model, inputs)[0]
+    errors = abs(actual.astype(int) - wanted)
+    assert errors.max() <= 2
+    assert errors.mean() < 0.02
 
 
 def test_pooling_between_different_scales_stays_in_floats():
