@@ -54,7 +54,7 @@ def winograd_conv(g: Builder, x: Value) -> Value:
     """A 3x3 convolution with enough channels for Winograd's algorithm."""
     require(x.rank == 4)
     stride = g.pick(1, 1, 1, 1, 2)
-    channels = 96 if stride == 2 else g.pick(16, 21, 32)
+    channels = 96 if stride == 2 else g.pick(3, 8, 16, 21, 32, 32)
     x = (
         convolve(g, x, channels, 1, square_window(x, 1))
         if stride == 2
@@ -63,7 +63,7 @@ def winograd_conv(g: Builder, x: Value) -> Value:
     window = square_window(x, 3, stride) | {"pads": g.pick([1] * 4, g.picks(4, 0, 1, 2))}
     if g.miss():
         window["dilations"] = [2, 1]
-    y = convolve(g, x, channels, g.pick(1, 1, 2, 4) if channels == 32 else 1, window)
+    y = convolve(g, x, max(channels, 16), g.pick(1, 1, 2, 4) if channels == 32 else 1, window)
     return epilogue(g, y, 1, x) if g.chance() else y
 
 

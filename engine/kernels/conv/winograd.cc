@@ -11,6 +11,7 @@
 #include "engine/kernels/common/tasks.h"
 #include "engine/kernels/conv/filter_panels.h"
 #include "engine/kernels/conv/non_finite.h"
+#include "engine/kernels/conv/vertical_winograd.h"
 #include "engine/kernels/conv/winograd_partition.h"
 #include "engine/kernels/conv/winograd_transforms.h"
 #include "engine/kernels/gemm/bf16.h"
@@ -315,12 +316,14 @@ class WinogradFilter final : public Filter {
 
 }  // namespace
 
-bool FitsWinograd(const ConvWeights& weights) {
+bool FitsWinograd(const ConvWeights& weights, int64_t stride) {
+  if (FitsVerticalWinograd(weights)) return stride == 1;
   return weights.taps == 9 && weights.inputs > 1 && weights.in_channels() >= kWinogradChannels &&
          weights.out_channels() >= kWinogradChannels;
 }
 
 FilterOr PackWinograd(const ConvWeights& weights, int tile, int64_t stride) {
+  if (FitsVerticalWinograd(weights)) return PackVerticalWinograd(weights);
   const int size = SizeOf(tile, stride);
   ConvWeights wide = WithWideGroups(weights);
   const int64_t depth = wide.inputs * 9;
@@ -361,6 +364,8 @@ FilterOr PackWinograd(const ConvWeights& weights, int tile, int64_t stride) {
 
 ConvCost CostOf3x3(const ConvWeights& weights, int64_t images, int64_t height, int64_t width,
                    int tile, int64_t stride, bool follows_relu) {
+  if (tile != 0 && FitsVerticalWinograd(weights))
+    return CostOfVerticalWinograd(weights, images, height, width);
   // A core does PanelWidth() multiplications per cycle, and loading a weight takes as long as using
   // it for up to 16 rows. A transform takes about three cycles for each vector that it stores. In
   // bfloat16, a float holds two weights, which are loaded and multiplied together.

@@ -4,6 +4,7 @@
 //   1       4x4   36 for 144       36 for 9
 //   1       2x2   16 for 36        16 for 9
 //   2       2x2   25 for 36        25 for 9
+// A layer with few input channels takes vertical_winograd.h instead, whatever the tile.
 #pragma once
 
 #include <cstdint>
@@ -12,8 +13,8 @@
 
 namespace onnxd::simd {
 
-// Whether the weights have enough channels for the Winograd kernels.
-bool FitsWinograd(const ConvWeights& weights);
+// Whether the weights have the channels for one of the Winograd kernels.
+bool FitsWinograd(const ConvWeights& weights, int64_t stride);
 
 // The weights must be finite.
 FilterOr PackWinograd(const ConvWeights& weights, int tile, int64_t stride);

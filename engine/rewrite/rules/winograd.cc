@@ -34,7 +34,7 @@ bool SuitsWinograd(const Convolution& conv, const Tensor* weights) {
   return weights != nullptr && options.layout == Layout::kChannelsLast && !options.transposed &&
          weights->rank() == 4 && weights->dim(2) == 3 && StrideOf(conv) <= 2 &&
          AllAre(options.window.strides, StrideOf(conv)) && AllAre(options.window.dilations, 1) &&
-         simd::FitsWinograd(conv.SizesOf(weights->shape())) &&
+         simd::FitsWinograd(conv.SizesOf(weights->shape()), StrideOf(conv)) &&
          !simd::HasNarrowGroups(conv.SizesOf(weights->shape()));
 }
 

@@ -4,6 +4,7 @@
 
 #include "engine/kernels/conv/filter.h"
 #include "engine/kernels/conv/grouped.h"
+#include "engine/kernels/conv/vertical_winograd.h"
 #include "engine/kernels/conv/winograd.h"
 #include "engine/kernels/elementwise/scale_shift.h"
 #include "engine/kernels/image/pool_resize.h"
@@ -169,6 +170,16 @@ TEST(ConvTest, WinogradMatchesAScalarLoop) {
       c.stride = stride;
       Check(c, [&](const ConvWeights& weights) { return PackWinograd(weights, tile, stride); });
     }
+  }
+}
+
+TEST(ConvTest, VerticalWinogradMatchesAScalarLoop) {
+  for (const Case& c : std::initializer_list<Case>{
+           {.inputs = 3, .outputs = 32, .height = 14, .width = 133},
+           {.inputs = 8, .outputs = 16, .width = 66, .pad = 0, .residual = true},
+           {.inputs = 2, .outputs = 48, .height = 1, .width = 2, .pad = 7},
+       }) {
+    Check(c, PackVerticalWinograd);
   }
 }
 

@@ -37,6 +37,19 @@ def test_winograd_keeps_nan_and_infinity_in_their_windows(channels, size, attrib
     assert np.isposinf(y).any() and np.isneginf(y).any() and np.isfinite(y[0]).mean() > 0.7
 
 
+@pytest.mark.parametrize(
+    ("outputs", "attributes", "op_type"),
+    [(32, "group=1", "WinogradConv"), (32, "strides=[2,2]", "Conv"), (20, "group=1", "Conv")],
+)
+def test_a_first_layer_keeps_nan_and_infinity_in_their_windows(outputs, attributes, op_type):
+    x = normal(2, 3, 14, 70)
+    x[0, 0, 1, 1], x[0, 2, 7, 65], x[0, 1, -1, -1] = np.inf, -np.inf, np.nan
+    body = f"c = Conv <pads=[1,1,1,1], {attributes}> (x, w, b) y = LeakyRelu(c)"
+    y, profile = run(body, x, w=normal(outputs, 3, 3, 3, seed=1), b=normal(outputs))
+    assert op_type in types(profile)
+    assert np.isposinf(y).any() and np.isneginf(y).any() and np.isfinite(y[0]).mean() > 0.9
+
+
 def test_winograd_adds_its_residual_beside_an_infinity():
     x = normal(1, 32, 12, 12)
     x[0, 0, 4, 4] = np.inf
