@@ -72,7 +72,7 @@ test-clients: build test-deps models-deps  ## Call the server with other project
 	$(PYTHON) -m pytest -m slow tests/clients/test_clients.py \
 	  tests/clients/test_pipeline_clients.py $(ARGS)
 	"$(CACHE)/venv-clients/bin/python" -m pytest -m slow tests/clients \
-	  --ignore tests/clients/test_clients.py --ignore tests/clients/test_page.py \
+	  --ignore tests/clients/test_clients.py --ignore tests/clients/page \
 	  --ignore tests/clients/test_pipeline_clients.py $(ARGS)
 
 .PHONY: fuzz differential test-sanitized fuzzers
@@ -110,8 +110,10 @@ test-faults: build test-deps  ## Fail each file-system call of the store in turn
 	$(PYTHON) -m pytest -m slow -v tests/e2e/test_storage_faults.py $(ARGS)
 
 test-page: build  ## Drive the web page in the Chromium on PATH
+	@command -v chromium || command -v chromium-browser || command -v google-chrome || \
+	  { echo "This needs Chromium on PATH, as from: apt-get install chromium" >&2; exit 1; }
 	@scripts/install-deps.sh clients
-	"$(CACHE)/venv-clients/bin/python" -m pytest -m slow -v tests/clients/test_page.py $(ARGS)
+	"$(CACHE)/venv-clients/bin/python" -m pytest -m slow -v tests/clients/page $(ARGS)
 
 .PHONY: arm-kernels test-arm
 arm-kernels:  ## Cross-compile the kernels for Arm

@@ -79,7 +79,9 @@ def test_neither_route_loads_a_model_on_demand(start, tmp_path):
     folder.mkdir(parents=True)
     (folder / "model.onnx").write_bytes(scale().SerializeToString())
     server = start("--model-control-mode=on-demand")
-    assert get(server, "traffic")["versions"] == get(server, "models/cold/traffic")["versions"] == []
+    assert (
+        get(server, "traffic")["versions"] == get(server, "models/cold/traffic")["versions"] == []
+    )
     assert record(server, "cold")["recording"]
     assert server.metric("onnxd_loaded_models") == 0
     server.infer("cold", ROWS)

@@ -50,7 +50,11 @@ function locate(model, path) {
     if (field in VALUES && !found?.isCurrent && !inFunction) {
       const [number, nameNumber] = VALUES[field];
       const [name] = texts(fieldsOf(fields[number]?.[index])[nameNumber]);
-      return { nodes, centre: { type: field, name, inputs: [name], outputs: [name] }, isValue: true };
+      return {
+        nodes,
+        centre: { type: field, name, inputs: [name], outputs: [name] },
+        isValue: true,
+      };
     }
     const next = field === "node" ? nodes[index] : fields[STEPS[field]]?.[index];
     if (!next) break;
@@ -79,7 +83,8 @@ export function drawAround(model, finding) {
   const found = locate(model, finding.path);
   if (!found) return null;
   const rows = rowsAround(found);
-  const [width, height] = [MOST_IN_A_ROW * (WIDTH + 8), rows.length * (HEIGHT + GAP) - GAP + 4];
+  const widest = Math.max(...rows.map((row) => row.length));
+  const [width, height] = [widest * (WIDTH + 8), rows.length * (HEIGHT + GAP) - GAP + 4];
   const centreRow = rows.findIndex((row) => row[0] === found.centre);
   const top = (row) => 2 + row * (HEIGHT + GAP);
   const fitted = (text = "") => (text.length > 19 ? `…${text.slice(-18)}` : text);
@@ -100,5 +105,16 @@ export function drawAround(model, finding) {
     }),
   );
   const label = `The nodes around ${finding.place}`;
-  return svg("svg", { width, height, viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": label }, boxes);
+  return svg(
+    "svg",
+    {
+      class: "graph",
+      width,
+      height,
+      viewBox: `0 0 ${width} ${height}`,
+      role: "img",
+      "aria-label": label,
+    },
+    boxes,
+  );
 }
