@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from playwright.sync_api import expect
+from playwright.sync_api import Locator, Page, expect
 
 from tests.support.server import BUILD
 
@@ -12,7 +12,7 @@ MARKUP = "<img src=x onerror=\"document.title='hit'\">"
 AUDIT = (Path(__file__).parent / "audit.js").read_text()
 
 
-def photograph(page, name):
+def photograph(page: Page, name: str) -> None:
     """Saves the view in light, in dark and on a phone. Each must pass audit.js."""
     for look, size in {"light": DESKTOP, "dark": DESKTOP, "phone": PHONE}.items():
         page.set_viewport_size(size)
@@ -22,7 +22,7 @@ def photograph(page, name):
     page.set_viewport_size(DESKTOP)
 
 
-def drop(page, name, content):
+def drop(page: Page, name: str, content: bytes) -> None:
     expect(page.locator("h1")).to_be_visible()
     transfer = page.evaluate_handle(
         """([name, content]) => {
@@ -35,20 +35,20 @@ def drop(page, name, content):
     page.dispatch_event("main", "drop", {"dataTransfer": transfer})
 
 
-def choose(page, name, content):
+def choose(page: Page, name: str, content: bytes) -> None:
     file = {"name": name, "mimeType": "application/octet-stream", "buffer": content}
     page.locator(".drop input").set_input_files(file)
 
 
-def button(page, name):
+def button(page: Page, name: str) -> Locator:
     return page.get_by_role("button", name=name, exact=True)
 
 
-def textbox(page, name):
+def textbox(page: Page, name: str) -> Locator:
     return page.get_by_role("textbox", name=name, exact=True)
 
 
-def tab_to(page, target):
+def tab_to(page: Page, target: Locator) -> None:
     """Presses Tab until `target` has the focus. Every stop on the way must show that it has it."""
     expect(target).to_be_attached()
     for _ in range(60):
@@ -62,22 +62,22 @@ def tab_to(page, target):
     raise AssertionError(f"Tab never reaches {target}")
 
 
-def await_polls(page, count=2):
+def await_polls(page: Page, count: int = 2) -> None:
     for _ in range(count):
         with page.expect_response("**/traffic"):
             pass
 
 
-def answer(page):
+def answer(page: Page) -> Locator:
     return page.get_by_role("region", name="Answer")
 
 
-def scores(page):
+def scores(page: Page) -> list[list[str]]:
     """The [label, score] rows of the answer, once it has some."""
     rows = answer(page).locator(".scores li")
     expect(rows.first).to_be_visible()
     return [row.locator("span").all_text_contents() for row in rows.all()]
 
 
-def cells(table):
+def cells(table: Locator) -> list[list[str]]:
     return [row.locator("td").all_text_contents() for row in table.locator("tbody tr").all()]
