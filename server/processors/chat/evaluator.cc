@@ -22,10 +22,10 @@ enum class Flow : uint8_t { kNext, kBreak, kContinue };
 
 class Evaluator {
  public:
-  Evaluator(Runtime& runtime, Variables variables)
-      : runtime_(runtime), top_{.variables = std::move(variables)} {}
+  Evaluator(const Program& program, Runtime& runtime, Variables variables)
+      : program_(program), runtime_(runtime), top_{.variables = std::move(variables)} {}
 
-  void RunProgram(const Program& program, TextBuilder& out) { Run(program.body, top_, out); }
+  void RunProgram(TextBuilder& out) { Run(program_.body, top_, out); }
 
  private:
   Flow Run(const Block& block, Scope& scope, TextBuilder& out) {
@@ -153,6 +153,7 @@ class Evaluator {
     using enum Expression::Kind;
     const Runtime::Level level(runtime_);
     if (!runtime_.ok()) return {};
+    if (node.kind == kLacking) return runtime_.Fail(Invalid("%s", program_.lacks));
     if (node.kind == kConstant) return node.constant;
     if (node.kind == kVariable) return Variable(node.name, scope);
     if (node.kind == kList || node.kind == kTuple) return MakeList(node, scope);
@@ -253,6 +254,7 @@ class Evaluator {
     return out.Finish();
   }
 
+  const Program& program_;
   Runtime& runtime_;
   Scope top_;
 };
@@ -260,7 +262,7 @@ class Evaluator {
 }  // namespace
 
 void Evaluate(const Program& program, Variables variables, TextBuilder& out) {
-  Evaluator(out.runtime(), std::move(variables)).RunProgram(program, out);
+  Evaluator(program, out.runtime(), std::move(variables)).RunProgram(out);
 }
 
 }  // namespace onnxd::jinja

@@ -69,15 +69,26 @@ void ExpressionParser::FailExpecting(std::string_view expected) {
 }
 
 void ExpressionParser::Lacks(std::string what, int line) {
-  if (ok() && lacking_.size() < kMaxNamedLacks) lacking_.try_emplace(std::move(what), line);
+  if (!ok()) return;
+  if (!lacks_syntax_ || lacking_.size() < kMaxNamedLacks)
+    lacking_.try_emplace(std::move(what), line);
+  lacks_syntax_ = true;
 }
 
-absl::Status ExpressionParser::status() const {
-  if (lacking_.empty()) return error_;
+void ExpressionParser::LacksIfReached(std::string what, Expression& node) {
+  node.kind = kLacking;
+  if (ok() && lacking_.size() < kMaxNamedLacks) lacking_.try_emplace(std::move(what), node.line);
+}
+
+std::string ExpressionParser::DescribeLacks() const {
   const auto describe = [](std::string* out, const auto& lack) {
     absl::StrAppend(out, lack.first, " (line ", lack.second, ")");
   };
-  return Unsupported("onnxd lacks %s", absl::StrJoin(lacking_, ", ", describe));
+  return absl::StrCat("onnxd lacks ", absl::StrJoin(lacking_, ", ", describe));
+}
+
+absl::Status ExpressionParser::status() const {
+  return lacks_syntax_ ? Unsupported("%s", DescribeLacks()) : error_;
 }
 
 ExpressionParser::Level::Level(ExpressionParser& parser) : parser_(parser) {
@@ -98,7 +109,7 @@ Node ExpressionParser::Constant(Value value) {
 Node ExpressionParser::Binary(std::string_view op, Node left, Node right) {
   Expression& node = Make(kArithmetic, {left, right});
   node.name = op;
-  if (op == "**") Lacks("the operator \"**\"", node.line);
+  if (op == "**") LacksIfReached("the operator \"**\"", node);
   return &node;
 }
 
@@ -203,13 +214,13 @@ Expression& ExpressionParser::Apply(std::string_view what, const Builtin* (*find
   Expression& node = Make(kApply, {operand});
   const std::string_view name = ExpectName();
   node.builtin = find(name);
-  if (node.builtin == nullptr) Lacks(absl::StrCat("the ", what, " ", Quoted(name)), node.line);
+  if (node.builtin == nullptr) LacksIfReached(absl::StrCat("the ", what, " ", Quoted(name)), node);
   return node;
 }
 
 void ExpressionParser::ParseArguments(Expression& call) {
   while (ok() && !Sees(")")) {
-    if (Accept("*") || Accept("**")) Lacks("arguments with \"*\"", call.line);
+    if (Accept("*") || Accept("**")) LacksIfReached("arguments with \"*\"", call);
     if (Sees("=", 1)) {
       call.names.push_back(ExpectName());
       Next();

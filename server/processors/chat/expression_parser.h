@@ -38,6 +38,9 @@ class ExpressionParser {
   void FailExpecting(std::string_view expected);
   // Notes something that onnxd lacks. Parsing goes on, so that the error can name them all.
   void Lacks(std::string what, int line);
+  // Likewise, but the template still parses, and fails only if it reaches `node`.
+  void LacksIfReached(std::string what, Expression& node);
+  std::string DescribeLacks() const;
   bool ok() const { return error_.ok(); }
   absl::Status status() const;
 
@@ -76,6 +79,7 @@ class ExpressionParser {
   size_t position_ = 0;
   int depth_ = 0;
   absl::Status error_;
+  bool lacks_syntax_ = false;
   // With the line where each comes first.
   std::map<std::string, int> lacking_;
 };

@@ -198,6 +198,12 @@ Value Sort(const Call& call) {
   return SortBy(call.runtime, call.self, call.Get(2), call.Get(1).IsTrue(), call.Get(0).IsTrue());
 }
 
+template <bool greatest>
+Value Extreme(const Call& call) {
+  const Value sorted = SortBy(call.runtime, call.self, call.Get(1), call.Get(0).IsTrue(), greatest);
+  return Item(call.runtime, sorted, Count(0));
+}
+
 Value SortDict(const Call& call) {
   const bool by_value = Equal(call.runtime, call.Get(1), Borrow("value"));
   return SortBy(call.runtime, CallMethod(call.runtime, "items", call.self), Count(by_value ? 1 : 0),
@@ -297,6 +303,8 @@ constexpr Builtin kFilters[] = {
     {"items", Items},
     {"join", Join, {"d", "attribute"}},
     {"sort", Sort, {"reverse", "case_sensitive", "attribute"}},
+    {"min", Extreme<false>, {"case_sensitive", "attribute"}},
+    {"max", Extreme<true>, {"case_sensitive", "attribute"}},
     {"dictsort", SortDict, {"case_sensitive", "by", "reverse"}},
     {"unique", Unique, {"case_sensitive", "attribute"}},
     {"map", Map, {Builtin::kAnyArguments, "attribute", "default"}},

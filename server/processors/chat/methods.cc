@@ -4,9 +4,12 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/strings/numbers.h"
+#include "engine/base/text.h"
 #include "server/processors/chat/builtins.h"
 #include "server/processors/chat/characters.h"
 #include "server/processors/chat/operators.h"
+#include "server/processors/chat/printing.h"
 
 namespace onnxd::jinja {
 namespace {
@@ -143,6 +146,37 @@ Value Join(const Call& call, const Text& separator) {
   return out.Finish();
 }
 
+// The argument for a field of `format`. `next` is the position for one that is empty.
+Value FieldValue(const Call& call, std::string_view field, size_t& next) {
+  for (const auto& [name, value] : call.arguments.named) {
+    if (!call.runtime.Scan(field.size() + sizeof(Value)) || name == field) return value;
+  }
+  size_t position = 0;
+  if (field.empty()) position = next++;
+  if ((field.empty() || absl::SimpleAtoi(field, &position)) &&
+      position < call.arguments.positional.size()) {
+    return call.arguments.positional[position];
+  }
+  return call.runtime.Fail("\"format\" takes only the position or name of an argument, but got %s",
+                           Quoted(field));
+}
+
+Value Format(const Call& call, const Text& text) {
+  TextBuilder out(call.runtime);
+  std::string_view rest = text.view;
+  size_t next = 0;
+  for (size_t at = 0; call.runtime.Step() && (at = rest.find_first_of("{}")) != kNowhere;) {
+    const bool is_doubled = at + 1 < rest.size() && rest[at + 1] == rest[at];
+    const size_t end = is_doubled ? at + 1 : rest.find('}', at);
+    if (end == at || end == kNowhere) return call.runtime.Fail("\"format\" got a single brace");
+    out.Add(rest.substr(0, is_doubled ? end : at));
+    if (!is_doubled) Print(FieldValue(call, rest.substr(at + 1, end - at - 1), next), out);
+    rest.remove_prefix(end + 1);
+  }
+  out.Add(rest);
+  return out.Finish();
+}
+
 // A list of the keys, of the values, or of pairs of both.
 template <bool keys, bool values>
 Value ListItems(const Call& call) {
@@ -181,6 +215,7 @@ constexpr Builtin kMethods[] = {
     {"capitalize", OfString<ChangeCase<Case::kCapitalized>>},
     {"title", OfString<ChangeCase<Case::kTitle>>},
     {"join", OfString<Join>, {"iterable"}},
+    {"format", OfString<Format>, {Builtin::kAnyArguments}},
     {"items", ListItems<true, true>},
     {"keys", ListItems<true, false>},
     {"values", ListItems<false, true>},

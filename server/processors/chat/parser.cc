@@ -30,6 +30,7 @@ class StatementParser {
   absl::Status Run() {
     program_.body = ParseBlock({});
     CheckNames();
+    program_.lacks = in_.DescribeLacks();
     return in_.status();
   }
 
@@ -171,12 +172,12 @@ class StatementParser {
       assigned.insert(statement.name);
       assigned.insert(statement.targets.begin(), statement.targets.end());
     }
-    for (const Expression& node : program_.expressions) {
+    for (Expression& node : program_.expressions) {
       const bool is_call = node.kind == Expression::Kind::kCall;
       const Expression& used = is_call ? *node.operands[0] : node;
       if (used.kind != Expression::Kind::kVariable || assigned.contains(used.name)) continue;
       if (is_call && FindFunction(used.name) == nullptr) {
-        in_.Lacks(absl::StrCat("the function ", Quoted(used.name)), node.line);
+        in_.LacksIfReached(absl::StrCat("the function ", Quoted(used.name)), node);
       } else if (used.name == "varargs" || used.name == "kwargs") {
         in_.Lacks(absl::StrCat("the variable ", Quoted(used.name)), node.line);
       }

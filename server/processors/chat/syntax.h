@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -37,6 +38,8 @@ struct Expression {
     kComparison,
     // The condition, and the values if it is true and if it is false.
     kConditional,
+    // Something that onnxd lacks. It is an error only when it is reached.
+    kLacking,
   };
 
   Kind kind = Kind::kConstant;
@@ -83,10 +86,13 @@ struct Program {
   std::vector<Lexeme> lexemes;
   std::deque<Expression> expressions;
   std::deque<Statement> statements;
+  // The error of a kLacking node, which names all of them.
+  std::string lacks;
   Reservation memory;
 };
 
-// An error gives the line. Constructs that onnxd lacks are UNIMPLEMENTED, and it names each.
+// An error gives the line. Syntax that onnxd lacks is UNIMPLEMENTED, and it names all that is
+// lacking. As in Jinja, an unknown filter or method does no harm in a branch that is not taken.
 absl::StatusOr<Program> Parse(std::string_view source);
 
 }  // namespace onnxd::jinja

@@ -101,6 +101,8 @@ messages|selectattr('name')|list, messages|selectattr('name', 'undefined')|list|
 {'z': [1, []], 'a': {'b': 'é😀'}}|tojson(indent=2, sort_keys=true, ensure_ascii=true)
 {'a': [1, 2]}|tojson(separators=(',', ':')), [1]|tojson(indent=0)
 6 is divisibleby 3, 1 is eq(1), 1 is not in [1], none is sameas none, 0 is sameas false
+[2, 1, 3]|min, ['a', 'B', 'b']|max, ['a', 'B']|min(true), []|max, messages|max(attribute='role')
+'<é{}|{}>'.format('a', [1]), '{1}{0}{x}'.format(none, 2.0, x='y'), '{{{}}}{{}}'.format(1)
 range(3)|list, range(1, 7, 2)|list, range(3, 0, -1)|list, range(0)|list, dict(a=1)
 namespace({'a': 1}, b=2).a, namespace(a=1), strftime_now('%%x')
 """
@@ -121,6 +123,8 @@ none.strip()
 'a'.split('')
 'a'.startswith(1)
 [1][::0]
+'{'.format(1)
+'a}'.format(1)
 5|length
 nothing|tojson
 [1, 'a']|sort
@@ -221,6 +225,17 @@ def test_all_that_is_lacking_is_named_with_its_line():
     assert 'tag "filter"' in error
     assert 'tag "include"' in error
     assert "endfilter" not in error
+
+
+@pytest.mark.parametrize(
+    "lacking", ["a|from_json", "a is escaped", "a.append(1)", "lipsum()", "2 ** 2", "range(*a)"]
+)
+def test_what_is_lacking_fails_only_the_conversations_that_reach_it(lacking):
+    template = "a\n{% if messages[0].role == 'tool' %}{{ " + lacking + " }}{% endif %}b"
+    assert assert_alike([template]) == 1
+    error = render(template, [{"role": "tool", "content": ""}])["error"]
+    assert "onnxd lacks" in error
+    assert "(line 2)" in error
 
 
 def test_an_exception_gives_its_message_and_line():
