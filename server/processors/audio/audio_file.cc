@@ -8,6 +8,7 @@
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "engine/codecs/bytes.h"
+#include "server/processors/audio/mp3_frames.h"
 #include "server/processors/audio/ogg_file.h"
 
 namespace onnxd::audio {
@@ -20,6 +21,7 @@ using codecs::LittleEndian;
 constexpr std::string_view kFormats = "WAV, FLAC, Ogg or MP3";
 // No real file has this many chunks, blocks or tags before its samples.
 constexpr int kMaxBlocks = 1000;
+constexpr size_t kMaxMp3LeadBytes = 4096;
 
 struct Signature {
   std::string_view format;
@@ -35,6 +37,7 @@ constexpr Signature kOtherFormats[] = {
     {"AU", 0, ".snd"},
     {"AVI", 8, "AVI "},
     {"CAF", 0, "caff"},
+    {"MPEG video", 0, {"\0\0\1\xba", 4}},
     {"NIST SPHERE", 0, "NIST_1A"},
     {"WMA", 0, "\x30\x26\xb2\x75"},
     {"big-endian WAV", 0, "RIFX"},
@@ -95,9 +98,10 @@ std::string ChunkHeader(std::string_view id, size_t size) {
 
 // The samples in `rest`, which is all that follows the header of the data chunk.
 absl::StatusOr<std::string_view> WavSamples(std::string_view file, std::string_view rest,
-                                            size_t declared) {
+                                            size_t declared, size_t declared_by_rf64) {
+  if (declared == UINT32_MAX && declared_by_rf64 != 0) declared = declared_by_rf64;
   // A program that writes to a pipe cannot go back to fill in the sizes. It leaves 0 there, or
-  // nearly 2 or 4 GiB, as RF64 always does.
+  // nearly 2 or 4 GiB.
   constexpr size_t kLeastPlaceholder = 0x7ff00000;
   const bool is_complete = LittleEndian(file, 4, 4) + 8 == std::ssize(file);
   if (declared >= kLeastPlaceholder || (declared == 0 && !is_complete)) return rest;
@@ -111,6 +115,7 @@ absl::StatusOr<AudioFile> ExamineWav(std::string_view file) {
   constexpr size_t kMostFormatBytes = 1024;
   constexpr int kMpegTag = 0x55;
   std::string_view format;
+  size_t rf64_size = 0;
   std::string_view rest = file.substr(std::min<size_t>(12, file.size()));
   for (int count = 0; count < kMaxBlocks; ++count) {
     if (rest.size() < 8) return CutShort("WAV");
@@ -120,7 +125,7 @@ absl::StatusOr<AudioFile> ExamineWav(std::string_view file) {
     if (id == "data") {
       if (format.size() < kLeastFormatBytes || format.size() > kMostFormatBytes)
         return Damaged("WAV", "no valid format chunk comes before its samples");
-      ASSIGN_OR_RETURN(const std::string_view samples, WavSamples(file, rest, size));
+      ASSIGN_OR_RETURN(const std::string_view samples, WavSamples(file, rest, size, rf64_size));
       if (LittleEndian(format, 0, 2) == kMpegTag) return AudioFile{.format = kMp3, .body = samples};
       const std::string chunks = absl::StrCat("WAVE", ChunkHeader("fmt ", format.size()), format,
                                               ChunkHeader("data", samples.size()));
@@ -130,6 +135,8 @@ absl::StatusOr<AudioFile> ExamineWav(std::string_view file) {
     const size_t padded = size + size % 2;
     if (padded > rest.size()) return CutShort("WAV");
     if (id == "fmt ") format = rest.substr(0, padded);
+    if (id == "ds64" && size >= 16 && LittleEndian(rest, 12, 4) == 0)
+      rf64_size = LittleEndian(rest, 8, 4);
     rest.remove_prefix(padded);
   }
   return Damaged("WAV", "it has no data chunk");
@@ -179,6 +186,9 @@ absl::StatusOr<AudioFile> ExamineFile(std::string_view file, const RunControl& c
   if (const std::string_view format = OtherFormat(file); !format.empty() && !is_mpeg)
     return Invalid("the audio is in %s format; convert it to %s", format, kFormats);
   if (is_mpeg || is_tagged) return AudioFile{.format = kMp3, .body = file};
+  // A recording of a stream starts within a frame, and some encoders start with padding.
+  if (const std::optional<size_t> start = FindMp3Frames(file, kMaxMp3LeadBytes, /*count=*/8))
+    return AudioFile{.format = kMp3, .body = file.substr(*start)};
   return NotAudio(file);
 }
 

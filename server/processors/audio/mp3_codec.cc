@@ -2,6 +2,7 @@
 #include "engine/base/status.h"
 #include "server/processors/audio/codec.h"
 #include "server/processors/audio/libraries.h"
+#include "server/processors/audio/mp3_frames.h"
 
 namespace onnxd::audio {
 namespace {
@@ -13,7 +14,7 @@ FileCursor& Cursor(void* pointer) { return *static_cast<FileCursor*>(pointer); }
 
 class Mp3Codec final : public Codec {
  public:
-  explicit Mp3Codec(const AudioFile& file) : cursor_(file) {}
+  explicit Mp3Codec(const AudioFile& file) : body_(file.body), cursor_(file) {}
 
   absl::Status Open() {
     mpg123_handle* const handle = handle_.get();
@@ -62,14 +63,22 @@ class Mp3Codec final : public Codec {
            channels == 1 && encoding == MPG123_ENC_FLOAT_32;
   }
 
+  // Whether all that mpg123 has left is padding or a tag. After damage, frames would follow.
+  bool HasReadAllFrames() const {
+    constexpr size_t kMaxTrailerBytes = 1 << 20;
+    const std::string_view rest = body_.substr(cursor_.position());
+    return rest.size() <= kMaxTrailerBytes && !FindMp3Frames(rest, rest.size(), /*count=*/3);
+  }
+
   // A file that declares no length may end within a frame, as recordings of streams do.
   absl::Status CheckEnd() const {
-    const bool is_read = cursor_.position() == cursor_.size();
+    const bool is_read = HasReadAllFrames();
     if (declared_ > 0 ? done_ + kLengthTolerance >= declared_ : is_read) return absl::OkStatus();
     return is_read ? Invalid("the MP3 file is cut short or damaged")
                    : Damaged(kMp3, "what follows a frame is not MP3");
   }
 
+  const std::string_view body_;
   FileCursor cursor_;
   std::unique_ptr<mpg123_handle, void (*)(mpg123_handle*)> handle_{mpg123_new(nullptr, nullptr),
                                                                    mpg123_delete};

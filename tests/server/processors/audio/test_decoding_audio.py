@@ -108,6 +108,37 @@ def test_an_mp3_that_declares_no_length_is_read_to_the_end():
     assert 11.9 <= len(decode(file[:-10])) / 16000 < 12.3
 
 
+def mp3_of_no_length(rate: int = 16000) -> bytes:
+    return save(sound(3, rate), rate, "mp3").replace(b"Xing", bytes(4), 1)
+
+
+@pytest.mark.parametrize(
+    "trailer",
+    [bytes(4096), b"LYRICSBEGIN" + b"la " * 900, np.random.default_rng(0).bytes(50000)],
+    ids=["padding", "lyrics", "picture"],
+)
+def test_what_follows_an_mp3_of_no_length_is_skipped(trailer):
+    file = mp3_of_no_length()
+    np.testing.assert_array_equal(decode(file + trailer), decode(file))
+    refused(file + trailer + file, "damaged")
+
+
+@pytest.mark.parametrize("rate", [8000, 11025, 16000, 22050, 44100, 48000])
+def test_an_mp3_may_start_with_padding_or_within_a_frame(rate):
+    file = mp3_of_no_length(rate)
+    np.testing.assert_array_equal(decode(bytes(417) + file), decode(file))
+    np.testing.assert_allclose(decode(file[1001:])[-16000:].std(), CLIP[-16000:].std(), rtol=0.1)
+
+
+def test_an_rf64_has_the_length_that_it_declares():
+    file = save(CLIP, kind="rf64")
+    tagged = file + b"LIST" + struct.pack("<I", 3000) + b"x" * 3000
+    np.testing.assert_allclose(decode(tagged), soundfile.read(io.BytesIO(tagged))[0], atol=1e-5)
+    refused(file[: len(file) // 2], "file is cut short")
+    streamed = patched(file, file.index(b"ds64") + 8, bytes(24))
+    np.testing.assert_array_equal(decode(streamed), decode(file))
+
+
 def test_an_mp3_in_a_wav():
     file = save(CLIP, kind="mp3")
     header = patched(WAV[:40], 20, struct.pack("<H", 0x55)) + struct.pack("<I", len(file))
