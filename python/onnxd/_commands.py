@@ -10,6 +10,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from onnxd._errors import Finding, ModelError, ServerError, list_findings
 from onnxd._program import program_path
 
@@ -62,6 +64,18 @@ def as_flags(options: Mapping[str, object]) -> list[str]:
             if value is not None:
                 flags.append(f"--{name.replace('_', '-')}={value}")
     return flags
+
+
+def _as_setting(value: object) -> str:
+    if isinstance(value, str | os.PathLike):
+        return os.fsdecode(value)
+    return json.dumps(value, default=_from_numpy)
+
+
+def _from_numpy(value: object) -> object:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise TypeError(f"a setting cannot hold a {type(value).__name__}")
 
 
 @contextlib.contextmanager
@@ -123,10 +137,7 @@ def upload(
     """
     if name is None and isinstance(model, bytes | bytearray | memoryview):
         raise ValueError("a model that is given as bytes needs a name")
-    changes = [
-        f"{key}={os.fspath(value) if isinstance(value, str | os.PathLike) else json.dumps(value)}"
-        for key, value in (settings or {}).items()
-    ]
+    changes = [f"{key}={_as_setting(value)}" for key, value in (settings or {}).items()]
     result = _run("upload", model, {"name": name, "server": server, "set": changes, **options})
     report = _read_report(result)
     if not report.ok:

@@ -124,7 +124,8 @@ class Server:
         self, repository: str | os.PathLike[str] | None, timeout: float, options: dict[str, Any]
     ) -> None:
         self._processes = _Processes()
-        self._stop = weakref.finalize(self, self._processes.stop)
+        # This runs at exit, and not when the Server is dropped: the caller may keep only its URL.
+        self._stop = weakref.finalize(self._processes, self._processes.stop)
         self._options = _DEFAULTS | options
         try:
             if repository is None:
@@ -205,4 +206,9 @@ def serve(
     Raises ServerError, with the log, if the server or one of its models fails to start, or takes
     more than `timeout` seconds.
     """
+    if not isinstance(repository, str | os.PathLike | None):
+        raise TypeError(
+            f"the repository must be a path, but is a {type(repository).__name__}. "
+            "To serve a model's bytes, call serve().upload(model, name)"
+        )
     return Server(repository, timeout, options)

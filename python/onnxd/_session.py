@@ -163,6 +163,10 @@ class InferenceSession:
     ) -> None:
         _warn_of_providers(providers)
 
+    def end_profiling(self) -> str:
+        """The profile's path, which is empty since onnxd writes none."""
+        return ""
+
     def disable_fallback(self) -> None:
         """Does nothing: there is one provider."""
 

@@ -9,6 +9,7 @@ import time
 import urllib.request
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
@@ -90,6 +91,9 @@ def test_a_server_takes_uploads_and_leaves_nothing(tmp_path, monkeypatch):
         assert server.upload(NEG.SerializeToString(), "sign", canary=10).version == 3
         server.upload(NEG.SerializeToString(), "set", settings={"precision": "bf16"})
         assert "bf16" in next(Path(server.repository, "set").rglob("onnxd.json")).read_text()
+        server.upload(NEG.SerializeToString(), "np", settings={"max_tokens": np.int64(4)})
+        stored = next(Path(server.repository, "np").rglob("onnxd.json")).read_text()
+        assert json.loads(stored)["max_tokens"] == 4
         with pytest.raises(onnxd.ModelError) as raised:
             server.upload(BROKEN.SerializeToString(), "set")
         assert [finding.path for finding in raised.value.findings] == BROKEN_PATHS
@@ -100,6 +104,23 @@ def test_a_server_takes_uploads_and_leaves_nothing(tmp_path, monkeypatch):
     assert "sign" in server.log
     with pytest.raises(onnxd.ServerError, match="stopped"):
         server.upload(NEG.SerializeToString(), "sign")
+
+
+def test_a_server_outlives_the_last_reference_to_it():
+    script = """
+import gc, os, onnxd
+pid = onnxd.serve().pid
+gc.collect()
+os.kill(pid, 0)
+print(pid)
+"""
+    env = os.environ | {"PYTHONPATH": str(engine.BUILD / "python")}
+    assert not is_running(int(subprocess.check_output([sys.executable, "-c", script], env=env)))
+
+
+def test_bytes_are_not_taken_for_a_repository():
+    with pytest.raises(TypeError, match="upload"):
+        onnxd.serve(NEG.SerializeToString())
 
 
 def test_a_given_file_is_served_at_once_and_kept(tmp_path):

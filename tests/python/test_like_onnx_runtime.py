@@ -185,6 +185,7 @@ def test_a_script_with_the_usual_options(ort, tmp_path):
         assert session.get_providers() == ["CPUExecutionProvider"]
         (y,) = session.run(output_names=["y"], input_feed={"x": X}, run_options=run_options)
         np.testing.assert_array_equal(y, -X)
+        assert session.end_profiling() == ""
     with pytest.raises(ValueError):
         session.run(None, {})
     with pytest.raises(TypeError):
