@@ -119,10 +119,11 @@ void Int8Gemm(const Int8GemmArgs& args, std::byte* scratch, Parallel& parallel) 
   }
   auto* staging = reinterpret_cast<uint8_t*>(scratch + TermBytes(b.columns));
   const Int8GemmShape shape = ShapeOf(args);
-  const bool skips_zeros = PaysToSkipZeros(args, terms, staging);
-  const Int8Partition partition(
-      shape, skips_zeros ? MaxSparseRows(b.k) : MaxBlockRows(shape.a_width()), parallel.workers(),
-      skips_zeros ? kSparseInt8Columns : kInt8StripColumns);
+  const int workers = parallel.workers();
+  const bool skips_zeros = PaysToSkipZeros(args, terms, workers, staging);
+  const Int8Partition partition =
+      skips_zeros ? PartitionSparseInt8(shape, workers)
+                  : Int8Partition(shape, MaxBlockRows(shape.a_width()), workers);
   const bool is_long = static_cast<double>(args.rows) * b.columns * (b.k + 32) > kMinCheckedWork;
 
   // `slot` picks the thread's scratch memory.

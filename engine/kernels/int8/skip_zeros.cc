@@ -312,22 +312,31 @@ double InterleavingCost() {
   return 3.5;
 }
 
-// The time when this share of A is not zero, over the dense kernel's.
-double SparseInt8Cost(const Int8GemmShape& shape, double density) {
-  const auto padded = static_cast<double>(RoundUp(shape.columns, kSparseInt8Columns));
-  const auto rows = static_cast<double>(std::min(shape.rows, MaxSparseRows(shape.k)));
-  const auto slice = static_cast<double>(std::min(shape.k, sparse_int8::kSlice));
-  // After the products: starting and ending a row, separating B's quads, and listing the values.
-  return (padded * (InterleavingCost() * density + 20 / slice + 4 / rows) + 12) /
-         static_cast<double>(shape.columns);
-}
-
-}  // namespace
-
 // The lists take up to half of the L2 cache if half of the values are zero.
 int64_t MaxSparseRows(int64_t k) {
   const int64_t fitting = CacheFloats() * int64_t{sizeof(float)} / 2 / k;
   return std::clamp<int64_t>(fitting / kInt8TileRows * kInt8TileRows, kInt8TileRows, 256);
+}
+
+// The time when this share of A is not zero, over the dense kernel's. The blocks are coarser than
+// that kernel's, so more threads may be left idle.
+double SparseInt8Cost(const Int8GemmShape& shape, int workers, double density) {
+  const Int8Partition partition = PartitionSparseInt8(shape, workers);
+  const auto rows = static_cast<double>(shape.rows) / static_cast<double>(partition.row_parts);
+  const auto columns = static_cast<double>(
+      CeilDiv(partition.columns.units(), partition.column_parts) * kSparseInt8Columns);
+  const auto slice = static_cast<double>(std::min(shape.k, sparse_int8::kSlice));
+  // After the products: starting and ending a row, separating B's quads, and listing the values.
+  const double block =
+      rows * (columns * (InterleavingCost() * density + 20 / slice + 4 / rows) + 12);
+  return block * static_cast<double>(RoundUp(partition.tasks(), partition.threads)) /
+         (static_cast<double>(shape.rows) * static_cast<double>(shape.columns));
+}
+
+}  // namespace
+
+Int8Partition PartitionSparseInt8(const Int8GemmShape& shape, int workers) {
+  return {shape, MaxSparseRows(shape.k), workers, kSparseInt8Columns};
 }
 
 int64_t SparseInt8Bytes(const Int8GemmShape& shape) {
@@ -340,12 +349,14 @@ int64_t SparseInt8Bytes(const Int8GemmShape& shape) {
   return sparse_int8::Scratch(rows, shape.k, nullptr).layout.bytes();
 }
 
-bool PaysToSkipZeros(const Int8GemmArgs& args, const ColumnTerms& terms, uint8_t* scratch) {
+bool PaysToSkipZeros(const Int8GemmArgs& args, const ColumnTerms& terms, int workers,
+                     uint8_t* scratch) {
   const PackedInt8& b = *args.b;
   const Int8GemmShape shape = {args.rows, b.k, b.columns, b.depthwise};
   return b.method == Int8Method::kDots && terms.b_zeros == nullptr &&
          args.a_quantization.unsigned_zero() == 0 && SparseInt8Bytes(shape) > 0 &&
-         SparseInt8Cost(shape, HWY_DYNAMIC_DISPATCH_T(kSampleInt8Density)(args, scratch)) < 0.97;
+         SparseInt8Cost(shape, workers, HWY_DYNAMIC_DISPATCH_T(kSampleInt8Density)(args, scratch)) <
+             0.97;
 }
 
 void MultiplySkippingZeros(const Int8Block& block, uint8_t* scratch, const Parallel& parallel) {

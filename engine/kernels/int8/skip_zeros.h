@@ -8,6 +8,7 @@
 
 #include <cstdint>
 
+#include "engine/kernels/int8/partition.h"
 #include "engine/kernels/int8/tile.h"
 
 namespace onnxd::simd {
@@ -15,14 +16,15 @@ namespace onnxd::simd {
 // The columns that one row's sums hold in registers. A block must start at a multiple of this.
 inline constexpr int64_t kSparseInt8Columns = 2 * kInt8StripColumns;
 
-// The most rows in a block.
-int64_t MaxSparseRows(int64_t k);
+// The shape must be one for which SparseInt8Bytes is not 0.
+Int8Partition PartitionSparseInt8(const Int8GemmShape& shape, int workers);
 
 // One thread's scratch size, which is 0 if zeros are never skipped in a GEMM of this shape.
 int64_t SparseInt8Bytes(const Int8GemmShape& shape);
 
 // Decides from the sizes and a sample of A's rows.
-bool PaysToSkipZeros(const Int8GemmArgs& args, const ColumnTerms& terms, uint8_t* scratch);
+bool PaysToSkipZeros(const Int8GemmArgs& args, const ColumnTerms& terms, int workers,
+                     uint8_t* scratch);
 
 // Takes a block that has not been staged. Stops early once the run is interrupted.
 void MultiplySkippingZeros(const Int8Block& block, uint8_t* scratch, const Parallel& parallel);

@@ -134,7 +134,7 @@ TestGemm MostlyZeros(TestGemm gemm, bool is_signed) {
 TEST(Int8GemmTest, SkippingZerosChangesNoSum) {
   for (const bool is_signed : {false, true}) {
     for (const TestGemm& dense :
-         {TestGemm{37, 531, 250, 127}, TestGemm{800, 67, 128, -1}, TestGemm{16, 256, 520, 127}}) {
+         {TestGemm{37, 531, 378, 127}, TestGemm{800, 67, 128, -1}, TestGemm{33, 256, 700, 127}}) {
       TestGemm gemm = MostlyZeros(dense, is_signed);
       // A row without zeros, and a row of nothing else.
       std::fill_n(gemm.a.begin(), gemm.k_count, 0xff ^ gemm.a_quantization.flip());
@@ -154,7 +154,7 @@ TEST(Int8GemmTest, ZerosAreSkippedOnlyIfThereAreEnough) {
   const Buffer scratch = *Buffer::Allocate(bytes);
   const auto skips = [&](const TestGemm& gemm) {
     return PaysToSkipZeros(
-        {.rows = gemm.rows, .a = gemm.a.data(), .a_stride = gemm.k_count, .b = &b}, {},
+        {.rows = gemm.rows, .a = gemm.a.data(), .a_stride = gemm.k_count, .b = &b}, {}, 1,
         scratch.data<uint8_t>());
   };
   EXPECT_TRUE(skips(MostlyZeros(dense, false)));
