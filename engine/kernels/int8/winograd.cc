@@ -229,10 +229,14 @@ HWY_NOINLINE void MultiplyTiles(PointProduct& product) {
 // Multiplies each point of `tiles` tiles by that point's weights, in `count` columns of a strip.
 void MultiplyPoints(const PackedInt8& b, int64_t tiles, int64_t column, int64_t count,
                     const Scratch& scratch) {
-  constexpr bool kMayUseDots = kMayHaveDots && HWY_ARCH_X86;
-  const bool has_dots = b.method != Int8Method::kPairs;
-  const auto multiply_4 = has_dots ? MultiplyTiles<kMayUseDots, 4> : MultiplyTiles<false, 4>;
-  const auto multiply_5 = has_dots ? MultiplyTiles<kMayUseDots, 5> : MultiplyTiles<false, 5>;
+  auto multiply_4 = MultiplyTiles<false, 4>;
+  auto multiply_5 = MultiplyTiles<false, 5>;
+  if constexpr (kMayHaveDots && !HWY_TARGET_IS_NEON) {
+    if (b.method == Int8Method::kDots) {
+      multiply_4 = MultiplyTiles<true, 4>;
+      multiply_5 = MultiplyTiles<true, 5>;
+    }
+  }
   const RowTiles parts(tiles, 5);
   const int64_t pairs = CeilDiv(b.k / 9, 2);
   const int64_t point_values = 2 * pairs * kStrip;
