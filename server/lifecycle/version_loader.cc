@@ -184,7 +184,7 @@ void VersionLoader::LoadInto(const VersionRequest& request, LoadedVersion& loade
   if (!request.report_everything && HasErrors(certain)) return;
   const auto source = request.model.versions.find(request.version);
   const bool verify = request.verify && source != request.model.versions.end();
-  // Hashing takes about as long as loading, and on demand a request waits for both.
+  // Hashing may take longer than loading, and on demand a request waits for both.
   std::future<std::vector<Finding>> late_damage;
   if (verify && residency_ != nullptr) {
     late_damage = StartFindingDamage(source->second.folder, request.control, loaded.files);

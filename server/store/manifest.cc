@@ -11,6 +11,7 @@
 #include "server/store/ensemble_folder.h"
 #include "server/store/findings.h"
 #include "server/store/names.h"
+#include "server/store/quick_checksum.h"
 #include "server/store/used_files.h"
 
 namespace onnxd {
@@ -20,11 +21,20 @@ constexpr size_t kHashBytes = 32;
 constexpr std::string_view kSeparator = "  ";
 
 absl::Status Verify(const Path& path, std::string_view expected, const RunControl& control) {
+  const auto read_into = [&](auto& hash) {
+    return ReadInPieces(path, [&](std::string_view piece) {
+      hash.Add(piece);
+      return control.Check();
+    });
+  };
+  if (const std::string attached = QuickChecksum::ReadAttached(path, expected); !attached.empty()) {
+    QuickChecksum checksum;
+    RETURN_IF_ERROR(read_into(checksum));
+    // If they differ, it may be the attribute that is damaged.
+    if (checksum.Matches(attached, expected)) return absl::OkStatus();
+  }
   Sha256 hash;
-  RETURN_IF_ERROR(ReadInPieces(path, [&](std::string_view piece) {
-    hash.Add(piece);
-    return control.Check();
-  }));
+  RETURN_IF_ERROR(read_into(hash));
   const std::string found = hash.Hex();
   if (found == expected) return absl::OkStatus();
   return Invalid("it was uploaded with the SHA-256 %s, but now has %s", expected, found);

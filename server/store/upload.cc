@@ -12,6 +12,7 @@
 #include "server/store/ensemble_folder.h"
 #include "server/store/graph_choice.h"
 #include "server/store/names.h"
+#include "server/store/quick_checksum.h"
 #include "server/store/staging.h"
 
 namespace onnxd {
@@ -67,6 +68,7 @@ struct Upload::OpenFile {
   std::string path;
   File file;
   Sha256 hash;
+  QuickChecksum checksum;
 };
 
 Upload::Upload(std::string model_name, std::unique_ptr<StagingFolder> folder,
@@ -146,12 +148,14 @@ absl::Status Upload::Write(std::string_view bytes) {
   bytes_ += std::ssize(bytes);
   RETURN_IF_ERROR(Announce(bytes_));
   file_->hash.Add(bytes);
+  file_->checksum.Add(bytes);
   return file_->file.Write(bytes);
 }
 
 absl::Status Upload::Close() {
   if (file_ == nullptr) return absl::OkStatus();
   manifest_[file_->path] = file_->hash.Hex();
+  file_->checksum.Attach(file_->file, manifest_[file_->path]);
   return std::exchange(file_, nullptr)->file.Close();
 }
 

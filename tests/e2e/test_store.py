@@ -151,6 +151,27 @@ def test_a_damaged_file_is_named_and_never_served_or_deleted(start, file, damage
     assert factor_of(server, "m") == (2, 6) and snapshot(folder) == before
 
 
+@pytest.mark.parametrize("damaged", ["file", "manifest", "attribute"])
+def test_the_quick_checksum_hides_no_damage_and_invents_none(start, damaged):
+    first = start()
+    first.add("m", with_external_factor("w.bin"), {"w.bin": np.float32(6).tobytes()})
+    first.kill()
+    file, manifest = (first.repository / "m/1" / name for name in ("w.bin", ".onnxd-sha256"))
+    try:
+        os.setxattr(manifest, "user.probe", b"")
+    except OSError:
+        pytest.skip("the file system has no extended attributes")
+    sha256, checksum = os.getxattr(file, "user.onnxd.gmac").decode().split()
+    if damaged == "file":
+        file.write_bytes(np.float32(7).tobytes())
+    elif damaged == "manifest":
+        manifest.write_text(manifest.read_text().replace(sha256, "0" * 64))
+    else:
+        os.setxattr(file, "user.onnxd.gmac", f"{sha256} {checksum[::-1]}".encode())
+    codes = [finding.code for finding in start().models("m")[0].findings]
+    assert codes == ([] if damaged == "attribute" else ["store-file-damaged"])
+
+
 def test_a_damaged_newest_version_leaves_the_one_before_serving(start):
     first = start()
     for factor in (1, 2):
