@@ -143,8 +143,11 @@ absl::Status MemberLookup::LoadMember(const EnsembleStep& step, bool is_ensemble
     member = catalog_->Lock(step.model, /*wait=*/false);
   }
   if (root_.brings_members && !member->wanted.exchange(true)) member->brought = true;
-  // A nested ensemble that failed may need its own members brought.
-  catalog_->Update(member, {.retry = root_.brings_members && is_ensemble}).IgnoreError();
+  // A nested ensemble that failed may need its own members brought. It is tried once, however many
+  // paths lead to it.
+  auto* const tried = root_.tried_ensembles != nullptr ? root_.tried_ensembles : &tried_ensembles_;
+  const bool retry = root_.brings_members && is_ensemble && tried->insert(step.model).second;
+  catalog_->Update(member, {.retry = retry, .tried_ensembles = tried}).IgnoreError();
   return absl::OkStatus();
 }
 

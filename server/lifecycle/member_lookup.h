@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -44,6 +45,8 @@ class MemberLookup {
   const VersionRequest& root_;
   std::map<Key, MemberInfo> members_;
   std::map<Key, int> heights_;
+  // Used if this is the outermost ensemble.
+  std::set<std::string> tried_ensembles_;
 };
 
 }  // namespace onnxd

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 
@@ -44,6 +45,8 @@ struct VersionRequest {
   std::span<const ModelVersionPtr> held;
   // Whether an ensemble also loads the members that nobody has asked for, or that were unloaded.
   bool brings_members = true;
+  // Set within an outer ensemble's load: the nested ensembles that it has tried so far.
+  std::set<std::string>* tried_ensembles = nullptr;
   // Both are set when the version is checked as an ensemble's member.
   MemberLookup* members = nullptr;
   MemberInfo* description = nullptr;

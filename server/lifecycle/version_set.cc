@@ -98,7 +98,8 @@ class VersionSet::Updater {
             // A later reload must not undo the unloading of a member.
             .brings_members =
                 residency_ == nullptr &&
-                (options_.retry || (before_->loaded.empty() && before_->failures.empty()))};
+                (options_.retry || (before_->loaded.empty() && before_->failures.empty())),
+            .tried_ensembles = options_.tried_ensembles};
   }
 
   // After a failed reload the old version usually goes on. But it cannot without its members.

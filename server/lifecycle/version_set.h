@@ -48,6 +48,8 @@ class VersionSet {
     // Whether a client has asked for the model. In on-demand mode, nothing else retries a load that
     // lacked memory, since it evicts every other model.
     bool requested = false;
+    // As in VersionRequest.
+    std::set<std::string>* tried_ensembles = nullptr;
   };
 
   // The inputs of a load. While they are unchanged, reloading would give the same result.

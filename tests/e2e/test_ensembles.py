@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc as triton
 from tritonclient.grpc import service_pb2
+from tritonclient.utils import InferenceServerException
 
 from tests.e2e import task_models as tiny
 from tests.e2e.pipeline_models import (
@@ -306,6 +307,17 @@ def test_nesting_is_bounded_and_a_cycle_holds_up_nothing(start, tmp_path):
     for name, words in [("e17", "more than 16 deep"), ("ping", "cycle")]:
         with refused("NOT_FOUND", words):
             server.infer(name, {"IN": X})
+
+
+def test_a_failing_ensemble_is_tried_once_however_many_paths_lead_to_it(start, tmp_path):
+    files = {f"{name}0/config.pbtxt": nested("missing") for name in "ab"}
+    for i in range(1, 9):
+        files |= {f"{name}{i}/config.pbtxt": nested(f"a{i - 1}", f"b{i - 1}") for name in "ab"}
+    write_files(tmp_path / "store", files)
+    server = start("--model-control-mode=explicit")
+    with pytest.raises(InferenceServerException, match="a7"):
+        server.client.load_model("a8")
+    assert server.log.count('model "a0" version 1 did not load') == 1
 
 
 def test_an_ensemble_is_ready_only_while_its_members_are(start, tmp_path):
