@@ -24,4 +24,7 @@ void SetEvictor(std::weak_ptr<Evictor> evictor);
 // The part of the budget that is unused, or that eviction could free now.
 int64_t ObtainableMemory();
 
+// What all Reclaimables hold now.
+int64_t ReclaimableMemory();
+
 }  // namespace onnxd

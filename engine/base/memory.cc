@@ -56,6 +56,15 @@ class MemoryTracker {
     return Take(bytes);
   }
 
+  int64_t ReclaimableBytes() {
+    const absl::MutexLock lock(mutex_);
+    int64_t bytes = 0;
+    for (const Owners& owners : owners_) {
+      for (const Reclaimable* memory : owners.all) bytes += memory->held();
+    }
+    return bytes;
+  }
+
   void SetEvictor(std::weak_ptr<Evictor> evictor) {
     const absl::MutexLock lock(evictor_mutex_);
     evictor_ = std::move(evictor);
@@ -255,6 +264,8 @@ int64_t ObtainableMemory() {
   const std::shared_ptr<Evictor> evictor = Tracker().evictor();
   return MemoryBudget() - MemoryInUse() + (evictor != nullptr ? evictor->EvictableBytes() : 0);
 }
+
+int64_t ReclaimableMemory() { return Tracker().ReclaimableBytes(); }
 
 absl::StatusOr<Reservation> Reservation::Make(int64_t bytes) {
   MemoryTracker& tracker = Tracker();

@@ -13,6 +13,7 @@
 #include "server/api/admin.h"
 #include "server/api/background.h"
 #include "server/api/descriptions.h"
+#include "server/api/evicting_room_maker.h"
 #include "server/api/model_broker.h"
 #include "server/api/sequence_router.h"
 #include "server/api/shared_memory.h"
@@ -24,6 +25,7 @@
 #include "server/metrics/exposition.h"
 #include "server/scheduler/scheduler.h"
 #include "server/servables/response_cache.h"
+#include "server/store/mirror.h"
 #include "server/telemetry/telemetry.h"
 
 namespace onnxd {
@@ -70,6 +72,7 @@ class ServingApi final : public Api, private ModelFinder {
     registry.finder = this;
     ASSIGN_OR_RETURN(registry_, Registry::Open(std::move(registry), scheduler_));
     broker_.emplace(*registry_, OnDemand(), options_.scheduler.max_queue_size);
+    if (OnDemand()) room_maker_.emplace(*registry_);
     admin_.emplace(*registry_);
     return absl::OkStatus();
   }
@@ -120,7 +123,9 @@ class ServingApi final : public Api, private ModelFinder {
                           .load_failing = started_ && registry_->AnyLoadFailing(),
                           .threads = options_.scheduler.threads,
                           .runs_in_progress = scheduler_.RunsInProgress(),
-                          .busy_seconds = scheduler_.BusySeconds()};
+                          .busy_seconds = scheduler_.BusySeconds(),
+                          .sequences = sequences_.Counts(),
+                          .buckets = CountsOfMirrors()};
     for (const ModelVersionPtr& model : registry_->Loaded()) {
       if (!IsDescribed(*model)) continue;
       server.models.push_back(
@@ -402,6 +407,7 @@ class ServingApi final : public Api, private ModelFinder {
   Scheduler scheduler_;
   std::unique_ptr<Registry> registry_;
   std::optional<ModelBroker> broker_;
+  std::optional<EvictingRoomMaker> room_maker_;
   std::optional<Admin> admin_;
   Background background_;
   WorkerPool store_readers_{4};

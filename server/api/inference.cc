@@ -9,7 +9,9 @@
 #include "server/api/retry_request.h"
 #include "server/lifecycle/shadows.h"
 #include "server/servables/generation_parameters.h"
+#include "server/servables/room_wait.h"
 #include "server/servables/traced_request.h"
+#include "server/servables/transient_faults.h"
 
 namespace onnxd {
 namespace {
@@ -70,7 +72,36 @@ void ShareSeed(GenerationOptions& live, GenerationOptions& shadow) {
   shadow.seed = live.seed = seeds();
 }
 
+struct HeldRequest {
+  ModelVersionPtr model;
+  InferRequest request;
+  InferCallback done;
+  RoomWait wait;
+};
+
+void SubmitUntilThereIsRoom(const std::shared_ptr<HeldRequest>& held) {
+  // A run that lacks memory fails only after its back-off. What fails sooner is no run, and must
+  // not be repeated in a tight loop.
+  static constexpr std::chrono::milliseconds kLeastBackoff{250};
+  auto retry = [held, start = RunControl::Clock::now()](const absl::Status& failure) {
+    const bool again = absl::IsResourceExhausted(failure) && IsMemoryShortage(failure.message()) &&
+                       RunControl::Clock::now() - start >= kLeastBackoff &&
+                       held->wait.ShouldRetry(*held->model->stats);
+    if (again) SubmitUntilThereIsRoom(held);
+    return again;
+  };
+  SubmitWithRetry(held->model, held->request, held->done, nullptr, std::move(retry));
+}
+
 }  // namespace
+
+void SubmitHolding(const ModelVersionPtr& model, InferRequest request, InferCallback done) {
+  // An ensemble's members are busy with this very request, and its earlier steps may have state.
+  if (!HasRoomMaker() || model->config().ensemble) {
+    return SubmitRequest(model, std::move(request), std::move(done));
+  }
+  SubmitUntilThereIsRoom(std::make_shared<HeldRequest>(model, std::move(request), std::move(done)));
+}
 
 void SubmitRequest(const ModelVersionPtr& model, InferRequest request, InferCallback done,
                    std::shared_ptr<PieceSink> pieces) {

@@ -190,7 +190,7 @@ void ModelBroker::Submit(const ModelVersionPtr& model, InferRequest request, Inf
 void ModelBroker::RunAlone(const ModelVersionPtr& model, InferRequest request, InferCallback done) {
   const ModelVersionPtr found = registry_.Find(model->name, model->version).value_or(nullptr);
   if (found == nullptr) return SubmitRequest(model, std::move(request), std::move(done));
-  found->slot->residency().RunAlone(model, RunControl(request.control), [&] {
+  found->slot->residency().RunAlone({&model, 1}, RunControl(request.control), [&] {
     const auto answered = std::make_shared<std::promise<void>>();
     SubmitRequest(model, std::move(request),
                   [answered, done = std::move(done)](absl::StatusOr<InferResponse> response) {

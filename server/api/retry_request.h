@@ -13,4 +13,8 @@ using Retry = std::function<bool(const absl::Status& failure)>;
 void SubmitWithRetry(const ModelVersionPtr& model, InferRequest request, InferCallback done,
                      std::shared_ptr<PieceSink> pieces, Retry retry);
 
+// SubmitRequest, for a caller that must keep `model` and can safely have the request run twice. In
+// on-demand mode, a run that lacks memory is repeated while busy models are evicted.
+void SubmitHolding(const ModelVersionPtr& model, InferRequest request, InferCallback done);
+
 }  // namespace onnxd

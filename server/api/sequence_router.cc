@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "server/api/retry_request.h"
 #include "server/servables/graph/request_queue.h"
 
 namespace onnxd {
@@ -96,6 +97,7 @@ void SequenceRouter::Advance(Entry entry) {
     sequence.waiting.pop_front();
     sequence.running = true;
     if (sequence.live && call.arrival >= sequence.live->expiry) expired.swap(sequence.live);
+    if (expired) ++expired_count_;
     const bool continues = sequence.live && !call.request.sequence.start;
     if (continues) sequence.next_state = sequence.live->state;
     if (continues || call.request.sequence.start) {
@@ -113,11 +115,11 @@ void SequenceRouter::Run(Entry entry, Call call, const ModelVersionPtr& model) {
     Finish(entry, end, done, std::move(response));
   };
   call.request.malformed.Update(call.request.control.Check());
-  if (model != nullptr) return SubmitRequest(model, std::move(call.request), std::move(done));
+  if (model != nullptr) return SubmitHolding(model, std::move(call.request), std::move(done));
   // Without a start this still goes to the model, which knows whether that is an error.
   const auto request = std::make_shared<InferRequest>(std::move(call.request));
   const auto submit = [request, done](const absl::StatusOr<ModelVersionPtr>& found) {
-    found.ok() ? SubmitRequest(*found, std::move(*request), done) : done(found.status());
+    found.ok() ? SubmitHolding(*found, std::move(*request), done) : done(found.status());
   };
   api_.AwaitModel(request->model_name, request->model_version,
                   [this, request, submit](const absl::Status& status) {
@@ -154,6 +156,12 @@ void SequenceRouter::Finish(Entry entry, bool end, const InferCallback& done,
   Advance(entry);
 }
 
+SequenceCounts SequenceRouter::Counts() const {
+  const absl::MutexLock lock(mutex_);
+  const auto is_live = [](const auto& each) { return each.second.live.has_value(); };
+  return {.live = std::ranges::count_if(sequences_, is_live), .expired = expired_count_};
+}
+
 void SequenceRouter::Tick() {
   struct Refusal {
     ModelVersionPtr model;
@@ -184,6 +192,7 @@ void SequenceRouter::Tick() {
       if (sequence.live && now < sequence.live->expiry) {
         next_sweep_ = std::min(next_sweep_, sequence.live->expiry);
       } else {
+        if (sequence.live) ++expired_count_;
         expired.push_back(sequences_.extract(entry));
       }
     }

@@ -13,6 +13,7 @@
 #include "absl/synchronization/mutex.h"
 #include "engine/base/memory.h"
 #include "server/api/api.h"
+#include "server/metrics/exposition.h"
 #include "server/servables/sequence_state.h"
 
 namespace onnxd {
@@ -30,6 +31,8 @@ class SequenceRouter {
   // Frees the sequences that have been idle for too long, and fails the waiting requests that are
   // cancelled or late.
   void Tick();
+
+  SequenceCounts Counts() const;
 
  private:
   using Clock = RunControl::Clock;
@@ -75,7 +78,8 @@ class SequenceRouter {
 
   Api& api_;
   const int64_t max_waiting_;
-  absl::Mutex mutex_;
+  mutable absl::Mutex mutex_;
+  int64_t expired_count_ ABSL_GUARDED_BY(mutex_) = 0;
   Sequences sequences_ ABSL_GUARDED_BY(mutex_);
   // Tick looks at the sequences only from this time on.
   Clock::time_point next_sweep_ ABSL_GUARDED_BY(mutex_) = Clock::time_point::max();

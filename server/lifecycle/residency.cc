@@ -14,9 +14,9 @@ using namespace std::chrono_literals;
 
 // Later claims may pass one that has come no closer to its memory for this long.
 constexpr auto kStuckTime = 250ms;
-// A drain that frees nothing ends, so that the requests behind it are served. The next is longer.
+// A drain that frees nothing ends, so that the requests behind it are served. The next is twice
+// as long, so that even the longest requests get to end within one.
 constexpr auto kFirstDrainTime = 250ms;
-constexpr auto kMaxDrainTime = 16s;
 // Memory that is held for this long may never be freed, so the load goes ahead without it.
 constexpr auto kMaxWait = 10min;
 
@@ -49,7 +49,7 @@ class Residency::Drain {
   bool Cover(int64_t shortfall, std::vector<Busy> busy, Clock::time_point now) {
     if (!draining_.empty() && now >= ends_at_) {
       End();
-      time_ = std::min<Clock::duration>(2 * time_, kMaxDrainTime);
+      time_ *= 2;
       return false;
     }
     const bool is_new = draining_.empty();
@@ -125,11 +125,11 @@ std::shared_ptr<VersionSlot> Residency::Keep(ModelVersionPtr version) {
   return slot;
 }
 
-void Residency::RunAlone(const ModelVersionPtr& version, const RunControl& control,
+void Residency::RunAlone(std::span<const ModelVersionPtr> held, const RunControl& control,
                          absl::FunctionRef<void()> run) {
   const int64_t budget = MemoryBudget();
   const RunControl wait = WithMaxWait(control);
-  while (!Claim(budget, {&version, 1}, wait)) Release(budget);
+  while (!Claim(budget, held, wait)) Release(budget);
   run();
   Release(budget);
 }
@@ -151,7 +151,9 @@ bool Residency::Claim(int64_t bytes, std::span<const ModelVersionPtr> held,
       const bool first = place == waiting_.begin();
       if (claims_ < max_loads_ && (first || now >= in_order_until_)) {
         Survey others = SurveyOthers(held);
-        const int64_t shortfall = claimed_bytes_ + bytes - FreeBytes() - others.idle_bytes;
+        int64_t shortfall = claimed_bytes_ + bytes - FreeBytes() - others.idle_bytes;
+        // Busy versions give up their idle arenas and caches without being drained.
+        if (shortfall > 0) shortfall -= ReclaimableMemory();
         if (shortfall <= 0 || (claims_ == 0 && others.busy.empty())) break;
         if (first) {
           // The other claims end by themselves. The rest must come from busy versions.

@@ -38,8 +38,9 @@ class Residency final : public Evictor {
   // Puts a version that Load has made in a slot, from which it can be evicted.
   std::shared_ptr<VersionSlot> Keep(ModelVersionPtr version);
 
-  // Calls `run` with no other version resident or loading, unless `control` ends the wait first.
-  void RunAlone(const ModelVersionPtr& version, const RunControl& control,
+  // Calls `run` with no version but `held` resident or loading, unless `control` ends the wait
+  // first.
+  void RunAlone(std::span<const ModelVersionPtr> held, const RunControl& control,
                 absl::FunctionRef<void()> run);
 
   int64_t EvictableBytes() override;

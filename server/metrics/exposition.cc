@@ -202,6 +202,23 @@ void AddTrialFamilies(Families& families, const ServerSnapshot& server) {
          [](T t, const Add& add) { add({}, t.dropped); });
 }
 
+void AddBucketFamilies(Families& families, const ServerSnapshot& server) {
+  if (server.buckets.empty()) return;
+  const auto add = [&](std::string_view name, const char* help, auto BucketCounts::* member) {
+    const MetricType type = name.ends_with("_total") ? MetricType::Counter : MetricType::Gauge;
+    families.push_back({std::string(name), help, type});
+    for (const BucketCounts& bucket : server.buckets) {
+      AddSeries(families, {{"repository", Printable(bucket.url)}}, bucket.*member);
+    }
+  };
+  add("onnxd_s3_reachable", "Whether the last poll could read the bucket.",
+      &BucketCounts::reachable);
+  add("onnxd_s3_downloaded_bytes_total", "Bytes of verified downloads.",
+      &BucketCounts::downloaded_bytes);
+  add("onnxd_s3_failed_downloads_total", "Files that could not be fetched, even with retries.",
+      &BucketCounts::failed_downloads);
+}
+
 int64_t ResidentBytes() {
   int64_t mapped_pages = 0;
   int64_t resident_pages = 0;
@@ -228,6 +245,10 @@ void AddServerFamilies(Families& families, const ServerSnapshot& server) {
   add("onnxd_memory_budget_bytes", "The memory budget.", MemoryBudget());
   add("onnxd_denied_calls_total", "Calls refused by access control.", server.counts.denied_calls);
   add("onnxd_uploaded_bytes_total", "Bytes of complete uploads.", server.counts.uploaded_bytes);
+  add("onnxd_stateful_sequences", "Sequences that have started and not ended.",
+      server.sequences.live);
+  add("onnxd_expired_sequences_total", "Stateful sequences dropped after their idle limit.",
+      server.sequences.expired);
   if (server.cache_bytes) {
     add("onnxd_response_cache_bytes", "Memory that cached replies take.", *server.cache_bytes);
   }
@@ -252,6 +273,7 @@ std::string PrometheusText(const ServerSnapshot& server) {
   AddServerFamilies(families, server);
   AddModelFamilies(families, server);
   AddTrialFamilies(families, server);
+  AddBucketFamilies(families, server);
   AddTokenFamily(families, server, "onnxd_tokens_total", "Tokens of the texts answered.",
                  &ModelTotals::tokens);
   AddTokenFamily(families, server, "onnxd_truncated_inputs_total",

@@ -29,6 +29,19 @@ struct SpanCounts {
   int64_t dropped = 0;
 };
 
+struct SequenceCounts {
+  int64_t live = 0;
+  int64_t expired = 0;
+};
+
+struct BucketCounts {
+  std::string url;
+  // Whether the last poll could read the bucket.
+  bool reachable = false;
+  int64_t downloaded_bytes = 0;
+  int64_t failed_downloads = 0;
+};
+
 struct ServerSnapshot {
   struct Model {
     std::string name;
@@ -49,6 +62,8 @@ struct ServerSnapshot {
   double busy_seconds = 0;
   ServerCounts counts;
   std::vector<Model> models;
+  SequenceCounts sequences;
+  std::vector<BucketCounts> buckets;
   // Each is set only if the feature is on.
   std::optional<int64_t> cache_bytes;
   std::optional<SpanCounts> spans;

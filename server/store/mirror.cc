@@ -32,6 +32,12 @@ Mirror* MirrorOf(const Path& path) {
   return nullptr;
 }
 
+std::vector<BucketCounts> CountsOfMirrors() {
+  std::vector<BucketCounts> counts;
+  for (const Mirror* mirror : Mirrors()) counts.push_back(mirror->Counts());
+  return counts;
+}
+
 absl::Status RefreshMirrors(const Repositories& repositories, std::string_view name) {
   if (Mirrors().empty()) return absl::OkStatus();
   const auto holder = [&]() -> const Store* {

@@ -4,9 +4,11 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "engine/graph/run_context.h"
+#include "server/metrics/exposition.h"
 #include "server/store/layout.h"
 
 namespace onnxd {
@@ -33,6 +35,8 @@ class Mirror {
   // Hashes the files that the version may read, and fetches those that are absent or damaged.
   virtual absl::StatusOr<Hold> Verify(const ModelFolder& model, const VersionSource& version,
                                       const RunControl& control) = 0;
+  // Does not wait.
+  virtual BucketCounts Counts() const = 0;
 
  private:
   const std::string url_;
@@ -41,6 +45,8 @@ class Mirror {
 
 // The mirror that `path` is in, or null.
 Mirror* MirrorOf(const Path& path);
+
+std::vector<BucketCounts> CountsOfMirrors();
 
 // Refreshes every mirror, unless the model is in an ordinary folder.
 absl::Status RefreshMirrors(const Repositories& repositories, std::string_view name);

@@ -1,5 +1,6 @@
 """--model-control-mode on-demand: what loads, what is evicted, and who waits."""
 
+import contextlib
 import json
 import os
 import threading
@@ -11,6 +12,7 @@ import onnx
 import pytest
 
 from tests.e2e import task_models as tiny
+from tests.e2e.generating import STORY, Stream
 from tests.e2e.pipeline_models import ensemble, tensor
 from tests.e2e.rest_client import call, factor_of, onnxd, write_files
 from tests.e2e.serving_models import (
@@ -21,6 +23,7 @@ from tests.e2e.serving_models import (
     scale,
     send,
 )
+from tests.support import tiny_generators
 from tests.support.engine import text_model
 from tests.support.server import triton_inputs, wait_until
 
@@ -97,7 +100,8 @@ def test_only_inference_load_and_a_first_description_load_a_model(start, store):
 
 def test_the_least_recently_used_is_evicted_and_stays_described(start, store):
     write_tables(store, 4, 8)
-    server = start(MODE, "--memory-budget=44MiB")
+    # Three fit and four do not, whether the headroom is the least or the most.
+    server = start(MODE, "--memory-budget=36MiB")
     for number in (0, 1, 2, 0, 3):
         ask(server, number)
     assert {"m0", "m3"} <= resident(server)
@@ -140,33 +144,41 @@ def test_a_load_waits_for_running_requests_and_its_own_wait_within_their_limits(
     assert np.frombuffer(patient.result(60).raw_output_contents[0], np.float32) == [6]
 
 
-def test_a_model_under_steady_traffic_makes_room_too(start, store):
-    write_tables(store, 1, 10)
-    write_files(store, {"busy/1/model.onnx": heavy_counter(10)})
-    server, done = start(MODE, "--memory-budget=16MiB", "--threads=1"), threading.Event()
+@contextlib.contextmanager
+def steady_traffic(server):
+    """Keeps the model "busy" from being idle. None of those requests may fail."""
+    done, message = threading.Event(), count_to(500 if server.is_sanitized else 20_000)
 
     def keep_busy():
         while not done.is_set():
-            send(server, count_to(20_000)).result()
+            send(server, message).result()
 
     with ThreadPoolExecutor(4) as pool:
         clients = [pool.submit(keep_busy) for _ in range(4)]
         try:
             wait_until(lambda: server.metric("onnxd_requests_total", model="busy") > 4)
-            ask(server, 0)
+            yield
         finally:
             done.set()
     for client in clients:
         client.result()
 
 
+def test_a_model_under_steady_traffic_makes_room_too(start, store):
+    write_tables(store, 1, 10)
+    write_files(store, {"busy/1/model.onnx": heavy_counter(10)})
+    server = start(MODE, "--memory-budget=16MiB", "--threads=1")
+    with steady_traffic(server):
+        ask(server, 0)
+
+
 def spread():
     """Its run needs four bytes for each of n."""
-    return text_model("""g (int64[1] n) => (float total) {
+    return text_model("""g (int64[1] n) => (float[1] total) {
         ones = ConstantOfShape <value = float[1] {1}> (n)
         axis = Constant <value = int64 {0}> ()
         counts = CumSum(ones, axis)
-        total = ReduceMin <keepdims = 0> (counts) }""")
+        total = ReduceMin(counts) }""")
 
 
 def test_a_run_evicts_for_its_own_memory(start, store):
@@ -179,25 +191,44 @@ def test_a_run_evicts_for_its_own_memory(start, store):
     assert "m0" not in resident(server)
 
 
-def test_a_run_waits_for_a_busy_model_to_end(start, store):
+@pytest.mark.parametrize("kind", ["tensors", "sequence", "table"])
+def test_a_run_waits_for_a_busy_model_to_end(start, store, kind):
     write_files(store, {"busy/1/model.onnx": heavy_counter(10), "spread/1/model.onnx": spread()})
-    server = start(MODE, "--memory-budget=20MiB", "--threads=2")
-    with ThreadPoolExecutor(3) as pool:
-        done = threading.Event()
-
-        def keep_busy():
-            while not done.is_set():
-                send(server, count_to(20_000)).result()
-
-        clients = [pool.submit(keep_busy) for _ in range(3)]
-        try:
-            wait_until(lambda: server.metric("onnxd_requests_total", model="busy") > 3)
-            assert server.infer("spread", {"n": np.array([3 * MIB // 2])})["total"] == 1
-        finally:
-            done.set()
-    for client in clients:
-        client.result()
+    if kind == "sequence":
+        config = "sequence_batching { max_sequence_idle_microseconds: 600000000 }"
+        write_files(store, {"spread/config.pbtxt": config})
+    server, n = start(MODE, "--memory-budget=20MiB", "--threads=2"), 3 * MIB // 2
+    place = {"sequence_id": 1} if kind == "sequence" else {}
+    server.infer("spread", {"n": np.array([1])}, **place, sequence_start=bool(place))
+    with steady_traffic(server):
+        if kind == "table":
+            reply = call(server, "POST", "/v1/models/spread:predict", {"instances": [1, n]})
+            assert reply.json == {"predictions": [1, 1]}
+        else:
+            assert server.infer("spread", {"n": np.array([n])}, **place)["total"] == 1
     assert server.metric("nv_inference_request_failure") == 0
+
+
+def test_a_stream_that_outgrows_the_free_memory_waits_for_a_busy_model_to_end(start, store):
+    write_files(store, {"busy/1/model.onnx": heavy_counter(10)})
+    folder = tiny_generators.llama_genai(store / "writer", context=8192)
+    server = start(MODE, "--memory-budget=12800KiB", "--threads=2")
+    with steady_traffic(server), Stream(server, "writer", STORY, 4000) as stream:
+        text = stream.finish()
+    # The oracle's text may end within a character.
+    assert text.startswith(tiny_generators.Oracle(folder).complete(STORY, 8).text[:-1])
+    assert server.metric("onnxd_generated_tokens_total") == 4000
+    assert server.metric("onnxd_preemptions_total") > 0
+
+
+def test_a_sequence_that_cannot_fit_alone_is_refused_and_goes_on(start, store):
+    config = "sequence_batching { max_sequence_idle_microseconds: 600000000 }"
+    write_files(store, {"spread/1/model.onnx": spread(), "spread/config.pbtxt": config})
+    server = start(MODE, "--memory-budget=20MiB")
+    server.infer("spread", {"n": np.array([1])}, sequence_id=1, sequence_start=True)
+    with refused("RESOURCE_EXHAUSTED", "memory-budget"):
+        server.infer("spread", {"n": np.array([3 * MIB])}, sequence_id=1)
+    assert server.infer("spread", {"n": np.array([2])}, sequence_id=1)["total"] == 1
 
 
 def test_only_a_model_that_cannot_fit_alone_is_refused(start, store):

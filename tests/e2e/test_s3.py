@@ -160,11 +160,24 @@ def test_a_model_that_cannot_be_fetched_is_not_served(serve, s3, fault, words):
     assert words in failure(serve, "--exit-on-error")
     server = serve()
     assert ready(server) == [("n", 1)]
+    assert server.metric("onnxd_s3_failed_downloads_total") == 1
     with refused("UNAVAILABLE", s3.url, words):
         server.client.load_model("m")
     s3.faults.clear()
     server.client.load_model("m")
     assert factor_of(server, "m") == (1, 2)
+
+
+def test_a_listing_counts_against_the_budget(serve, s3):
+    s3.put({f"m/notes/{'n' * 200}{i}": "" for i in range(5000)})
+    log = failure(serve, "--memory-budget=2MiB")
+    assert s3.url in log and "--memory-budget" in log
+
+
+def test_a_file_is_fetched_in_parts_that_fit_a_small_budget(serve, s3):
+    s3.put({"m/notes.txt": "".join(f"{i:015} " for i in range(300_000))})
+    server = serve("--memory-budget=4MiB", "--exit-on-error")
+    assert server.metric("onnxd_s3_downloaded_bytes_total") == sum(map(len, s3.objects.values()))
 
 
 def test_keys_that_are_not_plain_paths_are_ignored(serve, s3, tmp_path):
@@ -192,9 +205,12 @@ def test_an_outage_unloads_nothing(serve, s3):
         wait_for_polls(s3, 6)
         assert factor_of(server, "m") == (1, 2)
         assert call(server, "GET", "/v2/health/ready").status == 200
+        wait_until(lambda: server.metric("onnxd_s3_reachable", repository=s3.url) == 0)
     s3.put({"m/2/model.onnx": scale(3)})
     s3.outage = None
     wait_until(lambda: factor_of(server, "m") == (2, 3))
+    assert server.metric("onnxd_s3_reachable", repository=s3.url) == 1
+    assert server.metric("onnxd_s3_downloaded_bytes_total") == sum(map(len, s3.objects.values()))
     assert not any(secret in server.log for secret in CREDENTIALS.values())
 
 

@@ -232,10 +232,15 @@ def test_a_waiting_request_times_out_and_a_cancelled_one_changes_nothing(server)
 
 def test_an_idle_sequence_expires(server):
     add_sum(server, "brief", idle_seconds=0.05)
+    add_sum(server, "lasting")
+    names = "onnxd_stateful_sequences", "onnxd_expired_sequences_total"
+    live, expired = map(server.metric, names)
+    step(server, "lasting", 1, start=True)
     step(server, "brief", 1, start=True)
     time.sleep(0.1)
     with refused("INVALID_ARGUMENT", NO_START):
         step(server, "brief", 1)
+    assert list(map(server.metric, names)) == [live + 1, expired + 1]
 
 
 def test_states_count_against_the_budget_until_they_end_or_expire(start):

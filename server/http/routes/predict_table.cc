@@ -8,6 +8,7 @@
 #include "absl/strings/strip.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/api/retry_request.h"
 #include "server/api/wire_tensor.h"
 #include "server/api/worker_pool.h"
 #include "server/common/json_reader.h"
@@ -158,13 +159,13 @@ class TablePrediction : public std::enable_shared_from_this<TablePrediction> {
     return request;
   }
 
-  // Short runs end before SubmitRequest returns. They are followed up in a loop, which gives way to
+  // Short runs end before SubmitHolding returns. They are followed up in a loop, which gives way to
   // other work each millisecond.
   void Continue() {
     const auto yield_at = RunControl::Clock::now() + std::chrono::milliseconds(1);
     do {
       one_is_done_ = false;
-      SubmitRequest(model_, NextRequest(),
+      SubmitHolding(model_, NextRequest(),
                     [self = shared_from_this()](absl::StatusOr<InferResponse> result) {
                       if (self->Take(std::move(result)) && self->one_is_done_.exchange(true)) {
                         self->OnCodecThread(&TablePrediction::Continue);
@@ -226,7 +227,7 @@ class TablePrediction : public std::enable_shared_from_this<TablePrediction> {
   int64_t next_row_ = 0;
   std::vector<PredictedRows> runs_;
   Reservation memory_;
-  // Set by the return of SubmitRequest and by its callback. The later of the two goes on.
+  // Set by the return of SubmitHolding and by its callback. The later of the two goes on.
   std::atomic<bool> one_is_done_ = false;
 };
 

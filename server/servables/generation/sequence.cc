@@ -124,6 +124,7 @@ absl::Status Sequence::TryAdvance(std::span<float> logits) {
   tokens_.insert(tokens_.end(), next.begin(), next.end());
   if (next.empty()) stage_ = Stage::kNeedsPass;
   memory_wait_ = nullptr;
+  room_wait_ = {};
 
   const Clock::time_point now = Clock::now();
   context_.stats.UpdateGeneration([&](GenerationTotals& totals) {
@@ -165,10 +166,13 @@ void Sequence::WaitOrFail(absl::Status status) {
     // A new cache may fit where the old one cannot grow.
     Preempt();
   }
-  if (!memory_wait_->PlanRetry(/*run_time=*/{}, context_.scheduler)) {
-    return Fail(At(absl::StrFormat("a sequence of %d tokens", tokens_.size()), status));
+  if (memory_wait_->PlanRetry(/*run_time=*/{}, context_.scheduler)) {
+    retry_time_ = memory_wait_->retry_time();
+  } else if (request_.task.generation.stream && room_wait_.ShouldRetry(context_.stats)) {
+    memory_wait_ = nullptr;
+  } else {
+    Fail(At(absl::StrFormat("a sequence of %d tokens", tokens_.size()), status));
   }
-  retry_time_ = memory_wait_->retry_time();
 }
 
 void Sequence::RetryNow() {

@@ -13,6 +13,7 @@
 #include "server/servables/generation/job.h"
 #include "server/servables/generation/prefix_cache.h"
 #include "server/servables/graph/memory_wait.h"
+#include "server/servables/room_wait.h"
 
 namespace onnxd {
 
@@ -125,6 +126,7 @@ class Sequence {
   Clock::time_point retry_time_ = Clock::time_point::min();
   // Set while it lacks memory although no other sequence holds any.
   std::unique_ptr<MemoryWait> memory_wait_;
+  RoomWait room_wait_;
 };
 
 }  // namespace onnxd

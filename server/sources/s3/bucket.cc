@@ -28,6 +28,8 @@ constexpr std::chrono::seconds kPageTime{10};
 constexpr size_t kMaxKeys = 1'000'000;
 constexpr int kMaxPages = 10'000;
 constexpr size_t kMd5Bytes = 16;
+// What a listed object takes beside its key and ETag.
+constexpr int64_t kBytesPerListedObject = 160;
 
 // Repeats `attempt` with jittered back-off. It sets its argument when bytes arrive: an attempt that
 // has waited long for nothing is not repeated, so that an outage is known within 15 s.
@@ -97,7 +99,10 @@ absl::StatusOr<ListingPage> Bucket::ListPage(const std::string& token,
   ListingPage page;
   RETURN_IF_ERROR(Retry(control, [&](Clock::time_point&) -> absl::Status {
     std::string xml;
-    const auto append = [&](std::string_view piece) {
+    std::vector<Reservation> memory;
+    const auto append = [&](std::string_view piece) -> absl::Status {
+      // The library has a copy, and the parsed elements take about twice as much.
+      ASSIGN_OR_RETURN(memory.emplace_back(), Reservation::Make(4 * std::ssize(piece)));
       xml += piece;
       return absl::OkStatus();
     };
@@ -112,7 +117,7 @@ absl::StatusOr<ListingPage> Bucket::ListPage(const std::string& token,
   return page;
 }
 
-absl::StatusOr<Listing> Bucket::List(const RunControl& control) {
+absl::StatusOr<Listing> Bucket::List(const RunControl& control, std::vector<Reservation>& memory) {
   RunControl page_control = Within(kPageTime, control);
   const absl::StatusOr<bool> found = client_.runtime().HasCredentials(page_control);
   if (absl::IsDeadlineExceeded(found.status())) {
@@ -135,10 +140,15 @@ absl::StatusOr<Listing> Bucket::List(const RunControl& control) {
       return At("no AWS credentials were found, and without them", page.status());
     }
     RETURN_IF_ERROR(At("cannot list it at " + client_.endpoint().Origin(), page.status()));
+    int64_t bytes = 0;
     for (auto& [key, object] : page->objects) {
       if (!key.starts_with(location_.prefix)) continue;
+      bytes += kBytesPerListedObject + std::ssize(key) + std::ssize(object.etag);
       listing[key.substr(location_.prefix.size())] = std::move(object);
     }
+    absl::StatusOr<Reservation> reserved = Reservation::Make(2 * bytes);
+    RETURN_IF_ERROR(At("cannot keep its listing", reserved.status()));
+    memory.push_back(*std::move(reserved));
     if (page->next_token.empty()) return listing;
     if (page->next_token == token) return absl::UnavailableError("its listing repeats a page");
     token = page->next_token;
@@ -149,7 +159,7 @@ absl::StatusOr<Listing> Bucket::List(const RunControl& control) {
 
 absl::StatusOr<std::string> Bucket::Download(const std::string& key, const Object& object,
                                              std::string_view sha256, const Path& file,
-                                             const RunControl& control) const {
+                                             const RunControl& control) {
   std::string found;
   const auto download = [&](Clock::time_point& last_progress) -> absl::Status {
     ASSIGN_OR_RETURN(File output, File::Open(file, O_WRONLY | O_CREAT | O_TRUNC));
@@ -183,11 +193,14 @@ absl::StatusOr<std::string> Bucket::Download(const std::string& key, const Objec
     return output.Close();
   };
   const std::string place = absl::StrCat("cannot fetch ", Quoted(location_.prefix + key));
-  RETURN_IF_ERROR(Retry(control, [&](Clock::time_point& last_progress) {
+  const absl::Status fetched = Retry(control, [&](Clock::time_point& last_progress) {
     absl::Status status = At(place, download(last_progress));
     if (absl::IsDataLoss(status)) spdlog::warn("{}", status.message());
     return status;
-  }));
+  });
+  if (!fetched.ok() && control.Check().ok()) ++failed_downloads_;
+  RETURN_IF_ERROR(fetched);
+  downloaded_bytes_ += object.bytes;
   return found;
 }
 

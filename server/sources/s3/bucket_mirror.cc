@@ -83,6 +83,13 @@ absl::Status BucketMirror::Start() {
   return absl::OkStatus();
 }
 
+BucketCounts BucketMirror::Counts() const {
+  return {.url = url(),
+          .reachable = reachable_,
+          .downloaded_bytes = bucket_->downloaded_bytes(),
+          .failed_downloads = bucket_->failed_downloads()};
+}
+
 absl::Status BucketMirror::CheckCache() const {
   if (!cache_->complete()) return absl::NotFoundError("the cache has no copy of it");
   for (const std::string& group : cache_->GroupNames()) {
@@ -139,9 +146,12 @@ absl::Status BucketMirror::SyncUntilSettled() {
 
 absl::StatusOr<std::set<std::string>> BucketMirror::Sync() {
   constexpr size_t kShown = 10;
-  ASSIGN_OR_RETURN(const Listing listing, bucket_->List(control_));
+  std::vector<Reservation> memory;
+  const absl::StatusOr<Listing> listing = bucket_->List(control_, memory);
+  reachable_ = listing.ok();
+  RETURN_IF_ERROR(listing.status());
   std::vector<std::string> ignored;
-  Groups listed = GroupKeys(listing, ignored);
+  Groups listed = GroupKeys(*listing, ignored);
   if (ignored != last_ignored_) {
     for (const std::string& reason : ignored | std::views::take(kShown)) {
       spdlog::warn("{}: a key is ignored: {}", url(), reason);
@@ -171,6 +181,7 @@ absl::StatusOr<std::set<std::string>> BucketMirror::Sync() {
   }
   absl::Status status = UpdateGroups(due, listed);
   last_listed_ = std::move(listed);
+  listing_memory_ = std::move(memory);
   status.Update(cache_->Save(/*now_complete=*/status.ok() && unsettled.empty()));
   RETURN_IF_ERROR(status);
   return unsettled;

@@ -31,6 +31,7 @@ class BucketMirror final : public Mirror {
   absl::Status Refresh(std::string_view name) override;
   absl::StatusOr<Hold> Verify(const ModelFolder& model, const VersionSource& version,
                               const RunControl& control) override;
+  BucketCounts Counts() const override;
 
  private:
   using Clock = RunControl::Clock;
@@ -60,10 +61,12 @@ class BucketMirror final : public Mirror {
   const std::unique_ptr<Cache> cache_;
   const MirrorOptions options_;
   std::atomic<bool> stopping_ = false;
+  std::atomic<bool> reachable_ = false;
   const RunControl control_{.cancelled = &stopping_};
 
   absl::Mutex sync_mutex_;
   std::optional<Groups> last_listed_ ABSL_GUARDED_BY(sync_mutex_);
+  std::vector<Reservation> listing_memory_ ABSL_GUARDED_BY(sync_mutex_);
   std::vector<std::string> last_ignored_ ABSL_GUARDED_BY(sync_mutex_);
   std::map<std::string, Failure> failures_ ABSL_GUARDED_BY(sync_mutex_);
   std::jthread poller_;

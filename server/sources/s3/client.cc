@@ -1,9 +1,12 @@
 #include "server/sources/s3/client.h"
 
+#include <algorithm>
+
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
+#include "engine/base/memory.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/sources/s3/replies.h"
@@ -12,11 +15,17 @@
 namespace onnxd::s3 {
 namespace {
 
-// The library buffers up to four parts for each connection, so 64 MiB in all.
-constexpr int64_t kPartBytes = 4 << 20;
 constexpr uint32_t kConnections = 4;
+// The library buffers up to four parts for each connection.
+constexpr int64_t kBufferedParts = int64_t{4} * kConnections;
 // A request is tried twice here, so a silent endpoint fails it in about 10 s.
 constexpr uint32_t kSilenceSeconds = 4;
+
+// The buffers take up to 64 MiB, or an eighth of a smaller budget.
+int64_t PartBytes() {
+  constexpr int64_t kStep = 128 << 10;
+  return std::clamp<int64_t>(MemoryBudget() / 8 / kBufferedParts / kStep * kStep, kStep, 4 << 20);
+}
 
 void AddHeaders(const aws_http_headers* headers, Reply& reply) {
   for (size_t i = 0; headers != nullptr && i < aws_http_headers_count(headers); ++i) {
@@ -130,7 +139,7 @@ absl::StatusOr<Client> Client::Create(const std::optional<Url>& endpoint) {
   config.client_bootstrap = runtime.bootstrap;
   config.tls_mode = is_https ? AWS_MR_TLS_ENABLED : AWS_MR_TLS_DISABLED;
   config.tls_connection_options = is_https ? &tls : nullptr;
-  config.part_size = kPartBytes;
+  config.part_size = PartBytes();
   config.max_active_connections_override = kConnections;
   config.throughput_target_gbps = 10;
   config.retry_strategy = retries;
@@ -143,6 +152,8 @@ absl::StatusOr<Client> Client::Create(const std::optional<Url>& endpoint) {
 }
 
 absl::StatusOr<Reply> Client::Get(const Request& request, const RunControl& control) const {
+  ASSIGN_OR_RETURN(const Reservation buffers,
+                   Reservation::Make(std::min(request.bytes, kBufferedParts * PartBytes())));
   aws_allocator* allocator = aws_default_allocator();
   aws_uri uri{};
   const std::string origin = endpoint_.Origin();
@@ -178,8 +189,8 @@ absl::StatusOr<Reply> Client::Get(const Request& request, const RunControl& cont
   transfer->consume = request.consume;
   transfer->keep_alive = transfer;
   aws_s3_meta_request_options options{};
-  options.type = request.bytes > kPartBytes ? AWS_S3_META_REQUEST_TYPE_GET_OBJECT
-                                            : AWS_S3_META_REQUEST_TYPE_DEFAULT;
+  options.type = request.bytes > PartBytes() ? AWS_S3_META_REQUEST_TYPE_GET_OBJECT
+                                             : AWS_S3_META_REQUEST_TYPE_DEFAULT;
   options.operation_name = Cursor(request.operation);
   options.signing_config = &signing;
   options.message = message;

@@ -48,7 +48,8 @@ class Client {
   const Url& endpoint() const { return endpoint_; }
   const Runtime& runtime() const { return *runtime_; }
 
-  // A failure that may pass is UNAVAILABLE, and a wrong checksum DATA_LOSS.
+  // A failure that may pass is UNAVAILABLE, and a wrong checksum DATA_LOSS. The buffers for
+  // `request.bytes` count against the memory budget.
   absl::StatusOr<Reply> Get(const Request& request, const RunControl& control) const;
 
  private:

@@ -1,5 +1,6 @@
 #include "server/sources/s3/runtime.h"
 
+#include <atomic>
 #include <memory>
 
 #include "absl/cleanup/cleanup.h"
@@ -92,7 +93,8 @@ const absl::StatusOr<Runtime>& Runtime::Get() {
 absl::StatusOr<bool> Runtime::HasCredentials(const RunControl& control) const {
   struct Answer {
     absl::Notification done;
-    bool found = false;
+    // Atomic for ThreadSanitizer, which cannot see into the prebuilt Notification.
+    std::atomic<bool> found = false;
   };
   // The callback has a share of its own, since it may come after the wait has ended.
   using Share = std::shared_ptr<Answer>;
@@ -108,7 +110,7 @@ absl::StatusOr<bool> Runtime::HasCredentials(const RunControl& control) const {
     return false;
   }
   RETURN_IF_ERROR(Await(answer->done, control));
-  return answer->found;
+  return answer->found.load();
 }
 
 absl::Status LastError(std::string_view action) {
