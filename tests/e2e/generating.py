@@ -8,16 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from tests.support.server import Server, request
+from tests.support.server import Server, request, wait_until
 
 STORY = "Tell me a story"
 
 
 def place(server: Server, name: str, make: Callable[[Path], object]) -> Path:
-    """Has `make` write a model's folder, which then appears in the store all at once."""
+    """Has `make` write a model's folder, which then appears in the store all at once.
+
+    Returns once the model has loaded or failed to.
+    """
     hidden = server.repository / f".{name}"
     make(hidden)
-    return hidden.rename(server.repository / name)
+    folder = hidden.rename(server.repository / name)
+    wait_until(lambda: any(each.state == "READY" or each.findings for each in server.models(name)))
+    return folder
 
 
 def generate(server: Server, model: str, prompt: str, max_tokens: int = 24, **options: Any) -> str:

@@ -149,6 +149,7 @@ def test_a_request_that_fails_leaves_its_neighbours_alone(server):
     table.CopyFrom(onnx.numpy_helper.from_array(values, table.name))
     onnx.save(model, folder / "model.onnx")
     folder.rename(server.repository / "poisoned")
+    server.client.load_model("poisoned")
 
     def ask(prompt):
         body = {"model": "poisoned", "prompt": prompt, "max_tokens": 100, "ignore_eos": True}

@@ -24,6 +24,17 @@ CONCURRENT_TESTS = [
     "test_rest_connections.py::test_a_client_that_hangs_up_stops_its_run",
     "test_rest_connections.py::test_a_request_in_progress_is_answered_at_shutdown",
 ]
+FLEET_TESTS = [
+    "test_on_demand.py::test_models_that_each_need_most_of_the_budget_take_turns",
+    "test_on_demand.py::test_a_run_waits_for_a_busy_model_to_end[sequence]",
+    "test_ensembles.py::test_a_swap_fails_no_request_and_a_named_version_stays",
+    "test_sequences.py::test_a_sequence_keeps_its_version_through_a_swap_and_a_canary[on-demand]",
+    "test_rollouts.py::test_a_shadow_gives_way_to_live_requests",
+    "test_tracing.py::test_each_step_of_an_ensemble_has_its_spans",
+    "test_s3.py::test_an_outage_unloads_nothing",
+    "test_response_cache.py::test_a_reload_drops_a_versions_replies",
+    "test_continuous_batching.py::test_the_text_is_the_same_alone_streamed_and_among_others[gpt2]",
+]
 
 
 def damaged(data, dice):
@@ -63,8 +74,9 @@ def test_seeds_finds_and_their_mutants_break_no_rule(name, tmp_path):
     [
         [THREAD_BUILD / "tests" / "thread_pool_test"],
         [sys.executable, "-m", "pytest", "-q", *(f"tests/e2e/{t}" for t in CONCURRENT_TESTS)],
+        [sys.executable, "-m", "pytest", "-q", *(f"tests/e2e/{t}" for t in FLEET_TESTS)],
     ],
-    ids=["thread pool", "server"],
+    ids=["thread pool", "server", "fleet"],
 )
 def test_concurrent_work_has_no_data_race(command, tmp_path):
     suppressions = Path(__file__).with_name("prebuilt_races.txt")
@@ -72,7 +84,8 @@ def test_concurrent_work_has_no_data_race(command, tmp_path):
         **os.environ,
         "ONNXD_BUILD_DIR": str(THREAD_BUILD),
         "TSAN_OPTIONS": f"suppressions={suppressions}:log_path={tmp_path}/race"
-        ":ignore_noninstrumented_modules=1",
+        # The server exits without joining threads that are slow to stop, or the S3 library's.
+        ":ignore_noninstrumented_modules=1:report_thread_leaks=0",
     }
     ended = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     reports = "".join(path.read_text() for path in tmp_path.iterdir())
