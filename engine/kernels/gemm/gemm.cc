@@ -54,8 +54,9 @@ GemmArgs SliceOfK(const GemmArgs& args, int64_t first, int64_t count) {
 }
 
 // The length of a slice of K must be a multiple of this value.
+constexpr int64_t kUnitOfK = 16;
 int64_t UnitOfK(const GemmArgs& args) {
-  return args.segments.size() <= 1 ? 16 : args.b.k / std::ssize(args.segments);
+  return args.segments.size() <= 1 ? kUnitOfK : args.b.k / std::ssize(args.segments);
 }
 
 using BlockKernel = void (*)(const GemmArgs&);
@@ -112,14 +113,9 @@ bool PaysToPair(const GemmArgs& args) {
 
 // `args.segments` must not be empty.
 void MultiplyInPairs(const GemmArgs& args) {
-  // The dense kernel takes a last half panel in half the time.
-  const int64_t rest = args.b.columns % PanelWidth();
-  const int64_t paired = args.b.columns - (2 * rest <= PanelWidth() ? rest : 0);
-  if (paired < args.b.columns) MultiplyDense(args.Columns(paired, rest));
-  const int64_t step = EvenStep(args.rows, kMaxPairedRows, 4);
-  for (int64_t row = 0; row < args.rows && paired > 0; row += step) {
-    MultiplyInSlices(args.Rows(row, std::min(step, args.rows - row)).Columns(0, paired),
-                     kMaxPairedK, MultiplyPaired);
+  const int64_t step = EvenStep(args.rows, kMaxPairedRows, 8);
+  for (int64_t row = 0; row < args.rows; row += step) {
+    MultiplyInSlices(args.Rows(row, std::min(step, args.rows - row)), kMaxPairedK, MultiplyPaired);
   }
 }
 
@@ -242,17 +238,40 @@ absl::StatusOr<PackedWeights> PackedWeights::Pack(const MatrixB& b) {
     WeightFormat format = FormatOf(b, PackingScope::Threads());
     if (PacksRoundedPairs(b.k, b.columns)) format.type = WeightType::kRoundedPairs;
     const int64_t floats = PackedSize(b.k, b.columns, format);
-    ASSIGN_OR_RETURN(const Buffer buffer, Buffer::Allocate(floats * sizeof(float)));
+    const int64_t slice = EvenStep(b.k, kMaxPairedK, kUnitOfK);
+    const int64_t sums = PanelSumsSize({.k = b.k, .columns = b.columns, .format = format}, slice);
+    ASSIGN_OR_RETURN(const Buffer buffer, Buffer::Allocate((floats + sums) * sizeof(float)));
     auto* const data = buffer.data<float>();
     PackedWeights packed = {PackInFormat(b, format, data, PackingScope::Threads())};
+    if (sums > 0) packed.sums = SumPanels(packed, slice, data + floats, PackingScope::Threads());
     RETURN_IF_ERROR(PackingScope::CheckInterrupt());
     ZeroPackedTail(b.k, b.columns, data, format);
     packed.memory = ShareWeights(buffer);
     packed.data = packed.memory.data<float>();
+    if (sums > 0) packed.sums.data = packed.data + floats;
     return packed;
   };
   return PackingScope::PackOnce<PackedWeights>(b.data,
                                                {b.k, b.columns, b.k_stride, b.column_stride}, pack);
+}
+
+PackedB PackedB::Columns(int64_t first, int64_t count) const {
+  const int64_t panel = first / PanelWidth();
+  PackedB part = *this;
+  part.data += panel * panel_stride;
+  part.columns = count;
+  part.sums.data += panel * sums.panel_stride;
+  return part;
+}
+
+PackedB PackedB::Rows(int64_t first, int64_t count) const {
+  PackedB part = {data + first * format.RowFloats(), count, columns, panel_stride, format};
+  const int64_t slice = sums.slice_length;
+  if (sums.data != nullptr && first % slice == 0 && count == std::min(slice, k - first)) {
+    part.sums = sums;
+    part.sums.data += first / slice * 2 * PanelWidth();
+  }
+  return part;
 }
 
 GemmArgs GemmArgs::Rows(int64_t first, int64_t count) const {

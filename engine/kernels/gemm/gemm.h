@@ -48,22 +48,37 @@ struct WeightFormat {
   bool finite = false;
 };
 
+// What the kernel of paired.h must know about B. Without it, that kernel measures each panel in
+// every run. K is cut into slices, and each panel has two rows of sums for each slice.
+struct PanelSums {
+  // Whether a column with this mean square may be paired as it is, with rows of the unit's size.
+  bool IsNearUnit(float mean_square) const {
+    return mean_square >= unit * unit / 16 && mean_square <= unit * unit * 16;
+  }
+
+  const float* data = nullptr;
+  int64_t panel_stride = 0;
+  int64_t slice_length = 0;
+  // The power of two nearest to a typical column's root mean square.
+  float unit = 1;
+  // The share of the panels that the kernel must copy before it multiplies them.
+  float copied = 1;
+};
+
 // B in panels, each [K, PanelWidth()], the last one padded with zeros. A non-owning view. With a
 // 16-bit type, each float of `data` holds the bits of two weights.
 struct PackedB {
   // `first` must be a multiple of PanelWidth().
-  PackedB Columns(int64_t first, int64_t count) const {
-    return {data + first / PanelWidth() * panel_stride, k, count, panel_stride, format};
-  }
-  PackedB Rows(int64_t first, int64_t count) const {
-    return {data + first * format.RowFloats(), count, columns, panel_stride, format};
-  }
+  PackedB Columns(int64_t first, int64_t count) const;
+  // The result keeps its `sums` only if the rows are one of their slices.
+  PackedB Rows(int64_t first, int64_t count) const;
 
   const float* data = nullptr;
   int64_t k = 0;
   int64_t columns = 0;
   int64_t panel_stride = 0;
   WeightFormat format = {};
+  PanelSums sums = {};
 };
 
 // The number of floats that PackB writes, rounded up so that what follows them stays aligned.

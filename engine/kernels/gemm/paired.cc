@@ -1,46 +1,54 @@
 // K is cut into thirds. The first two are paired, and the last is multiplied as usual, so each
 // step takes two FMAs and two additions for three terms.
 //
-// Adding an activation to a weight loses the bits of the smaller one. So each row of A and each
-// column of B is first copied, and scaled by a power of two to a root mean square near 1. The error
-// is then proportional to the product of their norms. Where a row's results are small beside that
-// product, the row is multiplied again without pairs. Weights that count, select or filter are
-// never paired.
+// Adding an activation to a weight loses the bits of the smaller one. So each row of A is first
+// copied, and scaled by a power of two to a root mean square near a unit that suits B. A panel of B
+// is read in place if all its columns are near that unit, and is otherwise copied and scaled too.
+// The error is then proportional to the product of the norms of a row and a column. Where a row's
+// results are small beside that product, the row is multiplied again without pairs. Weights that
+// count, select or filter are never paired.
 #include "engine/kernels/gemm/paired.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 #include <limits>
-#include <utility>
+#include <span>
 
 #include "engine/kernels/common/row_tiles.h"
 #include "engine/kernels/gemm/gemm_tile.h"
+#include "engine/kernels/gemm/paired_tile.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "engine/kernels/gemm/paired.cc"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "engine/kernels/common/loops-inl.h"
 #include "engine/kernels/gemm/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onnxd::simd::HWY_NAMESPACE {
 namespace {
 
-// With 16 registers, the tiles are too small to gain.
-#if HWY_TARGET <= HWY_AVX3
+#if HWY_ARCH_X86_64 && HWY_TARGET <= HWY_AVX2
 
 using namespace gemm;
 using enum WeightType;
 
-// Intel's 512-bit additions run on the FMA units.
-bool HasSeparateAdders() { return __builtin_cpu_is("amd") != 0; }
+constexpr bool kHasAvx512 = HWY_TARGET <= HWY_AVX3;
 
-constexpr int kTileRows = 8;
-// An odd number of cache lines, so that the rows of a tile fall in different cache sets.
-constexpr int64_t kRowStride = kMaxPairedK + kLanes;
+// Intel's additions share ports with its FMAs, and AMD's cores before Zen 3 issue too few
+// instructions in a cycle.
+double InnerLoopCost() {
+  const bool gains =
+      __builtin_cpu_is("amd") && !__builtin_cpu_is("amdfam15h") && !__builtin_cpu_is("amdfam17h");
+  return !gains ? 1 : kHasAvx512 ? 0.75 : 0.81;
+}
+
+constexpr std::span<const PairedKernel> kKernels =
+    kHasAvx512 ? std::span<const PairedKernel>(kPairedKernelsAvx512) : kPairedKernelsAvx2;
+constexpr int64_t kLineFloats = kAlignment / sizeof(float);
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
 // Mean squares beyond these get the scale of the bound, which keeps products of scales finite.
@@ -68,24 +76,24 @@ HWY_INLINE V InverseOfPowerOfTwo(V power) {
 }
 
 struct ScaledRow {
-  HWY_ALIGN float values[kMaxPairedK];
+  alignas(kAlignment) float values[kMaxPairedK];
   // Minus the sum of the products of the row's pairs.
   float start;
   // What the row's results are multiplied by.
   float factor;
 };
-static_assert(sizeof(ScaledRow) == kRowStride * sizeof(float));
+static_assert(sizeof(ScaledRow) == kPairedRowStride * sizeof(float));
 
+// A panel whose columns have a root mean square near the unit.
 struct ScaledPanel {
-  // Rows i, K / 3 + i and 2 * (K / 3) + i for each step i, and then the rows that are left.
-  HWY_ALIGN float values[kMaxPairedK * kWidth];
   // As in ScaledRow, for each column.
   HWY_ALIGN float start[kWidth];
   HWY_ALIGN float factor[kWidth];
   // The size that one of a row's results must reach, before the row's factor is applied.
   float least;
-  // If false, all the rows are multiplied without pairs.
-  bool may_pair;
+  // The packed weights, or `copy`.
+  const float* values;
+  alignas(kAlignment) float copy[kMaxPairedK * kWidth];
 };
 
 // Whether a column needs the accuracy of a plain loop, judging by the sums of its squares and of
@@ -100,7 +108,7 @@ HWY_INLINE hn::Mask<D> NeedsPlainLoop(V squares, V pairs) {
 }
 
 // `from` may be the row's own values.
-HWY_INLINE void ScaleRow(const float* from, int64_t k, float alpha, ScaledRow& row) {
+HWY_INLINE void ScaleRow(const float* from, int64_t k, float unit, float alpha, ScaledRow& row) {
   const D d;
   const int64_t third = k / 3;
   V squares = hn::Zero(d);
@@ -124,14 +132,13 @@ HWY_INLINE void ScaleRow(const float* from, int64_t k, float alpha, ScaledRow& r
                      pairs);
   const V mean_square = hn::Mul(hn::SumOfLanes(d, hn::Add(squares, more_squares)),
                                 hn::Set(d, 1 / static_cast<float>(k)));
-  const V root = NearestRoot(d, mean_square);
-  const V scale = InverseOfPowerOfTwo(root);
+  const V scale = hn::Mul(InverseOfPowerOfTwo(NearestRoot(d, mean_square)), hn::Set(d, unit));
   for (i = 0; i + kLanes <= k; i += kLanes) {
     hn::Store(hn::Mul(hn::LoadU(d, from + i), scale), d, row.values + i);
   }
   if (i < k) hn::Store(hn::Mul(hn::LoadN(d, from + i, k - i), scale), d, row.values + i);
   row.start = -hn::ReduceSum(d, pairs) * hn::GetLane(scale) * hn::GetLane(scale);
-  row.factor = hn::GetLane(root) * alpha;
+  row.factor = hn::GetLane(InverseOfPowerOfTwo(scale)) * alpha;
   const float size = hn::GetLane(mean_square);
   if (HWY_LIKELY(size > 0 && size <= kMostMeanSquare)) return;
   // NaN sends the row to the plain loop. A row of zeros is common and need not go there: its sums
@@ -140,11 +147,11 @@ HWY_INLINE void ScaleRow(const float* from, int64_t k, float alpha, ScaledRow& r
   for (i = 0; i < k; i += kLanes) {
     is_zero = hn::And(is_zero, hn::Eq(hn::Load(d, row.values + i), hn::Zero(d)));
   }
-  row.start = hn::AllTrue(d, is_zero) ? 0x1p20f : kNan;
+  row.start = hn::AllTrue(d, is_zero) ? 0x1p20f * unit * unit : kNan;
   if (hn::AllTrue(d, is_zero)) row.factor *= 0;
 }
 
-void ScaleRows(const GemmArgs& args, ScaledRow* rows) {
+void ScaleRows(const GemmArgs& args, float unit, ScaledRow* rows) {
   const D d;
   const int64_t k = args.b.k;
   const int64_t length = k / std::ssize(args.segments);
@@ -153,233 +160,230 @@ void ScaleRows(const GemmArgs& args, ScaledRow* rows) {
     float* to = rows[r].values;
     for (const int64_t segment : args.segments) {
       const float* from = RowOfA(args, r) + segment;
-      for (int64_t i = 0; i < length; i += kLanes) {
-        hn::StoreN(hn::LoadN(d, from + i, length - i), d, to + i, length - i);
-      }
+      // The last vector may spill into the next segment's place, or into the row's padding.
+      ForVectors(length, [&](int64_t i, auto lanes)
+                             HWY_ATTR { hn::StoreU(LoadSome(d, from + i, lanes), d, to + i); });
       to += length;
     }
   }
   for (int64_t r = 0; r < args.rows; ++r) {
     const float* later = RowOfA(args, std::min(r + 4, args.rows - 1)) + args.segments[0];
-    for (int64_t i = 0; i < k && !gathers; i += kLanes) __builtin_prefetch(later + i);
-    ScaleRow(gathers ? rows[r].values : RowOfA(args, r) + args.segments[0], k, args.epilogue.alpha,
-             rows[r]);
+    for (int64_t i = 0; i < k && !gathers; i += kLineFloats) __builtin_prefetch(later + i);
+    ScaleRow(gathers ? rows[r].values : RowOfA(args, r) + args.segments[0], k, unit,
+             args.epilogue.alpha, rows[r]);
   }
 }
 
+// Writes two rows of sums: of each column's squares, and of the products of its pairs.
 template <WeightType kType>
-void ScalePanel(const float* from, int64_t k, ScaledPanel& panel) {
+void SumPanel(const float* from, int64_t k, float* sums) {
   const D d;
   const int64_t third = k / 3;
   V squares[3][2];
   ForEach(squares, [&](V& sum, int, int) HWY_ATTR { sum = hn::Zero(d); });
   V pairs[2] = {hn::Zero(d), hn::Zero(d)};
-  float* to = panel.values;
-  const auto copy = [&](int64_t row, V(&weights)[2], V(&sums)[2]) HWY_ATTR {
+  const auto add = [&](int64_t row, V(&weights)[2], V(&to)[2]) HWY_ATTR {
     LoadPanelRow<kType>(from + row * RowFloats(kType), weights[0], weights[1]);
-    StorePanelRow<kFloat32>(weights[0], weights[1], std::exchange(to, to + kWidth));
-    ONNXD_UNROLLED for (int v = 0; v < 2; ++v) sums[v] =
-        hn::MulAdd(weights[v], weights[v], sums[v]);
+    ONNXD_UNROLLED for (int v = 0; v < 2; ++v) to[v] = hn::MulAdd(weights[v], weights[v], to[v]);
   };
   V weights[3][2];
   for (int64_t i = 0; i < third; ++i) {
-    ONNXD_UNROLLED for (int j = 0; j < 3; ++j) copy(j * third + i, weights[j], squares[j]);
+    ONNXD_UNROLLED for (int j = 0; j < 3; ++j) add(j * third + i, weights[j], squares[j]);
     ONNXD_UNROLLED for (int v = 0; v < 2; ++v) {
       pairs[v] = hn::MulAdd(weights[0][v], weights[1][v], pairs[v]);
     }
   }
-  for (int64_t i = 3 * third; i < k; ++i) copy(i, weights[0], squares[0]);
-
-  V scales[2];
-  V largest = hn::Zero(d);
-  panel.may_pair = true;
+  for (int64_t i = 3 * third; i < k; ++i) add(i, weights[0], squares[0]);
   ONNXD_UNROLLED for (int v = 0; v < 2; ++v) {
-    const V all_squares = hn::Add(hn::Add(squares[0][v], squares[1][v]), squares[2][v]);
-    const V mean_square = hn::Mul(all_squares, hn::Set(d, 1 / static_cast<float>(k)));
-    const V root = NearestRoot(d, mean_square);
-    scales[v] = InverseOfPowerOfTwo(root);
-    hn::Store(root, d, panel.factor + v * kLanes);
-    hn::Store(hn::Neg(hn::Mul(hn::Mul(pairs[v], scales[v]), scales[v])), d,
-              panel.start + v * kLanes);
-    largest = hn::Max(largest, root);
-    panel.may_pair &= hn::AllTrue(d, hn::Le(mean_square, hn::Set(d, kMostMeanSquare))) &&
-                      hn::AllFalse(d, NeedsPlainLoop(all_squares, pairs[v]));
-  }
-  panel.least = kLeastResult * std::sqrt(static_cast<float>(k)) * hn::ReduceMax(d, largest);
-  for (float* row = panel.values; row != to; row += kWidth) {
-    StorePanelRow<kFloat32>(hn::Mul(hn::Load(d, row), scales[0]),
-                            hn::Mul(hn::Load(d, row + kLanes), scales[1]), row);
+    hn::StoreU(hn::Add(hn::Add(squares[0][v], squares[1][v]), squares[2][v]), d, sums + v * kLanes);
+    hn::StoreU(pairs[v], d, sums + kWidth + v * kLanes);
   }
 }
 
-struct Tile {
-  const ScaledRow* rows;
-  const ScaledPanel* panel;
-  int64_t k;
-  int64_t columns;
-  TileOutput out;
-  // The two halves of the next panel are prefetched, `fetch_step` bytes of each in every step.
-  const char* fetch;
-  int64_t fetch_step;
-  int64_t half_bytes;
-};
-
-// Inline assembly keeps GCC from reordering the loop, after which it runs out of registers.
-HWY_INLINE void AddProduct(V a, V b, V& sum) {
-  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+void SumPanelOfType(WeightType type, const float* from, int64_t k, float* sums) {
+  if (type == kBFloat16) return SumPanel<kBFloat16>(from, k, sums);
+  if (type == kFloat16) return SumPanel<kFloat16>(from, k, sums);
+  SumPanel<kFloat32>(from, k, sums);
 }
 
-HWY_INLINE V Plus(V a, V b) {
-  auto sum = a.raw;
-  asm volatile("vaddps %2, %1, %0" : "=v"(sum) : "v"(a.raw), "v"(b.raw));
-  return V{sum};
+template <WeightType kType>
+void CopyPanel(const float* from, int64_t k, const V (&scales)[2], float* to) {
+  const V left_scale = scales[0];
+  const V right_scale = scales[1];
+  for (; k > 0; --k, from += RowFloats(kType), to += kWidth) {
+    V left;
+    V right;
+    LoadPanelRow<kType>(from, left, right);
+    StorePanelRow<kFloat32>(hn::Mul(left, left_scale), hn::Mul(right, right_scale), to);
+  }
 }
 
-// Adds the terms of one step along K. `a` points into the tile's first row.
-template <int kRows>
-HWY_INLINE void AddTerms(const float* a, const float* b, V (&sums)[kRows][2]) {
+// Prepares panel `index` of `b`, or returns false if it must not be paired.
+bool ScalePanel(const PackedB& b, int64_t index, ScaledPanel& panel) {
   const D d;
-  const V weights[2] = {hn::Load(d, b), hn::Load(d, b + kLanes)};
-  ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
-    const V value = hn::Set(d, a[r * kRowStride]);
-    ONNXD_UNROLLED for (int v = 0; v < 2; ++v) AddProduct(value, weights[v], sums[r][v]);
+  const WeightType type = b.format.type;
+  const float* weights = b.data + index * b.panel_stride;
+  const float* sums = b.sums.data + index * b.sums.panel_stride;
+  float measured[2 * kWidth];
+  if (b.sums.data == nullptr) {
+    SumPanelOfType(type, weights, b.k, measured);
+    sums = measured;
   }
-}
+  const float* next_sums = sums + b.sums.panel_stride;
+  for (int64_t i = 0; i < 2 * kWidth; i += kLineFloats) __builtin_prefetch(next_sums + i);
 
-// The same for two steps, with half the multiplications.
-template <int kRows>
-HWY_INLINE void AddPairs(const float* a0, const float* a1, const float* b, V (&sums)[kRows][2]) {
-  const D d;
-  const V b0[2] = {hn::Load(d, b), hn::Load(d, b + kLanes)};
-  const V b1[2] = {hn::Load(d, b + kWidth), hn::Load(d, b + kWidth + kLanes)};
-  ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
-    const V first = hn::Set(d, a0[r * kRowStride]);
-    const V second = hn::Set(d, a1[r * kRowStride]);
-    ONNXD_UNROLLED for (int v = 0; v < 2; ++v) {
-      AddProduct(Plus(first, b1[v]), Plus(second, b0[v]), sums[r][v]);
+  V pairs[2];
+  V mean_squares[2];
+  ONNXD_UNROLLED for (int v = 0; v < 2; ++v) {
+    const V squares = hn::LoadU(d, sums + v * kLanes);
+    pairs[v] = hn::LoadU(d, sums + kWidth + v * kLanes);
+    mean_squares[v] = hn::Mul(squares, hn::Set(d, 1 / static_cast<float>(b.k)));
+    if (!hn::AllTrue(d, hn::Le(mean_squares[v], hn::Set(d, kMostMeanSquare))) ||
+        !hn::AllFalse(d, NeedsPlainLoop(squares, pairs[v]))) {
+      return false;
     }
   }
+  const float unit = b.sums.unit;
+  const float smallest = hn::ReduceMin(d, hn::Min(mean_squares[0], mean_squares[1]));
+  const float largest = hn::ReduceMax(d, hn::Max(mean_squares[0], mean_squares[1]));
+  const bool in_place =
+      type == kFloat32 && b.sums.IsNearUnit(smallest) && b.sums.IsNearUnit(largest);
+  V scales[2];
+  ONNXD_UNROLLED for (int v = 0; v < 2; ++v) {
+    const V inverse_root = InverseOfPowerOfTwo(NearestRoot(d, mean_squares[v]));
+    scales[v] = in_place ? hn::Set(d, 1.0f) : hn::Mul(inverse_root, hn::Set(d, unit));
+    hn::Store(InverseOfPowerOfTwo(scales[v]), d, panel.factor + v * kLanes);
+    hn::Store(hn::Neg(hn::Mul(hn::Mul(pairs[v], scales[v]), scales[v])), d,
+              panel.start + v * kLanes);
+  }
+  // The size of the terms of the column with the largest error.
+  const float term = in_place ? (unit * unit + largest) / 2
+                              : unit * hn::GetLane(NearestRoot(d, hn::Set(d, largest)));
+  panel.least = kLeastResult * std::sqrt(static_cast<float>(b.k)) * term;
+  panel.values = in_place ? weights : panel.copy;
+  if (in_place) return true;
+  (type == kBFloat16  ? CopyPanel<kBFloat16>
+   : type == kFloat16 ? CopyPanel<kFloat16>
+                      : CopyPanel<kFloat32>)(weights, b.k, scales, panel.copy);
+  return true;
 }
 
-// With kPairs, stores the rows whose results are accurate, and returns a bit for each of the
-// others. Without, stores the rows that have a bit in `wanted`.
-template <int kRows, bool kPairs>
-HWY_INLINE uint32_t StoreRows(V (&sums)[kRows][2], const Tile& tile, uint32_t wanted) {
+// Finishes and stores the rows whose sums are accurate, and returns a bit for each of the others.
+HWY_INLINE uint32_t StoreRows(const float* sums, std::span<const ScaledRow> rows,
+                              const ScaledPanel& panel, const TileOutput& out) {
   const D d;
-  const TileOutput out = tile.out;
-  const ScaledRow* const rows = tile.rows;
-  const auto in_right = hn::FirstN(d, std::max<int64_t>(tile.columns - kLanes, 0));
-  const decltype(in_right) inside[2] = {hn::FirstN(d, tile.columns), in_right};
   const float* biases = out.epilogue.bias != nullptr ? out.epilogue.bias : kZeros;
-  const V bias[2] = {hn::MaskedLoad(inside[0], d, biases),
-                     hn::MaskedLoad(inside[1], d, biases + kLanes)};
-  const V factor[2] = {hn::Load(d, tile.panel->factor), hn::Load(d, tile.panel->factor + kLanes)};
-  const V least = hn::Set(d, tile.panel->least);
-  const V low = hn::Set(d, out.low);
-  const V high = hn::Set(d, out.high);
+  const V bias[2] = {hn::LoadU(d, biases), hn::LoadU(d, biases + kLanes)};
+  const V start[2] = {hn::Load(d, panel.start), hn::Load(d, panel.start + kLanes)};
+  const V factor[2] = {hn::Load(d, panel.factor), hn::Load(d, panel.factor + kLanes)};
+  const V least = hn::Set(d, panel.least);
+  const bool clamps = out.epilogue.activation.is_clamp();
+  const float* const residual = out.epilogue.residual;
+  const int64_t residual_stride = out.epilogue.residual_stride;
+  float* const c = out.c;
+  const int64_t c_stride = out.c_stride;
   uint32_t left = 0;
-  ONNXD_UNROLLED for (int r = 0; r < kRows; ++r) {
-    const V results[2] = {hn::Mul(sums[r][0], factor[0]), hn::Mul(sums[r][1], factor[1])};
+  for (int64_t r = 0; r < std::ssize(rows); ++r) {
+    V results[2];
+    ONNXD_UNROLLED for (int v = 0; v < 2; ++v) {
+      const V sum = hn::Add(hn::Load(d, sums + r * kWidth + v * kLanes), hn::Set(d, rows[r].start));
+      results[v] = hn::Mul(hn::Add(sum, start[v]), factor[v]);
+    }
     const V largest = hn::Max(hn::Abs(results[0]), hn::Abs(results[1]));
-    if (HWY_UNLIKELY(kPairs ? hn::AllFalse(d, hn::Ge(largest, least)) : (wanted >> r & 1) == 0)) {
+    if (HWY_UNLIKELY(hn::AllFalse(d, hn::Ge(largest, least)))) {
       left |= 1U << r;
       continue;
     }
+    const V row_factor = hn::Set(d, rows[r].factor);
     ONNXD_UNROLLED for (int v = 0; v < 2; ++v) {
-      V value = hn::MulAdd(results[v], hn::Set(d, rows[r].factor), bias[v]);
-      if (out.epilogue.residual != nullptr) {
-        const float* residual = out.epilogue.residual + r * out.epilogue.residual_stride;
-        value = hn::Add(value, hn::MaskedLoad(inside[v], d, residual + v * kLanes));
+      V value = hn::MulAdd(results[v], row_factor, bias[v]);
+      if (residual != nullptr) {
+        value = hn::Add(value, hn::LoadU(d, residual + r * residual_stride + v * kLanes));
       }
-      hn::BlendedStore(Between(value, low, high), inside[v], d,
-                       out.c + r * out.c_stride + v * kLanes);
+      if (clamps) value = Between(value, hn::Set(d, out.low), hn::Set(d, out.high));
+      hn::StoreU(value, d, c + r * c_stride + v * kLanes);
     }
   }
   return left;
 }
 
-template <int kRows, bool kPairs>
-HWY_NOINLINE uint32_t MultiplyTile(const Tile& tile, uint32_t wanted) {
-  const D d;
-  const TileOutput& out = tile.out;
-  V sums[kRows][2];
-  ForEach(sums, [&](V& sum, int r, int v) HWY_ATTR {
-    sum = kPairs
-              ? hn::Add(hn::Set(d, tile.rows[r].start), hn::Load(d, tile.panel->start + v * kLanes))
-              : hn::Zero(d);
-    __builtin_prefetch(out.c + r * out.c_stride + v * kLanes);
-    if (out.epilogue.residual == nullptr) return;
-    __builtin_prefetch(out.epilogue.residual + r * out.epilogue.residual_stride + v * kLanes);
-  });
-  const int64_t third = tile.k / 3;
-  const float* a = tile.rows->values;
-  const float* b = tile.panel->values;
-  const char* fetch = tile.fetch;
-  const int64_t fetch_step = tile.fetch_step;
-  const int64_t half_bytes = tile.half_bytes;
-  ONNXD_ROLLED for (int64_t i = 0; i < third; ++i, b += 3 * kWidth, fetch += fetch_step) {
-    if constexpr (kPairs) {
-      __builtin_prefetch(fetch, 0, 2);
-      __builtin_prefetch(fetch + half_bytes, 0, 2);
-      AddPairs(a + i, a + third + i, b, sums);
-    } else {
-      AddTerms(a + i, b, sums);
-      AddTerms(a + third + i, b + kWidth, sums);
-    }
-    AddTerms(a + 2 * third + i, b + 2 * kWidth, sums);
+HWY_INLINE void PrefetchRows(const float* first, int64_t stride, int64_t rows) {
+  for (; rows > 0; --rows, first += stride) {
+    ONNXD_UNROLLED for (int64_t i = 0; i < kWidth; i += kLineFloats) __builtin_prefetch(first + i);
   }
-  ONNXD_ROLLED for (int64_t i = 3 * third; i < tile.k; ++i, b += kWidth) AddTerms(a + i, b, sums);
-  asm volatile("" ::: "memory");  // Keeps the epilogue's operands out of the loop's registers.
-  return StoreRows<kRows, kPairs>(sums, tile, wanted);
 }
 
-template <bool kPairs, int... kIndex>
-constexpr auto KernelsOf(std::integer_sequence<int, kIndex...>) {
-  return std::array{MultiplyTile<kIndex + 1, kPairs>...};
+// Runs the dense kernel on a part of one panel, but leaves out an activation that needs a sweep.
+// Two tiles at a time need no stack for upcast weights.
+HWY_NOINLINE void MultiplyWithoutPairs(const GemmArgs& args, int64_t row, int64_t rows,
+                                       int64_t column) {
+  GemmArgs panel = args.Columns(column, std::min(kWidth, args.b.columns - column));
+  panel.next_b = nullptr;
+  if (panel.epilogue.activation.needs_sweep()) panel.epilogue.activation = Activation();
+  const int64_t step = 2 * TileRows();
+  for (int64_t done = 0; done < rows; done += step) {
+    MultiplyPanelByPanel(panel.Rows(row + done, std::min(step, rows - done)));
+  }
 }
 
-template <bool kPairs>
-constexpr auto kKernels = KernelsOf<kPairs>(std::make_integer_sequence<int, kTileRows>());
+// Multiplies all the rows by the panel at `column`, and prefetches the next one.
+void MultiplyPanel(const GemmArgs& args, const ScaledRow* rows, const ScaledPanel& panel,
+                   int64_t column) {
+  const PackedB& b = args.b;
+  const RowTiles tiles(args.rows, std::ssize(kKernels));
+  const int64_t row_bytes = RowFloats(b.format.type) * sizeof(float);
+  const float* next = column + kWidth >= b.columns && args.next_b != nullptr
+                          ? args.next_b
+                          : b.data + (column / kWidth + 1) * b.panel_stride;
+  HWY_ALIGN float sums[kKernels.size() * kWidth];
+  PairedTile tile = {.b = panel.values,
+                     .k = b.k,
+                     .sums = sums,
+                     .fetch = reinterpret_cast<const char*>(next),
+                     .fetch_step = CeilDiv(row_bytes, tiles.count),
+                     .stream_bytes = b.k / 3 * row_bytes};
+  TileOutput out(args);
+  out.Advance(0, column);
+  for (int64_t i = 0, row = 0; i < tiles.count; ++i) {
+    const int64_t height = tiles.Rows(i);
+    PrefetchRows(out.c, out.c_stride, height);
+    if (out.epilogue.residual != nullptr && out.epilogue.residual != out.c) {
+      PrefetchRows(out.epilogue.residual, out.epilogue.residual_stride, height);
+    }
+    tile.a = rows[row].values;
+    kKernels[height - 1](tile);
+    for (uint32_t left = StoreRows(sums, std::span(rows + row, height), panel, out); left != 0;) {
+      const int first = std::countr_zero(left);
+      const int count = std::countr_one(left >> first);
+      MultiplyWithoutPairs(args, row + first, count, column);
+      left &= ~0U << (first + count);
+    }
+    tile.fetch += b.k / 3 * tile.fetch_step;
+    out.Advance(height, 0);
+    row += height;
+  }
+}
 
 void MultiplyInPairs(const GemmArgs& args) {
   ScaledRow rows[kMaxPairedRows];
   ScaledPanel panel;
-  ScaleRows(args, rows);
   const PackedB& b = args.b;
-  const auto scale_panel = b.format.type == kBFloat16  ? ScalePanel<kBFloat16>
-                           : b.format.type == kFloat16 ? ScalePanel<kFloat16>
-                                                       : ScalePanel<kFloat32>;
-  const RowTiles tiles(args.rows, kTileRows);
-  const int64_t half_row_bytes = RowFloats(b.format.type) * sizeof(float) / 2;
-  Tile tile = {.panel = &panel,
-               .k = b.k,
-               .out = TileOutput(args),
-               .fetch_step = CeilDiv(3 * half_row_bytes, tiles.count),
-               .half_bytes = b.k * half_row_bytes};
-  const float* weights = b.data;
+  ScaleRows(args, b.sums.unit, rows);
   for (int64_t column = 0; column < b.columns; column += kWidth) {
-    scale_panel(std::exchange(weights, weights + b.panel_stride), b.k, panel);
-    const bool is_last = column + kWidth >= b.columns;
-    tile.fetch =
-        reinterpret_cast<const char*>(is_last && args.next_b != nullptr ? args.next_b : weights);
-    tile.rows = rows;
-    tile.columns = std::min(kWidth, b.columns - column);
-    for (int64_t i = 0; i < tiles.count; ++i) {
-      const int64_t height = tiles.Rows(i);
-      const uint32_t left = panel.may_pair ? kKernels<true>[height - 1](tile, 0) : ~0U;
-      if (left != 0) kKernels<false>[height - 1](tile, left);
-      tile.rows += height;
-      tile.fetch += b.k / 3 * tile.fetch_step;
-      tile.out.Advance(height, 0);
+    const int64_t columns = std::min(kWidth, b.columns - column);
+    if (columns == kWidth && b.k >= 3 && ScalePanel(b, column / kWidth, panel)) {
+      MultiplyPanel(args, rows, panel, column);
+    } else {
+      MultiplyWithoutPairs(args, 0, args.rows, column);
     }
-    SweepActivation(args, 0, args.rows, column, tile.columns);
-    tile.out.Advance(-args.rows, kWidth);
+    SweepActivation(args, 0, args.rows, column, columns);
   }
 }
 
 #else
 
-bool HasSeparateAdders() { return false; }
+double InnerLoopCost() { return 1; }
+void SumPanelOfType(WeightType /*type*/, const float* /*from*/, int64_t /*k*/, float* /*sums*/) {}
 void MultiplyInPairs(const GemmArgs& args) { MultiplyPanelByPanel(args); }
 
 #endif
@@ -391,19 +395,74 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace onnxd::simd {
 
-HWY_EXPORT(HasSeparateAdders);
+HWY_EXPORT(InnerLoopCost);
+HWY_EXPORT(SumPanelOfType);
 HWY_EXPORT(MultiplyInPairs);
 
 double PairedCost(const GemmArgs& args) {
-  const int64_t length = args.b.k / std::max<int64_t>(std::ssize(args.segments), 1);
-  if (args.rows == 0 || args.b.columns == 0 || length < 32 ||
-      !HWY_DYNAMIC_DISPATCH(HasSeparateAdders)()) {
-    return std::numeric_limits<double>::infinity();
+  const PackedB& b = args.b;
+  const int64_t length = b.k / std::max<int64_t>(std::ssize(args.segments), 1);
+  const int64_t whole = b.columns / PanelWidth() * PanelWidth();
+  if (args.rows == 0 || whole == 0 || length < 32) return std::numeric_limits<double>::infinity();
+  const double loop = HWY_DYNAMIC_DISPATCH(InnerLoopCost)();
+  const auto k = static_cast<double>(std::min(b.k, kMaxPairedK));
+  // Preparing a panel takes as long as multiplying it by this many rows.
+  const double panel_rows = 2.5 + 2.5 * b.sums.copied + (b.sums.data == nullptr ? 2.5 : 0);
+  const double paired = loop + panel_rows / std::min(args.rows, kMaxPairedRows) + 5 / k;
+  // A last, narrow panel is not paired. The second term is for scaling A.
+  return (paired * whole + (b.columns - whole) + 9 + 150 / k) / b.columns;
+}
+
+int64_t PanelSumsSize(const PackedB& b, int64_t slice_length) {
+  const bool may_pair = b.format.finite && b.format.type != WeightType::kRoundedPairs &&
+                        PairedCost({.rows = kMaxPairedRows, .b = b}) < 1;
+  return may_pair ? CeilDiv(b.k, slice_length) * 2 * RoundUp(b.columns, PanelWidth()) : 0;
+}
+
+PanelSums SumPanels(const PackedB& b, int64_t slice_length, float* memory, Parallel& parallel) {
+  const int64_t width = PanelWidth();
+  const int64_t slices = CeilDiv(b.k, slice_length);
+  // Item i is slice i % slices of panel i / slices.
+  const int64_t items = CeilDiv(b.columns, width) * slices;
+  const auto slice_of = [&](int64_t i) {
+    const int64_t first = i % slices * slice_length;
+    return b.Columns(i / slices * width, width).Rows(first, std::min(slice_length, b.k - first));
+  };
+  parallel.ForRanges(items, 4, [&](int64_t begin, int64_t end, int) {
+    for (int64_t i = begin; i < end; ++i) {
+      const PackedB slice = slice_of(i);
+      HWY_DYNAMIC_DISPATCH(SumPanelOfType)(b.format.type, slice.data, slice.k,
+                                           memory + i * 2 * width);
+    }
+  });
+  if (parallel.Interrupted()) return {};
+
+  // The unit follows the geometric mean, which a few outliers hardly move. Its bounds keep products
+  // of scales finite.
+  constexpr double kMostExponent = 16;
+  const auto squares_of = [&](int64_t i) { return std::span(memory + i * 2 * width, width); };
+  double exponents = 0;
+  double count = 0;
+  for (int64_t i = 0; i < items; ++i) {
+    const auto length = static_cast<float>(slice_of(i).k);
+    for (const float squares : squares_of(i)) {
+      if (!std::isnormal(squares / length)) continue;
+      exponents += std::ilogb(squares / length) + 0.5;
+      ++count;
+    }
   }
-  // The inner loop, and then scaling B, scaling A, and each tile's epilogue.
-  const auto k = static_cast<double>(std::min(args.b.k, kMaxPairedK));
-  return 0.75 + (4 + k / 36) / std::min(args.rows, kMaxPairedRows) +
-         (9 + 150 / k) / args.b.columns + 5 / k;
+  const double exponent = std::round(exponents / std::max(count, 1.0) / 2);
+  PanelSums sums = {
+      memory, slices * 2 * width, slice_length,
+      static_cast<float>(std::exp2(std::clamp(exponent, -kMostExponent, kMostExponent)))};
+  int64_t in_place = 0;
+  for (int64_t i = 0; i < items && b.format.type == WeightType::kFloat32; ++i) {
+    const auto length = static_cast<float>(slice_of(i).k);
+    in_place += std::ranges::all_of(
+        squares_of(i), [&](float squares) { return sums.IsNearUnit(squares / length); });
+  }
+  sums.copied = 1 - static_cast<float>(in_place) / static_cast<float>(items);
+  return sums;
 }
 
 void MultiplyPaired(const GemmArgs& args) { HWY_DYNAMIC_DISPATCH(MultiplyInPairs)(args); }

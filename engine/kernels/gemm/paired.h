@@ -14,11 +14,19 @@
 
 namespace onnxd::simd {
 
-inline constexpr int64_t kMaxPairedRows = 196;
+inline constexpr int64_t kMaxPairedRows = 256;
 inline constexpr int64_t kMaxPairedK = 288;
 
 // The estimated time of the kernel as a fraction of the dense kernel's, from the sizes and the CPU.
 double PairedCost(const GemmArgs& args);
+
+// The number of floats that SumPanels writes, or 0 if the kernel would never take such weights on
+// this CPU. `b` needs no data.
+int64_t PanelSumsSize(const PackedB& b, int64_t slice_length);
+
+// Measures `b` in slices of at most kMaxPairedK steps of K, and writes the sums to `memory`. If the
+// run is interrupted, the result must not be used.
+PanelSums SumPanels(const PackedB& b, int64_t slice_length, float* memory, Parallel& parallel);
 
 // Multiplies a block of at most kMaxPairedRows rows and kMaxPairedK steps of K. Neither the block
 // nor `args.segments` may be empty.

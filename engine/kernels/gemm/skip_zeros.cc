@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <span>
 #include <type_traits>
 #include <utility>
 
@@ -66,8 +67,8 @@ bool Fits(int64_t length, int64_t columns) {
   return columns >= kColumns && length >= kMaxChunk / 2;
 }
 
-// Zen 5 comes much nearer than Intel's cores to loading two vectors in every cycle.
-double FixedCost() { return HWY_TARGET <= HWY_AVX3 && __builtin_cpu_is("amd") != 0 ? 0.08 : 0.2; }
+// AMD's cores come much nearer than Intel's to loading two vectors in every cycle.
+double FixedCost() { return __builtin_cpu_is("amd") != 0 ? 0.08 : 0.2; }
 
 bool Pays(const GemmArgs& args, double rival_cost) {
   const int64_t segments = std::max<int64_t>(std::ssize(args.segments), 1);
@@ -76,9 +77,13 @@ bool Pays(const GemmArgs& args, double rival_cost) {
   // The kernel's costs, as fractions of the dense kernel's time, are its share of non-zero values,
   // a fixed cost for each row in each chunk, and loading the weights into L1.
   const double chunks_per_step = static_cast<double>(CeilDiv(length, ChunkLength())) / length;
-  // One row is bound by memory, whose prefetchers read on through short gaps.
+  // One row is bound by memory. Only AMD's prefetchers are known to follow its kernel.
+  const double most_for_one_row = __builtin_cpu_is("amd") == 0 ? 0.35
+                                  : HWY_TARGET <= HWY_AVX3     ? 0.7
+                                                               : 0.55;
   const double most_non_zero =
-      args.rows == 1 ? 0.35 : rival_cost - FixedCost() - 10 * chunks_per_step - 4.0 / args.rows;
+      args.rows == 1 ? most_for_one_row
+                     : rival_cost - FixedCost() - 10 * chunks_per_step - 4.0 / args.rows;
   if (most_non_zero <= 0) return false;
 
   // Multiples of two irrational fractions spread the samples evenly over rows and K.
@@ -186,9 +191,78 @@ void Upcast(Chunk& chunk, float* memory) {
   chunk.panel_stride = chunk.length * kWidth;
 }
 
+// Some non-zero values of one row, and where their weights are in a panel.
+struct Terms {
+  static constexpr int kCount = 32;
+  float values[kCount];
+  int64_t offsets[kCount];
+};
+
+// The loop over the terms is unrolled, so that each of its loads advances by one panel at a time.
+// The CPU's stride prefetcher then fetches just the weights that are needed. Going down a whole
+// panel would start its stream prefetcher, which reads the skipped weights too.
+HWY_NOINLINE void AddToAllColumns(const Terms& terms, const PackedB& b, float* sums) {
+  const D d;
+  const float* panel = b.data;
+  for (const float* end = sums + b.columns; sums != end; sums += kWidth, panel += b.panel_stride) {
+    V left = hn::Load(d, sums);
+    V right = hn::Load(d, sums + kLanes);
+    ONNXD_UNROLLED for (int i = 0; i < Terms::kCount; ++i) {
+      const V value = hn::Set(d, terms.values[i]);
+      left = hn::MulAdd(value, hn::LoadU(d, panel + terms.offsets[i]), left);
+      right = hn::MulAdd(value, hn::LoadU(d, panel + terms.offsets[i] + kLanes), right);
+    }
+    hn::Store(left, d, sums);
+    hn::Store(right, d, sums + kLanes);
+  }
+}
+
+// One row times float32 weights. `sums` has a float for each column.
+void MultiplyOneRow(const GemmArgs& args, float* sums) {
+  const int64_t columns = args.b.columns;
+  TileOutput out(args);
+  if (out.StartsFromBias()) {
+    std::copy_n(out.epilogue.bias, columns, sums);
+  } else {
+    std::fill_n(sums, columns, 0.0f);
+  }
+  const int64_t length = args.b.k / std::ssize(args.segments);
+  Terms terms = {};
+  int count = 0;
+  int64_t offset = 0;
+  for (const int64_t segment : args.segments) {
+    for (const float value : std::span(RowOfA(args, 0) + segment, length)) {
+      terms.values[count] = value;
+      terms.offsets[count] = std::exchange(offset, offset + kWidth);
+      count += value != 0 ? 1 : 0;
+      if (count < Terms::kCount) continue;
+      AddToAllColumns(terms, args.b, sums);
+      count = 0;
+    }
+  }
+  if (count > 0) {
+    std::fill(terms.values + count, terms.values + Terms::kCount, 0.0f);
+    std::fill(terms.offsets + count, terms.offsets + Terms::kCount, terms.offsets[0]);
+    AddToAllColumns(terms, args.b, sums);
+  }
+  for (int64_t column = 0; column < columns; column += kWidth, out.Advance(0, kWidth)) {
+    V tile[1][2] = {{hn::Load(D(), sums + column), hn::Load(D(), sums + column + kLanes)}};
+    Finish(tile, out);
+  }
+  SweepActivation(args, 0, 1, 0, columns);
+}
+
 void Multiply(const GemmArgs& args) {
   // C cannot hold the partial sums, since it may be the residual too.
   HWY_ALIGN float partial[kMaxSparseRows * kColumns];
+  if (args.rows == 1 && args.b.format.type == kFloat32) {
+    // These sums stay in the L1 cache.
+    constexpr int64_t kStep = 4 << 10;
+    for (int64_t first = 0; first < args.b.columns; first += kStep) {
+      MultiplyOneRow(args.Columns(first, std::min(kStep, args.b.columns - first)), partial);
+    }
+    return;
+  }
   HWY_ALIGN float upcast[kMaxChunk * kColumns];
   // Pairs are laid out as if each were a float32 weight.
   const bool pairs = args.b.format.type == kRoundedPairs;

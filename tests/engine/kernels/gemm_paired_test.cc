@@ -13,13 +13,25 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+// The parameter says whether B is measured beforehand, as a matmul's weights are at load.
+using PairedTest = testing::TestWithParam<bool>;
+INSTANTIATE_TEST_SUITE_P(Measured, PairedTest, testing::Bool());
+
 struct Product {
   float& A(int64_t row, int64_t i) { return a[row * k + i]; }
   float& B(int64_t i, int64_t column) { return b[i * columns + column]; }
 
   // C starts as `residual`, to which the product is added.
   std::vector<float> Run(absl::FunctionRef<void(const GemmArgs&)> multiply = MultiplyPaired) const {
-    const PackedWeights weights = *PackedWeights::Pack({b.data(), k, columns, columns, 1});
+    PackedWeights weights = *PackedWeights::Pack({b.data(), k, columns, columns, 1});
+    // Pack leaves small matrices unmeasured, and all of them on CPUs that gain nothing from pairs.
+    std::vector<float> sums(2 * RoundUp(columns, PanelWidth()));
+    Serial serial;
+    if (!PairedTest::GetParam()) {
+      weights.sums = {};
+    } else if (k <= kMaxPairedK) {
+      weights.sums = SumPanels(weights, k, sums.data(), serial);
+    }
     std::vector<int64_t> starts(segments);
     for (int64_t i = 0; i < segments; ++i) starts[i] = i * k / segments;
     std::vector<float> c = residual;
@@ -82,15 +94,15 @@ struct Product {
   std::vector<float> residual = std::vector<float>(rows * columns);
 };
 
-TEST(PairedTest, MatchesAScalarLoopAtEverySize) {
+TEST_P(PairedTest, MatchesAScalarLoopAtEverySize) {
   for (int64_t rows = 1; rows <= 17; ++rows)
     Product{rows, 31 + rows, 4 * rows}.WithEpilogue().Check();
   for (const int64_t k : {1, 2, 3, 96}) Product{9, k, 33}.WithEpilogue().Check();
   Product{11, 135, 40, 3}.WithEpilogue().Check();
-  Product{kMaxPairedRows, kMaxPairedK, 20}.WithEpilogue().Check();
+  Product{kMaxPairedRows, kMaxPairedK, 36}.WithEpilogue().Check();
 }
 
-TEST(PairedTest, TakesWeightsOf16Bits) {
+TEST_P(PairedTest, TakesWeightsOf16Bits) {
   for (const float steps : {128.0f, 1024.0f}) {
     Product p = {9, 260, 260};
     for (float& weight : p.b) weight = std::round(weight * steps) / steps;
@@ -98,7 +110,7 @@ TEST(PairedTest, TakesWeightsOf16Bits) {
   }
 }
 
-TEST(PairedTest, RowsAndColumnsMayHaveAnyScale) {
+TEST_P(PairedTest, RowsAndColumnsMayHaveAnyScale) {
   for (const float weight_scale : {1e-7f, 1.0f, 1e7f}) {
     Product p;
     for (int64_t row = 0; row < p.rows; ++row) {
@@ -111,7 +123,7 @@ TEST(PairedTest, RowsAndColumnsMayHaveAnyScale) {
   }
 }
 
-TEST(PairedTest, SmallColumnsKeepTheirOwnPrecision) {
+TEST_P(PairedTest, SmallColumnsKeepTheirOwnPrecision) {
   Product p;
   for (int64_t i = 0; i < p.k; ++i) p.B(i, 5) *= 1e-6f;
   const std::vector<double> expected = p.Expected();
@@ -121,8 +133,25 @@ TEST(PairedTest, SmallColumnsKeepTheirOwnPrecision) {
   });
 }
 
+// Up to a factor of 4 from the typical one, measured columns are paired without being scaled.
+TEST_P(PairedTest, ColumnsOfSomewhatDifferentSizesKeepTheirPrecision) {
+  for (const float spread : {2.0f, 3.0f, 4.0f, 8.0f}) {
+    Product p = {.k = 288, .columns = 64};
+    const auto size_of = [&](int64_t at) { return 0.027f * std::pow(spread, at % 64 % 3 - 1.0f); };
+    for (int64_t i = 0; i < p.k * p.columns; ++i) p.b[i] *= size_of(i);
+    const std::vector<double> expected = p.Expected();
+    OnEveryTarget([&] {
+      const std::vector<float> c = p.Run();
+      // A column's largest results are about 15 times its size.
+      for (int64_t i = 0; i < std::ssize(c); ++i) {
+        ASSERT_NEAR(c[i], expected[i], 1e-5 * 15 * size_of(i)) << spread << " at " << i;
+      }
+    });
+  }
+}
+
 // Here the norms of the rows and columns are far above their inner products.
-TEST(PairedTest, LargeValuesThatMeetSmallOnesLoseNothing) {
+TEST_P(PairedTest, LargeValuesThatMeetSmallOnesLoseNothing) {
   Product features;
   for (int64_t i = 0; i < features.k; ++i) {
     const float unit = std::pow(10.0f, i % 9 - 4.0f);
@@ -140,7 +169,7 @@ TEST(PairedTest, LargeValuesThatMeetSmallOnesLoseNothing) {
 }
 
 // A later Cast, Equal or comparison with a threshold relies on these results.
-TEST(PairedTest, WholeNumbersAndSelectionsAreExact) {
+TEST_P(PairedTest, WholeNumbersAndSelectionsAreExact) {
   Product counts;
   for (float& x : counts.a) x = std::round(3000 * x);
   for (float& weight : counts.b) weight = std::round(3 * weight);
@@ -162,7 +191,7 @@ TEST(PairedTest, WholeNumbersAndSelectionsAreExact) {
 }
 
 // The logarithm of a mel spectrogram needs the quiet bands beside a loud tone.
-TEST(PairedTest, AFilterBankKeepsItsQuietBands) {
+TEST_P(PairedTest, AFilterBankKeepsItsQuietBands) {
   Product p;
   for (int64_t i = 0; i < p.k; ++i) {
     for (int64_t row = 0; row < p.rows; ++row) {
@@ -179,7 +208,7 @@ TEST(PairedTest, AFilterBankKeepsItsQuietBands) {
   });
 }
 
-TEST(PairedTest, UnusualRowsAreRightAndChangeNoOtherRow) {
+TEST_P(PairedTest, UnusualRowsAreRightAndChangeNoOtherRow) {
   const Product clean;
   Product p;
   p.A(1, 0) = NAN;
@@ -201,12 +230,15 @@ TEST(PairedTest, UnusualRowsAreRightAndChangeNoOtherRow) {
   p.Check();
 }
 
-TEST(PairedTest, ALargeGemmGivesOneResultOnAnyThreads) {
-  Product p = {230, 600, 140, 2};
+TEST_P(PairedTest, ALargeGemmGivesOneResultOnAnyThreads) {
   const auto alone = [](const GemmArgs& args) { Gemm(args); };
-  p.WithEpilogue().Check(alone);
   ThreeWorkers workers;
-  EXPECT_TRUE(p.Run(alone) == p.Run([&](const GemmArgs& args) { Gemm(args, workers); }));
+  const auto shared = [&](const GemmArgs& args) { Gemm(args, workers); };
+  // The slices of K are those of the sums only with one segment. The last is shorter.
+  for (Product p : {Product{270, 600, 140, 2}, Product{70, 601, 300}}) {
+    p.WithEpilogue().Check(alone);
+    OnEveryTarget([&] { EXPECT_TRUE(p.Run(alone) == p.Run(shared)); });
+  }
 }
 
 }  // namespace

@@ -128,7 +128,8 @@ TEST(GemmTest, ARowGetsTheSameBitsAloneAsInABatch) {
   const std::vector<float> b = RandomFloats(kK * kColumns, 2);
   const std::vector<float> bias = RandomFloats(kColumns, 3);
   OnEveryTarget([&] {
-    const PackedWeights weights = *PackedWeights::Pack({b.data(), kK, kColumns, kColumns, 1});
+    PackedWeights weights = *PackedWeights::Pack({b.data(), kK, kColumns, kColumns, 1});
+    weights.format.finite = false;  // Rules out pairs, which round differently.
     std::vector<float> c(kRows * kColumns);
     const GemmArgs args = {kRows, a.data(), kK, weights, c.data(), kColumns, {.bias = bias.data()}};
     Gemm(args);

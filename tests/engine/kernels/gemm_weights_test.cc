@@ -79,9 +79,10 @@ void Check(const Product& p, WeightType type, bool sparse, int variant) {
     const PackedWeights weights = *PackedWeights::Pack(matrix);
     const WeightType stored = type == kFloat16 && !ConvertsFloat16() ? kFloat32 : type;
     ASSERT_EQ(weights.format.type, stored);
-    EXPECT_EQ(
-        weights.memory.size(),
-        RoundUp(p.k * RoundUp(p.columns, PanelWidth()) * (stored == kFloat32 ? 4 : 2), kAlignment));
+    const int64_t padded = RoundUp(p.columns, PanelWidth());
+    const int64_t sums = weights.sums.panel_stride * (padded / PanelWidth());
+    EXPECT_EQ(weights.memory.size(),
+              RoundUp(p.k * padded * (stored == kFloat32 ? 4 : 2), kAlignment) + 4 * sums);
     std::vector<float> c = before;
     GemmArgs args = {p.rows,
                      a.data(),
@@ -162,7 +163,10 @@ TEST(SkipZerosTest, ChangesNoResult) {
   }
   Check({300, 64, 384}, kFloat32, true, variant++);
   Check({70, 32, 128}, kFloat32, true, variant++);
+  // One row has a kernel of its own.
   Check({1, 1100, 300}, kFloat32, true, variant++);
+  Check({1, 70, 4300}, kFloat32, true, variant++);
+  Check({1, 9 * 61, 520, 9}, kFloat32, true, variant++);
 }
 
 TEST(SkipZerosTest, NanAndInfinityGoWhereTheyWouldWithoutIt) {
