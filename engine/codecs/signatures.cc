@@ -67,6 +67,14 @@ absl::Status NotAnImage(std::string_view file) {
 
   constexpr std::string_view kAdvice = "send the bytes of a JPEG, PNG or WebP file";
   const std::string_view text = absl::StripAsciiWhitespace(file.substr(0, kTextBytes));
+  if (file.starts_with("\x89PNG\x1a")) {
+    return Invalid(
+        "the image is a PNG file whose line breaks were dropped, as curl's -d does; use "
+        "--data-binary @FILE");
+  }
+  if (text.starts_with("--") && absl::StrContainsIgnoreCase(text, "Content-Disposition:"))
+    return Invalid("the image is a multipart form; %s, as curl's --data-binary @FILE does",
+                   kAdvice);
   if (absl::StartsWithIgnoreCase(text, "data:"))
     return Invalid("the image is a data: URL; %s", kAdvice);
   for (const std::string_view encoded_signature : {"/9j/", "iVBORw0KGgo", "UklGR"}) {

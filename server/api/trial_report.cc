@@ -52,8 +52,8 @@ std::string TrialName(const v1::Trial& trial) {
 std::string TrialText(const v1::Trial& trial) {
   std::string text = absl::StrCat(SideText(trial.active()), "\n", SideText(trial.candidate()));
   if (trial.percent() > 0) return text;
-  absl::StrAppend(&text, "\n  ", trial.mismatches(), " with outputs that differ, and ",
-                  trial.dropped(), " more not compared");
+  absl::StrAppend(&text, "\n  ", "the outputs differ in ", Counted(trial.mismatches(), "request"));
+  if (trial.dropped() > 0) absl::StrAppend(&text, "; not compared: ", trial.dropped());
   for (const v1::OutputMismatch& output : trial.outputs()) {
     absl::StrAppend(&text, "\n  output ", Quoted(output.name()), " differs in ",
                     Counted(output.count(), "request"),

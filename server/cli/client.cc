@@ -226,9 +226,10 @@ class GrpcClient final : public Client {
   absl::Status FromGrpc(const grpc::Status& status) const {
     absl::Status same(static_cast<absl::StatusCode>(status.error_code()), status.error_message());
     if (absl::IsUnauthenticated(same) && token_.empty()) {
-      return {same.code(), absl::StrCat(same.message(),
-                                        ". Give --token-file, or set "
-                                        "ONNXD_ADMIN_TOKEN or ONNXD_INFERENCE_TOKEN")};
+      const bool needs_admin = absl::StrContains(same.message(), "admin token");
+      return {same.code(),
+              absl::StrCat(same.message(), ". Give --token-file, or set ",
+                           needs_admin ? "ONNXD_ADMIN_TOKEN" : "ONNXD_INFERENCE_TOKEN")};
     }
     if (!absl::IsUnavailable(same) || !absl::StrContains(same.message(), "failed to connect")) {
       return same;

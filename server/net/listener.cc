@@ -81,8 +81,14 @@ class AsioListener final : public Listener {
       const std::string host = Printable(options_.host);
       const std::string where = is_grpc ? "for gRPC on " + JoinHostPort(host, port)
                                         : absl::StrCat("on ", host, " port ", port);
-      return absl::UnavailableError(
-          absl::StrCat("cannot listen ", where, ": ", error.code().message()));
+      std::string message = absl::StrCat("cannot listen ", where, ": ", error.code().message());
+      if (error.code() == boost::system::errc::address_in_use) {
+        absl::StrAppend(&message, ". Stop the server that has this port, or choose another with ",
+                        is_grpc                ? "--grpc-port"
+                        : kind_ == Port::kRest ? "--http-port"
+                                               : "--metrics-port");
+      }
+      return absl::UnavailableError(message);
     }
     AwaitClients();
     // gRPC's handlers run on the library's threads, so it needs fewer here. Spare ones would cost

@@ -50,12 +50,29 @@ struct FilesAround {
   std::string folder;
 };
 
-absl::Status NoGraph(const std::string& repository) {
+// Whether `config`, a config.json, names an architecture that ends in `suffix`.
+bool HasArchitecture(std::string config, std::string_view suffix) {
+  const absl::StatusOr<JsonTree> tree = ParseJsonFile(std::move(config));
+  if (!tree.ok()) return false;
+  const auto* names = tree->root.Optional<JsonValue::Array>("architectures").value_or(nullptr);
+  return names != nullptr && std::ranges::any_of(*names, [&](const JsonValue& value) {
+           const auto* name = value.As<std::string>();
+           return name != nullptr && name->ends_with(suffix);
+         });
+}
+
+absl::Status NoGraph(const FilesAround& files) {
+  const std::string& repository = files.snapshot.repository;
+  // Optimum cannot infer a cross-encoder's task, and may take it for an embedding model.
+  const bool classifies =
+      HasArchitecture(files.Read("config.json").value_or(""), "ForSequenceClassification");
+  const std::string_view flags =
+      classifies ? " --task text-classification --library-name transformers" : "";
   const std::string folder = "./" + HubReference{repository}.name();
   return Invalid(
       "there is no ONNX file. Export one with `pip install \"optimum-onnx[onnxruntime]\"` and "
-      "`optimum-cli export onnx --model %s %s`, and then run `onnxd upload %s`",
-      repository, folder, folder);
+      "`optimum-cli export onnx --model %s%s %s`, and then run `onnxd upload %s`",
+      repository, flags, folder, folder);
 }
 
 // The repository that this one was converted from, or nothing.
@@ -69,22 +86,16 @@ std::string BaseModelOf(const HubSnapshot& snapshot) {
 
 // The hub tags any repository with ONNX files as a conversion of its base model, even a classifier
 // that was trained from an embedding model. Pooling would turn that one into the wrong task.
-bool HasTaskHead(std::string config) {
-  const absl::StatusOr<JsonTree> tree = ParseJsonFile(std::move(config));
-  if (!tree.ok()) return false;
-  const auto* names = tree->root.Optional<JsonValue::Array>("architectures").value_or(nullptr);
-  return names != nullptr && std::ranges::any_of(*names, [](const JsonValue& value) {
-           const auto* name = value.As<std::string>();
-           return name != nullptr &&
-                  (name->ends_with("Classification") || name->ends_with("ForQuestionAnswering"));
-         });
+bool HasTaskHead(const std::string& config) {
+  return HasArchitecture(config, "Classification") ||
+         HasArchitecture(config, "ForQuestionAnswering");
 }
 
 absl::Status AddBaseModelFiles(const FilesAround& own, PullPlan& plan) {
   const std::string base = BaseModelOf(own.snapshot);
   if (base.empty() || !(own("tokenizer.json") || own("vocab.txt"))) return absl::OkStatus();
-  ASSIGN_OR_RETURN(std::string config, own.Read("config.json"));
-  if (HasTaskHead(std::move(config))) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::string config, own.Read("config.json"));
+  if (HasTaskHead(config)) return absl::OkStatus();
 
   const absl::Status status = [&]() -> absl::Status {
     ASSIGN_OR_RETURN(const HubSnapshot snapshot, own.hub.List(base, "main"));
@@ -111,7 +122,7 @@ absl::Status AddBaseModelFiles(const FilesAround& own, PullPlan& plan) {
 absl::Status Choose(const Hub& hub, SettingChanges changes, PullPlan& plan) {
   std::vector<std::string> paths;
   for (const auto& [path, file] : plan.snapshot.files) paths.push_back(path);
-  if (OtherGraphs(paths, "").empty()) return NoGraph(plan.snapshot.repository);
+  if (OtherGraphs(paths, "").empty()) return NoGraph({hub, plan.snapshot, ""});
 
   const bool at_top = plan.snapshot.files.contains(kGraphSettingFile);
   const FilesAround files{hub, plan.snapshot, at_top ? "" : absl::StrCat(kGraphFolder, "/")};

@@ -67,7 +67,8 @@ absl::Status CheckMayPublish(std::string_view name, const TrialPlan& current, co
   }
   if (!next || active != 0) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrFormat(
-      "a canary or a shadow needs an active version in a version folder, and model %s has none",
+      "a canary or a shadow needs an active version in a version folder, and model %s has none. "
+      "Upload it under the name of the model that it is to replace",
       Quoted(name)));
 }
 

@@ -153,13 +153,15 @@ def test_takes_revisions_and_pasted_urls(hub, pull, tmp_path, words, graph, fact
         (["org/absent"], 1, "no such repository, or it is private"),
         (["org/mini", "--revision=v9"], 1, "at v9: there is no such revision"),
         (["org/mini", "--file=q4.onnx"], 1, "onnx/model_quantized.onnx"),
-        (["org/torch"], 1, "optimum-cli export onnx --model org/torch"),
+        (["org/torch"], 1, "optimum-cli export onnx --model org/torch ./torch"),
+        (["org/ranker"], 1, "--model org/ranker --task text-classification"),
         (["org/whisper"], 1, "-with-past"),
         (["org/escape"], 1, "no ONNX file"),
     ],
 )
 def test_a_refusal_names_its_cause_and_writes_nothing(hub, pull, tmp_path, words, code, message):
     hub.add("org/torch", {"config.json": "{}", "model.safetensors": "weights"})
+    hub.add("org/ranker", {"config.json": '{"architectures": ["BertForSequenceClassification"]}'})
     hub.add("org/whisper", {"onnx/encoder_model.onnx": "a", "onnx/decoder_model.onnx": "b"})
     hub.add("org/escape", dict.fromkeys(["../a.onnx", f"{tmp_path}/a.onnx", ".onnxd/a.onnx"], "a"))
     assert message in pull(*words, code=code).stderr

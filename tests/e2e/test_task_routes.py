@@ -378,6 +378,19 @@ def test_all_task_routes_but_health_need_the_inference_token(tasks, start):
     post(guarded, "/v1/embeddings", {"input": "a"}, Authorization="Bearer secret-token")
 
 
+def test_the_command_line_prints_a_classifiers_best_labels(tasks, tmp_path):
+    (photo := tmp_path / "photo.jpg").write_bytes(file := tiny.photo(kind="JPEG"))
+    logits = np.ravel(tiny.colours_of(file))
+    best = [tiny.COLOURS[index] for index in np.argsort(-logits)]
+    for flags, count in [([], 5), (["--top=2"], 2), (["--top=99"], len(best))]:
+        lines = onnxd("infer", "colours", photo, *flags, server=tasks).stdout.splitlines()
+        scores, labels = zip(*map(str.split, lines), strict=True)
+        assert list(labels) == best[:count]
+    assert sum(map(float, scores)) == pytest.approx(1, abs=0.004)
+    both = onnxd("infer", "colours", photo, photo, "--top=1", server=tasks).stdout
+    assert both == "\n".join([f"{photo}:\n{lines[0]}\n"] * 2)
+
+
 def test_the_command_line_sends_texts_and_files(tasks, tmp_path):
     def first_output(*arguments):
         return json.loads(onnxd("infer", *arguments, "--json", server=tasks).stdout)["outputs"][0]

@@ -1,7 +1,10 @@
 // onnxd infer: one request to a server.
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
@@ -11,6 +14,7 @@
 #include "server/cli/generate.h"
 #include "server/cli/output.h"
 #include "server/cli/task_arguments.h"
+#include "server/common/json_reader.h"
 #include "server/http/routes/infer_json.h"
 
 namespace onnxd {
@@ -27,6 +31,9 @@ struct Settings {
   std::string output_dir;
   bool json = false;
   ClientOptions client;
+
+  // Whether a task's answer is printed for a person to read, and not as tensors.
+  bool PrintsPlainly() const { return !json && outputs.empty() && output_dir.empty(); }
 };
 
 bool LooksLikeJson(std::string_view text) {
@@ -105,8 +112,10 @@ absl::StatusOr<InferRequest> MakeTaskRequest(const Settings& s,
     if (s.max_tokens != 0) request.task.generation.max_tokens = s.max_tokens;
   }
   for (const std::string& output : s.outputs) request.outputs.push_back({output, s.top});
-  if (s.top > 0 && s.outputs.empty())
-    request.outputs.push_back({std::string(kScoresOutput), s.top});
+  if (s.top > 0 && s.outputs.empty()) {
+    // PrintClasses ranks the scores itself.
+    request.outputs.push_back({std::string(kScoresOutput), s.PrintsPlainly() ? 0 : s.top});
+  }
   return request;
 }
 
@@ -130,7 +139,43 @@ std::string ValuesText(const Tensor& tensor) {
   return absl::StrJoin(items, ", ");
 }
 
-absl::Status PrintAnswer(const Settings& s, const Client::Answer& answer) {
+// Prints each input's best classes. `scores` is [inputs, classes], and `labels` a JSON array.
+absl::Status PrintClasses(const Settings& s, const Tensor& scores, const std::string& labels) {
+  constexpr int64_t kDefaultTop = 5;
+  ASSIGN_OR_RETURN(const JsonTree tree, ParseJsonFile(labels));
+  const auto* names = tree.root.As<JsonValue::Array>();
+  if (names == nullptr || !IsFloat(scores.dtype()) || scores.shape().size() != 2 ||
+      scores.shape()[1] != std::ssize(*names)) {
+    return Invalid("the server's labels do not fit its scores, %s", scores.TypeString());
+  }
+  const int64_t inputs = scores.shape()[0];
+  const int64_t classes = scores.shape()[1];
+  for (int64_t input = 0; input < inputs; ++input) {
+    if (inputs > 1) {
+      // A pair of texts is two arguments.
+      const std::string heading =
+          inputs == std::ssize(s.inputs) ? s.inputs[input] : absl::StrCat("input ", input);
+      PrintLine(absl::StrCat(input > 0 ? "\n" : "", Printable(heading), ":"));
+    }
+    const auto score = [&](int64_t index) { return scores.DoubleAt(input * classes + index); };
+    std::vector<int64_t> best(classes);
+    std::iota(best.begin(), best.end(), 0);
+    std::ranges::stable_sort(best, std::greater(), [&](int64_t index) {
+      return std::isnan(score(index)) ? -HUGE_VAL : score(index);
+    });
+    best.resize(std::min(classes, s.top > 0 ? s.top : kDefaultTop));
+    std::vector<std::vector<std::string>> rows;
+    for (const int64_t index : best) {
+      const auto* name = (*names)[index].As<std::string>();
+      rows.push_back(
+          {absl::StrFormat("%.3f", score(index)), name != nullptr ? *name : absl::StrCat(index)});
+    }
+    PrintTable(rows);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PrintAnswer(const Settings& s, const Client::Answer& answer, bool from_task) {
   if (!s.output_dir.empty()) {
     RETURN_IF_ERROR(WriteOutputFolder(s.output_dir, answer.outputs, {}, /*as_npy=*/true).status());
   }
@@ -143,6 +188,10 @@ absl::Status PrintAnswer(const Settings& s, const Client::Answer& answer) {
                      EncodeInferReply(s.name, answer.version, outputs, {}));
     PrintLine(reply.body);
     return absl::OkStatus();
+  }
+  const auto scores = std::ranges::find(outputs, kScoresOutput, &InferOutput::name);
+  if (from_task && s.PrintsPlainly() && scores != outputs.end() && !scores->class_labels.empty()) {
+    return PrintClasses(s, scores->tensor, std::string(scores->class_labels));
   }
   std::vector<std::vector<std::string>> rows;
   for (const InferOutput& output : outputs) {
@@ -174,13 +223,13 @@ int Infer(const Settings& s) {
   const absl::StatusOr<InferRequest> request =
       task_inputs->empty() ? MakeRequest(s, *specs) : MakeTaskRequest(s, *task_inputs);
   if (!request.ok()) return Fail(request.status(), kExitUsage, s.json);
-  if (AnswersWithText(*task_inputs) && !s.json && s.outputs.empty() && s.output_dir.empty()) {
+  if (AnswersWithText(*task_inputs) && s.PrintsPlainly()) {
     const absl::Status status = PrintGeneratedText(**client, *request);
     return status.ok() ? 0 : FailCall(status, s.json);
   }
   const absl::StatusOr<Client::Answer> answer = (*client)->Infer(*request);
   if (!answer.ok()) return FailCall(answer.status(), s.json);
-  const absl::Status printed = PrintAnswer(s, *answer);
+  const absl::Status printed = PrintAnswer(s, *answer, !task_inputs->empty());
   return printed.ok() ? 0 : Fail(printed, kExitUsage, s.json);
 }
 
@@ -188,10 +237,11 @@ int Infer(const Settings& s) {
 
 Command InferCommand() {
   const auto s = std::make_shared<Settings>();
-  return {.name = "infer",
-          .summary = "Send one request to a server, and print the answer.",
-          .details =
-              R"(An INPUT is a .npy, .pb or .json file, or JSON values. Inputs come in the model's
+  return {
+      .name = "infer",
+      .summary = "Send one request to a server, and print the answer.",
+      .details =
+          R"(An INPUT is a .npy, .pb or .json file, or JSON values. Inputs come in the model's
 order, or as NAME=INPUT. JSON values may leave out the batch axis, or be flat.
 For a model with a task, an INPUT is a text, a .txt file, or an image or audio file.
 A reranker's first text is the query. A generator's answer is printed as it comes. If it
@@ -202,23 +252,23 @@ Examples:
   onnxd infer all-MiniLM-L6-v2 "a sentence" "and another"
   onnxd infer smollm2 "Why is the sky blue?"
   onnxd infer whisper-tiny speech.wav
-  onnxd infer resnet-50 photo.jpg --top 5
+  onnxd infer resnet-50 photo.jpg --top 3
   onnxd infer digits config/demo/seven.npy
   onnxd infer iris '[5.1, 3.5, 1.4, 0.2]'
   onnxd infer bert input_ids=ids.npy attention_mask=mask.npy --output-dir out
   onnxd infer resnet cat.npy --output logits --top 5)",
-          .flags = WithClientFlags(
-              {{.names = "NAME", .target = &s->name, .help = "The model", .required = true},
-               {.names = "INPUT", .target = &s->inputs, .help = "Its inputs"},
-               {"--version", &s->version, "This version, not the active one", "N"},
-               {"--output", &s->outputs, "Only this output; may be repeated", "NAME"},
-               {"--top", &s->top, "Give the K highest classes of each --output", "K"},
-               {"--max-tokens", &s->max_tokens, "Generate at most this many tokens", "N"},
-               {"--input-dir", &s->input_dir, "Read input_N.pb or input_N.npy from here", "DIR"},
-               {"--output-dir", &s->output_dir, "Also write output_N.npy here", "DIR"},
-               JsonFlag(s->json)},
-              s->client),
-          .run = [s] { return Infer(*s); }};
+      .flags = WithClientFlags(
+          {{.names = "NAME", .target = &s->name, .help = "The model", .required = true},
+           {.names = "INPUT", .target = &s->inputs, .help = "Its inputs"},
+           {"--version", &s->version, "This version, not the active one", "N"},
+           {"--output", &s->outputs, "Only this output; may be repeated", "NAME"},
+           {"--top", &s->top, "Give the K best classes of a classifier, or of each --output", "K"},
+           {"--max-tokens", &s->max_tokens, "Generate at most this many tokens", "N"},
+           {"--input-dir", &s->input_dir, "Read input_N.pb or input_N.npy from here", "DIR"},
+           {"--output-dir", &s->output_dir, "Also write output_N.npy here", "DIR"},
+           JsonFlag(s->json)},
+          s->client),
+      .run = [s] { return Infer(*s); }};
 }
 
 }  // namespace onnxd

@@ -87,6 +87,8 @@ def test_other_formats_are_named(kind, name):
         (b"<!DOCTYPE html>\n<HTML><svg/>", "HTML format"),
         (b"https://example.invalid/cat.jpg\n", "is a URL"),
         (b"data:image/png;base64,iVBORw0KGgo", "is a data: URL"),
+        (b"\x89PNG\x1aIHDR", "line breaks were dropped.*--data-binary"),
+        (b'--x\r\nContent-Disposition: form-data; name="file"\r\n', "multipart form"),
         (b"/home/me/cat.jpg", 'path or text "/home/me/cat.jpg"'),
         (b"BMW at the seaside.jpg", "path or text"),
         (b"C:\\photos\\cat", "path or text"),
