@@ -1,5 +1,8 @@
 #include "server/api/admin.h"
 
+#include <functional>
+#include <optional>
+
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/api/report_proto.h"
@@ -66,10 +69,16 @@ absl::StatusOr<std::unique_ptr<Upload>> Admin::BeginUpload(const Caller& caller,
 
 absl::StatusOr<v1::UploadModelResponse> Admin::Commit(const Caller& caller, const AdminVerb& verb,
                                                       std::unique_ptr<Upload> upload,
-                                                      const RunControl& control) {
+                                                      const RunControl& control,
+                                                      bool with_example) {
   AuditRecord audit{.action = std::string(verb.audit_name), .model = upload->model_name()};
   const int64_t bytes = upload->bytes();
-  const absl::StatusOr<UploadResult> result = registry_.Commit(std::move(upload), control);
+  std::optional<v1::Example> example;
+  const std::function try_out = [&](const ModelVersion& model, const VersionSource& source) {
+    example = FindExample(model, source, control);
+  };
+  const absl::StatusOr<UploadResult> result =
+      registry_.Commit(std::move(upload), control, with_example ? try_out : nullptr);
   if (result.ok()) {
     audit.details = absl::StrFormat("verdict=%s version=%d bytes=%d sha256=%s",
                                     VerdictName(result->report.verdict()), result->version, bytes,
@@ -89,6 +98,9 @@ absl::StatusOr<v1::UploadModelResponse> Admin::Commit(const Caller& caller, cons
   RETURN_IF_ERROR(result.status());
   v1::UploadModelResponse response;
   *response.mutable_report() = ToProto(result->report);
+  if (with_example && !IsRejected(response.report())) {
+    *response.mutable_example() = example ? *example : GuessExample(response.report());
+  }
   if (verb.kind == AdminVerb::Kind::kCheck) return response;
   response.set_name(audit.model);
   response.set_version(result->version);

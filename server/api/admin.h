@@ -1,6 +1,7 @@
 // Runs admin calls on the registry, and writes each to the audit log.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -10,6 +11,7 @@
 #include "absl/synchronization/mutex.h"
 #include "onnxd/v1/admin.pb.h"
 #include "server/api/admin_verbs.h"
+#include "server/api/examples.h"
 #include "server/metrics/exposition.h"
 
 namespace onnxd {
@@ -18,7 +20,7 @@ namespace onnxd {
 // model takes to load, so make them from Api::InBackground.
 class Admin {
  public:
-  explicit Admin(Registry& registry) : registry_(registry) {}
+  explicit Admin(Registry& registry) : registry_(registry), examples_(registry) {}
 
   // Runs a unary verb. `request` and `response` must be of that verb's message types.
   absl::Status Call(const Caller& caller, const AdminVerb& verb,
@@ -31,7 +33,13 @@ class Admin {
                                                       bool shadow = false);
   absl::StatusOr<v1::UploadModelResponse> Commit(const Caller& caller, const AdminVerb& verb,
                                                  std::unique_ptr<Upload> upload,
-                                                 const RunControl& control);
+                                                 const RunControl& control, bool with_example);
+
+  // Unlike the other calls, REST offers these to whoever may run a model.
+  ExampleCache& examples() { return examples_; }
+  // For the snippets that REST gives. 0 while the port is off.
+  int grpc_port() const { return grpc_port_; }
+  void set_grpc_port(int port) { grpc_port_ = port; }
 
   // Triton's model control calls, whose messages are defined in inference.proto.
   absl::Status Load(const Caller& caller, std::string_view name, const LoadOverrides& overrides);
@@ -42,6 +50,8 @@ class Admin {
 
  private:
   Registry& registry_;
+  ExampleCache examples_;
+  std::atomic<int> grpc_port_ = 0;
   mutable absl::Mutex mutex_;
   ServerCounts counts_ ABSL_GUARDED_BY(mutex_);
 };

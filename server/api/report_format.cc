@@ -7,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "engine/base/text.h"
+#include "server/api/examples.h"
 #include "server/api/proto_json.h"
 #include "server/api/trial_report.h"
 #include "server/config/task_settings.h"
@@ -162,6 +163,17 @@ std::string SummaryText(const v1::Report& report) {
   return text;
 }
 
+// An older server sends none.
+v1::Example ExampleOf(const v1::UploadModelResponse& result) {
+  return result.has_example() ? result.example() : GuessExample(result.report());
+}
+
+// Only a call that names its version is sure to reach a canary or a shadow.
+Snippets SnippetsOf(const v1::UploadModelResponse& result, const v1::Example& example,
+                    const ReportView& view) {
+  return MakeSnippets(view.name, result.has_trial() ? result.version() : 0, example, view.endpoint);
+}
+
 }  // namespace
 
 std::string VerdictText(const FindingProtos& findings) {
@@ -192,18 +204,12 @@ std::string ReportText(const v1::UploadModelResponse& result, const ReportView& 
   }
   absl::StrAppend(&text, report.findings().empty() ? "\n" : "\n\n",
                   FindingsText(report.findings(), view.all_findings), SummaryText(report));
-  const std::string curl = CurlSnippet(view.name, report.summary().inputs(), view.endpoint);
-  if (IsRejected(report) || curl.empty()) return text;
+  if (IsRejected(report)) return text;
   if (!view.upload_command.empty()) {
     absl::StrAppend(&text, "\nServe it:\n\n", Printable(view.upload_command), "\n");
   }
-  // The snippets are not indented, so that they work as pasted.
-  if (const std::string task = TaskSnippet(view.name, report.task().name(), view.endpoint);
-      !task.empty()) {
-    return absl::StrCat(text, "\nCall it with curl:\n\n", task, "\n");
-  }
-  return absl::StrCat(text, "\nCall it with curl:\n\n", curl, "\n\nOr from Python:\n\n",
-                      PythonSnippet(view.name, report.summary().inputs(), view.endpoint), "\n");
+  const v1::Example example = ExampleOf(result);
+  return text + SnippetsText(SnippetsOf(result, example, view), example, /*all=*/false);
 }
 
 void WriteFindings(const FindingProtos& findings, JsonWriter& json) {
@@ -226,15 +232,9 @@ void WriteResultMembers(const v1::UploadModelResponse& result, const ReportView&
     json.Key("unchanged").Bool(result.unchanged()).Key("sha256").String(result.sha256());
     if (result.has_trial()) json.Key("trial").Raw(ToJson(result.trial()));
   }
-  const ValueSpecProtos& inputs = result.report().summary().inputs();
-  const std::string curl = CurlSnippet(view.name, inputs, view.endpoint);
-  if (!IsRejected(result.report()) && !curl.empty()) {
-    json.Key("snippets").BeginObject().Key("curl").String(curl);
-    json.Key("python").String(PythonSnippet(view.name, inputs, view.endpoint));
-    const std::string task = TaskSnippet(view.name, result.report().task().name(), view.endpoint);
-    if (!task.empty()) json.Key("task").String(task);
-    json.EndObject();
-  }
+  if (IsRejected(result.report())) return;
+  const v1::Example example = ExampleOf(result);
+  WriteExampleMembers(SnippetsOf(result, example, view), example, json);
 }
 
 }  // namespace onnxd

@@ -134,15 +134,20 @@ class GrpcClient final : public Client {
     const auto context = NewContext();
     if (name.empty()) {
       v1::CheckModelResponse response;
-      RETURN_IF_ERROR(Stream(files, {}, *context, *admin_->CheckModel(context.get(), &response)));
+      v1::CheckModelRequest first;
+      first.set_example(true);
+      RETURN_IF_ERROR(
+          Stream(files, first, *context, *admin_->CheckModel(context.get(), &response)));
       Sent sent{.endpoint = EndpointAt(response.http_port())};
       sent.result.mutable_report()->Swap(response.mutable_report());
+      if (response.has_example()) *sent.result.mutable_example() = response.example();
       return sent;
     }
     v1::UploadModelRequest first;
     first.set_name(name);
     first.set_canary_percent(trial.canary_percent);
     first.set_shadow(trial.shadow);
+    first.set_example(true);
     v1::UploadModelResponse response;
     RETURN_IF_ERROR(Stream(files, first, *context, *admin_->UploadModel(context.get(), &response)));
     return Sent{response, EndpointAt(response.http_port())};
@@ -211,6 +216,16 @@ class GrpcClient final : public Client {
     return decoded;
   }
 
+  Endpoint EndpointAt(int http_port) const override {
+    return {.address = http_port == 0 ? "" : absl::StrCat(host_, ":", http_port),
+            .grpc_address = options_.server,
+            .tls = options_.UsesTls(),
+            .token = !token_.empty(),
+            .ca_file = options_.ca_file,
+            .certificate_file = options_.certificate_file,
+            .key_file = options_.key_file};
+  }
+
  private:
   std::unique_ptr<grpc::ClientContext> NewContext() const {
     auto context = std::make_unique<grpc::ClientContext>();
@@ -238,12 +253,6 @@ class GrpcClient final : public Client {
         "cannot reach a server at %s. Is `onnxd serve` running, with that as its gRPC port, and %s "
         "TLS? (%s)",
         options_.server, options_.UsesTls() ? "with" : "without", same.message()));
-  }
-
-  Endpoint EndpointAt(int http_port) const {
-    return {.address = http_port == 0 ? "" : absl::StrCat(host_, ":", http_port),
-            .tls = options_.UsesTls(),
-            .token = !token_.empty()};
   }
 
   template <typename Request>

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "server/api/access.h"
 #include "server/api/inference.h"
+#include "server/api/report_proto.h"
 #include "server/api/snippets.h"
 #include "server/cli/command.h"
 #include "server/cli/model_files.h"
@@ -56,6 +57,9 @@ class Client {
   // Calls the unary RPC whose request has this type, in the service of its .proto file.
   virtual absl::Status Call(const google::protobuf::Message& request,
                             google::protobuf::Message& response) = 0;
+
+  // How snippets reach this client's server, whose REST port that is.
+  virtual Endpoint EndpointAt(int http_port) const = 0;
 
   virtual absl::StatusOr<bool> Ready() = 0;
   virtual absl::StatusOr<std::vector<ValueSpec>> Inputs(std::string_view name,

@@ -24,8 +24,9 @@ absl::StatusOr<std::string> DemoModelPath() {
   return absl::StrCat("/proc/self/fd/", file);
 }
 
-std::string DemoCommand(std::string_view url) {
-  return absl::StrCat("curl ", url, "/v2/models/", kDemoName, R"(/infer -d '{"inputs": [
+std::string DemoCommand(const Endpoint& endpoint) {
+  const std::string curl = CurlCommand(endpoint, absl::StrCat("/v2/models/", kDemoName, "/infer"));
+  return absl::StrCat(curl, R"( -d '{"inputs": [
   {"name": "image", "datatype": "FP32", "shape": [1, 8, 8], "data": [
     0, 0, 12, 16, 16, 16, 12, 0,
     0, 0,  0,  0,  2, 16,  6, 0,

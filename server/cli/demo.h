@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "server/api/snippets.h"
 
 namespace onnxd {
 
@@ -14,7 +15,7 @@ inline constexpr std::string_view kDemoName = "digits";
 // disk.
 absl::StatusOr<std::string> DemoModelPath();
 
-// A shell command that asks the REST server at `url` to read a handwritten seven.
-std::string DemoCommand(std::string_view url);
+// A shell command that asks the REST server to read a handwritten seven.
+std::string DemoCommand(const Endpoint& endpoint);
 
 }  // namespace onnxd

@@ -8,9 +8,9 @@
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/cli/formats/value_files.h"
-#include "server/cli/made_up_inputs.h"
 #include "server/cli/model_files.h"
 #include "server/cli/output.h"
+#include "server/servables/example/input_search.h"
 #include "server/servables/graph/samples.h"
 #include "server/servables/precision.h"
 #include "server/store/findings.h"
@@ -103,7 +103,8 @@ absl::StatusOr<PrecisionError> MeasurePrecisionError(const Model& model, const s
     }
   } else {
     measured.inputs = "made-up inputs";
-    ASSIGN_OR_RETURN(const auto inputs, made_up != nullptr ? *made_up : MakeUpInputs(model));
+    ASSIGN_OR_RETURN(const auto inputs,
+                     made_up != nullptr ? *made_up : MakeUpInputs(model, {.graph = graph.file}));
     RETURN_IF_ERROR(At("on made-up inputs", compare(inputs)));
   }
   return measured;

@@ -13,6 +13,7 @@
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/api/address.h"
+#include "server/api/admin.h"
 #include "server/api/version.h"
 #include "server/cli/demo.h"
 #include "server/cli/output.h"
@@ -79,6 +80,7 @@ class Listeners {
       ASSIGN_OR_RETURN(grpc_, GrpcServer::Start(api, OptionsOf(settings, net::Port::kGrpc),
                                                 http_ ? http_->port() : 0));
       ports_["grpc"] = grpc_->port();
+      api.admin().set_grpc_port(grpc_->port());
     }
     return absl::OkStatus();
   }
@@ -122,10 +124,12 @@ absl::Status Announce(const ServeSettings& s, const std::map<std::string, int>& 
   if (s.demo && s.transport.allow_http) {
     const std::string host = OptionsOf(s, net::Port::kRest).host;
     const bool everywhere = host == "0.0.0.0" || host == "::";
-    const std::string url = (s.transport.tls.certificate_file.empty() ? "http://" : "https://") +
-                            JoinHostPort(everywhere ? "localhost" : host, ports.at("http"));
+    const Endpoint endpoint{
+        .address = JoinHostPort(everywhere ? "localhost" : host, ports.at("http")),
+        .tls = !s.transport.tls.certificate_file.empty(),
+        .token = !s.api.access.inference_token.empty()};
     std::cout << "\nPaste this into another terminal to have a digit read:\n\n"
-              << DemoCommand(url) << "\n\n"
+              << DemoCommand(endpoint) << "\n\n"
               << std::flush;
   }
   if (s.port_file.empty()) return absl::OkStatus();

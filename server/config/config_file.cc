@@ -27,7 +27,6 @@ namespace pb = google::protobuf;
 
 constexpr int kMaxNesting = 32;
 constexpr int kMaxSyntaxErrors = 20;
-constexpr std::string_view kDecoupledField = "model_transaction_policy.decoupled";
 
 // Indexed by the values of inference::DataType.
 constexpr std::array kConfigTypes = {
@@ -144,8 +143,6 @@ void ReportRefused(const inference::ModelConfig& config, FileFindings& findings)
   refuse(config.batch_input_size() > 0, "batch_input", "");
   refuse(config.batch_output_size() > 0, "batch_output", "");
   refuse(config.has_model_repository_agents(), "model_repository_agents", "");
-  refuse(config.model_transaction_policy().decoupled(), kDecoupledField,
-         "Only a model that generates sends several responses to a request");
   for (const inference::ModelInput& input : config.input()) {
     refuse(input.allow_ragged_batch(),
            absl::StrCat("allow_ragged_batch on input ", Quoted(input.name())),
@@ -253,6 +250,7 @@ ServingConfig ToServingConfig(const inference::ModelConfig& message, FileFinding
     config.parameters[key] = value.string_value();
   }
   config.response_cache = message.response_cache().enable();
+  config.decoupled = message.model_transaction_policy().decoupled();
   if (message.has_dynamic_batching()) {
     config.dynamic_batching = ToDynamicBatching(message.dynamic_batching());
   }
@@ -285,14 +283,10 @@ std::optional<ServingConfig> ParseConfig(std::string_view text, ConfigSyntax syn
   return ToServingConfig(message, findings);
 }
 
-std::optional<Finding> TakeDecoupledRefusal(std::vector<Finding>& findings) {
-  const auto found = std::ranges::find_if(findings, [](const Finding& finding) {
-    return finding.code == "unsupported-config" && finding.message.starts_with(kDecoupledField);
-  });
-  if (found == findings.end()) return std::nullopt;
-  Finding refusal = std::move(*found);
-  findings.erase(found);
-  return refusal;
+void RefuseDecoupled(const ServingConfig& config, FileFindings findings) {
+  if (!config.decoupled) return;
+  findings.Error("unsupported-config", "model_transaction_policy.decoupled is not supported",
+                 "Only a model that generates sends several responses to a request");
 }
 
 int ConfigTypeNumber(DType dtype) {

@@ -18,9 +18,8 @@ enum class ConfigSyntax : uint8_t { kText, kJson };
 std::optional<ServingConfig> ParseConfig(std::string_view text, ConfigSyntax syntax,
                                          std::string_view model_name, FileFindings& findings);
 
-// ParseConfig refuses `decoupled`, since it cannot know whether the model generates. This removes
-// that error from `findings` and returns it, if it is there.
-std::optional<Finding> TakeDecoupledRefusal(std::vector<Finding>& findings);
+// For a model that does not generate: adds an error if its config has `decoupled`.
+void RefuseDecoupled(const ServingConfig& config, FileFindings findings);
 
 // The number of Triton's DataType; 0 for a type that Triton lacks.
 int ConfigTypeNumber(DType dtype);

@@ -72,6 +72,8 @@ struct ServingConfig {
   std::map<std::string, std::string> parameters;
   // Whether the model asks for the server's response cache.
   bool response_cache = false;
+  // Triton's name for several responses to a request. Only a generator may have it.
+  bool decoupled = false;
   // From onnxd.json.
   TaskSettings settings;
   // At most one is set. See pipeline_config.h.

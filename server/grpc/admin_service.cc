@@ -61,6 +61,7 @@ class UploadStream final : public Stream {
                      Parse(incoming_, request, MaxMessageBytes(options_.max_request_bytes)));
     if (upload_ == nullptr) {
       total_bytes_ = request.total_bytes();
+      with_example_ = request.example();
       ASSIGN_OR_RETURN(upload_,
                        api_.admin().BeginUpload(caller_, verb_, request.name(),
                                                 request.canary_percent(), request.shadow()));
@@ -104,8 +105,8 @@ class UploadStream final : public Stream {
       const absl::MutexLock lock(mutex_);
       upload = std::move(upload_);
     }
-    absl::StatusOr<v1::UploadModelResponse> result =
-        api_.admin().Commit(caller_, verb_, std::move(upload), {.cancelled = &cancelled_});
+    absl::StatusOr<v1::UploadModelResponse> result = api_.admin().Commit(
+        caller_, verb_, std::move(upload), {.cancelled = &cancelled_}, with_example_);
     absl::StatusOr<ByteBuffer> reply = result.ok() ? Encode(*result) : result.status();
     if (!reply.ok()) return Finish(ToGrpc(reply.status()));
     outgoing_.Swap(&*reply);
@@ -117,6 +118,7 @@ class UploadStream final : public Stream {
     if (verb_.kind == AdminVerb::Kind::kUpload) return Serialize(result);
     v1::CheckModelResponse checked;
     checked.mutable_report()->Swap(result.mutable_report());
+    if (result.has_example()) checked.mutable_example()->Swap(result.mutable_example());
     checked.set_http_port(http_port_);
     return Serialize(checked);
   }
@@ -136,6 +138,7 @@ class UploadStream final : public Stream {
   ByteBuffer incoming_;
   ByteBuffer outgoing_;
   std::atomic<bool> cancelled_ = false;
+  std::atomic<bool> with_example_ = false;
 
   absl::Mutex mutex_;
   bool receiving_ ABSL_GUARDED_BY(mutex_) = true;
@@ -148,6 +151,13 @@ class UploadStream final : public Stream {
 }  // namespace
 
 void AddAdminService(Api& api, int http_port, Router& router) {
+  router.Add<v1::GetExampleRequest, v1::GetExampleResponse>(
+      "/onnxd.v1.Admin/GetExample", Privilege::kAdmin,
+      [&api, http_port](const Caller&, auto& in, auto& out) {
+        ASSIGN_OR_RETURN(out, api.admin().examples().Get(in.name(), in.version(), {}));
+        out.set_http_port(http_port);
+        return absl::OkStatus();
+      });
   for (const AdminVerb& verb : AdminVerbs()) {
     const std::string path = absl::StrCat("/onnxd.v1.Admin/", verb.rpc);
     if (verb.kind != AdminVerb::Kind::kUnary) {

@@ -69,6 +69,13 @@ std::vector<IndexEntry> Registry::Index(std::string_view name) const {
   return catalog_->Index(name);
 }
 
+absl::StatusOr<VersionSource> Registry::SourceOf(std::string_view name, int64_t version) const {
+  ASSIGN_OR_RETURN(const StoredModel model, repositories_->Read(name));
+  const auto found = model.source.versions.find(version);
+  if (found == model.source.versions.end()) return NotInStore(name);
+  return found->second;
+}
+
 absl::StatusOr<const Store*> Registry::StoreToChange(std::string_view name) const {
   RETURN_IF_ERROR(CheckModelName(name));
   if (options_.control_mode == ControlMode::kNone) {

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -30,6 +31,7 @@ class Store;
 class VersionLoader;
 struct LoadedVersion;
 struct LockedEntry;
+struct VersionSource;
 
 struct UploadResult {
   // If the verdict is kRejected, no version was stored.
@@ -95,6 +97,8 @@ class Registry {
   bool ChangedOnDisk(std::string_view name) const;
   // Like Loaded, but includes versions that are not loaded. Reads the store's folders.
   std::vector<IndexEntry> Index(std::string_view name = {}) const;
+  // Where a version's files are stored. Reads the store's folders.
+  absl::StatusOr<VersionSource> SourceOf(std::string_view name, int64_t version) const;
 
   // Apart from BeginUpload and BeginTemporaryUpload, the methods below block for as long as loading
   // a model takes. Keep them off the network's threads.
@@ -114,8 +118,11 @@ class Registry {
   absl::StatusOr<std::unique_ptr<Upload>> BeginTemporaryUpload();
   // Checks the uploaded files. If they came from BeginUpload and pass, they are stored durably and
   // served before this returns. A rejection is a result, not an error. `control` stops the
-  // checking.
-  absl::StatusOr<UploadResult> Commit(std::unique_ptr<Upload> upload, RunControl control = {});
+  // checking. `try_out` may run the model before it is published. For a check it is as for
+  // VersionLoader::TryOut.
+  absl::StatusOr<UploadResult> Commit(
+      std::unique_ptr<Upload> upload, RunControl control = {},
+      const std::function<void(const ModelVersion&, const VersionSource&)>& try_out = nullptr);
 
   // delete_version.cc
 

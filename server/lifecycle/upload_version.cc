@@ -81,7 +81,9 @@ absl::StatusOr<std::unique_ptr<Upload>> Registry::Stage(std::string_view name, c
                                   std::move(slot));
 }
 
-absl::StatusOr<UploadResult> Registry::Commit(std::unique_ptr<Upload> upload, RunControl control) {
+absl::StatusOr<UploadResult> Registry::Commit(
+    std::unique_ptr<Upload> upload, RunControl control,
+    const std::function<void(const ModelVersion&, const VersionSource&)>& try_out) {
   RETURN_IF_ERROR(upload->Finish());
   const std::string& name = upload->model_name();
   const bool keep = !name.empty();
@@ -118,7 +120,10 @@ absl::StatusOr<UploadResult> Registry::Commit(std::unique_ptr<Upload> upload, Ru
   const auto graph = upload->manifest().find(std::string(kModelFile));
   UploadResult result{.report = loaded.report,
                       .sha256 = graph != upload->manifest().end() ? graph->second : ""};
+  if (!keep && try_out) loader_->TryOut(staged, loaded.report, control, try_out);
   if (loaded.servable == nullptr) return result;
+  if (try_out) try_out(loaded, staged.versions.at(1));
+  RETURN_IF_ERROR(control.Check());
   if (residency_ != nullptr) loaded.servable = DescriptionOf(loaded.servable);
   return Publish(*upload, *store, std::move(loaded), std::move(result));
 }

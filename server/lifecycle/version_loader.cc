@@ -150,6 +150,16 @@ LoadedVersion VersionLoader::Load(const VersionRequest& request) const {
   return loaded;
 }
 
+void VersionLoader::TryOut(
+    const ModelFolder& model, const Report& checked, const RunControl& control,
+    const std::function<void(const ModelVersion&, const VersionSource&)>& use) const {
+  const VersionRequest request{.model = model, .version = 1, .verify = false, .control = control};
+  if (checked.verdict() == Verdict::kRejected || !checked.task.name.empty()) return;
+  if (ReadEnsemble(request) != nullptr) return;
+  const LoadedVersion loaded = Load(request);
+  if (loaded.servable != nullptr) use(loaded, model.versions.at(1));
+}
+
 LoadedVersion VersionLoader::LoadOnce(const VersionRequest& request) const {
   LoadedVersion loaded;
   loaded.name = request.model.name;
@@ -178,10 +188,7 @@ void VersionLoader::LoadInto(const VersionRequest& request, LoadedVersion& loade
   const auto hold = VerifyIfMirrored(request.model, request.version, request.control);
   if (!hold.ok()) return FileFindings(kModelFile, findings).Fail("store-unreadable", hold.status());
   VersionConfig read = ReadConfig(request, config_name_, findings, loaded.files);
-  // Only the load can tell whether the model may be decoupled.
-  std::vector<Finding> certain = findings;
-  TakeDecoupledRefusal(certain);
-  if (!request.report_everything && HasErrors(certain)) return;
+  if (!request.report_everything && HasErrors(findings)) return;
   const auto source = request.model.versions.find(request.version);
   const bool verify = request.verify && source != request.model.versions.end();
   // Hashing may take longer than loading, and on demand a request waits for both.

@@ -70,6 +70,11 @@ class VersionLoader {
 
   LoadedVersion Load(const VersionRequest& request) const;
 
+  // For version 1 of a model that was only checked: loads it for the time of a call to `use`. Does
+  // nothing if it was rejected, has a task, is an ensemble or does not load.
+  void TryOut(const ModelFolder& model, const Report& checked, const RunControl& control,
+              const std::function<void(const ModelVersion&, const VersionSource&)>& use) const;
+
   // The policy in the version's config, or the default if that is malformed. Fails only for an I/O
   // error.
   absl::StatusOr<VersionPolicy> ReadPolicy(const VersionRequest& request) const;

@@ -77,6 +77,8 @@ struct InferRequest {
   TaskOptions task;
   // Set by a task for the requests that it makes, to which the config's tensors do not apply.
   bool in_graph_shapes = false;
+  // Set for the server's own requests, which the statistics and the response cache leave out.
+  bool uncounted = false;
   SequencePlace sequence;
   // Set for a step of an ensemble: the versions that the outermost ensemble has chosen.
   const EnsembleMembers* members = nullptr;

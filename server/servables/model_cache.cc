@@ -80,7 +80,7 @@ std::unique_ptr<ReplySink> ModelCache::Answer(const InferRequest& request,
                                               std::unique_ptr<ReplySink> sink,
                                               std::vector<uint64_t> members) const {
   const auto is_tensor = [](const NamedValue& input) { return input.value.is_tensor(); };
-  if (request.task.generation.stream || request.sequence.has_id() ||
+  if (request.task.generation.stream || request.sequence.has_id() || request.uncounted ||
       std::ranges::count(members, 0) > 0 || !std::ranges::all_of(request.inputs, is_tensor)) {
     return sink;
   }

@@ -95,7 +95,7 @@ def test_the_snippets_work_as_pasted_whatever_the_names(server, tmp_path):
     ran = subprocess.run(
         [sys.executable], input=python, text=True, capture_output=True, env=CLEAN_ENV
     )
-    assert "'same': array([b'']" in ran.stdout, ran.stderr
+    assert "'same': array([b'example']" in ran.stdout, ran.stderr
 
 
 def test_failures_have_their_exit_codes(server, tmp_path):

@@ -56,8 +56,7 @@ def test_check_names_the_task_and_its_files_and_gives_a_call_that_works(
     assert (report["verdict"], report["task"]["name"]) == ("runs", task)
     assert set(report["task"]["files"]) >= set(make()) - {"model.onnx", "tokenizer_config.json"}
     uploaded = json.loads(onnxd("upload", tmp_path, "--name", task, "--json", server=server).stdout)
-    (tmp_path / "photo.jpg").write_bytes(tiny.photo(kind="JPEG"))
-    assert json.loads(shell(uploaded["snippets"]["task"] + " --fail --silent", cwd=tmp_path))
+    assert json.loads(shell(uploaded["snippets"]["task"] + " --fail --silent"))
 
 
 @pytest.mark.parametrize(

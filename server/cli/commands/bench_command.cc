@@ -5,15 +5,18 @@
 #include <map>
 #include <numeric>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "server/cli/commands/commands.h"
 #include "server/cli/formats/value_files.h"
 #include "server/cli/local_model.h"
-#include "server/cli/made_up_inputs.h"
+#include "server/cli/model_files.h"
 #include "server/cli/output.h"
 #include "server/cli/precision.h"
+#include "server/servables/example/input_search.h"
 
 namespace onnxd {
 namespace {
@@ -54,13 +57,36 @@ double SecondsSince(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
+// Gives the required inputs that a --shape names, or else all of them, that shape.
+absl::Status ApplyShape(std::string_view flag, std::vector<ValueSpec>& specs) {
+  const size_t equals = flag.rfind('=');
+  const bool named = equals != std::string_view::npos;
+  Shape shape;
+  for (const std::string_view size : absl::StrSplit(flag.substr(named ? equals + 1 : 0),
+                                                    absl::ByAnyChar(",x"), absl::SkipEmpty())) {
+    if (!absl::SimpleAtoi(size, &shape.emplace_back()) || shape.back() < 0) {
+      return Invalid("--shape is %s; expected sizes, as in image=8,3,224,224", Quoted(flag));
+    }
+  }
+  bool found = false;
+  for (ValueSpec& spec : specs) {
+    if (spec.optional || (named && spec.name != flag.substr(0, equals))) continue;
+    spec.has_rank = found = true;
+    spec.shape = shape;
+  }
+  return found ? absl::OkStatus() : Invalid("--shape %s names no input of the model", Quoted(flag));
+}
+
 absl::StatusOr<std::vector<NamedValue>> MakeInputs(const Settings& s, const Model& model) {
   if (!s.input_dir.empty()) {
     if (!s.shapes.empty()) return Invalid("give --shape or --input-dir, but not both");
     ASSIGN_OR_RETURN(InputFolder folder, ReadInputFolder(s.input_dir, model.inputs()));
     return std::move(folder.inputs);
   }
-  return MakeUpInputs(model, s.shapes);
+  std::vector<ValueSpec> specs = model.inputs();
+  for (const std::string& flag : s.shapes) RETURN_IF_ERROR(ApplyShape(flag, specs));
+  ASSIGN_OR_RETURN(const LocalGraph graph, GraphAt(s.model.path));
+  return MakeUpInputs(model, {graph.file, graph.samples_folder, model.inputs()}, specs);
 }
 
 // Calls `run` as often, or for as long, as the settings say.

@@ -4,12 +4,14 @@
 
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/api/examples.h"
 #include "server/cli/client.h"
 #include "server/cli/commands/check_fix.h"
 #include "server/cli/commands/commands.h"
 #include "server/cli/output.h"
 #include "server/cli/precision.h"
 #include "server/lifecycle/repository_check.h"
+#include "server/scheduler/scheduler.h"
 #include "server/store/export_folder.h"
 #include "server/store/names.h"
 
@@ -102,30 +104,42 @@ std::string RepositoryText(const CheckedRepository& repository, const Settings& 
                       " can be served.\n\n", text);
 }
 
-VersionLoader LoaderOf(const Settings& s) {
-  return VersionLoader(
-      {.load = {.precision = UsablePrecision(s.precision.value_or(Precision::kFloat32))}});
+ServableOptions OptionsOf(const Settings& s) {
+  return {.load = {.precision = UsablePrecision(s.precision.value_or(Precision::kFloat32))}};
+}
+
+// The report, with an example if the model can be run here.
+v1::UploadModelResponse WithExample(const Report& report, const ModelFolder& model,
+                                    ServableOptions options) {
+  v1::UploadModelResponse result;
+  *result.mutable_report() = ToProto(report);
+  Scheduler scheduler({}, /*capacity=*/1);
+  options.scheduler = &scheduler;
+  options.warm_up = false;
+  VersionLoader(options).TryOut(model, report, {},
+                                [&](const ModelVersion& loaded, const VersionSource& source) {
+                                  *result.mutable_example() = FindExample(loaded, source, {});
+                                });
+  return result;
 }
 
 // Prints the report and, for a model that runs in bf16, its error.
-int PrintChecked(const Settings& s, const Report& report) {
+int PrintChecked(const Settings& s, const v1::UploadModelResponse& result) {
   const ReportView view = ViewOf(s, {});
   const absl::StatusOr<LocalGraph> graph = GraphAt(s.model);
-  if (!graph.ok()) return PrintResult(report, view, s.json);
+  if (!graph.ok()) return PrintResult(result, view, s.json);
   const LoadOptions load = {
       .precision = graph->precision.value_or(s.precision.value_or(Precision::kFloat32))};
   // The error explains a mismatch of the samples, so it is measured then too.
-  const bool runs = std::ranges::all_of(report.findings, [](const Finding& finding) {
-    return finding.severity != Severity::kError || finding.code == "sample-mismatch";
+  const bool runs = std::ranges::all_of(result.report().findings(), [](const v1::Finding& finding) {
+    return !IsError(finding) || finding.code() == "sample-mismatch";
   });
   if (load.precision == Precision::kFloat32 || !CpuSupports(load.precision) || !runs) {
-    return PrintResult(report, view, s.json);
+    return PrintResult(result, view, s.json);
   }
   const LoadResult loaded = Load(graph->file, load);
   if (loaded.model == nullptr) return PrintResult(loaded.report, view, s.json);
   const auto error = MeasurePrecisionError(*loaded.model, s.model, load);
-  v1::UploadModelResponse result;
-  *result.mutable_report() = ToProto(report);
   if (s.json) {
     JsonWriter json;
     WriteResultMembers(result, view, json.BeginObject());
@@ -135,11 +149,12 @@ int PrintChecked(const Settings& s, const Report& report) {
     std::cout << ReportText(result, view);
     PrintPrecisionError(error);
   }
-  return report.verdict() == Verdict::kRejected ? kExitRefused : 0;
+  return IsRejected(result.report()) ? kExitRefused : 0;
 }
 
 int CheckFolder(const Settings& s) {
-  const absl::StatusOr<CheckedRepository> repository = CheckRepository(s.model, LoaderOf(s));
+  const absl::StatusOr<CheckedRepository> repository =
+      CheckRepository(s.model, VersionLoader(OptionsOf(s)));
   if (!repository.ok()) return Fail(repository.status(), kExitRefused, s.json);
   if (repository->versions.empty() && HasTaskFiles(s.model).value_or(false)) {
     return Fail(Invalid("%s has no .onnx file. Export one with `optimum-cli export onnx --model %s "
@@ -173,12 +188,13 @@ int Check(const Settings& s) {
   if (!model.ok()) return Fail(NoSuchFile(s.model), kExitUsage, s.json);
   const bool is_folder = IsFolder(s.model);
   MentionOtherGraphs(s.model);
-  const ModelVersion checked = LoaderOf(s).Load({.model = *model,
-                                                 .version = 1,
-                                                 .verify = is_folder,
-                                                 .run_samples = is_folder,
-                                                 .serve = false});
-  return PrintChecked(s, checked.report);
+  const ServableOptions options = OptionsOf(s);
+  const ModelVersion checked = VersionLoader(options).Load({.model = *model,
+                                                            .version = 1,
+                                                            .verify = is_folder,
+                                                            .run_samples = is_folder,
+                                                            .serve = false});
+  return PrintChecked(s, WithExample(checked.report, *model, options));
 }
 
 int UploadModel(Settings& s) {

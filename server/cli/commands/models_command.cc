@@ -1,5 +1,6 @@
 // The subcommands that make one small call: models, promote, rollback and delete.
 #include <functional>
+#include <iostream>
 
 #include "absl/strings/str_join.h"
 #include "absl/time/time.h"
@@ -46,6 +47,17 @@ std::string NoteOn(const v1::ModelVersion& model) {
   return absl::StrJoin(notes, ", ");
 }
 
+// Prints nothing if the server is too old to have examples, or the version has just gone.
+void PrintCalls(Client& client, const v1::ModelVersion& model) {
+  v1::GetExampleRequest request;
+  request.set_name(model.name());
+  v1::GetExampleResponse found;
+  if (!client.Call(request, found).ok()) return;
+  const Snippets snippets =
+      MakeSnippets(model.name(), 0, found.example(), client.EndpointAt(found.http_port()));
+  std::cout << SnippetsText(snippets, found.example(), /*all=*/true);
+}
+
 absl::Status List(Client& client, const Settings& s) {
   constexpr size_t kHashDigits = 12;
   v1::ListModelsRequest request;
@@ -77,6 +89,10 @@ absl::Status List(Client& client, const Settings& s) {
     if (model.findings().empty() || (!failed && s.name.empty())) continue;
     PrintLine(absl::StrCat("\n", Quoted(model.name()), " version ", model.version(), ":\n",
                            absl::StripSuffix(FindingsText(model.findings(), false), "\n")));
+  }
+  // A listing loads no model.
+  for (const v1::ModelVersion& model : response.models()) {
+    if (!s.name.empty() && model.active() && model.reason() != kOnDemand) PrintCalls(client, model);
   }
   return absl::OkStatus();
 }
@@ -143,7 +159,8 @@ Command ModelsCommand() {
   const auto s = std::make_shared<Settings>();
   return {.name = "models",
           .summary = "List a server's models and their versions.",
-          .details = absl::StrCat("A version that did not load is listed with its findings.\n",
+          .details = absl::StrCat("A version that did not load is listed with its findings.\n"
+                                  "With a NAME, it also prints calls that the model accepts.\n",
                                   kExitCodes),
           .flags = WithClientFlags(
               {{.names = "NAME", .target = &s->name, .help = "Only this model"}, JsonFlag(s->json)},

@@ -32,19 +32,34 @@ std::optional<std::string_view> QueryValue(const Call& call, std::string_view ke
   return std::nullopt;
 }
 
+// The server as the caller has reached it.
+Endpoint EndpointOf(const Call& call) {
+  const std::string address = Printable(call.request.Header("Host"));
+  const std::string host = address.ends_with(']') ? address : address.substr(0, address.rfind(':'));
+  const int grpc_port = call.api.admin().grpc_port();
+  return {.address = address,
+          .grpc_address = grpc_port == 0 || host.empty() ? "" : absl::StrCat(host, ":", grpc_port),
+          .tls = call.request.tls,
+          .token = !call.caller.authorization.empty()};
+}
+
+// 0 if the path names none.
+absl::StatusOr<int64_t> VersionInPath(const Call& call) {
+  if (call.version.empty()) return 0;
+  if (const std::optional<int64_t> version = VersionOfFolder(call.version)) return *version;
+  return Invalid("the version is %s; expected a number above 0", Quoted(call.version));
+}
+
 HttpResponse ReportResponse(const Call& call, const v1::UploadModelResponse& result) {
   const bool is_check = call.verb->kind == AdminVerb::Kind::kCheck;
-  const std::string host = Printable(call.request.Header("Host"));
-  ReportView view{
-      .subject = is_check ? "The model" : absl::StrCat("Model ", Quoted(call.name)),
-      .name = is_check ? "model" : call.name,
-      .endpoint = {
-          .address = host, .tls = call.request.tls, .token = !call.caller.authorization.empty()}};
+  ReportView view{.subject = is_check ? "The model" : absl::StrCat("Model ", Quoted(call.name)),
+                  .name = is_check ? "model" : call.name,
+                  .endpoint = EndpointOf(call)};
   if (is_check) {
     view.upload_command =
         absl::StrCat("curl -T model.onnx ",
-                     ShellWord(absl::StrCat(call.request.tls ? "https://" : "http://", host,
-                                            "/onnxd/v1/models/model")),
+                     ShellWord(absl::StrCat(call.request.tls ? "https://" : "http://",
+                                            view.endpoint.address, "/onnxd/v1/models/model")),
                      view.endpoint.token ? " -H \"Authorization: Bearer $ONNXD_ADMIN_TOKEN\"" : "");
   }
   const bool refused = !is_check && result.version() == 0;
@@ -98,7 +113,7 @@ class UploadExchange final : public Exchange {
           ASSIGN_OR_RETURN(
               const v1::UploadModelResponse result,
               call.api.admin().Commit(call.caller, *call.verb, std::move(state->upload),
-                                      {.cancelled = &state->cancelled}));
+                                      {.cancelled = &state->cancelled}, /*with_example=*/true));
           return ReportResponse(call, result);
         });
   }
@@ -152,11 +167,8 @@ absl::Status FillRequest(const Call& call, Message& request) {
   }
   if (!call.name.empty()) reflection.SetString(&request, type.FindFieldByName("name"), call.name);
   if (!call.version.empty()) {
-    const std::optional<int64_t> version = VersionOfFolder(call.version);
-    if (!version) {
-      return Invalid("the version is %s; expected a number above 0", Quoted(call.version));
-    }
-    reflection.SetInt64(&request, type.FindFieldByName("version"), *version);
+    ASSIGN_OR_RETURN(const int64_t version, VersionInPath(call));
+    reflection.SetInt64(&request, type.FindFieldByName("version"), version);
   }
   const auto is_set = [&](std::string_view name) {
     return !name.empty() && reflection.HasField(request, type.FindFieldByName(name));
@@ -186,6 +198,18 @@ Admission ReceiveModel(Call call) {
   auto exchange = std::make_unique<UploadExchange>(std::move(call), *std::move(upload));
   if (Refusal refusal = exchange->Expect(announced)) return *std::move(refusal);
   return exchange;
+}
+
+absl::StatusOr<HttpResponse> ModelExample(Call& call) {
+  ASSIGN_OR_RETURN(const int64_t version, VersionInPath(call));
+  ASSIGN_OR_RETURN(
+      const v1::GetExampleResponse found,
+      call.api.admin().examples().Get(call.name, version, {.cancelled = call.cancelled}));
+  JsonWriter json;
+  json.BeginObject().Key("name").String(call.name).Key("version").Int(found.version());
+  WriteExampleMembers(MakeSnippets(call.name, version, found.example(), EndpointOf(call)),
+                      found.example(), json);
+  return HttpResponse{.body = json.EndObject().Take()};
 }
 
 absl::StatusOr<HttpResponse> CallAdminVerb(Call& call) {

@@ -9,6 +9,9 @@ namespace onnxd::rest {
 // files as multipart/form-data.
 Admission ReceiveModel(Call call);
 
+// A request that the model accepts, and snippets that send it. Blocks.
+absl::StatusOr<HttpResponse> ModelExample(Call& call);
+
 // Handles any other admin verb: builds its request from the path and the body, and returns its
 // response as JSON. Blocks.
 absl::StatusOr<HttpResponse> CallAdminVerb(Call& call);

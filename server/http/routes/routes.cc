@@ -145,6 +145,9 @@ constexpr Route kRoutes[] = {
     {"GET", "/", kNone, Inline<rest::PageFile>},
     {"GET", "/page/{name}", kNone, Inline<rest::PageFile>},
     {"GET", "/onnxd/v1", kInference, Inline<ListRoutes>},
+    {"GET", "/onnxd/v1/models/{name}/example", kInference, InBackground<rest::ModelExample>},
+    {"GET", "/onnxd/v1/models/{name}/versions/{version}/example", kInference,
+     InBackground<rest::ModelExample>},
 };
 constexpr size_t kMetricsRoutes = 3;
 

@@ -89,11 +89,12 @@ class EnsembleRun : public std::enable_shared_from_this<EnsembleRun> {
 
     void Finish(absl::StatusOr<InferResult> result) override {
       const std::chrono::nanoseconds total = Clock::now() - start_;
-      if (result.ok()) {
+      const bool counted = !run_->request_.uncounted;
+      if (counted && result.ok()) {
         stats_.RecordSuccess(result->batch_size, total, result->queue_time, result->compute);
         const TokenUsage& usage = result->usage;
         if (usage.tokens > 0) stats_.RecordTokens(usage.tokens, usage.truncated_inputs);
-      } else {
+      } else if (counted) {
         stats_.RecordFailure(result.status(), total);
       }
       if (!run_->ensemble_.gates.empty()) run_->ensemble_.gates[step_]->Leave();
@@ -277,7 +278,7 @@ class EnsembleRun : public std::enable_shared_from_this<EnsembleRun> {
   }
 
   void Succeed(InferResult reply) {
-    ensemble_.stats->RecordRun(reply.batch_size, reply.compute);
+    if (!request_.uncounted) ensemble_.stats->RecordRun(reply.batch_size, reply.compute);
     // The sequence may be idle only for as long as all of its steps may.
     std::chrono::microseconds& limit = next_state_.idle_limit;
     for (const SequenceState& step : next_state_.steps) {

@@ -7,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "engine/base/text.h"
+#include "server/config/config_file.h"
 #include "server/config/labels.h"
 #include "server/servables/ensemble/ensemble_servable.h"
 #include "server/servables/ensemble/member_tensors.h"
@@ -186,6 +187,7 @@ std::shared_ptr<Servable> LoadEnsemble(ServableSource source, const ServableOpti
                                        Report& report, UsedFiles& files) {
   ServingConfig& config = *source.config;
   FileFindings findings(source.config_name, report.findings);
+  RefuseDecoupled(config, findings);
   if (!source.model.versions.contains(source.version)) {
     findings.Error("model-file-missing",
                    "the model has no version folder, such as 1/, that its policy takes");

@@ -57,7 +57,7 @@ void GraphRun::ExplainStop(const absl::Status& server_stopped, std::chrono::micr
 }
 
 void GraphRun::Reply(ModelStats& stats) {
-  if (status_.ok()) {
+  if (status_.ok() && !std::ranges::all_of(requests_, &QueuedRequest::uncounted)) {
     int64_t batch_size = 0;
     for (const auto& request : requests_) batch_size += request->batch_size;
     stats.RecordRun(batch_size, times_);

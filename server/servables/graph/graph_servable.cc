@@ -145,6 +145,7 @@ class GraphServable final : public Servable,
     queued.inputs = std::move(request.inputs);
     queued.requested_outputs = std::move(request.outputs);
     queued.control = request.control;
+    queued.uncounted = request.uncounted;
     policy_.Classify(*model_, request.priority, request.timeout, queued);
     return absl::OkStatus();
   }

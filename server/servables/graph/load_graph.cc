@@ -92,8 +92,14 @@ std::shared_ptr<const Model> LoadAfterAll(const Path& file, const LoadOptions& o
 
 std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions& options,
                                     Report& report, UsedFiles& files) {
+  const auto refuse_decoupled = [&] {
+    if (source.config) RefuseDecoupled(*source.config, {source.config_name, report.findings});
+  };
   const std::optional<Path> file = ModelFile(source, report.findings, files);
-  if (!file) return nullptr;
+  if (!file) {
+    refuse_decoupled();
+    return nullptr;
+  }
   for (const std::string& name : ExternalFiles(*file)) {
     const absl::Status examined = files.Add(file->parent_path() / name).status();
     if (!examined.ok()) FileFindings(name, report.findings).Fail("file-unreadable", examined);
@@ -107,8 +113,7 @@ std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions
   std::optional<GeneratorGraphs> graphs;
   if (source.config && !source.config->sequence)
     graphs = FindGenerator(source, *file, task_files, files);
-  const std::optional<Finding> decoupled =
-      graphs ? TakeDecoupledRefusal(report.findings) : std::nullopt;
+  if (!graphs) refuse_decoupled();
   // A generator's own graph runs only for requests with tensors.
   LoadResult result = (source.serve || samples) && !HasErrors(report.findings)
                           ? (graphs ? LoadDeferred : Load)(*file, load)
@@ -130,7 +135,7 @@ std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions
   if (graph_is_known && graphs) {
     generator = LoadGenerator(*graphs, task_files, settings, load, options.task_limits, report);
     settings.task_signature |= graphs->only_together;
-    if (!generator && decoupled) report.findings.push_back(*decoupled);
+    if (!generator) refuse_decoupled();
     if (!generator && result.model != nullptr) result.model = LoadAfterAll(*file, load, report);
   } else if (graph_is_known && !sequences) {
     task = LoadTask(task_files, file->filename(), settings, options.task_limits, report);

@@ -22,6 +22,7 @@ struct QueuedRequest {
   // As in InferRequest.
   std::vector<RequestedOutput> requested_outputs;
   RunControl control;
+  bool uncounted = false;
   std::unique_ptr<ReplySink> sink;
 
   // Its place in the queue: the priority, then the order of arrival.

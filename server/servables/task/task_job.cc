@@ -158,7 +158,8 @@ absl::StatusOr<InferRequest> TaskJob::GraphRequest(size_t item) {
                        .priority = request_.priority,
                        .timeout = request_.timeout,
                        .control = control(),
-                       .in_graph_shapes = true};
+                       .in_graph_shapes = true,
+                       .uncounted = request_.uncounted};
   for (const std::string& name : task_.graph_outputs) {
     request.outputs.push_back({.name = name, .in_graph_shape = true});
   }
