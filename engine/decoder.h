@@ -12,6 +12,8 @@
 
 namespace onnxd {
 
+struct ImportedModel;
+
 // The graphs of one generator. All paths but `decoder` may be empty.
 struct DecoderFiles {
   // A decoder with past inputs, a merged one, or the first-step graph of a pair.
@@ -26,6 +28,8 @@ struct DecoderFiles {
   } names;
   // For a graph that leaves it symbolic. 0 if no file gives it.
   int64_t head_size = 0;
+  // If set, it is the graph of `decoder`, which is then not read again. LoadDecoder empties it.
+  std::shared_ptr<ImportedModel> imported;
 };
 
 // The keys and values of one sequence. They count against the memory budget as they grow. It must

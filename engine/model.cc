@@ -321,15 +321,21 @@ class LoadedModel final : public Model {
   mutable OnDemand<Variant> overridable_;
 };
 
-LoadResult LoadSource(ImportSource source, const LoadOptions& options, bool defer = false,
+// With `deferred`, the load is that of LoadDeferred.
+LoadResult LoadSource(ImportSource source, const LoadOptions& options,
+                      std::shared_ptr<ImportedModel>* deferred = nullptr,
                       ModelDescription* description = nullptr) {
   auto files = std::make_unique<FileSnapshot>();
+  const bool defer = deferred != nullptr;
   ImportedModel imported = ImportAndDescribe(source, options, files.get(), defer, description);
-  LoadResult result = {.report = std::move(imported.report)};
+  LoadResult result = {.report = imported.report};
   if (result.report.verdict() == Verdict::kRejected) return result;
   absl::StatusOr<std::unique_ptr<Variant>> variant =
       Guarded([&]() -> absl::StatusOr<std::unique_ptr<Variant>> {
-        if (defer && files->KeepsEveryFile()) return nullptr;
+        if (defer && files->KeepsEveryFile()) {
+          *deferred = std::make_shared<ImportedModel>(std::move(imported));
+          return nullptr;
+        }
         return CompileVariant(imported, options, result.report.summary.batching.packs_tokens);
       });
   if (variant.ok()) {
@@ -367,8 +373,9 @@ LoadResult Load(const std::string& path, const LoadOptions& options) {
   return LoadSource({.path = path}, options);
 }
 
-LoadResult LoadDeferred(const std::string& path, const LoadOptions& options) {
-  return LoadSource({.path = path}, options, /*defer=*/true);
+LoadResult LoadDeferred(const std::string& path, const LoadOptions& options,
+                        std::shared_ptr<ImportedModel>& imported) {
+  return LoadSource({.path = path}, options, &imported);
 }
 
 LoadResult LoadBytes(std::string bytes, const LoadOptions& options) {
@@ -377,7 +384,7 @@ LoadResult LoadBytes(std::string bytes, const LoadOptions& options) {
 
 LoadResult LoadDescribed(ImportSource source, const LoadOptions& options,
                          ModelDescription& description) {
-  return LoadSource(std::move(source), options, /*defer=*/false, &description);
+  return LoadSource(std::move(source), options, /*deferred=*/nullptr, &description);
 }
 
 std::vector<std::string> InputNames(const std::string& path) { return ListInputNames(path); }

@@ -1,6 +1,7 @@
 #include <malloc.h>
 
 #include <filesystem>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "engine/base/guarded.h"
@@ -14,13 +15,17 @@
 namespace onnxd {
 namespace {
 
-// Adds the file's findings to `report`. With several files, each finding names its own.
+// Adds the file's findings to `report`. With several files, each finding names its own. The file
+// is not read if it has been `imported`.
 std::optional<GraphFile> ImportFile(const std::string& path, bool is_labelled,
-                                    const LoadOptions& options, Report& report) {
+                                    const LoadOptions& options, Report& report,
+                                    ImportedModel* imported = nullptr) {
   if (path.empty()) return std::nullopt;
   GraphFile file = {
       .label = is_labelled ? Printable(std::filesystem::path(path).filename().string()) : "",
-      .model = Import({.path = path}, {.limits = options.limits, .control = options.control})};
+      .model = imported != nullptr ? std::exchange(*imported, {})
+                                   : Import({.path = path}, {.limits = options.limits,
+                                                             .control = options.control})};
   for (Finding finding : file.model.report.findings) {
     if (is_labelled) finding.place = absl::StrCat(file.label, ", ", finding.place);
     report.findings.push_back(std::move(finding));
@@ -56,9 +61,10 @@ absl::Status Load(const DecoderFiles& files, const LoadOptions& options, Finding
   if (files.decoder.empty()) return Invalid("no file is given for the decoder");
   Report& report = result.report;
   const bool has_several = !files.decoder_with_past.empty() || !files.encoder.empty();
-  GraphFiles imported = {*ImportFile(files.decoder, has_several, options, report),
-                         ImportFile(files.decoder_with_past, true, options, report),
-                         ImportFile(files.encoder, true, options, report)};
+  GraphFiles imported = {
+      *ImportFile(files.decoder, has_several, options, report, files.imported.get()),
+      ImportFile(files.decoder_with_past, true, options, report),
+      ImportFile(files.encoder, true, options, report)};
   report.summary = imported.decoder.model.report.summary;
   if (report.verdict() == Verdict::kRejected) return absl::OkStatus();
   // The two graphs of a pair share their weights.

@@ -115,9 +115,10 @@ std::shared_ptr<Servable> LoadGraph(ServableSource source, const ServableOptions
     graphs = FindGenerator(source, *file, task_files, files);
   if (!graphs) refuse_decoupled();
   // A generator's own graph runs only for requests with tensors.
-  LoadResult result = (source.serve || samples) && !HasErrors(report.findings)
-                          ? (graphs ? LoadDeferred : Load)(*file, load)
-                          : LoadResult{.report = Check(*file, load)};
+  LoadResult result =
+      (source.serve || samples) && !HasErrors(report.findings)
+          ? (graphs ? LoadDeferred(*file, load, graphs->files.imported) : Load(*file, load))
+          : LoadResult{.report = Check(*file, load)};
   const std::vector<Finding> earlier = std::exchange(report, std::move(result.report)).findings;
   const bool graph_is_known = !HasErrors(report.findings);
   Append(report.findings, earlier);
