@@ -50,7 +50,7 @@ v1::Example TaskExample(std::string_view task) {
     add(kQueryInput, "Who purrs?");
     add(kTextInput, "Cats purr");
   } else {
-    add(kTextInput, "Ada loved her day in Rome");
+    add(kTextInput, "Ada loves Rome");
   }
   v1::Example example;
   example.set_task(task);

@@ -327,7 +327,7 @@ std::string TaskSnippet(const SnippetCall& call) {
     return absl::StrCat("# This sends a black image. For your own: --data-binary @photo.jpg\n",
                         piped(kExampleImage), curl(""), " --data-binary @-");
   }
-  return curl("") + R"( -d '{"inputs": "Ada loved her day in Rome"}')";
+  return curl("") + R"( -d '{"inputs": "Ada loves Rome"}')";
 }
 
 }  // namespace

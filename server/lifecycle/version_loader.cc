@@ -19,6 +19,8 @@ namespace onnxd {
 namespace {
 
 constexpr int64_t kMaxConfigBytes = 4 << 20;
+// A check does not run a model whose activations are larger.
+constexpr int64_t kMaxTryOutBytes = 1 << 30;
 
 // Both fields are empty if the version has no config.
 struct ConfigLocation {
@@ -155,7 +157,8 @@ void VersionLoader::TryOut(
     const std::function<void(const ModelVersion&, const VersionSource&)>& use) const {
   const VersionRequest request{.model = model, .version = 1, .verify = false, .control = control};
   if (checked.verdict() == Verdict::kRejected || !checked.task.name.empty()) return;
-  if (ReadEnsemble(request) != nullptr) return;
+  if (checked.summary.activation_bytes > kMaxTryOutBytes || ReadEnsemble(request) != nullptr)
+    return;
   const LoadedVersion loaded = Load(request);
   if (loaded.servable != nullptr) use(loaded, model.versions.at(1));
 }

@@ -40,8 +40,8 @@ def outputs_of(server, name, every_client=False):
     return {output["name"]: output for output in paste_all(snippets)["curl"]["outputs"]}
 
 
-# Each refuses the usual sizes and values, and has one output y. The last item is the shape of y, where
-# only one is possible.
+# Each refuses the usual sizes and values, and has one output y. The last item is the shape of y,
+# where only one is possible.
 PICKY = {
     "flattened image": (
         """(float[N,C,H,W] x) => (float[N,2] y) {
@@ -183,9 +183,11 @@ def test_every_type_arrives_with_its_values_however_large(server, half):
 
 
 def test_names_stay_text(server, tmp_path):
-    model = text_model("g (float[N,3,H,W] x, bool flag) => (float[N,3,1,1] y) { y = GlobalMaxPool(x) }")
-    model.graph.input[1].name = f"it's \"$(touch {tmp_path}/run)\" `a` \\ %s /\n<b> \x1b[31m é😀"
-    name = "-a b's \"ü\" $HOME?#%41"
+    model = text_model(
+        "g (float[N,3,H,W] x, bool flag) => (float[N,3,1,1] y) { y = GlobalMaxPool(x) }"
+    )
+    model.graph.input[1].name = f'it\'s "$(touch {tmp_path}/run)" `a` \\ %s /\n<b> \x1b[31m é😀'
+    name = '-a b\'s "ü" $HOME?#%41'
     server.add(name, model)
     assert outputs_of(server, name, every_client=True)["y"]["data"] == [0, 0, 0]
     assert not (tmp_path / "run").exists()
@@ -203,10 +205,14 @@ def test_a_config_gives_the_shapes(server):
 
 
 def test_what_the_protocol_cannot_carry_is_left_out(server):
-    graph = "g (float[2] x) => (float[2] y, seq(float[2]) all) { y = Relu(x) all = SequenceConstruct(x) }"
+    graph = """g (float[2] x) => (float[2] y, seq(float[2]) all) {
+      y = Relu(x)
+      all = SequenceConstruct(x) }"""
     server.add("lists", text_model(graph))
     assert list(outputs_of(server, "lists", every_client=True)) == ["y"]
-    server.add("listed", text_model("g (seq(float[2]) all) => (int64 y) { y = SequenceLength(all) }"))
+    server.add(
+        "listed", text_model("g (seq(float[2]) all) => (int64 y) { y = SequenceLength(all) }")
+    )
     found = example_of(server, "listed")
     assert "snippets" not in found and 'carry input "all"' in found["example"]["problem"]
 
@@ -257,18 +263,35 @@ def test_every_command_offers_the_inputs_that_were_found(server, tmp_path):
     onnx.save(text_model(f"g {graph} }}", initializers=initializers), path)
     local = onnxd("check", path).stdout.replace("127.0.0.1:8000", server.http_address)
     texts = [local, onnxd("check", path, server=server).stdout]
-    texts += [onnxd("upload", path, server=server).stdout, onnxd("models", "wide", server=server).stdout]
+    texts += [
+        onnxd("upload", path, server=server).stdout,
+        onnxd("models", "wide", server=server).stdout,
+    ]
     snippets = [printed_snippets(text)["curl"] for text in texts]
-    snippets.append(call(server, "PUT", "/onnxd/v1/models/wide", path.read_bytes()).json["snippets"]["curl"])
+    snippets.append(
+        call(server, "PUT", "/onnxd/v1/models/wide", path.read_bytes()).json["snippets"]["curl"]
+    )
     for snippet in snippets:
         assert paste("curl", snippet)["outputs"][0]["shape"] == shape
     assert "float32[1,37]" in onnxd("bench", path, "--runs=1").stdout
 
 
+def test_a_check_prints_nothing_but_its_json_and_runs_nothing_huge(tmp_path):
+    folder = write_files(tmp_path / "m", {"model.onnx": scale(), "config.pbtxt": 'name: "m"'})
+    assert "problem" not in json.loads(onnxd("check", folder, "--json").stdout)["example"]
+    graph = "g (float[65536,65536] x) => (float[65536,65536] y) { y = Relu(x) }"
+    onnx.save(text_model(graph), tmp_path / "huge.onnx")
+    assert json.loads(onnxd("check", tmp_path / "huge.onnx", "--json").stdout)["example"]["problem"]
+
+
 def test_a_canary_is_called_by_its_version(server, tmp_path):
     server.add("tried", scale())
-    onnx.save(text_model("g (int64[2] other) => (int64[2] y) { y = Neg(other) }"), tmp_path / "m.onnx")
-    done = onnxd("upload", tmp_path / "m.onnx", "--name=tried", "--canary=1", "--json", server=server)
+    onnx.save(
+        text_model("g (int64[2] other) => (int64[2] y) { y = Neg(other) }"), tmp_path / "m.onnx"
+    )
+    done = onnxd(
+        "upload", tmp_path / "m.onnx", "--name=tried", "--canary=1", "--json", server=server
+    )
     assert paste_all(json.loads(done.stdout)["snippets"])["curl"]["model_version"] == "2"
 
 
@@ -291,7 +314,10 @@ def test_on_demand_only_the_example_loads_a_model(start, tmp_path):
 
 def test_tokens_and_mutual_tls(start, tmp_path):
     own, friend = make_identity(tmp_path, "own"), make_identity(tmp_path, "it's mine")
-    tokens = {"ONNXD_ADMIN_TOKEN": "admin-token-for-tests", "ONNXD_INFERENCE_TOKEN": "token-for-tests"}
+    tokens = {
+        "ONNXD_ADMIN_TOKEN": "admin-token-for-tests",
+        "ONNXD_INFERENCE_TOKEN": "token-for-tests",
+    }
     write_files(tmp_path / "store", {"guarded/1/model.onnx": scale()})
     flags = ["--tls-cert-file", own[0], "--tls-key-file", own[1], "--tls-client-ca-file", friend[0]]
     server = start(*flags, env=tokens)

@@ -1,4 +1,6 @@
 // onnxd check and onnxd upload, which differ in whether the model is kept.
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <iostream>
 
@@ -113,6 +115,8 @@ v1::UploadModelResponse WithExample(const Report& report, const ModelFolder& mod
                                     ServableOptions options) {
   v1::UploadModelResponse result;
   *result.mutable_report() = ToProto(report);
+  // What a load logs for a server would end up in the report.
+  spdlog::set_level(spdlog::level::off);
   Scheduler scheduler({}, /*capacity=*/1);
   options.scheduler = &scheduler;
   options.warm_up = false;

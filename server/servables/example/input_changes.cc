@@ -5,7 +5,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
@@ -133,11 +132,6 @@ MadeUpInputs OtherForms(const RefusedInputs& refused, size_t index) {
     for (const std::string_view file : {kExampleImage, kExampleAudio}) {
       forms.push_back({input.name, input.dtype, input.shape, {std::string(file)}, true});
     }
-  }
-  if (std::string image; input.dtype == DType::kUint8 && spec.shape == Shape{kUnknown} &&
-                         absl::Base64Unescape(kExampleImage, &image)) {
-    MadeUpInput& bytes = forms.emplace_back(input.name, input.dtype, Shape{std::ssize(image)});
-    for (const char byte : image) bytes.values.push_back(absl::StrCat(byte & 0xff));
   }
   return forms;
 }

@@ -21,6 +21,8 @@ namespace {
 
 constexpr std::chrono::seconds kSearchTime{5};
 constexpr size_t kMaxAttempts = 4000;
+// Larger inputs would not fit in a request.
+constexpr int64_t kMaxGuessedElements = 64 << 20;
 // A change may not make the inputs larger than this, or than twice the first guess.
 constexpr int64_t kMaxChangedElements = 4 << 20;
 // The search goes on from this many refusals by one node, and from this many in all.
@@ -86,6 +88,9 @@ class InputSearch {
   }
 
   FoundInputs Run() {
+    if (TotalElements(guess_) > kMaxGuessedElements) {
+      return {guess_, Invalid("the inputs are too large to try")};
+    }
     const auto attempt = [this](const MadeUpInputs& inputs) { return Attempt(inputs); };
     if (Attempt(guess_)) std::ranges::all_of(LikeSample(specs_, guess_, leads_), attempt);
     for (size_t likely = 0, swept = 0; !result_ && swept < refusals_.size();) {

@@ -126,6 +126,14 @@ MadeUpInputs GuessInputs(std::span<const ValueSpec> specs,
     if (!spec.has_rank) input.shape = {1};
     const auto found = compared.find(spec.name);
     if (found != compared.end()) input.values = ExpectedValues(spec, found->second);
+    // A plain list of bytes is usually a file for ImageDecoder, which decodes anything else as
+    // empty.
+    if (std::string image; spec.dtype == DType::kUint8 && spec.shape == Shape{kUnknown} &&
+                           input.values.empty() && absl::Base64Unescape(kExampleImage, &image)) {
+      input.shape = {std::ssize(image)};
+      for (const char byte : image)
+        input.values.push_back(absl::StrCat(static_cast<int>(static_cast<uint8_t>(byte))));
+    }
     if (input.values.empty()) input.values = {UsualValue(spec)};
   }
   return inputs;
