@@ -54,8 +54,8 @@ class NodeProfiler {
  private:
   using Clock = std::chrono::steady_clock;
 
-  static const absl::Status& StatusOf(const absl::Status& status) { return status; }
-  static const absl::Status& StatusOf(const auto& result) { return result.status(); }
+  static absl::Status StatusOf(const absl::Status& status) { return status; }
+  static absl::Status StatusOf(const auto& result) { return result.status(); }
 
   bool ClaimRun();
   void Add(Profile steps);
