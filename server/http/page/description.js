@@ -1,9 +1,10 @@
 // What a version takes and gives. Asking for it loads a version that loads on demand.
 import { adminPath, call, callExactly, v2Path } from "./server.js";
 
-// A request that the version accepts and `snippets` that send it, or else the `error`.
-const readExample = (name, version) =>
-  callExactly(`${adminPath(name)}/versions/${version}/example`).catch((error) => ({ error }));
+// A request that the model accepts and `snippets` that send it, or else the `error`. With a version
+// in the path the snippets would name it, and fail once it is replaced.
+const readExample = (name) =>
+  callExactly(`${adminPath(name)}/example`).catch((error) => ({ error }));
 
 export async function describe(name, version) {
   const path = `${v2Path(name)}/versions/${version}`;
@@ -27,7 +28,7 @@ export async function describe(name, version) {
     : metadata.inputs.map((input) => ({ ...input, optional: optional.has(input.name) }));
   const outputs = task ? list("task_outputs") : metadata.outputs;
   const columns = list("columns");
-  const offered = readExample(name, version);
+  const offered = readExample(name);
   // A task is tried on texts and files, so it need not wait for the server to find tensors.
   const example = task ? undefined : (await offered).example;
   return {

@@ -7,8 +7,9 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.clients.page.looking import MARKUP, button, cells, choose, drop, photograph, tab_to
-from tests.e2e.rest_client import call, factor_of, write_files
+from tests.e2e.rest_client import call, factor_of, shell, write_files
 from tests.e2e.serving_models import scale
+from tests.support.engine import text_model
 from tests.support.server import wait_until
 
 pytestmark = pytest.mark.slow
@@ -131,3 +132,17 @@ def test_the_profile_of_the_request_in_the_try_tab(visit, server):
     shares = [float(row[-1].rstrip("%")) for row in cells(nodes)]
     assert shares == sorted(shares, reverse=True) and sum(shares) == pytest.approx(100, abs=1)
     photograph(page, "profile")
+
+
+def test_the_snippets_and_the_prefilled_request_are_ones_that_run(visit, server):
+    body = """g (float[A,B,C] x, int64[1,1,1] d) => (float[5,7] y, int64[1,1,1] q) {
+        shape = Constant<value_ints = [5, 7]>()
+        y = Reshape(x, shape)
+        q = Div(d, d) }"""
+    server.add("picky", text_model(body))
+    page = visit(server, "models/picky")
+    button(page, "Send").click()
+    expect(page.get_by_role("region", name="Answer")).to_contain_text("FP32 [5, 7]")
+    page.get_by_role("link", name="Call it").click()
+    assert '"outputs"' in shell(page.get_by_role("group", name="curl", exact=True).text_content())
+    photograph(page, "call")
