@@ -27,7 +27,8 @@ function statistics({ usage, reason, start, first, last }) {
   const parts = [
     counted(tokens, "token"),
     first && `first after ${duration((first - start) / 1000)}`,
-    last > first && tokens > 1 && `${rate((1000 * (tokens - 1)) / (last - first))} a second`,
+    // Pieces that arrive in one burst say nothing about the speed.
+    last - first > 100 && `${rate((1000 * (tokens - 1)) / (last - first))} a second`,
     reason === "length" && "ended at the token limit",
   ];
   return parts.filter(Boolean).join(" · ");
