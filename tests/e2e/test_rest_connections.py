@@ -138,7 +138,8 @@ def test_every_route_but_probes_metrics_and_the_page_needs_its_token(start):
         is_open = method == "GET" and (
             path in ("/", "/metrics", "/health") or path.startswith(("/v2/health/", "/page/"))
         )
-        is_admin = path.startswith("/onnxd/v1/") or path.endswith("load")
+        is_admin = path.startswith("/onnxd/v1/") and not path.endswith("/example")
+        is_admin |= path.endswith("load")
         is_admin |= path.startswith("/v2/systemsharedmemory/") and path.endswith("register")
         status = {
             token: call(server, method, path, headers=bearer(token)).status

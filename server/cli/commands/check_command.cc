@@ -106,7 +106,7 @@ std::string RepositoryText(const CheckedRepository& repository, const Settings& 
                       " can be served.\n\n", text);
 }
 
-ServableOptions OptionsOf(const Settings& s) {
+ServableOptions CheckOptionsOf(const Settings& s) {
   return {.load = {.precision = UsablePrecision(s.precision.value_or(Precision::kFloat32))}};
 }
 
@@ -158,7 +158,7 @@ int PrintChecked(const Settings& s, const v1::UploadModelResponse& result) {
 
 int CheckFolder(const Settings& s) {
   const absl::StatusOr<CheckedRepository> repository =
-      CheckRepository(s.model, VersionLoader(OptionsOf(s)));
+      CheckRepository(s.model, VersionLoader(CheckOptionsOf(s)));
   if (!repository.ok()) return Fail(repository.status(), kExitRefused, s.json);
   if (repository->versions.empty() && HasTaskFiles(s.model).value_or(false)) {
     return Fail(Invalid("%s has no .onnx file. Export one with `optimum-cli export onnx --model %s "
@@ -192,7 +192,7 @@ int Check(const Settings& s) {
   if (!model.ok()) return Fail(NoSuchFile(s.model), kExitUsage, s.json);
   const bool is_folder = IsFolder(s.model);
   MentionOtherGraphs(s.model);
-  const ServableOptions options = OptionsOf(s);
+  const ServableOptions options = CheckOptionsOf(s);
   const ModelVersion checked = VersionLoader(options).Load({.model = *model,
                                                             .version = 1,
                                                             .verify = is_folder,
