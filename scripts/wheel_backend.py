@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,8 @@ def build_wheel(
 ) -> str:
     if sys.platform != "linux" or not shutil.which("make"):
         sys.exit("onnxd builds on Linux, and needs `make` on PATH.")
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        sys.exit("onnxd does not support free-threaded Python. Use a build that has the GIL.")
     # pip isolates this interpreter through these variables, which would break the build's own.
     isolation = ("PYTHONPATH", "PIP_BUILD_TRACKER")
     variables = {name: value for name, value in os.environ.items() if name not in isolation}
