@@ -4,7 +4,7 @@
 
 namespace onnxd {
 
-void Optimize(Graph& graph, const OperatorRegistry& operators) {
+void Optimize(Graph& graph, const OperatorRegistry& operators, int64_t& winograd_budget) {
   MergeCommonValues(graph);
   Simplify(graph, operators);
   RecognizeFunctions(graph, operators);
@@ -14,7 +14,7 @@ void Optimize(Graph& graph, const OperatorRegistry& operators) {
   FuseAttention(graph, operators);
   FuseMatMuls(graph, operators);
   HoistGathers(graph, operators);
-  ChooseWinograd(graph);
+  ChooseWinograd(graph, winograd_budget);
 }
 
 }  // namespace onnxd

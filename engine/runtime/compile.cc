@@ -77,13 +77,13 @@ class Compiler {
   // Rules do not fold a scale into weights that others read too, since that would copy them. They
   // see only one ValueId's readers, so aliased constants are marked as graph outputs while they
   // run.
-  void Rewrite(Graph& graph) const {
+  void Rewrite(Graph& graph) {
     const size_t outputs = graph.outputs.size();
     for (ValueId id = 0; id < std::ssize(graph.values); ++id) {
       const Tensor& constant = graph.values[id].constant;
       if (constant && aliased_.contains(constant.data())) graph.outputs.push_back(id);
     }
-    Optimize(graph, BuiltinOperators());
+    Optimize(graph, BuiltinOperators(), winograd_budget_);
     if (graph.outputs.size() == outputs) return;
     graph.outputs.resize(outputs);
     graph.RemoveUnused();
@@ -123,6 +123,7 @@ class Compiler {
   Serial serial_{[this] { return folding_.control().Interrupted(); }};
   RunEnvironment environment_;
   PackingScope packing_;
+  int64_t winograd_budget_ = kWinogradAllowance;
   // The addresses of the constants that more than one ValueId holds.
   absl::flat_hash_set<const void*> aliased_;
 };

@@ -30,6 +30,11 @@ constexpr int MaxRows(Int8Method method) {
 }
 constexpr int kMaxPanels = HWY_TARGET <= HWY_AVX3 || HWY_TARGET_IS_NEON ? 2 : 1;
 
+// A step takes four bytes of each row of A. Widened, those meet only half of a quad.
+constexpr int64_t StepBytes(Int8Method method) {
+  return method == Int8Method::kPairs ? kQuadBytes / 2 : kQuadBytes;
+}
+
 // Where a tile writes 8-bit results, straight from its registers.
 struct DotOutput {
   ByteRounder rounder;
@@ -45,7 +50,7 @@ struct DotTile {
   int64_t a_stride;
   const int8_t* weights;
   const int32_t* column_sums;
-  // K / 4: groups of four consecutive K values.
+  // The steps along K: groups of four values, or of two if B is widened.
   int64_t quads;
   // Each step prefetches a little of the next panel.
   const int8_t* ahead;
@@ -185,11 +190,18 @@ HWY_INLINE void MultiplyBroadcastTile(const DotTile& tile) {
   const int8_t* quad = tile.weights;
   const int8_t* ahead = tile.ahead;
   const int64_t ahead_step = tile.ahead_step;
-  const int64_t panel_bytes = tile.quads * kQuadBytes;
-  for (int64_t k = 0, end = 4 * tile.quads; k < end; k += 4, quad += kQuadBytes) {
+  constexpr int64_t kStepBytes = StepBytes(kMethod);
+  const int64_t panel_bytes = tile.quads * kStepBytes;
+  for (int64_t k = 0, end = 4 * tile.quads; k < end; k += 4, quad += kStepBytes) {
     Weights weights[kVectors];
     ONNXD_UNROLLED for (int v = 0; v < kVectors; ++v) {
-      weights[v] = hn::Load(kWeights, quad + v / 2 * panel_bytes + v % 2 * kVectorBytes);
+      const int8_t* from = quad + v / 2 * panel_bytes + v % 2 * kStepBytes / 2;
+      if constexpr (kMethod == Int8Method::kDots) {
+        weights[v] = hn::Load(kWeights, from);
+      } else {
+        const hn::Half<decltype(kWeights)> half;
+        weights[v] = hn::BitCast(kWeights, hn::PromoteTo(kShorts, hn::Load(half, from)));
+      }
     }
     hwy::Prefetch(ahead);
     ahead += ahead_step;
@@ -247,9 +259,9 @@ void MultiplyPanels(const Int8Block& block, int64_t column, int32_t* sums, DotOu
                   .a_stride = b.widened ? 2 * block.wide_stride : block.a_stride,
                   .weights = weights,
                   .column_sums = &b.column_sums[column],
-                  .quads = panel.singles,
+                  .quads = panel.singles * (kQuadBytes / StepBytes(kMethod)),
                   .ahead = weights + kPanels * panel.singles * kQuadBytes,
-                  .ahead_step = CeilDiv(kPanels * kQuadBytes, tiles.count),
+                  .ahead_step = CeilDiv(kPanels * StepBytes(kMethod), tiles.count),
                   .out = sums,
                   .output = output};
   if (output != nullptr) {

@@ -29,10 +29,6 @@ int64_t MaxBlockRows(int64_t a_width) {
   return std::clamp(fitting / kInt8TileRows * kInt8TileRows, kInt8TileRows, kInt8MaxBlockRows);
 }
 
-Int8GemmShape ShapeOf(const Int8GemmArgs& args) {
-  return {args.rows, args.b->k, args.b->columns, args.b->depthwise};
-}
-
 // The size of one thread's copy of a block's rows.
 int64_t StagedBytes(const Int8GemmShape& shape) {
   const int64_t width = shape.a_width();

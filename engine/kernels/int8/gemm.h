@@ -9,8 +9,8 @@
 //    since 255 * 128 fits. A quad that breaks the bound is stored as two quads of half the size.
 //  - Two or four quads that keep the bound together are added in 16 bits and upcast once, which
 //    saves a quarter or more of the multiplications. Packing looks for such pairs and fours.
-//  - If most quads break the bound, B and A are "widened" to int16 instead, and multiplied in pairs
-//    straight into 32 bits.
+//  - If many quads break the bound, B and A are "widened" to int16 instead, and multiplied in pairs
+//    straight into 32 bits. B is upcast as it is loaded, so a weight still takes one byte.
 //
 // After a ReLU few activations reach 128. It then pays to split A instead of B: without their high
 // bits the bound is twice as wide, so nearly all quads can be grouped, and the few high bits are
@@ -35,6 +35,12 @@ namespace onnxd::simd {
 
 // Element (i, j) is data[i * k_stride + j * column_stride].
 struct Int8Matrix {
+  // An unsigned element counts as 128 less.
+  int SignedAt(int64_t i, int64_t j) const {
+    const uint8_t byte = data[i * k_stride + j * column_stride];
+    return is_signed ? static_cast<int8_t>(byte) : byte - 128;
+  }
+
   const uint8_t* data;
   bool is_signed;
   int64_t k;
@@ -83,7 +89,7 @@ struct PackedInt8 {
   Int8Method method = Int8Method::kPairs;
   // Whether the quads require A's high bits to be split off.
   bool splits_a = false;
-  // Whether each quad is stored as two, which hold two int16 weights for each column.
+  // Whether the products are of int16. A quad then holds its first two rows, and then its last two.
   bool widened = false;
   std::vector<Panel> panels;
   SharedWeights weights;

@@ -61,15 +61,14 @@ struct Quad {
     for (int v = 0; v < 2; ++v) hn::StoreU(weights[v], kWeights, to + v * kVectorBytes);
   }
 
-  // Takes the space of two quads: the first two rows, and then the last two.
-  void StoreWidened(int8_t* to) const {
+  // The first two rows of every column, and then the last two.
+  void StoreInPairs(int8_t* to) const {
     int8_t bytes[kQuadBytes];
     Store(bytes);
-    int16_t wide[2][kPanelWidth][2];
     for (int64_t n = 0; n < kPanelWidth; ++n) {
-      for (int k = 0; k < 4; ++k) wide[k / 2][n][k % 2] = int16_t{bytes[4 * n + k]};
+      std::memcpy(to + 2 * n, bytes + 4 * n, 2);
+      std::memcpy(to + 2 * (kPanelWidth + n), bytes + 4 * n + 2, 2);
     }
-    std::memcpy(to, wide, sizeof(wide));
   }
 
   Weights weights[2];
@@ -173,13 +172,9 @@ PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, Int8Spread a, Int8Method me
       const Shorts pairs = hn::SatWidenMulPairwiseAdd(kShorts, hn::Set(kBytes, 1), quad.weights[v]);
       sums[v] = hn::Add(sums[v], AddPairs(pairs));
     }
-    if (widened) {
-      quad.StoreWidened(weights + (first + row / 2) * kQuadBytes);
-      std::fill_n(quad_rows + first + row / 2, 2, quad.row);
-      continue;
-    }
-    if (method != Int8Method::kPairs) {
-      quad.Store(weights + (first + row / 4) * kQuadBytes);
+    if (method != Int8Method::kPairs || widened) {
+      int8_t* to = weights + (first + row / 4) * kQuadBytes;
+      widened ? quad.StoreInPairs(to) : quad.Store(to);
       quad_rows[first + row / 4] = quad.row;
       continue;
     }
@@ -195,8 +190,7 @@ PackedInt8::Panel PackInt8Panel(const Int8Matrix& b, Int8Spread a, Int8Method me
     writer.Add(quad);
   }
   for (int v = 0; v < 2; ++v) hn::StoreU(sums[v], kInts, column_sums + v * kLanes);
-  if (widened) return {.first = first, .singles = 2 * CeilDiv(b.k, 4)};
-  if (method == Int8Method::kPairs) return writer.Write(first, weights, quad_rows);
+  if (method == Int8Method::kPairs && !widened) return writer.Write(first, weights, quad_rows);
   if (method == Int8Method::kMatrices)
     InterleaveQuads(weights + first * kQuadBytes, CeilDiv(b.k, 4));
   return {.first = first, .singles = CeilDiv(b.k, 4)};

@@ -46,7 +46,7 @@ absl::StatusOr<PackedInt8> PackQuads(const Int8Matrix& b, Int8Spread a, Int8Meth
   const GemmAxis columns = {b.columns, width};
   const int64_t quad_bytes = 4 * width;
   const bool splits_a = method == Int8Method::kPairs && a == Int8Spread::kMostlySmall && !widened;
-  const bool splits_b = method == Int8Method::kPairs && !splits_a;
+  const bool splits_b = method == Int8Method::kPairs && !splits_a && !widened;
   const int64_t max_panel_quads = (splits_b ? 2 : 1) * CeilDiv(b.k, 4);
   const int64_t max_quads = max_panel_quads * columns.units();
   ASSIGN_OR_RETURN(const Buffer weights, Buffer::Allocate(max_quads * quad_bytes));
@@ -99,11 +99,10 @@ absl::StatusOr<PackedInt8> PackFastest(const Int8Matrix& b, Int8Spread a, Int8Me
   }
   {
     ASSIGN_OR_RETURN(PackedInt8 packed, PackQuads(b, a, method, false));
-    // Widened weights are faster once a third of the quads are split, but take two bytes each. So
-    // they are used only where the split ones take one and a half.
+    // Widening is faster once a third of the quads are split.
     int64_t quads = 0;
     for (const PackedInt8::Panel& panel : packed.panels) quads += panel.quads();
-    if (2 * quads <= 3 * CeilDiv(b.k, 4) * std::ssize(packed.panels)) return packed;
+    if (3 * quads <= 4 * CeilDiv(b.k, 4) * std::ssize(packed.panels)) return packed;
   }
   return PackQuads(b, a, method, true);
 }
@@ -131,8 +130,7 @@ absl::StatusOr<PackedInt8> PackedInt8::PackDepthwise(const Int8Matrix& b) {
   std::fill_n(weights, b.k * stride, 0);
   for (int64_t k = 0; k < b.k; ++k) {
     for (int64_t n = 0; n < b.columns; ++n) {
-      const uint8_t byte = b.data[k * b.k_stride + n * b.column_stride];
-      weights[k * stride + n] = b.is_signed ? static_cast<int8_t>(byte) : byte - 128;
+      weights[k * stride + n] = b.SignedAt(k, n);
       packed.column_sums[n] += static_cast<uint32_t>(weights[k * stride + n]);
     }
   }

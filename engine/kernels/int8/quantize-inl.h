@@ -60,20 +60,26 @@ HWY_INLINE auto OrderPackedBytes(hn::Vec<hn::ScalableTag<uint8_t>> by_block) {
       hn::TableLookupLanes(hn::BitCast(ints, by_block), hn::SetTableIndices(ints, kOrder.data())));
 }
 
+// Rounds four vectors, adds `zero_point` and saturates to uint8. See OrderPackedBytes for the
+// order.
+template <class V>
+HWY_INLINE auto PackRounded(V a, V b, V c, V d, hn::Vec<hn::ScalableTag<int16_t>> zero_point) {
+  const hn::ScalableTag<int16_t> shorts;
+  const auto half = [&](V x, V y) HWY_ATTR {
+    return hn::SaturatedAdd(hn::ReorderDemote2To(shorts, RoundInRange(x), RoundInRange(y)),
+                            zero_point);
+  };
+  return hn::ReorderDemote2To(hn::ScalableTag<uint8_t>(), half(a, b), half(c, d));
+}
+
 // One vector of 8-bit values from the four vectors of floats `part(0)` to `part(3)`, which are
 // within [-zero_point, 255 - zero_point]. Each is rounded, added to `zero_point`, and XORed with
 // `sign_flip`, which is 0x80 for int8 and 0 for uint8.
 template <class Part>
 HWY_INLINE auto RoundToBytes(const Part& part, int32_t zero_point, uint8_t sign_flip) {
-  const hn::ScalableTag<int16_t> shorts;
-  const hn::ScalableTag<uint8_t> bytes;
-  const auto half = [&](int first) HWY_ATTR {
-    return hn::Add(
-        hn::ReorderDemote2To(shorts, RoundInRange(part(first)), RoundInRange(part(first + 1))),
-        hn::Set(shorts, static_cast<int16_t>(zero_point)));
-  };
-  return OrderPackedBytes(
-      hn::Xor(hn::ReorderDemote2To(bytes, half(0), half(2)), hn::Set(bytes, sign_flip)));
+  const auto zero = hn::Set(hn::ScalableTag<int16_t>(), static_cast<int16_t>(zero_point));
+  return OrderPackedBytes(hn::Xor(PackRounded(part(0), part(1), part(2), part(3), zero),
+                                  hn::Set(hn::ScalableTag<uint8_t>(), sign_flip)));
 }
 
 // Returns one vector of float((byte ^ sign_flip) - zero_point).

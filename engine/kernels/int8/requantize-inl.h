@@ -41,24 +41,16 @@ struct ByteRounder {
       : zero(hn::Set(kShorts, static_cast<int16_t>(epilogue.output.unsigned_zero()))),
         flip(hn::Set(kBytes, epilogue.output.flip())) {
     const Bounds bounds(epilogue.output, epilogue.activation);
-    low = Saturate(bounds.low, bounds.low, bounds.low, bounds.low);
-    high = Saturate(bounds.high, bounds.high, bounds.high, bounds.high);
+    low = PackRounded(bounds.low, bounds.low, bounds.low, bounds.low, zero);
+    high = PackRounded(bounds.high, bounds.high, bounds.high, bounds.high, zero);
   }
 
   // See OrderPackedBytes.
   HWY_INLINE Bytes ByBlock(Floats a, Floats b, Floats c, Floats d) const {
-    return hn::Xor(hn::Min(hn::Max(Saturate(a, b, c, d), low), high), flip);
+    return hn::Xor(hn::Min(hn::Max(PackRounded(a, b, c, d, zero), low), high), flip);
   }
   HWY_INLINE Bytes InOrder(Floats a, Floats b, Floats c, Floats d) const {
     return OrderPackedBytes(ByBlock(a, b, c, d));
-  }
-
-  HWY_INLINE Bytes Saturate(Floats a, Floats b, Floats c, Floats d) const {
-    const auto half = [&](Floats x, Floats y) HWY_ATTR {
-      return hn::SaturatedAdd(hn::ReorderDemote2To(kShorts, RoundInRange(x), RoundInRange(y)),
-                              zero);
-    };
-    return hn::ReorderDemote2To(kBytes, half(a, b), half(c, d));
   }
 
   Shorts zero;

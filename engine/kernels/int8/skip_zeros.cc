@@ -351,9 +351,8 @@ int64_t SparseInt8Bytes(const Int8GemmShape& shape) {
 
 bool PaysToSkipZeros(const Int8GemmArgs& args, const ColumnTerms& terms, int workers,
                      uint8_t* scratch) {
-  const PackedInt8& b = *args.b;
-  const Int8GemmShape shape = {args.rows, b.k, b.columns, b.depthwise};
-  return b.method == Int8Method::kDots && terms.b_zeros == nullptr &&
+  const Int8GemmShape shape = ShapeOf(args);
+  return args.b->method == Int8Method::kDots && terms.b_zeros == nullptr &&
          args.a_quantization.unsigned_zero() == 0 && SparseInt8Bytes(shape) > 0 &&
          SparseInt8Cost(shape, workers, HWY_DYNAMIC_DISPATCH_T(kSampleInt8Density)(args, scratch)) <
              0.97;

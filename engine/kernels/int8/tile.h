@@ -32,6 +32,10 @@ inline int64_t TermBytes(int64_t columns) {
   return (4 * 4 + 1) * RoundUp(columns, kInt8StripColumns);
 }
 
+inline Int8GemmShape ShapeOf(const Int8GemmArgs& args) {
+  return {args.rows, args.b->k, args.b->columns, args.b->depthwise};
+}
+
 // `memory` has TermBytes.
 ColumnTerms ComputeTerms(const Int8GemmArgs& args, std::byte* memory);
 

@@ -85,7 +85,7 @@ struct Partition {
   int64_t column_parts;
 };
 
-inline Int8GemmShape ShapeOf(const Int8GemmArgs& args) {
+inline Int8GemmShape ShapeWithTiles(const Int8GemmArgs& args) {
   const int64_t height = args.axes[0].output;
   const int64_t width = args.axes[1].output;
   return {args.rows, args.b->k, args.b->columns, false,
@@ -343,14 +343,14 @@ int64_t Int8WinogradScratchBytes(const Int8GemmShape& shape, int workers) {
 bool PaysToRunWinograd(const Int8GemmArgs& args, const ColumnTerms& terms, int workers) {
   if (args.b->winograd.data() == nullptr || args.axes.size() != 2 || terms.b_zeros != nullptr)
     return false;
-  const Int8GemmShape shape = int8_winograd::ShapeOf(args);
+  const Int8GemmShape shape = int8_winograd::ShapeWithTiles(args);
   return CostOfInt8Winograd(shape, args.b->method).saved > 0 &&
          4 * int8_winograd::Partition(shape, workers).tasks() >= 3 * int64_t{workers};
 }
 
 void RunInt8Winograd(const Int8GemmArgs& args, const ColumnTerms& terms, std::byte* scratch,
                      Parallel& parallel) {
-  const int8_winograd::Partition partition(int8_winograd::ShapeOf(args), parallel.workers());
+  const int8_winograd::Partition partition(int8_winograd::ShapeWithTiles(args), parallel.workers());
   RunParts(parallel, partition.tasks(), true, scratch,
            int8_winograd::Scratch(args.b->k / 9, nullptr).layout.bytes(),
            [&](int64_t task, std::byte* memory, Parallel& /*within*/) {

@@ -16,17 +16,12 @@ int64_t Int8WinogradBytes(int64_t channels, int64_t columns) {
   return kWinogradPoints * RoundUp(channels, 2) * RoundUp(columns, kInt8StripColumns) * 2;
 }
 
-int SignedWeight(const Int8Matrix& b, int64_t k, int64_t column) {
-  const uint8_t byte = b.data[k * b.k_stride + column * b.column_stride];
-  return b.is_signed ? static_cast<int8_t>(byte) : byte - 128;
-}
-
 bool SumsFitIn26Bits(const Int8Matrix& b) {
   for (int64_t column = 0; column < b.columns; ++column) {
     int64_t positive = 0;
     int64_t negative = 0;
     for (int64_t k = 0; k < b.k; ++k) {
-      const int weight = SignedWeight(b, k, column);
+      const int weight = b.SignedAt(k, column);
       positive += std::max(weight, 0);
       negative += std::max(-weight, 0);
     }
@@ -58,7 +53,7 @@ void TransformPairs(const Int8Matrix& b, int64_t channel, int64_t column, Weight
     for (int64_t c = 0; c < std::min<int64_t>(2, channels - channel); ++c) {
       for (int tap = 0; tap < 9; ++tap) {
         taps[tap][2 * n + c] =
-            static_cast<int16_t>(SignedWeight(b, tap * channels + channel + c, column + n));
+            static_cast<int16_t>(b.SignedAt(tap * channels + channel + c, column + n));
       }
     }
   }

@@ -48,7 +48,7 @@ void FuseMatMuls(Graph& graph, const OperatorRegistry& operators);
 void HoistGathers(Graph& graph, const OperatorRegistry& operators);
 
 // Picks the convolutions that gain most from Winograd's algorithm, within a budget for the memory
-// that their larger weights take.
-void ChooseWinograd(Graph& graph);
+// that their larger weights take. It first adds half the size of the graph's constants to `budget`.
+void ChooseWinograd(Graph& graph, int64_t& budget);
 
 }  // namespace onnxd

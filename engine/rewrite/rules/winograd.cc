@@ -10,6 +10,7 @@
 #include "engine/ops/elementwise/elementwise.h"
 #include "engine/ops/normalization/batch_norm.h"
 #include "engine/ops/quantized/int8_convolution.h"
+#include "engine/ops/quantized/linear_quantizer.h"
 #include "engine/rewrite/queries.h"
 
 namespace onnxd {
@@ -107,6 +108,17 @@ void ChooseFloatWinograd(Graph& graph, int64_t& budget) {
   }
 }
 
+// Whether the weights' zero point is known to be 0, or 128 for uint8. The kernel takes no other.
+bool HasSymmetricWeights(const Graph& graph, const Node& node, const MatMulForm& form) {
+  const int middle = graph.values[node.inputs[form[Role::kB]]].dtype == DType::kUint8 ? 128 : 0;
+  const int input = form[Role::kBZero];
+  if (input >= std::ssize(node.inputs) || node.inputs[input] == kNoValue) return middle == 0;
+  const Tensor& zeros = graph.values[node.inputs[input]].constant;
+  if (!zeros || !kInt8Types.contains(zeros.dtype())) return false;
+  return std::all_of(zeros.data<uint8_t>(), zeros.data<uint8_t>() + zeros.size(),
+                     [&](uint8_t zero) { return zero == middle; });
+}
+
 // Nothing is saved if the node does not suit the algorithm.
 simd::Int8WinogradCost Int8CostOf(const Graph& graph, const Node& node) {
   const auto* conv = node.As<Int8Convolution>();
@@ -115,7 +127,7 @@ simd::Int8WinogradCost Int8CostOf(const Graph& graph, const Node& node) {
   const Tensor& weights = graph.values[node.inputs[conv->form()[Role::kB]]].constant;
   if (!weights || weights.rank() != 4 || weights.dim(2) != 3 || weights.dim(3) != 3 ||
       options.groups != 1 || !AllAre(options.window.strides, 1) ||
-      !AllAre(options.window.dilations, 1)) {
+      !AllAre(options.window.dilations, 1) || !HasSymmetricWeights(graph, node, conv->form())) {
     return {};
   }
   const auto [images, height, width] = GuessOutputSize(graph, node);
@@ -148,9 +160,7 @@ void ChooseInt8Winograd(Graph& graph, int64_t& budget) {
 
 }  // namespace
 
-void ChooseWinograd(Graph& graph) {
-  // The larger weights may add 24 MiB plus half the size of the model's constants.
-  int64_t budget = int64_t{24} << 20;
+void ChooseWinograd(Graph& graph, int64_t& budget) {
   for (const ValueInfo& value : graph.values) {
     if (value.constant) budget += value.constant.byte_size() / 2;
   }

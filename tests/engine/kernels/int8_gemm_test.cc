@@ -106,7 +106,7 @@ TEST(Int8GemmTest, SumsAreExactAtTheBounds) {
   }
 }
 
-TEST(Int8GemmTest, WeightsAreWidenedOnlyIfMostQuadsCouldSaturate) {
+TEST(Int8GemmTest, WeightsAreWidenedOnlyIfManyQuadsCouldSaturate) {
   TestGemm gemm = {7, 203, 70, 30};
   const auto is_widened = [&] {
     const Int8Matrix b = {gemm.b.data(), true, gemm.k_count, gemm.columns, gemm.columns, 1};
@@ -117,6 +117,18 @@ TEST(Int8GemmTest, WeightsAreWidenedOnlyIfMostQuadsCouldSaturate) {
     std::fill_n(gemm.b.begin(), large_rows * gemm.columns, large_rows == 40 ? 0x7f : 0x80);
     OnEveryTarget([&] { EXPECT_EQ(is_widened(), large_rows == 160); });
     gemm.ExpectExactSums();
+  }
+}
+
+TEST(Int8GemmTest, WeightsOfAnySpreadTakeAtMostAThirdMore) {
+  for (const int spread : {30, 65, 68, 70, 72, 75, 80, 127, -1}) {
+    const std::vector<uint8_t> weights = RandomBytes(int64_t{256} * 32, spread, 1);
+    const Int8Matrix b = {weights.data(), true, 256, 32, 32, 1};
+    OnEveryTarget([&] {
+      for (const Int8Spread hint : {Int8Spread::kAny, Int8Spread::kMostlySmall}) {
+        EXPECT_LE(PackedInt8::Pack(b, hint, Int8Method::kPairs)->weights.size(), 256 * 32 * 4 / 3);
+      }
+    });
   }
 }
 

@@ -1,5 +1,7 @@
 """Quantized graphs become 8-bit products, and give what the graph as written gives."""
 
+import gc
+
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
@@ -77,10 +79,11 @@ def test_what_follows_a_convolution(tail, rest):
     assert steps == ["QuantizeLinear", "Int8Conv", *rest]
 
 
-def wide_convolution(attributes, x, weights, weight_zero=0):
+def wide_convolution(attributes, x, weights, weight_zero):
     """Compares the sums with the reference's, and returns whether the rule chose Winograd."""
-    constants = {"w": weights, "xz": np.uint8(0), "wz": np.int8(weight_zero)}
-    body = f"y = ConvInteger <pads = [1, 1, 1, 1] {attributes}> (x, w, xz, wz)"
+    constants = {"w": weights, "xz": np.uint8(0), "wz": np.array(weight_zero or 0, weights.dtype)}
+    operands = "x, w, xz" if weight_zero is None else "x, w, xz, wz"
+    body = f"y = ConvInteger <pads = [1, 1, 1, 1] {attributes}> ({operands})"
     model = engine.text_model(f"g (uint8[N,64,H,W] x) => (y) {{ {body} }}", 19, constants)
     loaded = engine.load(model, threads=2)
     wanted = ReferenceEvaluator(model).run(None, {"x": x})[0]
@@ -92,9 +95,8 @@ def wide_convolution(attributes, x, weights, weight_zero=0):
     ("attributes", "size", "weight_zero", "chosen"),
     [
         ("", 16, 0, True),
-        # These two fall back on the direct algorithm as they run.
+        # This one falls back on the direct algorithm as it runs.
         ("", 5, 0, True),
-        ("", 16, 3, True),
         (", strides = [2, 1]", 16, 0, False),
         (", dilations = [1, 2]", 16, 0, False),
     ],
@@ -105,6 +107,44 @@ def test_winograd_takes_only_plain_3x3_windows(attributes, size, weight_zero, ch
     x[random.random(x.shape) < 0.8] = 0
     weights = random.integers(-128, 128, (128, 64, 3, 3), np.int8)
     assert wide_convolution(attributes, x, weights, weight_zero) == chosen
+
+
+@pytest.mark.parametrize(
+    ("dtype", "zero", "chosen"),
+    [
+        (np.int8, None, True),
+        (np.int8, 3, False),
+        (np.int8, [0] * 63 + [-128], False),
+        (np.uint8, 128, True),
+        (np.uint8, 0, False),
+        (np.uint8, None, False),
+    ],
+)
+def test_winograd_takes_only_symmetric_weights(dtype, zero, chosen):
+    random = np.random.default_rng(2)
+    x = random.integers(0, 256, (1, 64, 16, 16), np.uint8)
+    weights = random.integers(0, 256, (64, 64, 3, 3), np.uint8).view(dtype)
+    assert wide_convolution("", x, weights, zero) == chosen
+
+
+def test_subgraphs_share_the_memory_for_winograd():
+    random = np.random.default_rng(4)
+    weights = {f"w{i}": random.integers(-9, 10, (256, 256, 3, 3), np.int8) for i in range(12)}
+    branch = (
+        "{0} () => (int32[1,256,32,32] y{0}) {{ y{0} = ConvInteger <pads=[1,1,1,1]> (x, {0}) }}"
+    )
+    body = " ".join(
+        f"y{i} = If (c) <then_branch = {branch.format(f'w{i}')},"
+        f" else_branch = {branch.format(f'w{i + 6}')}>"
+        for i in range(6)
+    )
+    graph = f"g (uint8[1,256,32,32] x, bool c) => (y0, y1, y2, y3, y4, y5) {{ {body} }}"
+    model = engine.text_model(graph, 19, weights)
+    gc.collect()
+    before = engine.memory_in_use()
+    loaded = engine.load(model)
+    assert engine.memory_in_use() - before < 1.7 * model.ByteSize() + (24 << 20)
+    del loaded
 
 
 def test_a_sum_overwrites_only_an_addend_that_nothing_else_reads():
