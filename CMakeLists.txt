@@ -3,6 +3,7 @@ project(onnxd VERSION 0.1.0 LANGUAGES CXX)
 
 option(ONNXD_BUILD_SERVER "Build the onnxd program as well as the engine" ON)
 option(ONNXD_BUILD_TESTS "Build the tests and benchmarks" ON)
+option(ONNXD_UNITY_BUILD "Compile the files of each folder together" ON)
 set(ONNXD_SANITIZE "" CACHE STRING "Empty, address (which brings undefined too) or thread")
 
 include(cmake/build_settings.cmake)

@@ -57,6 +57,25 @@ function(onnxd_header_set name)
   target_precompile_headers(${name} PRIVATE ${headers})
 endfunction()
 
+# onnxd_compile_by_folder(<target>) compiles the target's sources in each folder as one unit. They
+# then share their template instantiations, which makes a full build about three times as fast.
+function(onnxd_compile_by_folder target)
+  if(NOT ONNXD_UNITY_BUILD)
+    return()
+  endif()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP
+                        UNITY_BUILD_RELOCATABLE ON)
+  # GCC takes an included source file for a header, in which file-local member types are a fault.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source ${sources})
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
+    string(MAKE_C_IDENTIFIER ${folder} group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
 # onnxd_layer(<folder> <libraries>...) makes the static library onnxd_<folder> of every source file
 # in that folder, linked to the layers below it. It uses the header set named by HEADER_SET.
 function(onnxd_layer folder)
@@ -66,4 +85,5 @@ function(onnxd_layer folder)
   target_include_directories(onnxd_${folder} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
   target_link_libraries(onnxd_${folder} PUBLIC ${ARGN})
   target_precompile_headers(onnxd_${folder} REUSE_FROM ${HEADER_SET})
+  onnxd_compile_by_folder(onnxd_${folder})
 endfunction()

@@ -41,7 +41,10 @@ add_library(onnxd_engine STATIC ${face})
 set_target_properties(onnxd_engine PROPERTIES LINKER_LANGUAGE CXX)
 target_link_libraries(onnxd_engine PUBLIC onnxd_import)
 target_precompile_headers(onnxd_engine REUSE_FROM common_headers)
+onnxd_compile_by_folder(onnxd_engine)
 
+# Highway includes each kernel's file again by its name, so these are compiled one by one.
+set_target_properties(onnxd_kernels PROPERTIES UNITY_BUILD OFF)
 # Each SIMD target compiles every kernel again, so only those that gain something are kept: the
 # baseline, AVX2 and AVX-512 on x86, and NEON on Arm.
 set(unused_targets HWY_SSSE3 HWY_SSE4 HWY_AVX3_DL HWY_AVX3_ZEN4 HWY_AVX3_SPR HWY_AVX10_2

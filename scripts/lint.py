@@ -53,14 +53,14 @@ def direct_includes(path: Path) -> list[Path]:
     return found
 
 
-def tidy_key(source: Path, command: str) -> str:
+def tidy_key(source: Path, flags: list[str]) -> str:
     inputs = {source, ROOT / ".clang-tidy", ROOT / "environment.yml"}
     pending = [source]
     while pending:
         new = set(direct_includes(pending.pop())) - inputs
         inputs |= new
         pending += new
-    digest = hashlib.sha256(command.replace(str(ROOT), "").encode())
+    digest = hashlib.sha256(" ".join(flags).replace(str(ROOT), "").encode())
     for path in sorted(inputs):
         digest.update(path.read_bytes())
     return digest.hexdigest()
@@ -90,22 +90,30 @@ def for_clang(flags: list[str]) -> list[str]:
     return [*kept, *warnings, "-DHWY_COMPILE_ONLY_STATIC", f"-isystem{CACHE}/env/include"]
 
 
+def compile_commands() -> dict[Path, list[str]]:
+    """Each source's command. The files of a unity build share theirs, but are checked one by one."""
+    commands = {}
+    for entry in json.loads((ROOT / "build" / "compile_commands.json").read_text()):
+        sources = [Path(entry["file"]).resolve()]
+        if sources[0].parent.name == "Unity":
+            sources = [ROOT / name for name in layering.INCLUDE.findall(sources[0].read_text())]
+        commands |= dict.fromkeys(sources, shlex.split(entry["command"]))
+    return commands
+
+
 def clang_tidy(files: list[str]) -> bool:
     os.environ["PATH"] = f"{NATIVE_TOOLS}{os.pathsep}{os.environ['PATH']}"
     if not generate_headers():
         return False
-    database = json.loads((ROOT / "build" / "compile_commands.json").read_text())
-    commands = {Path(entry["file"]).resolve(): entry["command"] for entry in database}
+    commands = compile_commands()
     sources = [ROOT / path for path in files if ROOT / path in commands]
-    marks = {source: PASSED / tidy_key(source, commands[source]) for source in sources}
-    due = {
-        source: shlex.split(commands[source]) for source in sources if not marks[source].exists()
-    }
+    marks = {source: PASSED / tidy_key(source, for_clang(commands[source])) for source in sources}
+    due = {source: commands[source] for source in sources if not marks[source].exists()}
     PASSED.mkdir(exist_ok=True)
 
     def precompile(header: str) -> bool:
         """Clang cannot read GCC's precompiled headers, so it gets its own."""
-        flags = for_clang(shlex.split(commands[Path(header + ".cxx").resolve()]))
+        flags = for_clang(commands[Path(header + ".cxx").resolve()])
         output = ("-fpch-instantiate-templates", "-o", header + ".clang")
         return run(NATIVE_TOOLS / "clang-22", "-x", "c++-header", *flags, header, *output)
 

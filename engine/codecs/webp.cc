@@ -15,7 +15,7 @@
 namespace onnxd::codecs {
 namespace {
 
-constexpr size_t kChunkHeadBytes = 8;
+constexpr size_t kRiffHeadBytes = 8;
 
 struct Chunk {
   std::string_view type;
@@ -26,11 +26,11 @@ struct Chunk {
 
 // Removes the first chunk from `chunks`.
 absl::StatusOr<Chunk> TakeChunk(std::string_view& chunks) {
-  const size_t length = chunks.size() < kChunkHeadBytes ? 0 : LittleEndian(chunks, 4, 4);
-  if (kChunkHeadBytes + length > chunks.size())
+  const size_t length = chunks.size() < kRiffHeadBytes ? 0 : LittleEndian(chunks, 4, 4);
+  if (kRiffHeadBytes + length > chunks.size())
     return Damaged("WebP", "a chunk is longer than what holds it");
-  const Chunk chunk = {chunks.substr(0, 4), chunks.substr(kChunkHeadBytes, length),
-                       chunks.substr(0, kChunkHeadBytes + length + length % 2)};
+  const Chunk chunk = {chunks.substr(0, 4), chunks.substr(kRiffHeadBytes, length),
+                       chunks.substr(0, kRiffHeadBytes + length + length % 2)};
   chunks.remove_prefix(chunk.whole.size());
   return chunk;
 }
@@ -75,7 +75,7 @@ absl::StatusOr<Frame> ReadFrame(Chunk chunk) {
 }
 
 absl::StatusOr<Container> ReadContainer(std::string_view file) {
-  const size_t end = kChunkHeadBytes + LittleEndian(file, 4, 4);
+  const size_t end = kRiffHeadBytes + LittleEndian(file, 4, 4);
   if (end > file.size()) return CutShort("WebP", file);
   constexpr size_t kSignatureBytes = 12;
   std::string_view chunks = file.substr(0, std::max(end, kSignatureBytes)).substr(kSignatureBytes);
@@ -88,7 +88,7 @@ absl::StatusOr<Container> ReadContainer(std::string_view file) {
   // Metadata counts only if these flags of the VP8X chunk announce it.
   constexpr int64_t kHasXmp = 4, kHasExif = 8;
   int64_t flags = 0;
-  while (chunks.size() >= kChunkHeadBytes) {
+  while (chunks.size() >= kRiffHeadBytes) {
     ASSIGN_OR_RETURN(const Chunk chunk, TakeChunk(chunks));
     if (chunk.type == "VP8X" && chunk.content.size() >= 10 && header.width == 0) {
       flags = LittleEndian(chunk.content, 0, 1);

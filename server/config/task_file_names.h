@@ -10,6 +10,8 @@
 namespace onnxd {
 
 inline constexpr std::string_view kModulesFile = "modules.json";
+inline constexpr std::string_view kTokenizerFile = "tokenizer.json";
+inline constexpr std::string_view kGenerationConfigFile = "generation_config.json";
 
 // The files of the network, its tokenizer, its processor and its generation, of those that
 // `exists`.

@@ -265,14 +265,14 @@ absl::Status SetAll(Key key, const Parameter& value, Options& options) {
   return SetAllJson(key, JsonValue{std::string(text.substr(0, kMaxBytes + 1))}, options);
 }
 
-struct Option {
+struct GenerationOption {
   Key key;
   absl::Status (*set)(Key, const Parameter&, Options&);
   // For an option that may be a list or an object.
   absl::Status (*set_json)(Key, const JsonValue&, Options&) = nullptr;
 };
 
-constexpr auto kOptions = std::to_array<Option>({
+constexpr auto kGenerationOptions = std::to_array<GenerationOption>({
     {"stream", SetFlag<&Options::stream>},
     {"max_tokens", SetMaxTokens},
     {"max_completion_tokens", SetMaxTokens},
@@ -341,11 +341,11 @@ bool IsNeutral(const RefusedParameter& refusal, const JsonValue& value) {
   return single && IsNeutral(refusal, *single);
 }
 
-absl::Status SetOption(const Option& option, const Parameter& value, Options& options) {
+absl::Status SetOption(const GenerationOption& option, const Parameter& value, Options& options) {
   return option.set(option.key, value, options);
 }
 
-absl::Status SetOption(const Option& option, const JsonValue& value, Options& options) {
+absl::Status SetOption(const GenerationOption& option, const JsonValue& value, Options& options) {
   if (option.set_json != nullptr) return option.set_json(option.key, value, options);
   if (const std::optional<Parameter> single = AsParameter(value)) {
     return SetOption(option, *single, options);
@@ -356,7 +356,7 @@ absl::Status SetOption(const Option& option, const JsonValue& value, Options& op
 
 absl::Status SetOrRefuse(Key key, const auto& value, Options& options) {
   absl::Status status;
-  if (const Option* option = Find(kOptions, key)) {
+  if (const GenerationOption* option = Find(kGenerationOptions, key)) {
     status = SetOption(*option, value, options);
   } else if (const RefusedParameter* refusal = Find(kRefusedParameters, key)) {
     if (!IsNeutral(*refusal, value)) status = Refuse(*refusal);
@@ -385,7 +385,7 @@ absl::Status ApplyInput(const NamedValue& input, Options& options) {
 }  // namespace
 
 bool IsGenerationParameter(std::string_view key) {
-  return Find(kOptions, key) != nullptr || Find(kRefusedParameters, key) != nullptr;
+  return Find(kGenerationOptions, key) != nullptr || Find(kRefusedParameters, key) != nullptr;
 }
 
 absl::Status SetGenerationParameter(std::string_view key, const Parameter& value,

@@ -17,8 +17,6 @@ struct ResponseCache::Entry {
 
 namespace {
 
-using Key = ResponseCache::Key;
-
 size_t HashOfTensor(const Tensor& tensor) {
   const auto shape = absl::MakeConstSpan(tensor.shape());
   if (tensor.dtype() == DType::kString) {
@@ -37,7 +35,7 @@ size_t HashOfOptions(const TaskOptions& task) {
                       generation.stop, generation.language);
 }
 
-bool Equal(const Key& a, const Key& b) {
+bool Equal(const ResponseCache::Key& a, const ResponseCache::Key& b) {
   const auto same_input = [](const NamedValue& x, const NamedValue& y) {
     return x.name == y.name && Identical(x.value.tensor(), y.value.tensor());
   };
@@ -50,7 +48,7 @@ bool Equal(const Key& a, const Key& b) {
 }
 
 // An estimate of what an entry takes beside its tensors' elements.
-int64_t BookkeepingBytes(const Key& key, const InferResult& result) {
+int64_t BookkeepingBytes(const ResponseCache::Key& key, const InferResult& result) {
   constexpr int64_t kEntryBytes = 1024;
   constexpr int64_t kItemBytes = 256;
   int64_t bytes = kEntryBytes;
@@ -77,7 +75,7 @@ ResponseCache::ResponseCache(int64_t capacity_bytes)
             ShrinkTo(bytes_ - wanted);
           }) {}
 
-Key ResponseCache::KeyOf(const InferRequest& request, std::vector<uint64_t> models) {
+ResponseCache::Key ResponseCache::KeyOf(const InferRequest& request, std::vector<uint64_t> models) {
   Key key{std::move(models), request.inputs, request.outputs, request.task,
           request.in_graph_shapes};
   std::ranges::sort(key.inputs, {}, &NamedValue::name);

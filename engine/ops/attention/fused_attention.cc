@@ -6,7 +6,7 @@
 namespace onnxd {
 namespace {
 
-using enum FusedAttention::Input;
+using Input = FusedAttention::Input;
 
 Shape Permuted(Dims values, Dims permutation) {
   Shape result;
@@ -30,7 +30,7 @@ struct Geometry {
 absl::StatusOr<Geometry> Measure(const FusedAttention::Options& options, const NodeInfo& node) {
   const size_t rank = options.output_permutation.size();
   std::array<Shape, 3> shapes;
-  for (const int i : {kQuery, kKeys, kValues}) {
+  for (const int i : {Input::kQuery, Input::kKeys, Input::kValues}) {
     if (node.input(i).shape.size() != rank) return Invalid("input %d must have %d axes", i, rank);
     shapes[i] = Permuted(node.input(i).shape, options.input_permutations[i]);
   }
@@ -42,15 +42,15 @@ absl::StatusOr<Geometry> Measure(const FusedAttention::Options& options, const N
     product.insert(product.end(), {a[rank - 2], b[rank - 1]});
     return product;
   };
-  ASSIGN_OR_RETURN(Shape scores, multiply(shapes[kQuery], shapes[kKeys]));
-  for (int i = kFirstMask; i < node.num_inputs(); ++i) {
+  ASSIGN_OR_RETURN(Shape scores, multiply(shapes[Input::kQuery], shapes[Input::kKeys]));
+  for (int i = Input::kFirstMask; i < node.num_inputs(); ++i) {
     ASSIGN_OR_RETURN(scores, Broadcast(scores, node.input(i).shape));
   }
   RETURN_IF_ERROR(CheckElementCount(scores));
-  ASSIGN_OR_RETURN(const Shape result, multiply(scores, shapes[kValues]));
+  ASSIGN_OR_RETURN(const Shape result, multiply(scores, shapes[Input::kValues]));
   return Geometry{result,
                   {rank == 4 ? result[0] : 1, result[rank - 3], result[rank - 2], scores.back(),
-                   shapes[kQuery].back(), result.back()}};
+                   shapes[Input::kQuery].back(), result.back()}};
 }
 
 }  // namespace

@@ -36,9 +36,9 @@ absl::StatusOr<Tensor> NeoxAngles(int64_t first, int64_t tokens, int64_t pairs) 
   return tables;
 }
 
-class Attention final : public MaskedAttention {
+class ProjectingAttention final : public MaskedAttention {
  public:
-  explicit Attention(NodeReader& node)
+  explicit ProjectingAttention(NodeReader& node)
       : MaskedAttention(node, CommonInputsOf(node), node.Bool("unidirectional", false)),
         widths_(node.Ints("qkv_hidden_sizes")),
         rotates_(node.Bool("do_rotary", false)),
@@ -90,7 +90,7 @@ class Attention final : public MaskedAttention {
     const Tensor* weights = node.constant(kWeights);
     if (weights == nullptr || weights->dtype() != kFloat32 || weights->rank() != 2)
       return Binding{};
-    auto bound = std::make_shared<Attention>(*this);
+    auto bound = std::make_shared<ProjectingAttention>(*this);
     ASSIGN_OR_RETURN(bound->weights_, Pack(*weights));
     return Binding{bound, {kWeights}};
   }
@@ -197,7 +197,7 @@ void RegisterMicrosoftAttentionOps(OperatorRegistry& ops) {
            .min_inputs = 2,
            .max_inputs = 7,
            .max_outputs = 2,
-           .make = FromNode<Attention>});
+           .make = FromNode<ProjectingAttention>});
 }
 
 }  // namespace onnxd

@@ -11,9 +11,9 @@ namespace {
 
 using enum DType;
 
-constexpr int kQuery = 0;
-constexpr int kKey = 1;
-constexpr int kValue = 2;
+constexpr int kQueryInput = 0;
+constexpr int kKeyInput = 1;
+constexpr int kValueInput = 2;
 
 // The positions of the other inputs.
 struct Inputs {
@@ -42,7 +42,7 @@ class MultiHeadAttention final : public MaskedAttention {
                         causal),
         inputs_(inputs),
         follows_beams_(fixed_capacity && node.has_input(inputs.beam_indirection)) {
-    if (node.has_input(kValue) && !node.has_input(kKey))
+    if (node.has_input(kValueInput) && !node.has_input(kKeyInput))
       node.Refuse(Invalid("the value is given, but the key is not"));
     if (node.has_input(inputs.beam_indirection) && node.has_input(inputs.past_key) &&
         !fixed_capacity) {
@@ -53,7 +53,8 @@ class MultiHeadAttention final : public MaskedAttention {
 
   absl::Status Infer(InferContext& ctx) const override {
     RETURN_IF_ERROR(CheckInputTypes(
-        ctx, kFloat32, {kKey, kValue, inputs_.bias, inputs_.past_key, inputs_.past_value}));
+        ctx, kFloat32,
+        {kKeyInput, kValueInput, inputs_.bias, inputs_.past_key, inputs_.past_value}));
     ASSIGN_OR_RETURN(const MultiHead heads, Measure(ctx));
     const int64_t hidden_sizes =
         AddSizes(heads.query().hidden_size(),
@@ -72,9 +73,9 @@ class MultiHeadAttention final : public MaskedAttention {
     Kernel kernel = [this, planned](RunContext& run) -> absl::Status {
       ASSIGN_OR_RETURN(const MultiHead heads, MeasureRun(planned, run));
       const float* bias = run.input<float>(inputs_.bias);
-      ASSIGN_OR_RETURN(const Operand query, Biased(kQuery, heads.query(), bias, run));
-      ASSIGN_OR_RETURN(const Operand key, Biased(kKey, heads.key(), bias, run));
-      ASSIGN_OR_RETURN(const Operand value, Biased(kValue, heads.value(), bias, run));
+      ASSIGN_OR_RETURN(const Operand query, Biased(kQueryInput, heads.query(), bias, run));
+      ASSIGN_OR_RETURN(const Operand key, Biased(kKeyInput, heads.key(), bias, run));
+      ASSIGN_OR_RETURN(const Operand value, Biased(kValueInput, heads.value(), bias, run));
       return Attend(heads,
                     {.query = query.array(),
                      .key = key.array(),
@@ -93,7 +94,8 @@ class MultiHeadAttention final : public MaskedAttention {
 
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     if (follows_beams_) return std::nullopt;
-    return BatchAxisWith(ctx, {kQuery, kKey, kValue, inputs_.past_key, inputs_.past_value});
+    return BatchAxisWith(
+        ctx, {kQueryInput, kKeyInput, kValueInput, inputs_.past_key, inputs_.past_value});
   }
 
  private:
@@ -132,30 +134,32 @@ class MultiHeadAttention final : public MaskedAttention {
   // The query, the key and the value.
   absl::StatusOr<std::array<Heads, 3>> SplitOperands(const NodeInfo& node) const {
     const int64_t count = head_count();
-    const Shape& first = node.input(kQuery).shape;
-    if (!node.has_input(kKey) && first.size() == 3) {
+    const Shape& first = node.input(kQueryInput).shape;
+    if (!node.has_input(kKeyInput) && first.size() == 3) {
       ASSIGN_OR_RETURN(const Heads all, Heads::Of("the packed QKV", first, 3 * count));
       return std::array{all.Unpack(0, count), all.Unpack(count, count),
                         all.Unpack(2 * count, count)};
     }
-    if (!node.has_input(kKey)) {
+    if (!node.has_input(kKeyInput)) {
       ASSIGN_OR_RETURN(const Heads all, Interleaved("the packed QKV", first, 3));
       return std::array{all.Unpack(0, count, 3), all.Unpack(1, count, 3), all.Unpack(2, count, 3)};
     }
     RETURN_IF_ERROR(CheckShape("the query", first, Shape(3, kUnknown)));
     ASSIGN_OR_RETURN(const Heads query, Heads::Of("the query", first, count));
-    if (!node.has_input(kValue)) {
-      ASSIGN_OR_RETURN(const Heads both, Interleaved("the packed KV", node.input(kKey).shape, 2));
+    if (!node.has_input(kValueInput)) {
+      ASSIGN_OR_RETURN(const Heads both,
+                       Interleaved("the packed KV", node.input(kKeyInput).shape, 2));
       return std::array{query, both.Unpack(0, count, 2), both.Unpack(1, count, 2)};
     }
-    ASSIGN_OR_RETURN(const Heads key, Heads::Of("the key", node.input(kKey).shape, count));
-    ASSIGN_OR_RETURN(const Heads value, Heads::Of("the value", node.input(kValue).shape, count));
+    ASSIGN_OR_RETURN(const Heads key, Heads::Of("the key", node.input(kKeyInput).shape, count));
+    ASSIGN_OR_RETURN(const Heads value,
+                     Heads::Of("the value", node.input(kValueInput).shape, count));
     return std::array{query, key, value};
   }
 
   absl::StatusOr<MultiHead> MeasureOperands(const NodeInfo& node) const override {
     ASSIGN_OR_RETURN(const auto parts, SplitOperands(node));
-    return MultiHead::Of(parts[kQuery], parts[kKey], parts[kValue],
+    return MultiHead::Of(parts[kQueryInput], parts[kKeyInput], parts[kValueInput],
                          OptionalShape(node, inputs_.past_key),
                          OptionalShape(node, inputs_.past_value));
   }

@@ -17,9 +17,9 @@ using enum GroupedQkv::Input;
 // The inputs after GroupedQkv's.
 constexpr int kRowStarts = 5;
 constexpr int kColumns = 6;
-constexpr int kLongest = 7;
+constexpr int kTotalLength = 7;
 constexpr int kLengths = 8;
-constexpr int kCosines = 9;
+constexpr int kCosineCache = 9;
 
 // For each layout, the blocks of keys that each block of queries sees, as a CSR matrix. Layouts are
 // assigned to heads round-robin.
@@ -81,7 +81,7 @@ class BlockLayouts {
 class SparseAttention final : public Operator {
  public:
   explicit SparseAttention(NodeReader& node)
-      : qkv_(node, kCosines),
+      : qkv_(node, kCosineCache),
         scale_(node.Float("scale", 0)),
         block_size_(node.Int("sparse_block_size")) {
     if (block_size_ < 1 || block_size_ > std::numeric_limits<int32_t>::max())
@@ -93,7 +93,7 @@ class SparseAttention final : public Operator {
 
   absl::Status Infer(InferContext& ctx) const override {
     RETURN_IF_ERROR(CheckInputTypes(ctx, kFloat32, {kPastKey, kPastValue}));
-    RETURN_IF_ERROR(CheckInputTypes(ctx, kInt32, {kRowStarts, kColumns, kLongest, kLengths}));
+    RETURN_IF_ERROR(CheckInputTypes(ctx, kInt32, {kRowStarts, kColumns, kTotalLength, kLengths}));
     ASSIGN_OR_RETURN(const MultiHead heads, qkv_.Measure(ctx));
     const Heads& query = heads.query();
     RETURN_IF_ERROR(CheckInputShape(ctx, kKey, "the key", Shape{kUnknown, query.tokens, kUnknown}));
@@ -101,7 +101,7 @@ class SparseAttention final : public Operator {
     const int64_t layouts = ctx.input(kRowStarts).dim(0);
     if (layouts == 0) return Invalid("block_row_indices holds no layout");
     RETURN_IF_ERROR(CheckInputShape(ctx, kColumns, "block_col_indices", Shape{layouts, kUnknown}));
-    RETURN_IF_ERROR(CheckOneElement(ctx, kLongest, "total_sequence_length"));
+    RETURN_IF_ERROR(CheckOneElement(ctx, kTotalLength, "total_sequence_length"));
     RETURN_IF_ERROR(
         CheckInputShape(ctx, kLengths, "key_total_sequence_lengths", Shape{query.batch}));
     ctx.set_output_shape(0, heads.Output().shape());
@@ -137,7 +137,7 @@ class SparseAttention final : public Operator {
   }
 
   absl::Status Run(const MultiHead& heads, RunContext& run) const {
-    const int64_t longest = *run.input<int32_t>(kLongest);
+    const int64_t longest = *run.input<int32_t>(kTotalLength);
     if (longest > heads.past_length()) {
       return Invalid("total_sequence_length is %d, but the cache holds only %d tokens", longest,
                      heads.past_length());

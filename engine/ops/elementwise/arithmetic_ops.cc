@@ -19,7 +19,6 @@ using BlockFunction = void (*)(const ElementBlock&);
 // kSimd. A formula used in shape arithmetic defines OnSymbols, which gives the result when an
 // operand is symbolic.
 
-constexpr Element kUnknownElement = {kUnknown, false};
 constexpr bool Is(Element element, int64_t number) {
   return element.known && element.value == number;
 }
@@ -129,7 +128,7 @@ struct Shift {
 };
 
 // What an operator needs of a formula, with its types erased.
-struct Formula {
+struct BinaryFormula {
   BlockFunction (*for_type)(DType);
   Element (*size_rule)(std::span<const Element>);
   bool divides;
@@ -161,7 +160,7 @@ Element ApplyToSizes(std::span<const Element> operands) {
 }
 
 template <typename F, typename Types = NumberTypes>
-constexpr Formula kFormula = {
+constexpr BinaryFormula kFormula = {
     [](DType dtype) {
       return Types::Visit(dtype, []<typename T>() -> BlockFunction { return ApplyToBlock<F, T>; });
     },
@@ -179,7 +178,7 @@ absl::Status CheckDivisor(const Tensor& divisor) {
 // Folds its inputs from left to right.
 class Arithmetic : public Elementwise {
  public:
-  explicit Arithmetic(const Formula& formula) : formula_(formula) {}
+  explicit Arithmetic(const BinaryFormula& formula) : formula_(formula) {}
 
   absl::Status Infer(InferContext& ctx) const override {
     for (int i = 0; i < ctx.num_inputs(); ++i) {
@@ -213,7 +212,7 @@ class Arithmetic : public Elementwise {
  private:
   SizeRule size_rule() const override { return formula_.size_rule; }
 
-  Formula formula_;
+  BinaryFormula formula_;
 };
 
 class Mean final : public Arithmetic {

@@ -10,6 +10,9 @@
 
 namespace onnxd {
 
+// What a size rule gives when it can tell nothing.
+inline constexpr ValueInfo::Element kUnknownElement = {kUnknown, false};
+
 // An operator with one output, each element of which depends only on the inputs' elements at the
 // same position, after NumPy's broadcasting. So it gives the same result in any order of the axes.
 class Elementwise : public Operator {

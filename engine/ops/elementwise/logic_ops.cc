@@ -16,8 +16,6 @@ using simd::ElementBlock;
 using Element = ValueInfo::Element;
 using BlockFunction = void (*)(const ElementBlock&);
 
-constexpr Element kUnknownElement = {kUnknown, false};
-
 bool SameElement(Element a, Element b) {
   return a.known == b.known && a.value == b.value && (a.known || a.value != kUnknown);
 }

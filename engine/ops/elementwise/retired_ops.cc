@@ -52,7 +52,7 @@ OperatorOr MakeScaled(NodeReader& node, std::string_view function) {
   return std::move(body).Finish();
 }
 
-OperatorOr MakeThresholdedRelu(NodeReader& node) {
+OperatorOr MakeRetiredThresholdedRelu(NodeReader& node) {
   FunctionBody body("(X) => (Y)");
   body.Add("Y = ThresholdedRelu <%s> (X)", ForwardAttributes(node, "float", {"alpha"}));
   return std::move(body).Finish();
@@ -89,7 +89,7 @@ void RegisterRetiredOps(OperatorRegistry& ops) {
   add("ScaledTanh", [](NodeReader& node) { return MakeScaled(node, "Tanh"); });
   add("ParametricSoftplus", [](NodeReader& node) { return MakeScaled(node, "Softplus"); });
   constexpr DTypeSet kFloats = {DType::kFloat32, DType::kFloat64};
-  add("ThresholdedRelu", MakeThresholdedRelu, "", kFloats);
+  add("ThresholdedRelu", MakeRetiredThresholdedRelu, "", kFloats);
   add("MeanVarianceNormalization", MakeMeanVarianceNormalization,
       "Before opset 9, as ONNX Runtime defines it.", kFloats);
 }

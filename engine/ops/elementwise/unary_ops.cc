@@ -187,48 +187,48 @@ Formula Gelu(bool by_tanh) {
           Activation::GeluTanh()};
 }
 
-OperatorOr Make(Formula formula) { return std::make_shared<Unary>(std::move(formula)); }
+OperatorOr MakeUnary(Formula formula) { return std::make_shared<Unary>(std::move(formula)); }
 
 OperatorOr MakeLeakyRelu(NodeReader& node) {
   const float alpha = node.Float("alpha");
-  return Make({[=](double x) { return x < 0 ? alpha * x : x; }, Activation::LeakyRelu(alpha)});
+  return MakeUnary({[=](double x) { return x < 0 ? alpha * x : x; }, Activation::LeakyRelu(alpha)});
 }
 
 OperatorOr MakeThresholdedRelu(NodeReader& node) {
-  return Make({[alpha = node.Float("alpha")](double x) { return x > alpha ? x : 0; }});
+  return MakeUnary({[alpha = node.Float("alpha")](double x) { return x > alpha ? x : 0; }});
 }
 
 OperatorOr MakeHardSigmoid(NodeReader& node) {
   const float alpha = node.Float("alpha");
   const float beta = node.Float("beta");
-  return Make(
+  return MakeUnary(
       {[=](double x) { return Gate(alpha * x + beta); }, Activation::HardSigmoid(alpha, beta)});
 }
 
-OperatorOr MakeElu(NodeReader& node) { return Make(Selu(node.Float("alpha"), 1)); }
+OperatorOr MakeElu(NodeReader& node) { return MakeUnary(Selu(node.Float("alpha"), 1)); }
 
 OperatorOr MakeSelu(NodeReader& node) {
-  return Make(Selu(node.Float("alpha"), node.Float("gamma")));
+  return MakeUnary(Selu(node.Float("alpha"), node.Float("gamma")));
 }
 
 OperatorOr MakeCelu(NodeReader& node) {
   const float alpha = node.Float("alpha");
   if (alpha == 0) return Invalid("alpha is a divisor, and must not be 0");
-  return Make(
+  return MakeUnary(
       {[=](double x) { return Larger(x, 0.0) + Smaller(alpha * std::expm1(x / alpha), 0.0); }});
 }
 
 OperatorOr MakeShrink(NodeReader& node) {
-  return Make({[bias = node.Float("bias"), lambda = node.Float("lambd")](double x) {
+  return MakeUnary({[bias = node.Float("bias"), lambda = node.Float("lambd")](double x) {
     return x < -lambda ? x + bias : x > lambda ? x - bias : 0;
   }});
 }
 
-OperatorOr MakeSwish(NodeReader& node) { return Make(Swish(node.Float("alpha"))); }
-OperatorOr MakeQuickGelu(NodeReader& node) { return Make(Swish(node.Float("alpha", 1.702f))); }
+OperatorOr MakeSwish(NodeReader& node) { return MakeUnary(Swish(node.Float("alpha"))); }
+OperatorOr MakeQuickGelu(NodeReader& node) { return MakeUnary(Swish(node.Float("alpha", 1.702f))); }
 
 OperatorOr MakeGelu(NodeReader& node) {
-  return Make(Gelu(node.Choice<bool>("approximate", {{"none", false}, {"tanh", true}})));
+  return MakeUnary(Gelu(node.Choice<bool>("approximate", {{"none", false}, {"tanh", true}})));
 }
 
 template <bool kByTanh>

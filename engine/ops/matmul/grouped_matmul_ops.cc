@@ -13,10 +13,10 @@
 namespace onnxd {
 namespace {
 
-enum Input : uint8_t { kTokens, kWeights, kGroups, kBias };
+enum GroupedInput : uint8_t { kTokens, kWeights, kGroups, kGroupBias };
 
 // A selection is one element of group_indices, and makes one row of the output.
-struct Sizes {
+struct GroupSizes {
   int64_t selections() const { return tokens * selections_per_token; }
 
   int64_t tokens;
@@ -26,11 +26,11 @@ struct Sizes {
   int64_t n;
 };
 
-struct Scratch {
+struct GroupScratch {
   // Tokens go through the GEMM in chunks of this many, which bounds `results`.
   static constexpr int64_t kChunk = 256;
 
-  Scratch(const Sizes& sizes, bool packs_weights, std::byte* memory)
+  GroupScratch(const GroupSizes& sizes, bool packs_weights, std::byte* memory)
       : layout(memory),
         order(layout.Take<int64_t>(sizes.selections())),
         token_offsets(layout.Take<int64_t>(kChunk)),
@@ -53,18 +53,18 @@ class GroupedMatMul final : public Operator {
     RETURN_IF_ERROR(CheckRank(ctx.input(kTokens), "the input", 2, 2));
     RETURN_IF_ERROR(CheckRank(ctx.input(kWeights), "the weights", 3, 3));
     RETURN_IF_ERROR(CheckRank(ctx.input(kGroups), "group_indices", 2, 2));
-    const Sizes sizes = SizesOf(ctx);
+    const GroupSizes sizes = SizesOf(ctx);
     RETURN_IF_ERROR(CheckInputShape(ctx, kTokens, "the input", Shape{kUnknown, sizes.k}));
     RETURN_IF_ERROR(CheckInputShape(ctx, kGroups, "group_indices", Shape{sizes.tokens, kUnknown}));
-    RETURN_IF_ERROR(CheckInputShape(ctx, kBias, "the bias", Shape{sizes.groups, sizes.n}));
+    RETURN_IF_ERROR(CheckInputShape(ctx, kGroupBias, "the bias", Shape{sizes.groups, sizes.n}));
     ctx.set_output_shape(0, Shape{sizes.tokens, sizes.selections_per_token, sizes.n});
     return absl::OkStatus();
   }
 
   Kernel Prepare(const PrepareContext& ctx) const override {
-    const Sizes sizes = SizesOf(ctx);
+    const GroupSizes sizes = SizesOf(ctx);
     return Kernel([this, sizes](RunContext& run) { return Run(sizes, run); })
-        .WithScratch(Scratch(sizes, packed_.empty(), nullptr).layout.bytes());
+        .WithScratch(GroupScratch(sizes, packed_.empty(), nullptr).layout.bytes());
   }
 
   absl::StatusOr<Binding> BindConstants(const NodeInfo& node) const override {
@@ -86,7 +86,7 @@ class GroupedMatMul final : public Operator {
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     const bool independent = ctx.batch_axis(kTokens) == 0 && ctx.batch_axis(kGroups) == 0 &&
                              ctx.batch_axis(kWeights) == BatchContext::kNoBatchAxis &&
-                             ctx.batch_axis(kBias) == BatchContext::kNoBatchAxis;
+                             ctx.batch_axis(kGroupBias) == BatchContext::kNoBatchAxis;
     return independent ? std::optional(0) : std::nullopt;
   }
 
@@ -95,7 +95,7 @@ class GroupedMatMul final : public Operator {
   }
 
  private:
-  Sizes SizesOf(const NodeInfo& node) const {
+  GroupSizes SizesOf(const NodeInfo& node) const {
     const ValueInfo& weights = node.input(kWeights);
     return {.tokens = node.input(kTokens).dim(0),
             .selections_per_token = node.input(kGroups).dim(1),
@@ -112,14 +112,14 @@ class GroupedMatMul final : public Operator {
     return {data, rows, columns, columns, 1};
   }
 
-  absl::Status Run(const Sizes& sizes, RunContext& run) const {
+  absl::Status Run(const GroupSizes& sizes, RunContext& run) const {
     const Tensor& groups = run.input_tensor(kGroups);
     for (int64_t i = 0; i < groups.size(); ++i) {
       if (groups.IntAt(i) >= 0 && groups.IntAt(i) < sizes.groups) continue;
       return Invalid("group_indices must be in [0, %d), but element %d is %d", sizes.groups, i,
                      groups.IntAt(i));
     }
-    const Scratch scratch(sizes, packed_.empty(), run.scratch());
+    const GroupScratch scratch(sizes, packed_.empty(), run.scratch());
     std::span order(scratch.order, groups.size());
     std::iota(order.begin(), order.end(), 0);
     std::ranges::sort(order, {}, [&](int64_t i) { return std::pair(groups.IntAt(i), i); });
@@ -134,8 +134,8 @@ class GroupedMatMul final : public Operator {
     return absl::OkStatus();
   }
 
-  absl::Status RunGroup(const Sizes& sizes, int64_t group, std::span<const int64_t> selections,
-                        const Scratch& scratch, RunContext& run) const {
+  absl::Status RunGroup(const GroupSizes& sizes, int64_t group, std::span<const int64_t> selections,
+                        const GroupScratch& scratch, RunContext& run) const {
     simd::GemmArgs args = {.a = run.input<float>(kTokens),
                            .c = scratch.results,
                            .c_stride = sizes.n,
@@ -146,9 +146,10 @@ class GroupedMatMul final : public Operator {
     } else {
       args.b = packed_[group];
     }
-    if (run.has_input(kBias)) args.epilogue.bias = run.input<float>(kBias) + group * sizes.n;
+    if (run.has_input(kGroupBias))
+      args.epilogue.bias = run.input<float>(kGroupBias) + group * sizes.n;
     for (; !selections.empty(); selections = selections.subspan(args.rows)) {
-      args.rows = std::min(Scratch::kChunk, std::ssize(selections));
+      args.rows = std::min(GroupScratch::kChunk, std::ssize(selections));
       for (int64_t i = 0; i < args.rows; ++i) {
         scratch.token_offsets[i] = selections[i] / sizes.selections_per_token * sizes.k;
       }

@@ -15,7 +15,6 @@ namespace onnxd {
 namespace {
 
 using Layer = MixtureOfExperts::Layer;
-using Options = MixtureOfExperts::Options;
 using enum MixtureOfExperts::Fusion;
 using enum DType;
 
@@ -26,7 +25,7 @@ int64_t ValuesPerElement(const Layer& layer) { return layer.bits == 0 ? 1 : 8 / 
 
 // Needs the hidden size and fc2's shape to be known, and not 0.
 struct Sizes {
-  Sizes(const Options& options, const NodeInfo& node)
+  Sizes(const MixtureOfExperts::Options& options, const NodeInfo& node)
       : tokens(ElementCount(Dims(node.input(0).shape).first(node.input(0).rank() - 1))),
         experts(node.input(options.fc2.weights).dim(0)),
         hidden(node.input(0).dim(-1)),
@@ -76,8 +75,9 @@ struct Route {
   float weight;
 };
 
-struct Scratch {
-  Scratch(const Options& options, const Sizes& sizes, int workers, std::byte* memory)
+struct ExpertScratch {
+  ExpertScratch(const MixtureOfExperts::Options& options, const Sizes& sizes, int workers,
+                std::byte* memory)
       : layout(memory),
         chunk(std::min(sizes.tokens, kChunkTokens)),
         routes(layout.Take<Route>(sizes.tokens * options.k)),
@@ -104,7 +104,7 @@ struct Scratch {
 // One run of the layer.
 class Forward {
  public:
-  Forward(const Options& options, const Sizes& sizes, RunContext& run)
+  Forward(const MixtureOfExperts::Options& options, const Sizes& sizes, RunContext& run)
       : options_(options),
         sizes_(sizes),
         run_(run),
@@ -233,10 +233,10 @@ class Forward {
                                      : expert * RoundUp(matmul.n, packing) + channel};
   }
 
-  const Options& options_;
+  const MixtureOfExperts::Options& options_;
   const Sizes& sizes_;
   RunContext& run_;
-  Scratch scratch_;
+  ExpertScratch scratch_;
 };
 
 }  // namespace
@@ -270,7 +270,7 @@ absl::Status MixtureOfExperts::Infer(InferContext& ctx) const {
 Kernel MixtureOfExperts::Prepare(const PrepareContext& ctx) const {
   const Sizes sizes(options_, ctx);
   return Kernel([this, sizes](RunContext& run) { return Forward(options_, sizes, run).Run(); })
-      .WithScratch(Scratch(options_, sizes, ctx.workers(), nullptr).layout.bytes());
+      .WithScratch(ExpertScratch(options_, sizes, ctx.workers(), nullptr).layout.bytes());
 }
 
 std::optional<int> MixtureOfExperts::BatchAxis(const BatchContext& ctx, int /*output*/) const {

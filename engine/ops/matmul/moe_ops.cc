@@ -8,10 +8,9 @@ namespace onnxd {
 namespace {
 
 using simd::Activation;
-using Options = MixtureOfExperts::Options;
 using Fusion = MixtureOfExperts::Fusion;
 
-void ReadActivation(NodeReader& node, Options& options) {
+void ReadActivation(NodeReader& node, MixtureOfExperts::Options& options) {
   const Activation swiglu = Activation::Silu(node.Float("activation_alpha", 1));
   // ONNX Runtime's GELU is the tanh approximation here.
   options.activation =
@@ -43,7 +42,7 @@ void ReadActivation(NodeReader& node, Options& options) {
 }
 
 // Reads the attributes that MoE and QMoE share.
-OperatorOr MakeExperts(NodeReader& node, Options options) {
+OperatorOr MakeExperts(NodeReader& node, MixtureOfExperts::Options options) {
   ReadActivation(node, options);
   options.k = node.Int("k", 1);
   options.normalizes |= node.Bool("normalize_routing_weights", false);
@@ -74,11 +73,11 @@ OperatorOr MakeQuantizedMoe(NodeReader& node) {
                                    .zeros = 11 + index,
                                    .bits = static_cast<int>(bits)};
   };
-  Options options = {.fc1 = layer(0),
-                     .fc2 = layer(1),
-                     .fc3 = layer(2),
-                     .block_size = node.Int("block_size", 0),
-                     .routing_weights = 14};
+  MixtureOfExperts::Options options = {.fc1 = layer(0),
+                                       .fc2 = layer(1),
+                                       .fc3 = layer(2),
+                                       .block_size = node.Int("block_size", 0),
+                                       .routing_weights = 14};
   if (options.block_size < 0) {
     node.Refuse(Invalid("block_size must not be negative, but is %d", options.block_size));
   }

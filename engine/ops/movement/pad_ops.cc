@@ -10,7 +10,7 @@
 namespace onnxd {
 namespace {
 
-constexpr int64_t kGrain = 32768;
+constexpr int64_t kPadGrain = 32768;
 
 enum class PadMode : uint8_t { kConstant, kReflect, kEdge, kWrap };
 
@@ -75,7 +75,7 @@ class Padding {
             count));
         const int64_t length = padding.axes_.back().size * padding.run_;
         run.parallel().ForRanges(
-            count / length, CeilDiv(kGrain, length), [&](int64_t begin, int64_t end, int) {
+            count / length, CeilDiv(kPadGrain, length), [&](int64_t begin, int64_t end, int) {
               for (int64_t line = begin; line < end; ++line) {
                 padding.FillLine(run.input<T>(0), constant, line, run.output<T>(0) + line * length);
               }

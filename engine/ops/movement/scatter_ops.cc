@@ -17,8 +17,6 @@
 namespace onnxd {
 namespace {
 
-constexpr int kNoBatchAxis = BatchContext::kNoBatchAxis;
-
 enum class Reduction : uint8_t { kNone, kAdd, kMul, kMax, kMin, kMean };
 
 // A run is a contiguous range of elements. Run i of the updates goes to run `places[i]` of the
@@ -30,14 +28,14 @@ struct Runs {
   int64_t groups = 1;
 };
 
-constexpr int64_t kGrain = 16384;
+constexpr int64_t kScatterGrain = 16384;
 
 // Calls `apply` on ranges of the runs, in parallel. Runs with the same place go to one thread, in
 // order, so the result does not depend on the number of threads.
 void ForRuns(const Runs& runs, Parallel& parallel, Parallel::RangeBody apply) {
   const int64_t count = std::ssize(runs.places);
   if (count == 0) return;
-  const int64_t grain = CeilDiv(kGrain, runs.length);
+  const int64_t grain = CeilDiv(kScatterGrain, runs.length);
   const int workers = Parallel::WorkersFor(parallel.workers(), count, grain);
   // Shorter runs would share cache lines, and cost less to apply than to pick out.
   constexpr int64_t kLongRun = 64;
@@ -214,8 +212,9 @@ class ScatterElements final : public Scattering {
   std::optional<int> BatchAxis(const BatchContext& ctx, int /*output*/) const override {
     const int batch_axis = ctx.batch_axis(0);
     const bool independent =
-        batch_axis != kNoBatchAxis && batch_axis != *ResolveAxis(axis_, ctx.input(0).rank()) &&
-        ctx.batch_axis(1) == batch_axis && ctx.batch_axis(2) == batch_axis &&
+        batch_axis != BatchContext::kNoBatchAxis &&
+        batch_axis != *ResolveAxis(axis_, ctx.input(0).rank()) && ctx.batch_axis(1) == batch_axis &&
+        ctx.batch_axis(2) == batch_axis &&
         SurelyEqual(ctx.input(0).dim(batch_axis), ctx.input(1).dim(batch_axis));
     return independent ? std::optional(batch_axis) : std::nullopt;
   }
@@ -230,7 +229,7 @@ class ScatterElements final : public Scattering {
     const Tensor& indices = run.input_tensor(1);
     const ElementOffsets offsets(run.input_tensor(0).shape(), indices, axis_);
     std::atomic<bool> failed = false;
-    run.parallel().ForRanges(indices.size(), kGrain, [&](int64_t begin, int64_t end, int) {
+    run.parallel().ForRanges(indices.size(), kScatterGrain, [&](int64_t begin, int64_t end, int) {
       if (!offsets.Write(begin, end, places + begin).ok()) failed = true;
     });
     RETURN_IF_ERROR(run.CheckInterrupt());

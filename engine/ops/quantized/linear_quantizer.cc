@@ -12,7 +12,7 @@ namespace {
 using enum LinearQuantizer::Input;
 
 constexpr int64_t kGrain = 32'768;
-constexpr DTypeSet kRealTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
+constexpr DTypeSet kUnquantizedTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
 constexpr DTypeSet kQuantizedTypes = {
     DType::kUint8,        DType::kInt8,           DType::kUint16,     DType::kInt16,
     DType::kUint4,        DType::kInt4,           DType::kUint2,      DType::kInt2,
@@ -82,7 +82,7 @@ class Conversion {
         has_zero_point_(run.has_input(kZero)) {
     const Tensor& scales = run.input_tensor(kScale);
     precision_ = options.precision == DType::kUndefined ? scales.dtype() : options.precision;
-    if (!options.quantizes || !kRealTypes.contains(precision_)) precision_ = DType::kFloat32;
+    if (!options.quantizes || !kUnquantizedTypes.contains(precision_)) precision_ = DType::kFloat32;
     scales_ = run.scratch<float>();
     zeros_ = scales_ + scales.size();
     simd::Convert(scales.dtype(), scales.data(), scales.size(), DType::kFloat32, scales_);
@@ -191,11 +191,12 @@ absl::Status LinearQuantizer::CheckTypes(const NodeInfo& node) const {
   constexpr DTypeSet kInt32 = {DType::kInt32};
   const DType x = node.input(kValues).dtype;
   const DType y = OutputType(node, 0);
-  RETURN_IF_ERROR(
-      CheckType("the input", x, (options_.quantizes ? kRealTypes : kQuantizedTypes) | kInt32));
+  RETURN_IF_ERROR(CheckType("the input", x,
+                            (options_.quantizes ? kUnquantizedTypes : kQuantizedTypes) | kInt32));
   RETURN_IF_ERROR(CheckType("the scale", node.input(kScale).dtype,
-                            kRealTypes | kInt32 | DTypeSet{DType::kFloat8E8M0}));
-  RETURN_IF_ERROR(CheckType("the output", y, options_.quantizes ? kQuantizedTypes : kRealTypes));
+                            kUnquantizedTypes | kInt32 | DTypeSet{DType::kFloat8E8M0}));
+  RETURN_IF_ERROR(
+      CheckType("the output", y, options_.quantizes ? kQuantizedTypes : kUnquantizedTypes));
   if (!node.has_input(kZero)) return absl::OkStatus();
   return CheckType("the zero point", node.input(kZero).dtype, {options_.quantizes ? y : x});
 }

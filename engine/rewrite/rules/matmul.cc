@@ -11,13 +11,11 @@
 namespace onnxd {
 namespace {
 
-using enum MatMulOperator::Input;
-
 // An editable copy of a matmul node and its options.
 struct MatMulNode {
   explicit MatMulNode(const Node& original)
       : node(original), options(original.As<MatMulOperator>()->options()) {
-    node.inputs.resize(kResidual + 1, kNoValue);
+    node.inputs.resize(MatMulOperator::kResidual + 1, kNoValue);
   }
 
   bool has(MatMulOperator::Input input) const { return node.inputs[input] != kNoValue; }
@@ -47,7 +45,7 @@ bool HasEpilogue(const Node& node) {
 bool TakesResidual(const Node& node) {
   const auto* matmul = node.As<MatMulOperator>();
   if (matmul == nullptr) return HasEpilogue(node);
-  return matmul->options().beta != 0 || InputOf(node, kBias) == kNoValue;
+  return matmul->options().beta != 0 || InputOf(node, MatMulOperator::kBias) == kNoValue;
 }
 
 // Packing a transposed B costs the same as packing a plain one.
@@ -66,7 +64,7 @@ Rewrite FoldTranspose() {
               return kNoValue;
             }
             MatMulNode matmul(match.root());
-            matmul.node.inputs[kB] = match[b];
+            matmul.node.inputs[MatMulOperator::kB] = match[b];
             matmul.options.transpose_b = !matmul.options.transpose_b;
             return matmul.AddTo(patch);
           },
@@ -94,13 +92,14 @@ Rewrite DropFlattening() {
             }
             shape.back() = match.info(result).dim(1);
             MatMulNode matmul(*match.node(result));
-            const ValueInfo& bias = graph.info(matmul.node.inputs[kBias]);
-            const bool bias_is_row = !matmul.has(kBias) || (bias.is_static() && bias.rank() <= 1);
-            if (matmul.options.transpose_a || matmul.has(kResidual) || !bias_is_row ||
-                !SurelySame(shape, graph.info(match.root().outputs[0]).shape)) {
+            const ValueInfo& bias = graph.info(matmul.node.inputs[MatMulOperator::kBias]);
+            const bool bias_is_row =
+                !matmul.has(MatMulOperator::kBias) || (bias.is_static() && bias.rank() <= 1);
+            if (matmul.options.transpose_a || matmul.has(MatMulOperator::kResidual) ||
+                !bias_is_row || !SurelySame(shape, graph.info(match.root().outputs[0]).shape)) {
               return kNoValue;
             }
-            matmul.node.inputs[kA] = match[x];
+            matmul.node.inputs[MatMulOperator::kA] = match[x];
             matmul.options.is_gemm = false;
             return matmul.AddTo(patch);
           },
@@ -110,10 +109,10 @@ Rewrite DropFlattening() {
 // Multiplies each column of the matmul by an element of `scale`, a constant vector or scalar.
 bool ScaleColumns(const GraphEditor& graph, MatMulNode& matmul, const Tensor& scale,
                   GraphPatch& patch) {
-  ValueId& weights = matmul.node.inputs[kB];
-  ValueId& bias = matmul.node.inputs[kBias];
-  if (!AllFinite(scale.values<float>()) || matmul.has(kResidual) ||
-      (matmul.has(kBias) && !graph.constant(bias)))
+  ValueId& weights = matmul.node.inputs[MatMulOperator::kB];
+  ValueId& bias = matmul.node.inputs[MatMulOperator::kBias];
+  if (!AllFinite(scale.values<float>()) || matmul.has(MatMulOperator::kResidual) ||
+      (matmul.has(MatMulOperator::kBias) && !graph.constant(bias)))
     return false;
   if (scale.size() == 1) {
     matmul.options.alpha *= *scale.data<float>();
@@ -127,7 +126,7 @@ bool ScaleColumns(const GraphEditor& graph, MatMulNode& matmul, const Tensor& sc
     // A scaled weight may overflow where the scaled result would not.
     if (!IsFiniteConstant(graph.info(weights))) return false;
   }
-  if (matmul.has(kBias)) bias = patch.AddOnnx("Mul", {bias, patch.Constant(scale)});
+  if (matmul.has(MatMulOperator::kBias)) bias = patch.AddOnnx("Mul", {bias, patch.Constant(scale)});
   return true;
 }
 
@@ -175,8 +174,8 @@ Rewrite FoldBatchNorm() {
               return kNoValue;
             }
             const ValueId shift = patch.Constant(Tensor::Vector<float>(affine->shift));
-            ValueId& bias = matmul.node.inputs[kBias];
-            bias = matmul.has(kBias) ? patch.AddOnnx("Add", {bias, shift}) : shift;
+            ValueId& bias = matmul.node.inputs[MatMulOperator::kBias];
+            bias = matmul.has(MatMulOperator::kBias) ? patch.AddOnnx("Add", {bias, shift}) : shift;
             matmul.options.activation = match.root().As<BatchNormalization>()->options().activation;
             return matmul.AddTo(patch);
           },

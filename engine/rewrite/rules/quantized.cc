@@ -17,8 +17,6 @@
 namespace onnxd {
 namespace {
 
-using enum Role;
-
 // Larger weights are left to the runtime, which bounds what folding may add.
 constexpr int64_t kMaxDequantizedElements = int64_t{1} << 26;
 
@@ -162,7 +160,7 @@ class Int8Node {
   // Counted from the back; 0 if B is a vector.
   int ColumnAxis(const GraphEditor& graph, int rank) {
     if (convolution() != nullptr) return convolution()->channels_last() ? -1 : 1 - rank;
-    return graph.info((*this)[kB]).rank() > 1 ? -1 : 0;
+    return graph.info((*this)[Role::kB]).rank() > 1 ? -1 : 0;
   }
 
   OperatorPtr op_;
@@ -235,11 +233,11 @@ ValueId FuseQdq(const Match& match, GraphPatch& patch) {
   }
   Int8Node int8(std::move(op));
   int8.form = form;
-  int8.SetOperand(kA, *a);
-  int8.SetOperand(kB, *b);
+  int8.SetOperand(Role::kA, *a);
+  int8.SetOperand(Role::kB, *b);
   if (const ValueId bias = InputOf(root, 2); bias != kNoValue) {
-    int8[kBias] = convolution != nullptr ? bias : int8.PerColumn(graph, bias, result, patch);
-    if (!int8.has(kBias)) return kNoValue;
+    int8[Role::kBias] = convolution != nullptr ? bias : int8.PerColumn(graph, bias, result, patch);
+    if (!int8.has(Role::kBias)) return kNoValue;
   }
   return int8.AddTo(patch);
 }
@@ -256,9 +254,9 @@ Rewrite ScaleSums() {
             if (!int8) return kNoValue;
             const auto fuse = [&](ValueId a_scale, ValueId b_scale) {
               if (graph.info(a_scale).size() != 1) return false;
-              (*int8)[kAScale] = a_scale;
-              (*int8)[kBScale] = int8->PerColumn(graph, b_scale, match.info(sums), patch);
-              return int8->has(kBScale);
+              (*int8)[Role::kAScale] = a_scale;
+              (*int8)[Role::kBScale] = int8->PerColumn(graph, b_scale, match.info(sums), patch);
+              return int8->has(Role::kBScale);
             };
             const Node* both = graph.Producer(match[scale], "Mul");
             const ValueId one = patch.Constant(Tensor::Scalar(1.0f));
@@ -279,9 +277,9 @@ Rewrite FuseBias() {
             const GraphEditor& graph = match.graph();
             if (!FusableProducer(graph, match[result], IsAnyOf<Int8Operator>)) return kNoValue;
             std::optional<Int8Node> int8 = Int8Node::ProducerOf(graph, match[result]);
-            if (!int8 || int8->has(kAddend) || int8->has(kBias)) return kNoValue;
-            (*int8)[kBias] = int8->PerColumn(graph, match[bias], match.info(result), patch);
-            return int8->has(kBias) ? int8->AddTo(patch) : kNoValue;
+            if (!int8 || int8->has(Role::kAddend) || int8->has(Role::kBias)) return kNoValue;
+            (*int8)[Role::kBias] = int8->PerColumn(graph, match[bias], match.info(result), patch);
+            return int8->has(Role::kBias) ? int8->AddTo(patch) : kNoValue;
           }};
 }
 
@@ -332,8 +330,8 @@ class QuantizeRules {
 
   ValueId Requantize(ValueId real) {
     std::optional<Int8Node> int8 = Int8Node::ProducerOf(editor_, real);
-    if (!int8 || int8->has(kAddend) || int8->form.activation.needs_sweep()) return kNoValue;
-    int8->SetOutput(kYScale, output_, editor_, patch_);
+    if (!int8 || int8->has(Role::kAddend) || int8->form.activation.needs_sweep()) return kNoValue;
+    int8->SetOutput(Role::kYScale, output_, editor_, patch_);
     return int8->AddTo(patch_);
   }
 
@@ -345,12 +343,13 @@ class QuantizeRules {
       return kNoValue;
     }
     std::optional<Int8Node> int8 = Int8Node::ProducerOf(editor_, rounded->quantized);
-    if (!int8 || int8->has(kAddend) || !int8->form.activation.is_none() ||
-        !rounded->SameAs(editor_, {rounded->quantized, (*int8)[kYScale], (*int8)[kYZero]})) {
+    if (!int8 || int8->has(Role::kAddend) || !int8->form.activation.is_none() ||
+        !rounded->SameAs(editor_,
+                         {rounded->quantized, (*int8)[Role::kYScale], (*int8)[Role::kYZero]})) {
       return kNoValue;
     }
-    int8->SetOperand(kAddend, *addend);
-    int8->SetOutput(kSumScale, output_, editor_, patch_);
+    int8->SetOperand(Role::kAddend, *addend);
+    int8->SetOutput(Role::kSumScale, output_, editor_, patch_);
     int8->form.activation = clamp;
     return int8->AddTo(patch_);
   }

@@ -26,7 +26,7 @@ using Clock = std::chrono::steady_clock;
 constexpr std::array<std::pair<std::string_view, double>, 5> kPercentiles = {
     {{"min", 0}, {"p50", 0.5}, {"p90", 0.9}, {"p99", 0.99}, {"max", 1}}};
 
-struct Settings {
+struct BenchSettings {
   LocalModelOptions model;
   std::vector<std::string> shapes;
   std::string input_dir;
@@ -77,7 +77,7 @@ absl::Status ApplyShape(std::string_view flag, std::vector<ValueSpec>& specs) {
   return found ? absl::OkStatus() : Invalid("--shape %s names no input of the model", Quoted(flag));
 }
 
-absl::StatusOr<std::vector<NamedValue>> MakeInputs(const Settings& s, const Model& model) {
+absl::StatusOr<std::vector<NamedValue>> MakeInputs(const BenchSettings& s, const Model& model) {
   if (!s.input_dir.empty()) {
     if (!s.shapes.empty()) return Invalid("give --shape or --input-dir, but not both");
     ASSIGN_OR_RETURN(InputFolder folder, ReadInputFolder(s.input_dir, model.inputs()));
@@ -90,7 +90,7 @@ absl::StatusOr<std::vector<NamedValue>> MakeInputs(const Settings& s, const Mode
 }
 
 // Calls `run` as often, or for as long, as the settings say.
-absl::Status Repeat(const Settings& s, double share, absl::FunctionRef<absl::Status()> run) {
+absl::Status Repeat(const BenchSettings& s, double share, absl::FunctionRef<absl::Status()> run) {
   const Clock::time_point start = Clock::now();
   int64_t runs = 0;
   do {
@@ -100,7 +100,7 @@ absl::Status Repeat(const Settings& s, double share, absl::FunctionRef<absl::Sta
   return absl::OkStatus();
 }
 
-absl::Status Measure(const Settings& s, const Model& model, std::span<const NamedValue> inputs,
+absl::Status Measure(const BenchSettings& s, const Model& model, std::span<const NamedValue> inputs,
                      Measurement& out) {
   RETURN_IF_ERROR(Repeat(s, 0.1, [&] { return model.Run(inputs).status(); }));
   RETURN_IF_ERROR(Repeat(s, 1, [&] {
@@ -211,7 +211,7 @@ void PrintJson(const Measurement& measured, const Report& report, int threads) {
   PrintLine(json.EndArray().EndObject().text());
 }
 
-int Bench(const Settings& s) {
+int Bench(const BenchSettings& s) {
   const Clock::time_point start = Clock::now();
   const LocalModel local = LoadLocalModel(s.model);
   if (local.model == nullptr) return local.exit_code;
@@ -237,7 +237,7 @@ int Bench(const Settings& s) {
 }  // namespace
 
 Command BenchCommand() {
-  const auto s = std::make_shared<Settings>();
+  const auto s = std::make_shared<BenchSettings>();
   return {
       .name = "bench",
       .summary = "Time a model on this machine, with no server.",

@@ -20,7 +20,7 @@
 namespace onnxd {
 namespace {
 
-struct Settings {
+struct CheckSettings {
   std::string model;
   std::string name;
   std::string fix;
@@ -32,14 +32,14 @@ struct Settings {
   ClientOptions client;
 };
 
-std::vector<Flag> CommonFlags(Settings& s, std::string model_help) {
+std::vector<Flag> CommonFlags(CheckSettings& s, std::string model_help) {
   return {
       {.names = "MODEL", .target = &s.model, .help = std::move(model_help), .required = true},
       JsonFlag(s.json),
       {.names = "--all", .target = &s.all, .help = "List every finding, however many are alike"}};
 }
 
-ReportView ViewOf(const Settings& s, const Endpoint& endpoint) {
+ReportView ViewOf(const CheckSettings& s, const Endpoint& endpoint) {
   ReportView view{.subject = s.model, .name = s.name, .endpoint = endpoint, .all_findings = s.all};
   if (!s.name.empty()) return view;
   view.name = DefaultModelName(s.model);
@@ -51,7 +51,7 @@ ReportView ViewOf(const Settings& s, const Endpoint& endpoint) {
 }
 
 // Uploads the model or, with no name, only has the server check it.
-int SendToServer(const Settings& s) {
+int SendToServer(const CheckSettings& s) {
   const absl::StatusOr<SettingChanges> changes = ParseSettingChanges(s.set);
   if (!changes.ok()) return Fail(changes.status(), kExitUsage, s.json);
   const absl::StatusOr<ModelFiles> files = CollectModelFiles(s.model, *changes);
@@ -92,7 +92,7 @@ std::string RepositoryJson(const CheckedRepository& repository, const Report& al
   return json.EndArray().EndObject().Take();
 }
 
-std::string RepositoryText(const CheckedRepository& repository, const Settings& s) {
+std::string RepositoryText(const CheckedRepository& repository, const CheckSettings& s) {
   int64_t accepted = 0;
   std::string text = FindingsText(ToProto(repository.findings), s.all);
   for (const auto& [name, version, report] : repository.versions) {
@@ -106,7 +106,7 @@ std::string RepositoryText(const CheckedRepository& repository, const Settings& 
                       " can be served.\n\n", text);
 }
 
-ServableOptions CheckOptionsOf(const Settings& s) {
+ServableOptions CheckOptionsOf(const CheckSettings& s) {
   return {.load = {.precision = UsablePrecision(s.precision.value_or(Precision::kFloat32))}};
 }
 
@@ -128,7 +128,7 @@ v1::UploadModelResponse WithExample(const Report& report, const ModelFolder& mod
 }
 
 // Prints the report and, for a model that runs in bf16, its error.
-int PrintChecked(const Settings& s, const v1::UploadModelResponse& result) {
+int PrintChecked(const CheckSettings& s, const v1::UploadModelResponse& result) {
   const ReportView view = ViewOf(s, {});
   const absl::StatusOr<LocalGraph> graph = GraphAt(s.model);
   if (!graph.ok()) return PrintResult(result, view, s.json);
@@ -156,7 +156,7 @@ int PrintChecked(const Settings& s, const v1::UploadModelResponse& result) {
   return IsRejected(result.report()) ? kExitRefused : 0;
 }
 
-int CheckFolder(const Settings& s) {
+int CheckFolder(const CheckSettings& s) {
   const absl::StatusOr<CheckedRepository> repository =
       CheckRepository(s.model, VersionLoader(CheckOptionsOf(s)));
   if (!repository.ok()) return Fail(repository.status(), kExitRefused, s.json);
@@ -177,7 +177,7 @@ int CheckFolder(const Settings& s) {
   return all.verdict() == Verdict::kRejected ? kExitRefused : 0;
 }
 
-int Check(const Settings& s) {
+int RunCheck(const CheckSettings& s) {
   if (s.precision && !(s.client.server.empty() && s.fix.empty())) {
     return Fail(Invalid("--precision is for a local check, so leave --server and --fix out"),
                 kExitUsage, s.json);
@@ -201,7 +201,7 @@ int Check(const Settings& s) {
   return PrintChecked(s, WithExample(checked.report, *model, options));
 }
 
-int UploadModel(Settings& s) {
+int UploadModel(CheckSettings& s) {
   if (s.name.empty()) s.name = DefaultModelName(s.model);
   absl::Status status = CheckModelName(s.name);
   status.Update(s.trial.Check());
@@ -211,7 +211,7 @@ int UploadModel(Settings& s) {
 }  // namespace
 
 Command CheckCommand() {
-  const auto s = std::make_shared<Settings>();
+  const auto s = std::make_shared<CheckSettings>();
   s->client.server.clear();
   std::vector<Flag> flags = CommonFlags(*s, "An .onnx file, its folder, or a repository");
   flags.push_back(
@@ -231,11 +231,11 @@ Examples:
   onnxd check /models --json
   onnxd check resnet.onnx --server models.example.com:8001)",
           .flags = WithClientFlags(std::move(flags), s->client),
-          .run = [s] { return Check(*s); }};
+          .run = [s] { return RunCheck(*s); }};
 }
 
 Command UploadCommand() {
-  const auto s = std::make_shared<Settings>();
+  const auto s = std::make_shared<CheckSettings>();
   std::vector<Flag> flags = CommonFlags(*s, "An .onnx file, or its folder");
   flags.insert(flags.begin() + 1,
                {"--name", &s->name, "The name to serve it under; by default the file's", "NAME"});

@@ -68,7 +68,7 @@ absl::StatusOr<bool> ProbeListeners(const ServeSettings& server, double timeout_
   return ready;
 }
 
-int Report(const absl::StatusOr<bool>& ready) {
+int ReportReadiness(const absl::StatusOr<bool>& ready) {
   if (!ready.ok()) return FailCall(ready.status(), false);
   if (!*ready) return FailCall(absl::FailedPreconditionError("the server is not ready"), false);
   PrintLine("ready");
@@ -78,13 +78,14 @@ int Report(const absl::StatusOr<bool>& ready) {
 int Health(const ClientOptions& options, const ClientOptions& defaults) {
   if (options.server != defaults.server || options.UsesTls()) {
     const auto client = Client::Create(options, Privilege::kNone);
-    return client.ok() ? Report((*client)->Ready()) : Fail(client.status(), kExitUsage, false);
+    return client.ok() ? ReportReadiness((*client)->Ready())
+                       : Fail(client.status(), kExitUsage, false);
   }
   std::signal(SIGPIPE, SIG_IGN);
   ServeSettings server;
   const Command probe = {
       .name = "serve", .flags = ServeFlags(server), .configurable = true, .run = [&] {
-        return Report(ProbeListeners(server, options.timeout_seconds));
+        return ReportReadiness(ProbeListeners(server, options.timeout_seconds));
       }};
   return RunCommandLine({&probe, 1}, ServeArguments());
 }

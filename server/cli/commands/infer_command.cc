@@ -20,7 +20,7 @@
 namespace onnxd {
 namespace {
 
-struct Settings {
+struct InferSettings {
   std::string name;
   std::vector<std::string> inputs;
   std::string version;
@@ -81,7 +81,7 @@ absl::StatusOr<NamedValue> ReadArgument(std::string_view argument, std::span<con
   return NamedValue{spec.name, *std::move(tensor)};
 }
 
-absl::StatusOr<InferRequest> MakeRequest(const Settings& s, std::span<const ValueSpec> specs) {
+absl::StatusOr<InferRequest> MakeRequest(const InferSettings& s, std::span<const ValueSpec> specs) {
   InferRequest request{.model_name = s.name, .model_version = s.version};
   if (!s.input_dir.empty()) {
     ASSIGN_OR_RETURN(InputFolder folder, ReadInputFolder(s.input_dir, specs));
@@ -99,7 +99,7 @@ absl::StatusOr<InferRequest> MakeRequest(const Settings& s, std::span<const Valu
   return request;
 }
 
-absl::StatusOr<InferRequest> MakeTaskRequest(const Settings& s,
+absl::StatusOr<InferRequest> MakeTaskRequest(const InferSettings& s,
                                              std::span<const std::string> task_inputs) {
   InferRequest request{.model_name = s.name, .model_version = s.version};
   ASSIGN_OR_RETURN(request.inputs, ReadTaskArguments(s.inputs, task_inputs));
@@ -140,7 +140,7 @@ std::string ValuesText(const Tensor& tensor) {
 }
 
 // Prints each input's best classes. `scores` is [inputs, classes], and `labels` a JSON array.
-absl::Status PrintClasses(const Settings& s, const Tensor& scores, const std::string& labels) {
+absl::Status PrintClasses(const InferSettings& s, const Tensor& scores, const std::string& labels) {
   constexpr int64_t kDefaultTop = 5;
   ASSIGN_OR_RETURN(const JsonTree tree, ParseJsonFile(labels));
   const auto* names = tree.root.As<JsonValue::Array>();
@@ -175,7 +175,7 @@ absl::Status PrintClasses(const Settings& s, const Tensor& scores, const std::st
   return absl::OkStatus();
 }
 
-absl::Status PrintAnswer(const Settings& s, const Client::Answer& answer, bool from_task) {
+absl::Status PrintAnswer(const InferSettings& s, const Client::Answer& answer, bool from_task) {
   if (!s.output_dir.empty()) {
     RETURN_IF_ERROR(WriteOutputFolder(s.output_dir, answer.outputs, {}, /*as_npy=*/true).status());
   }
@@ -211,7 +211,7 @@ absl::Status PrintAnswer(const Settings& s, const Client::Answer& answer, bool f
   return absl::OkStatus();
 }
 
-int Infer(const Settings& s) {
+int Infer(const InferSettings& s) {
   const auto client = Client::Create(s.client, Privilege::kInference);
   if (!client.ok()) return Fail(client.status(), kExitUsage, s.json);
   const absl::StatusOr<std::vector<ValueSpec>> specs = (*client)->Inputs(s.name, s.version);
@@ -236,7 +236,7 @@ int Infer(const Settings& s) {
 }  // namespace
 
 Command InferCommand() {
-  const auto s = std::make_shared<Settings>();
+  const auto s = std::make_shared<InferSettings>();
   return {
       .name = "infer",
       .summary = "Send one request to a server, and print the answer.",

@@ -15,7 +15,7 @@
 namespace onnxd {
 namespace {
 
-struct Settings {
+struct ModelsSettings {
   std::string name;
   int64_t version = 0;
   bool unpin = false;
@@ -27,9 +27,9 @@ struct Settings {
 // The reason of a version that is ready, but not in memory.
 constexpr std::string_view kOnDemand = "on demand";
 
-using Action = absl::Status (*)(Client&, const Settings&);
+using Action = absl::Status (*)(Client&, const ModelsSettings&);
 
-int Call(const Settings& s, Privilege needed, Action action) {
+int Call(const ModelsSettings& s, Privilege needed, Action action) {
   const auto client = Client::Create(s.client, needed);
   if (!client.ok()) return Fail(client.status(), kExitUsage, s.json);
   const absl::Status status = action(**client, s);
@@ -58,7 +58,7 @@ void PrintCalls(Client& client, const v1::ModelVersion& model) {
   std::cout << SnippetsText(snippets, found.example(), /*all=*/true);
 }
 
-absl::Status List(Client& client, const Settings& s) {
+absl::Status List(Client& client, const ModelsSettings& s) {
   constexpr size_t kHashDigits = 12;
   v1::ListModelsRequest request;
   request.set_name(s.name);
@@ -97,7 +97,7 @@ absl::Status List(Client& client, const Settings& s) {
   return absl::OkStatus();
 }
 
-absl::Status Rollback(Client& client, const Settings& s) {
+absl::Status Rollback(Client& client, const ModelsSettings& s) {
   v1::RollbackModelRequest request;
   request.set_name(s.name);
   request.set_version(s.version);
@@ -115,7 +115,7 @@ absl::Status Rollback(Client& client, const Settings& s) {
   return absl::OkStatus();
 }
 
-absl::Status Promote(Client& client, const Settings& s) {
+absl::Status Promote(Client& client, const ModelsSettings& s) {
   v1::PromoteModelRequest request;
   request.set_name(s.name);
   v1::PromoteModelResponse response;
@@ -125,7 +125,7 @@ absl::Status Promote(Client& client, const Settings& s) {
   return absl::OkStatus();
 }
 
-absl::Status Delete(Client& client, const Settings& s) {
+absl::Status Delete(Client& client, const ModelsSettings& s) {
   v1::DeleteModelRequest request;
   request.set_name(s.name);
   request.set_version(s.version);
@@ -140,11 +140,11 @@ absl::Status Delete(Client& client, const Settings& s) {
   return absl::OkStatus();
 }
 
-Flag NameFlag(Settings& s) {
+Flag NameFlag(ModelsSettings& s) {
   return {.names = "NAME", .target = &s.name, .help = "The model", .required = true};
 }
 
-Flag VersionFlag(Settings& s, std::string names, std::string help) {
+Flag VersionFlag(ModelsSettings& s, std::string names, std::string help) {
   return {.names = std::move(names),
           .target = &s.version,
           .help = std::move(help),
@@ -156,7 +156,7 @@ constexpr std::string_view kExitCodes =
     "Exit codes: 0 done, 1 refused, 2 wrong usage, 3 the server failed.";
 
 Command ModelsCommand() {
-  const auto s = std::make_shared<Settings>();
+  const auto s = std::make_shared<ModelsSettings>();
   return {.name = "models",
           .summary = "List a server's models and their versions.",
           .details = absl::StrCat("A version that did not load is listed with its findings.\n"
@@ -169,7 +169,7 @@ Command ModelsCommand() {
 }
 
 Command PromoteCommand() {
-  const auto s = std::make_shared<Settings>();
+  const auto s = std::make_shared<ModelsSettings>();
   return {.name = "promote",
           .summary = "Give a canary or a shadow all of a model's requests.",
           .details = absl::StrCat("`onnxd rollback` ends the trial the other way.\n", kExitCodes),
@@ -178,7 +178,7 @@ Command PromoteCommand() {
 }
 
 Command RollbackCommand() {
-  const auto s = std::make_shared<Settings>();
+  const auto s = std::make_shared<ModelsSettings>();
   return {.name = "rollback",
           .summary = "Serve an earlier version of a model.",
           .details = absl::StrCat(
@@ -203,7 +203,7 @@ Examples:
 }
 
 Command DeleteCommand() {
-  const auto s = std::make_shared<Settings>();
+  const auto s = std::make_shared<ModelsSettings>();
   return {.name = "delete",
           .summary = "Remove a model, or one version, from a server's store.",
           .details = absl::StrCat(

@@ -17,7 +17,7 @@
 namespace onnxd {
 namespace {
 
-struct Settings {
+struct PullSettings {
   std::string model;
   std::string name;
   std::string file;
@@ -40,7 +40,7 @@ struct Request {
 void Tell(std::string_view sentence) { std::cerr << Printable(sentence) << "\n"; }
 
 // Flags outrank what a URL says.
-absl::StatusOr<Request> ReadRequest(const Settings& s) {
+absl::StatusOr<Request> ReadRequest(const PullSettings& s) {
   RETURN_IF_ERROR(s.trial.Check());
   Request request;
   ASSIGN_OR_RETURN(request.hub, Hub::FromEnvironment());
@@ -59,7 +59,7 @@ absl::StatusOr<Request> ReadRequest(const Settings& s) {
 
 // Null if the model is only to go into a folder. The server is asked now, so that a wrong address
 // or token does not cost a download.
-absl::StatusOr<std::unique_ptr<Client>> FindServer(const Settings& s) {
+absl::StatusOr<std::unique_ptr<Client>> FindServer(const PullSettings& s) {
   ClientOptions options = s.client;
   if (options.server.empty() && !s.output_dir.empty() && !s.trial.any()) return nullptr;
   if (options.server.empty()) options.server = EnvironmentValue("ONNXD_SERVER");
@@ -115,7 +115,8 @@ void PrintFolder(const Request& request, const PullPlan& plan, const PullFolder&
   PrintLine(json.EndArray().EndObject().text());
 }
 
-int UploadFolder(const Settings& s, const Request& request, const Path& folder, Client& client) {
+int UploadFolder(const PullSettings& s, const Request& request, const Path& folder,
+                 Client& client) {
   const absl::StatusOr<ModelFiles> files = CollectModelFiles(folder);
   if (!files.ok()) return Fail(files.status(), kExitRefused, s.json);
   const absl::StatusOr<Client::Sent> sent = client.Send(*files, request.name, s.trial);
@@ -136,7 +137,7 @@ int FailPull(const Request& request, const absl::Status& status, bool json) {
       refused ? kExitRefused : kExitServerFailed, json);
 }
 
-int Pull(const Settings& s) {
+int Pull(const PullSettings& s) {
   const absl::StatusOr<Request> request = ReadRequest(s);
   if (!request.ok()) return Fail(request.status(), kExitUsage, s.json);
   const absl::StatusOr<std::unique_ptr<Client>> client = FindServer(s);
@@ -178,7 +179,7 @@ int Pull(const Settings& s) {
 }  // namespace
 
 Command PullCommand() {
-  const auto s = std::make_shared<Settings>();
+  const auto s = std::make_shared<PullSettings>();
   s->client.server.clear();
   std::vector<Flag> flags = WithClientFlags(
       {{.names = "ORG/REPO",

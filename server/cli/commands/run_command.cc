@@ -8,7 +8,7 @@
 namespace onnxd {
 namespace {
 
-struct Settings {
+struct RunSettings {
   LocalModelOptions model;
   std::string input_dir;
   std::string output_dir;
@@ -37,7 +37,7 @@ void PrintOutputs(const Report& report, std::span<const NamedValue> outputs,
   PrintLine(json.EndArray().EndObject().text());
 }
 
-int RunOnFiles(const Settings& s) {
+int RunOnFiles(const RunSettings& s) {
   const bool json = s.model.json;
   const LocalModel local = LoadLocalModel(s.model);
   if (local.model == nullptr) return local.exit_code;
@@ -58,7 +58,7 @@ int RunOnFiles(const Settings& s) {
 }  // namespace
 
 Command RunCommand() {
-  const auto s = std::make_shared<Settings>();
+  const auto s = std::make_shared<RunSettings>();
   return {.name = "run",
           .summary = "Run a model on files, with no server.",
           .details =

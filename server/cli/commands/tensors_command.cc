@@ -18,7 +18,7 @@
 namespace onnxd {
 namespace {
 
-struct Settings {
+struct TensorsSettings {
   std::string model;
   std::string name;
   std::string output;
@@ -94,7 +94,7 @@ void PrintValues(const Tensor& values, bool all) {
 
 class Listing {
  public:
-  explicit Listing(const Settings& settings) : s_(settings) {
+  explicit Listing(const TensorsSettings& settings) : s_(settings) {
     json_.BeginObject().Key("tensors").BeginArray();
   }
 
@@ -181,7 +181,7 @@ class Listing {
     return WriteFile(s_.output, bytes);
   }
 
-  const Settings& s_;
+  const TensorsSettings& s_;
   int64_t matches_ = 0;
   std::vector<std::vector<std::string>> rows_ = {
       {"NAME", "TYPE", "SHAPE", "FIELD", "RANGE", "NAN", "INF", "WHERE"}};
@@ -192,7 +192,7 @@ class Listing {
   absl::Status status_;
 };
 
-int ListTensors(const Settings& s) {
+int ListTensors(const TensorsSettings& s) {
   if (!IsFile(s.model)) return Fail(NoSuchFile(s.model), kExitUsage, s.json);
   if (!s.output.empty() && !s.output.ends_with(".npy") && !s.output.ends_with(".npz")) {
     return Fail(Invalid("--output must end in .npy or .npz, but is %s", Quoted(s.output)),
@@ -208,7 +208,7 @@ int ListTensors(const Settings& s) {
 }  // namespace
 
 Command TensorsCommand() {
-  const auto s = std::make_shared<Settings>();
+  const auto s = std::make_shared<TensorsSettings>();
   return {
       .name = "tensors",
       .summary = "List, print or export the constants of a model, even of one that is refused.",

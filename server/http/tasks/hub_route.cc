@@ -61,7 +61,7 @@ absl::Status AddInputs(const TaskCall& call, InferRequest& request) {
   return AddInput(TakesImages(kind) ? kImageInput : kTextInput, inputs, request);
 }
 
-absl::StatusOr<ReplyWriter> Decode(const TaskCall& call, InferRequest& request) {
+absl::StatusOr<ReplyWriter> DecodeHubCall(const TaskCall& call, InferRequest& request) {
   ASSIGN_OR_RETURN(const std::optional<int64_t> top_k, ReadParameters(call, request.task));
   RETURN_IF_ERROR(AddInputs(call, request));
   const JsonValue* inputs = call.body.Find("inputs");
@@ -90,7 +90,7 @@ void HubInference(Call& call, const Respond& respond) {
     if (task_call.task.kind == kGeneration && task_call.file.empty())
       return DecodeHubGeneration(task_call, request);
     if (task_call.task.kind == kTranscription) return DecodeHubTranscription(task_call, request);
-    return Decode(task_call, request);
+    return DecodeHubCall(task_call, request);
   };
   ServeTask(call, respond, kAnyTask, decode, /*takes_files=*/true);
 }

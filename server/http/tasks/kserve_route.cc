@@ -73,7 +73,7 @@ absl::Status WritePredictions(const TaskInfo& task, const InferResponse& respons
   }
 }
 
-absl::StatusOr<ReplyWriter> Decode(const TaskCall& call, InferRequest& request) {
+absl::StatusOr<ReplyWriter> DecodeKserveCall(const TaskCall& call, InferRequest& request) {
   const TaskInfo& task = call.task;
   request.task.truncate_by_default = request.task.base64_files = true;
   ASSIGN_OR_RETURN(const auto* options, call.body.Optional<JsonValue::Object>("parameters"));
@@ -119,7 +119,7 @@ bool HasTaskInstances(const ModelVersion& model, std::string_view body) {
 void PredictWithTask(Call& call, const Respond& respond) {
   static constexpr TaskNeed kNeed{[](TaskKind kind) { return !Generates(kind); },
                                   "a model whose task does not generate"};
-  ServeTask(call, respond, kNeed, Decode);
+  ServeTask(call, respond, kNeed, DecodeKserveCall);
 }
 
 }  // namespace onnxd::rest

@@ -29,6 +29,8 @@ absl::StatusOr<std::unique_ptr<Codec>> OpenWithMpg123(const AudioFile& file);
 class FileCursor {
  public:
   explicit FileCursor(const AudioFile& file) : file_(file) {}
+  // The cursor that a library hands back to a callback.
+  static FileCursor& At(void* pointer) { return *static_cast<FileCursor*>(pointer); }
 
   int64_t size() const { return std::ssize(file_.header) + std::ssize(file_.body); }
   int64_t position() const { return position_; }

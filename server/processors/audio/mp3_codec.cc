@@ -10,8 +10,6 @@ namespace {
 // Encoders differ in whether the length that they declare counts a frame or two.
 constexpr int64_t kLengthTolerance = int64_t{2} * 1152;
 
-FileCursor& Cursor(void* pointer) { return *static_cast<FileCursor*>(pointer); }
-
 class Mp3Codec final : public Codec {
  public:
   explicit Mp3Codec(const AudioFile& file) : body_(file.body), cursor_(file) {}
@@ -27,9 +25,11 @@ class Mp3Codec final : public Codec {
     mpg123_replace_reader_handle(
         handle,
         [](void* cursor, void* to, size_t count) {
-          return Cursor(cursor).Read(to, static_cast<int64_t>(count));
+          return FileCursor::At(cursor).Read(to, static_cast<int64_t>(count));
         },
-        [](void* cursor, off_t offset, int whence) { return Cursor(cursor).Seek(offset, whence); },
+        [](void* cursor, off_t offset, int whence) {
+          return FileCursor::At(cursor).Seek(offset, whence);
+        },
         nullptr);
     if (mpg123_open_handle(handle, &cursor_) != MPG123_OK || !ReadRate(rate_))
       return Invalid("the MP3 file is cut short or damaged: it has no whole frame");

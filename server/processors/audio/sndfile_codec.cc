@@ -14,20 +14,18 @@ namespace {
 
 constexpr int kMaxChannels = 64;
 
-FileCursor& Cursor(void* pointer) { return *static_cast<FileCursor*>(pointer); }
-
 class SndfileCodec final : public Codec {
  public:
   explicit SndfileCodec(const AudioFile& file) : format_(file.format), cursor_(file) {}
 
   absl::Status Open() {
     SF_VIRTUAL_IO io{
-        .get_filelen = [](void* cursor) { return Cursor(cursor).size(); },
+        .get_filelen = [](void* cursor) { return FileCursor::At(cursor).size(); },
         .seek = [](sf_count_t offset, int whence,
-                   void* cursor) { return Cursor(cursor).Seek(offset, whence); },
+                   void* cursor) { return FileCursor::At(cursor).Seek(offset, whence); },
         .read = [](void* to, sf_count_t count,
-                   void* cursor) { return Cursor(cursor).Read(to, count); },
-        .tell = [](void* cursor) { return Cursor(cursor).position(); },
+                   void* cursor) { return FileCursor::At(cursor).Read(to, count); },
+        .tell = [](void* cursor) { return FileCursor::At(cursor).position(); },
     };
     // libsndfile keeps the outcome of opening a file in global variables.
     static constinit absl::Mutex mutex(absl::kConstInit);

@@ -18,7 +18,7 @@ using enum Expression::Kind;
 using Node = ExpressionParser::Node;
 using LexemeKind = Lexeme::Kind;
 
-constexpr int kMaxDepth = 100;
+constexpr int kMaxExpressionDepth = 100;
 constexpr size_t kMaxNamedLacks = 20;
 constexpr std::string_view kComparisons[] = {"==", "!=", "<", "<=", ">", ">=", "in"};
 // From the loosest to the tightest.
@@ -92,7 +92,7 @@ absl::Status ExpressionParser::status() const {
 }
 
 ExpressionParser::Level::Level(ExpressionParser& parser) : parser_(parser) {
-  if (++parser.depth_ > kMaxDepth) parser.Fail("it is nested too deeply");
+  if (++parser.depth_ > kMaxExpressionDepth) parser.Fail("it is nested too deeply");
 }
 
 Expression& ExpressionParser::Make(Expression::Kind kind, std::initializer_list<Node> operands) {

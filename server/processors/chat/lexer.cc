@@ -14,7 +14,6 @@ namespace {
 
 using enum Lexeme::Kind;
 
-constexpr size_t kNowhere = std::string_view::npos;
 // Longer ones come first.
 constexpr std::string_view kSymbols[] = {"//", "**", "==", "!=", "<=", ">=", "+", "-", "*",
                                          "/",  "%",  "~",  "<",  ">",  "=",  "(", ")", "[",
@@ -76,7 +75,8 @@ class Lexer {
   }
 
   size_t FindTag() const {
-    for (size_t at = source_.find('{', at_); at != kNowhere; at = source_.find('{', at + 1)) {
+    for (size_t at = source_.find('{', at_); at != std::string_view::npos;
+         at = source_.find('{', at + 1)) {
       const char next = CharAt(at + 1);
       if (next == '{' || next == '%' || next == '#') return at;
     }
@@ -109,7 +109,7 @@ class Lexer {
 
   absl::Status SkipComment() {
     const size_t end = source_.find("#}", at_);
-    if (end == kNowhere) return Invalid("a comment is not closed");
+    if (end == std::string_view::npos) return Invalid("a comment is not closed");
     const char sign = end > at_ ? source_[end - 1] : '\0';
     at_ = end + 2;
     TrimAfterTag(sign, /*is_block=*/true);
@@ -199,7 +199,7 @@ class Lexer {
     constexpr std::string_view kMeanings = "\\'\"\a\b\f\n\r\t\v";
     const char c = Peek();
     uint32_t code = 0;
-    if (const size_t letter = kLetters.find(c); letter != kNowhere) {
+    if (const size_t letter = kLetters.find(c); letter != std::string_view::npos) {
       code = static_cast<uint8_t>(kMeanings[letter]);
       ++at_;
     } else if (c >= '0' && c <= '7') {
@@ -210,7 +210,7 @@ class Lexer {
       ++at_;
       for (int digits = c == 'x' ? 2 : c == 'u' ? 4 : 8; digits > 0; --digits, ++at_) {
         const size_t digit = std::string_view("0123456789abcdef").find(absl::ascii_tolower(Peek()));
-        if (digit == kNowhere) return Invalid("the escape \\%c lacks digits", c);
+        if (digit == std::string_view::npos) return Invalid("the escape \\%c lacks digits", c);
         code = 16 * code + static_cast<uint32_t>(digit);
       }
     } else if (c == 'N') {

@@ -20,7 +20,7 @@ using Kind = ResizeRule::Kind;
 
 constexpr int64_t kDetrLongEdge = 1333;
 
-ResizeRule Square(int64_t edge) { return {Kind::kExact, {edge, edge}}; }
+ResizeRule SquareResize(int64_t edge) { return {Kind::kExact, {edge, edge}}; }
 ResizeRule ShortEdge(int64_t edge) { return {.kind = Kind::kShortEdge, .short_edge = edge}; }
 
 // A size that is written as an object.
@@ -56,7 +56,7 @@ absl::StatusOr<ResizeRule> ReadSize(const JsonValue& size, std::string_view key,
     return ResizeRule{Kind::kExact, {height, width}};
   }
   ASSIGN_OR_RETURN(const int64_t edge, ReadEdge(size, key));
-  return number_is_square ? Square(edge) : ShortEdge(edge);
+  return number_is_square ? SquareResize(edge) : ShortEdge(edge);
 }
 
 class ConfigReader {
@@ -110,8 +110,9 @@ class ConfigReader {
     ASSIGN_OR_RETURN(
         const bool number_is_square,
         Flag("default_to_square", defaults_.number_is == ProcessorClass::Edge::kSquare));
-    recipe_.resize = defaults_.size_is == ProcessorClass::Edge::kSquare ? Square(defaults_.size)
-                                                                        : ShortEdge(defaults_.size);
+    recipe_.resize = defaults_.size_is == ProcessorClass::Edge::kSquare
+                         ? SquareResize(defaults_.size)
+                         : ShortEdge(defaults_.size);
     if (size != nullptr) {
       ASSIGN_OR_RETURN(recipe_.resize, ReadSize(*size, "size", number_is_square && !IsDetector()));
     }
@@ -149,14 +150,14 @@ class ConfigReader {
 
   absl::Status AdjustForClip() {
     ASSIGN_OR_RETURN(const bool square, Flag("use_square_size", false));
-    if (square) recipe_.resize = Square(defaults_.size);
+    if (square) recipe_.resize = SquareResize(defaults_.size);
     return absl::OkStatus();
   }
 
   absl::Status AdjustForConvNext() {
     if (!HasShortEdge()) return WrongSizeForm("a \"shortest_edge\"");
     const int64_t edge = recipe_.resize.short_edge;
-    recipe_.resize = Square(edge);
+    recipe_.resize = SquareResize(edge);
     if (edge >= 384) return absl::OkStatus();
     ASSIGN_OR_RETURN(const double crop_pct, config_.GetNumber("crop_pct", 0.875));
     ASSIGN_OR_RETURN(const int64_t before_crop, EdgeBeforeCrop(edge, crop_pct));
@@ -189,7 +190,7 @@ class ConfigReader {
     if (IsDetector() || Is(Family::kSegformer)) return absl::OkStatus();
     ASSIGN_OR_RETURN(const bool crops, Flag("do_center_crop", defaults_.crops));
     if (!crops) return absl::OkStatus();
-    ResizeRule crop = Square(defaults_.crop_size);
+    ResizeRule crop = SquareResize(defaults_.crop_size);
     if (const JsonValue* size = config_.Find("crop_size")) {
       ASSIGN_OR_RETURN(crop, ReadSize(*size, "crop_size", true));
     }

@@ -13,13 +13,13 @@
 namespace onnxd {
 namespace {
 
-using Header = std::span<const std::string>;
+using HeaderCells = std::span<const std::string>;
 using Targets = std::vector<ColumnTarget>;
 
 constexpr size_t kNone = SIZE_MAX;
 
 // What the header has, and the likely reasons why that is not what the model needs.
-std::string Describe(Header header) {
+std::string Describe(HeaderCells header) {
   constexpr size_t kShown = 20;
   std::vector<std::string_view> names;
   bool is_utf8 = true;
@@ -42,7 +42,7 @@ std::string LooseName(std::string_view name) { return ExportedName(FoldedName(na
 // Finds each name's column. Exact matches come first, and the loosest ones last.
 class NameMatcher {
  public:
-  NameMatcher(Header header, const TableSchema& schema)
+  NameMatcher(HeaderCells header, const TableSchema& schema)
       : header_(header),
         schema_(schema),
         names_(schema.ColumnNames()),
@@ -90,7 +90,7 @@ class NameMatcher {
     return absl::OkStatus();
   }
 
-  Header header_;
+  HeaderCells header_;
   const TableSchema& schema_;
   std::vector<std::string_view> names_;
   // For each name, its column or kNone.
@@ -99,7 +99,7 @@ class NameMatcher {
 };
 
 // Taking a row of data for the header would silently lose that row.
-bool LooksLikeData(Header header, const Targets& targets, const TableSchema& schema) {
+bool LooksLikeData(HeaderCells header, const Targets& targets, const TableSchema& schema) {
   bool any_number = false;
   // pandas names the columns of a plain array 0, 1, 2 and so on.
   bool counts_up = targets.size() > 1;
@@ -114,7 +114,7 @@ bool LooksLikeData(Header header, const Targets& targets, const TableSchema& sch
   return any_number && !counts_up;
 }
 
-absl::StatusOr<Targets> MatchByPosition(Header header, const TableSchema& schema) {
+absl::StatusOr<Targets> MatchByPosition(HeaderCells header, const TableSchema& schema) {
   const bool one_input = schema.inputs.size() == 1;
   const int64_t named = std::ssize(header) - std::ranges::count(header, std::string());
   std::vector<int64_t> widths;
@@ -147,7 +147,7 @@ absl::StatusOr<Targets> MatchByPosition(Header header, const TableSchema& schema
   return Invalid("expected a header that names the columns, but got values; add one above them");
 }
 
-bool MatchesByName(Header header, const TableSchema& schema) {
+bool MatchesByName(HeaderCells header, const TableSchema& schema) {
   if (!schema.columns.empty()) return true;
   if (schema.inputs.size() > 1) {
     return std::ranges::all_of(schema.inputs, [](const auto& input) { return input.width() <= 1; });
@@ -159,7 +159,7 @@ bool MatchesByName(Header header, const TableSchema& schema) {
 
 }  // namespace
 
-absl::StatusOr<Targets> MatchHeader(Header header, const TableSchema& schema) {
+absl::StatusOr<Targets> MatchHeader(HeaderCells header, const TableSchema& schema) {
   for (const std::string& name : header) RETURN_IF_ERROR(schema.CheckIgnorable(name));
   return MatchesByName(header, schema) ? NameMatcher(header, schema).Match()
                                        : MatchByPosition(header, schema);

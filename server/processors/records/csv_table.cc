@@ -19,7 +19,6 @@ constexpr std::string_view kSeparators = "\t;,";
 constexpr int64_t kMaxColumns = 1 << 20;
 // A column's name, cell and target, in vectors that grow.
 constexpr int64_t kBytesPerColumn = 256;
-constexpr int64_t kRowsPerCheck = 1024;
 
 struct Header {
   // Positioned after the header.

@@ -12,7 +12,6 @@ namespace {
 using Json = simdjson::ondemand::value;
 
 constexpr std::string_view kExpectedBody = R"(expected {"instances": [...]})";
-constexpr int64_t kRowsPerCheck = 1024;
 
 bool IsList(Json& value) { return value.raw_json_token().starts_with('['); }
 bool IsObject(Json& value) { return value.raw_json_token().starts_with('{'); }

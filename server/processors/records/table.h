@@ -15,6 +15,9 @@
 
 namespace onnxd {
 
+// Readers check the deadline once in this many rows.
+inline constexpr int64_t kRowsPerCheck = 1024;
+
 struct TableInput {
   std::string_view name;
   // A float of 16 bits or more, an integer of 8 bits or more, bool or string.

@@ -17,12 +17,11 @@
 namespace onnxd::tokenizing {
 namespace {
 
-using Step = Decoder::Step;
 using Tokens = std::vector<std::string>;
 
 constexpr size_t kMaxSettingBytes = 1024;
 
-constexpr TypeByMember kOldForms[] = {
+constexpr TypeByMember kOldDecoderForms[] = {
     {"suffix", "BPEDecoder"}, {"prefix", "WordPiece"}, {"pad_token", "CTC"},
     {"pattern", "Replace"},   {"start", "Strip"},
 };
@@ -92,7 +91,7 @@ void DecodeByteFallback(Tokens& tokens, WorkBudget&) {
   tokens = std::move(decoded);
 }
 
-absl::StatusOr<Step> ReadWordPieceDecoder(const JsonValue& component) {
+absl::StatusOr<Decoder::Step> ReadWordPieceDecoder(const JsonValue& component) {
   ASSIGN_OR_RETURN(const std::string prefix, GetSetting(component, "prefix", "##"));
   ASSIGN_OR_RETURN(const bool clean_up, component.Get("cleanup", true));
   return [=](Tokens& tokens, WorkBudget&) {
@@ -108,7 +107,7 @@ absl::StatusOr<Step> ReadWordPieceDecoder(const JsonValue& component) {
   };
 }
 
-absl::StatusOr<Step> ReadMetaspaceDecoder(const JsonValue& component) {
+absl::StatusOr<Decoder::Step> ReadMetaspaceDecoder(const JsonValue& component) {
   ASSIGN_OR_RETURN(const Metaspace settings, Metaspace::Read(component));
   return [=](Tokens& tokens, WorkBudget&) {
     for (size_t i = 0; i < tokens.size(); ++i) {
@@ -118,7 +117,7 @@ absl::StatusOr<Step> ReadMetaspaceDecoder(const JsonValue& component) {
   };
 }
 
-absl::StatusOr<Step> ReadBpeDecoder(const JsonValue& component) {
+absl::StatusOr<Decoder::Step> ReadBpeDecoder(const JsonValue& component) {
   ASSIGN_OR_RETURN(const std::string suffix, GetSetting(component, "suffix", "</w>"));
   if (suffix.empty()) return Unsupported("an empty suffix");
   return [=](Tokens& tokens, WorkBudget&) {
@@ -128,7 +127,7 @@ absl::StatusOr<Step> ReadBpeDecoder(const JsonValue& component) {
   };
 }
 
-absl::StatusOr<Step> ReadCtcDecoder(const JsonValue& component) {
+absl::StatusOr<Decoder::Step> ReadCtcDecoder(const JsonValue& component) {
   ASSIGN_OR_RETURN(const std::string pad, GetSetting(component, "pad_token", "<pad>"));
   ASSIGN_OR_RETURN(const std::string delimiter, GetSetting(component, "word_delimiter_token", "|"));
   ASSIGN_OR_RETURN(const bool clean_up, component.Get("cleanup", true));
@@ -145,7 +144,7 @@ absl::StatusOr<Step> ReadCtcDecoder(const JsonValue& component) {
   };
 }
 
-absl::StatusOr<Step> ReadStripDecoder(const JsonValue& component) {
+absl::StatusOr<Decoder::Step> ReadStripDecoder(const JsonValue& component) {
   ASSIGN_OR_RETURN(const std::string content, RequiredCharacter(component, "content"));
   ASSIGN_OR_RETURN(const size_t start, GetCount(component, "start", 0));
   ASSIGN_OR_RETURN(const size_t stop, GetCount(component, "stop", 0));
@@ -159,7 +158,7 @@ absl::StatusOr<Step> ReadStripDecoder(const JsonValue& component) {
   };
 }
 
-absl::StatusOr<Step> ReadReplaceDecoder(const JsonValue& component) {
+absl::StatusOr<Decoder::Step> ReadReplaceDecoder(const JsonValue& component) {
   ASSIGN_OR_RETURN(const Pattern pattern, Pattern::Read(component));
   ASSIGN_OR_RETURN(const std::string content, GetSetting(component, "content", ""));
   return [=](Tokens& tokens, WorkBudget& budget) {
@@ -179,7 +178,7 @@ absl::StatusOr<Step> ReadReplaceDecoder(const JsonValue& component) {
   };
 }
 
-absl::StatusOr<Step> ReadStep(std::string_view type, const JsonValue& component) {
+absl::StatusOr<Decoder::Step> ReadStep(std::string_view type, const JsonValue& component) {
   if (type == "ByteLevel") return DecodeByteLevel;
   if (type == "ByteFallback") return DecodeByteFallback;
   if (type == "Fuse") return Fuse;
@@ -196,7 +195,7 @@ absl::StatusOr<Step> ReadStep(std::string_view type, const JsonValue& component)
 
 Decoder::Decoder(const JsonValue& file, Problems& problems)
     : present_(file.Find("decoder") != nullptr) {
-  ReadComponents(file, {"decoder", "decoders", kOldForms}, problems,
+  ReadComponents(file, {"decoder", "decoders", kOldDecoderForms}, problems,
                  [&](std::string_view type, const JsonValue& component) {
                    ASSIGN_OR_RETURN(Step step, ReadStep(type, component));
                    steps_.push_back(std::move(step));

@@ -15,7 +15,7 @@ constexpr size_t kMaxSlots = 256;
 // Each is a copy of a text's tokens.
 constexpr int kMaxTextSlots = 4;
 
-constexpr TypeByMember kOldForms[] = {{"single", "TemplateProcessing"}};
+constexpr TypeByMember kOldPostProcessorForms[] = {{"single", "TemplateProcessing"}};
 
 absl::Status TemplateTooLong() { return Invalid("a template has more than %d tokens", kMaxSlots); }
 
@@ -59,7 +59,7 @@ PostProcessor::PostProcessor(const JsonValue& file, Problems& problems) {
     layout.segments.emplace_back(1, Slot{false, 0, 0});
     if (layout.pair) layout.segments.emplace_back(1, Slot{false, 1, 1});
   }
-  ReadComponents(file, {"post_processor", "processors", kOldForms}, problems,
+  ReadComponents(file, {"post_processor", "processors", kOldPostProcessorForms}, problems,
                  [&](std::string_view type, const JsonValue& part) { return Add(type, part); });
 }
 

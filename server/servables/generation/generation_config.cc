@@ -9,12 +9,11 @@
 #include "absl/strings/str_join.h"
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/config/task_file_names.h"
 #include "server/servables/generation_parameters.h"
 
 namespace onnxd {
 namespace {
-
-constexpr std::string_view kDefaultsFile = "generation_config.json";
 
 using Ids = std::vector<int32_t>;
 
@@ -115,7 +114,7 @@ void WarnOfIgnored(const JsonValue& file, TaskFolder& files) {
     if (file.GetNumber(key, neutral).value_or(neutral) != neutral) ignored.push_back(Quoted(key));
   }
   if (ignored.empty()) return;
-  files.Warn(kDefaultsFile, "config-ignored",
+  files.Warn(kGenerationConfigFile, "config-ignored",
              absl::StrCat("onnxd does not apply ", absl::StrJoin(ignored, ", ")),
              "The text may differ from that of transformers");
 }
@@ -148,8 +147,8 @@ GenerationConfig ReadGenerationConfig(const GeneratorFolder& folder,
   TaskFolder& files = folder.files;
   GenerationConfig config;
   ConfigReader reader(folder.decoder.vocabulary_size);
-  const bool has_defaults = files.Has(kDefaultsFile);
-  files.Read(kDefaultsFile, [&](const JsonValue& file) -> absl::Status {
+  const bool has_defaults = files.Has(kGenerationConfigFile);
+  files.Read(kGenerationConfigFile, [&](const JsonValue& file) -> absl::Status {
     WarnOfIgnored(file, files);
     RETURN_IF_ERROR(ReadDefaults(file, /*is_genai=*/false, config.defaults));
     return reader.ReadTokens(file);
@@ -164,7 +163,7 @@ GenerationConfig ReadGenerationConfig(const GeneratorFolder& folder,
   files.Read(kModelConfigFile, [&](const JsonValue& file) { return reader.ReadTokens(file); });
   if (!files.ok()) return config;
   const bool has_encoder = folder.decoder.source != DecoderInfo::Source::kNone;
-  files.Blame(has_defaults ? kDefaultsFile : kModelConfigFile,
+  files.Blame(has_defaults ? kGenerationConfigFile : kModelConfigFile,
               reader.Complete(has_encoder, tokenizer_end, config));
   return config;
 }

@@ -7,12 +7,12 @@
 
 #include "absl/strings/strip.h"
 #include "engine/base/status.h"
+#include "server/config/task_file_names.h"
 #include "server/servables/transient_faults.h"
 
 namespace onnxd {
 namespace {
 
-constexpr std::string_view kTokenizerFile = "tokenizer.json";
 constexpr std::string_view kTokenizerConfigFile = "tokenizer_config.json";
 constexpr std::string_view kSpecialTokensFile = "special_tokens_map.json";
 constexpr std::string_view kTemplateFile = "chat_template.jinja";

@@ -9,6 +9,7 @@
 #include "engine/base/status.h"
 #include "engine/base/text.h"
 #include "engine/deferred_model.h"
+#include "server/config/task_file_names.h"
 #include "server/servables/generation/generator_folder.h"
 #include "server/servables/generation/speech_job.h"
 #include "server/servables/generation/text_job.h"
@@ -21,7 +22,6 @@
 namespace onnxd {
 namespace {
 
-constexpr std::string_view kTokenizerFile = "tokenizer.json";
 // The context of a model whose files give none, such as one with relative positions.
 constexpr int64_t kDefaultMaxTokens = 2048;
 

@@ -4,14 +4,13 @@
 
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/config/task_file_names.h"
 #include "server/servables/generation/speech_languages.h"
 
 namespace onnxd {
 namespace {
 
-constexpr std::string_view kTokenizerFile = "tokenizer.json";
 constexpr std::string_view kPreprocessorFile = "preprocessor_config.json";
-constexpr std::string_view kDefaultsFile = "generation_config.json";
 // Half of them must hold the special tokens of the prompt, and some text.
 constexpr int64_t kLeastTokens = 16;
 
@@ -134,7 +133,7 @@ SpeechModel ReadSpeechModel(const GeneratorFolder& folder) {
     ASSIGN_OR_RETURN(model.mel, MelSpectrogram::Make(options));
     return absl::OkStatus();
   });
-  require(kDefaultsFile, [&](const JsonValue& file) {
+  require(kGenerationConfigFile, [&](const JsonValue& file) {
     return TokenReader(file, folder.decoder.vocabulary_size).Read(model);
   });
   if (!files.ok()) return model;

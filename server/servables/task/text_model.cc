@@ -6,11 +6,11 @@
 
 #include "engine/base/status.h"
 #include "engine/base/text.h"
+#include "server/config/task_file_names.h"
 
 namespace onnxd {
 namespace {
 
-constexpr std::string_view kTokenizerFile = "tokenizer.json";
 constexpr std::string_view kVocabularyFile = "vocab.txt";
 constexpr std::string_view kTokenizerConfigFile = "tokenizer_config.json";
 
