@@ -1,7 +1,6 @@
 """Exported language models, against transformers' greedy decoding."""
 
 import json
-import subprocess
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +9,8 @@ import pytest
 
 from tests.models import generator_samples as samples
 from tests.models import generator_zoo
-from tests.support.server import NO_PROXY, ONNXD, Server
+from tests.models.uploading import uploaded
+from tests.support.server import NO_PROXY
 
 pytestmark = pytest.mark.slow
 
@@ -43,13 +43,9 @@ class Model:
 
 @pytest.fixture(scope="module")
 def model(request, tmp_path_factory):
-    """The folder of that name, uploaded as a user would."""
     name = request.param
-    with Server(tmp_path_factory.mktemp(name)) as server:
-        command = [ONNXD, "upload", generator_zoo.folder(name), "--server", server.grpc_address]
-        subprocess.run(command, check=True)
+    with uploaded(generator_zoo.folder(name), tmp_path_factory.mktemp(name)) as server:
         yield Model(server, name)
-        server.delete(name)
 
 
 def using(*names):

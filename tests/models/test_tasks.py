@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import json
-import subprocess
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,8 @@ import pytest
 
 from tests.models import task_samples as samples
 from tests.models import task_zoo
-from tests.support.server import NO_PROXY, ONNXD, Server
+from tests.models.uploading import uploaded
+from tests.support.server import NO_PROXY
 
 pytestmark = pytest.mark.slow
 
@@ -39,13 +39,9 @@ class Model:
 
 @pytest.fixture(scope="module")
 def model(request, tmp_path_factory):
-    """The folder of that name, uploaded as a user would."""
     name = request.param
-    with Server(tmp_path_factory.mktemp(name)) as server:
-        command = [ONNXD, "upload", task_zoo.folder(name), "--server", server.grpc_address]
-        subprocess.run(command, check=True)
+    with uploaded(task_zoo.folder(name), tmp_path_factory.mktemp(name)) as server:
         yield Model(server, name)
-        server.delete(name)
 
 
 def using(*names):
