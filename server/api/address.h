@@ -13,4 +13,9 @@ inline std::string JoinHostPort(std::string_view host, int port) {
   return is_ipv6 ? absl::StrCat("[", host, "]:", port) : absl::StrCat(host, ":", port);
 }
 
+// Whether a listener on `host` takes connections on all of the machine's addresses.
+inline bool IsWildcardHost(std::string_view host) {
+  return host == "0.0.0.0" || host == "::" || host == "[::]";
+}
+
 }  // namespace onnxd

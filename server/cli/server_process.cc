@@ -123,9 +123,8 @@ absl::Status Announce(const ServeSettings& s, const std::map<std::string, int>& 
   spdlog::info("ready:{}", addresses);
   if (s.demo && s.transport.allow_http) {
     const std::string host = OptionsOf(s, net::Port::kRest).host;
-    const bool everywhere = host == "0.0.0.0" || host == "::";
     const Endpoint endpoint{
-        .address = JoinHostPort(everywhere ? "localhost" : host, ports.at("http")),
+        .address = JoinHostPort(IsWildcardHost(host) ? "localhost" : host, ports.at("http")),
         .tls = !s.transport.tls.certificate_file.empty(),
         .token = !s.api.access.inference_token.empty()};
     std::cout << "\nPaste this into another terminal to have a digit read:\n\n"

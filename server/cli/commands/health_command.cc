@@ -32,9 +32,8 @@ std::vector<std::string> ServeArguments() {
 }
 
 std::string AddressOf(const TransportOptions& listener, int port) {
-  if (listener.host == "0.0.0.0") return JoinHostPort("127.0.0.1", port);
-  return JoinHostPort(listener.host == "::" || listener.host == "[::]" ? "::1" : listener.host,
-                      port);
+  if (!IsWildcardHost(listener.host)) return JoinHostPort(listener.host, port);
+  return JoinHostPort(listener.host == "0.0.0.0" ? "127.0.0.1" : "::1", port);
 }
 
 absl::StatusOr<bool> ProbeGrpc(const ClientOptions& options) {
