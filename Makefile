@@ -40,7 +40,6 @@ test-models: build-all test-deps models-deps  ## Compare real models with their 
 	$(MODELS_PYTHON) -m tests.models.zoo
 	$(MODELS_PYTHON) -m tests.models.task_zoo
 	$(MODELS_PYTHON) -m tests.models.generator_zoo
-	@scripts/install-deps.sh clients
 	$(PYTHON) -m pytest -m slow -v tests/models tests/docs $(ARGS)
 
 bench: configure test-deps models-deps  ## Time the engine beside ONNX Runtime and OpenVINO
