@@ -5,8 +5,8 @@
 // copied, and scaled by a power of two to a root mean square near a unit that suits B. A panel of B
 // is read in place if all its columns are near that unit, and is otherwise copied and scaled too.
 // The error is then proportional to the product of the norms of a row and a column. Where a row's
-// results are small beside that product, the row is multiplied again without pairs. Weights that
-// count, select or filter are never paired.
+// results are small beside that product, the row is multiplied again without pairs. So is a row in
+// which a few values dwarf the rest. Weights that count, select or filter are never paired.
 #include "engine/kernels/gemm/paired.h"
 
 #include <algorithm>
@@ -100,6 +100,21 @@ HWY_INLINE hn::Mask<D> NeedsPlainLoop(V squares, V pairs) {
   return hn::And(hn::Or(is_whole, is_selective), hn::Gt(squares, hn::Zero(d)));
 }
 
+// Whether a few values of a scaled row dwarf most of its others, zeros aside. A column that ignores
+// those few would get their rounding error, which its large neighbours would hide from StoreRows.
+HWY_INLINE bool IsDominated(const float* values, int64_t k, float unit) {
+  const D d;
+  const auto count_above = [&](float bound, int64_t enough) HWY_ATTR {
+    int64_t count = 0;
+    for (int64_t i = 0; i < k && count < enough; i += kLanes) {
+      count += hn::CountTrue(d, hn::Gt(hn::Abs(hn::Load(d, values + i)), hn::Set(d, bound)));
+    }
+    return count;
+  };
+  const int64_t large = count_above(unit / 64, k / 8);
+  return large < k / 8 && count_above(0, k) > 8 * large;
+}
+
 // `from` may be the row's own values.
 HWY_INLINE void ScaleRow(const float* from, int64_t k, float unit, float alpha, ScaledRow& row) {
   const D d;
@@ -133,7 +148,7 @@ HWY_INLINE void ScaleRow(const float* from, int64_t k, float unit, float alpha, 
   row.start = -hn::ReduceSum(d, pairs) * hn::GetLane(scale) * hn::GetLane(scale);
   row.factor = hn::GetLane(InverseOfPowerOfTwo(scale)) * alpha;
   const float size = hn::GetLane(mean_square);
-  if (HWY_LIKELY(size > 0 && size <= kMostMeanSquare)) return;
+  if (HWY_LIKELY(size > 0 && size <= kMostMeanSquare && !IsDominated(row.values, k, unit))) return;
   // NaN sends the row to the plain loop. A row of zeros is common and need not go there: its sums
   // are made large enough to pass, and multiplied by 0.
   auto is_zero = hn::Eq(mean_square, hn::Zero(d));

@@ -48,7 +48,10 @@ absl::StatusOr<simd::PackedWeights> Tabulate(int64_t rows, int64_t columns,
   return simd::PackedWeights::Pack({table.data<float>(), rows, columns, columns, 1});
 }
 
-void Multiply(const float* a, int64_t rows, const simd::PackedB& b, float* c) {
+void Multiply(const float* a, int64_t rows, simd::PackedB b, float* c) {
+  // This selects the plain loop. The logarithm would magnify a faster kernel's error in quiet
+  // bands.
+  b.format.finite = false;
   simd::Gemm({.rows = rows, .a = a, .a_stride = b.k, .b = b, .c = c, .c_stride = b.columns});
 }
 

@@ -190,6 +190,26 @@ TEST_P(PairedTest, WholeNumbersAndSelectionsAreExact) {
   }
 }
 
+// A table may have a timestamp among its features, which half of a pruned layer's units ignore.
+TEST_P(PairedTest, AHugeFeatureAddsNoErrorToColumnsThatIgnoreIt) {
+  for (const float huge : {1e2f, 1e3f, 1e4f, 1e8f}) {
+    Product p;
+    for (const int64_t feature : {3, 50, 90}) {
+      for (int64_t row = 0; row < p.rows; ++row) p.A(row, feature) = huge;
+      for (int64_t column = 0; column < p.columns; column += 2) p.B(feature, column) = 0;
+    }
+    const std::vector<double> expected = p.Expected();
+    OnEveryTarget([&] {
+      const std::vector<float> c = p.Run();
+      for (int64_t row = 0; row < p.rows; ++row) {
+        for (int64_t at = row * p.columns; at < (row + 1) * p.columns; at += 2) {
+          ASSERT_NEAR(c[at], expected[at], 2e-4) << huge << " at " << at;
+        }
+      }
+    });
+  }
+}
+
 // The logarithm of a mel spectrogram needs the quiet bands beside a loud tone.
 TEST_P(PairedTest, AFilterBankKeepsItsQuietBands) {
   Product p;
