@@ -14,7 +14,6 @@
 #include <hwy/highway.h>
 
 #include "engine/kernels/attention/head-inl.h"
-#include "engine/kernels/attention/paired_head-inl.h"
 #include "engine/kernels/attention/short_head-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -29,8 +28,7 @@ class Workspace {
         score_floats_(Padded(MultiplySizes(partition.block_queries,
                                            RoundUp(sizes.keys, kScoreLanes) + kScoreLanes))),
         key_floats_(in_place_ ? 0 : Padded(PackedSize(sizes.head_size, sizes.keys))),
-        value_floats_(in_place_ ? 0 : Padded(PackedSize(sizes.keys, sizes.value_head_size))),
-        paired_floats_(Padded(PairedHead::ScratchFloats(sizes))) {
+        value_floats_(in_place_ ? 0 : Padded(PackedSize(sizes.keys, sizes.value_head_size))) {
     ScratchLayout layout(memory);
     workers_ = layout.Take<float>(MultiplySizes(FloatsPerWorker(), partition.workers));
     const int64_t rows = partition.key_parts > 1 ? partition.tasks * sizes.queries : 0;
@@ -39,11 +37,8 @@ class Workspace {
     bytes = layout.bytes();
   }
 
-  // A worker's memory serves either a PairedHead or a Head.
-  float* Whole(int worker) const { return workers_ + worker * FloatsPerWorker(); }
-
   HeadScratch Of(int worker) const {
-    float* scores = Whole(worker);
+    float* scores = workers_ + worker * FloatsPerWorker();
     if (in_place_) return {scores, nullptr, nullptr};
     return {scores, scores + score_floats_, scores + score_floats_ + key_floats_};
   }
@@ -57,15 +52,12 @@ class Workspace {
   static int64_t Padded(int64_t floats) {
     return RoundUp(std::min(floats, kMaxElements), kAlignment);
   }
-  int64_t FloatsPerWorker() const {
-    return std::max(score_floats_ + key_floats_ + value_floats_, paired_floats_);
-  }
+  int64_t FloatsPerWorker() const { return score_floats_ + key_floats_ + value_floats_; }
 
   bool in_place_;
   int64_t score_floats_;
   int64_t key_floats_;
   int64_t value_floats_;
-  int64_t paired_floats_;
   float* workers_;
 };
 
@@ -143,24 +135,15 @@ void AttendOnTarget(const AttentionArgs& args, std::byte* scratch, Parallel& par
   if (partition.key_parts > 1) return AttendByKeyParts(args, partition, workspace, parallel);
 
   const int64_t parts = partition.query_parts;
+  const int64_t block = partition.block_queries;
   const bool is_short = parts == 1 && ShortHead::Suits(args);
-  const bool may_pair = PairedHead::Suits(args, partition);
   ForShares(parallel, partition.tasks, partition.grain,
             [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
               for (int64_t task = begin; task < end; ++task) {
                 if (is_short && ShortHead(args, task).Run()) continue;
-                // All the parts of a head agree on this, and so on the size of a block.
-                PairedHead paired(args, task / parts, workspace.Whole(worker));
-                const bool pairs = may_pair && paired.Prepare();
-                const int64_t block = pairs ? PairedHead::kQueries : partition.block_queries;
-                int64_t first = task % parts * block;
-                for (; pairs && first < sizes.queries; first += parts * block) {
-                  if (partition.is_long && parallel.Interrupted()) return;
-                  if (!paired.Run(first, std::min(block, sizes.queries - first))) break;
-                }
-                if (first >= sizes.queries) continue;
                 const Head head(args, task / parts, workspace.Of(worker));
-                for (; first < sizes.queries; first += parts * block) {
+                for (int64_t first = task % parts * block; first < sizes.queries;
+                     first += parts * block) {
                   if (partition.is_long && parallel.Interrupted()) return;
                   head.RunBlock(first, std::min(block, sizes.queries - first));
                 }

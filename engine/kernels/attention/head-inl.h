@@ -267,12 +267,21 @@ class Head {
   void WeighValues(int64_t rows, KeyRange keys, const float* weights, int64_t stride, float* output,
                    int64_t output_stride) const {
     if (!in_place_) {
-      return Gemm({.rows = rows,
-                   .a = weights,
-                   .a_stride = stride,
-                   .b = packed_values_.Rows(keys.begin - keys_.begin, keys.size()),
-                   .c = output,
-                   .c_stride = output_stride});
+      // Neighbouring values are alike, so a running sum over many keys grows and loses their low
+      // bits. Each slice of keys is summed apart.
+      constexpr int64_t kSlice = 256;
+      for (int64_t first = 0; first == 0 || first < keys.size(); first += kSlice) {
+        const int64_t count = std::min(kSlice, keys.size() - first);
+        Gemm({.rows = rows,
+              .a = weights + first,
+              .a_stride = stride,
+              .b = packed_values_.Rows(keys.begin - keys_.begin + first, count),
+              .c = output,
+              .c_stride = output_stride,
+              .epilogue = {.residual = first > 0 ? output : nullptr,
+                           .residual_stride = output_stride}});
+      }
+      return;
     }
     for (int64_t row = 0; row < rows; ++row) {
       SumWeightedRows(weights + row * stride, Value(keys.begin), args_.value.row_stride,

@@ -38,9 +38,16 @@ using enum WeightType;
 
 constexpr bool kHasAvx512 = HWY_TARGET <= HWY_AVX3;
 
-double InnerLoopCost() { return !PairsPayOnThisCpu() ? 1 : kHasAvx512 ? 0.75 : 0.81; }
+// Intel's additions share ports with its FMAs, and AMD's cores before Zen 3 issue too few
+// instructions in a cycle.
+double InnerLoopCost() {
+  const bool gains =
+      __builtin_cpu_is("amd") && !__builtin_cpu_is("amdfam15h") && !__builtin_cpu_is("amdfam17h");
+  return !gains ? 1 : kHasAvx512 ? 0.75 : 0.81;
+}
 
-constexpr std::span<const PairedKernel> kKernels = kPairedKernels<kHasAvx512>;
+constexpr std::span<const PairedKernel> kKernels =
+    kHasAvx512 ? std::span<const PairedKernel>(kPairedKernelsAvx512) : kPairedKernelsAvx2;
 constexpr int64_t kLineFloats = kAlignment / sizeof(float);
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 

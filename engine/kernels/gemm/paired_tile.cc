@@ -121,11 +121,6 @@ __attribute__((target("avx2,fma"))) void PairedTileAvx2(const PairedTile& tile) 
 
 }  // namespace
 
-bool PairsPayOnThisCpu() {
-  return __builtin_cpu_is("amd") && !__builtin_cpu_is("amdfam15h") &&
-         !__builtin_cpu_is("amdfam17h");
-}
-
 const std::array<PairedKernel, 5> kPairedKernelsAvx2 = {
     PairedTileAvx2<1>, PairedTileAvx2<2>, PairedTileAvx2<3>, PairedTileAvx2<4>, PairedTileAvx2<5>};
 

@@ -1,9 +1,8 @@
-// The inner loop of the paired products that paired.h describes, for x86-64 alone.
+// The inner loop of paired.cc, for x86-64 alone.
 #pragma once
 
 #include <array>
 #include <cstdint>
-#include <span>
 
 #include "engine/kernels/gemm/paired.h"
 
@@ -34,13 +33,5 @@ using PairedKernel = void (*)(const PairedTile&);
 // Entry i takes i + 1 rows.
 extern const std::array<PairedKernel, 5> kPairedKernelsAvx2;
 extern const std::array<PairedKernel, 8> kPairedKernelsAvx512;
-
-template <bool kAvx512>
-inline constexpr std::span<const PairedKernel> kPairedKernels =
-    kAvx512 ? std::span<const PairedKernel>(kPairedKernelsAvx512) : kPairedKernelsAvx2;
-
-// Whether these kernels are faster than the dense ones. Intel's additions share ports with its
-// FMAs, and AMD's cores before Zen 3 issue too few instructions in a cycle.
-bool PairsPayOnThisCpu();
 
 }  // namespace onnxd::simd

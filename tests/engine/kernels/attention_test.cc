@@ -7,7 +7,6 @@
 #include <limits>
 #include <vector>
 
-#include "engine/kernels/gemm/paired.h"
 #include "tests/engine/kernels/kernel_testing.h"
 
 namespace onnxd::simd {
@@ -36,16 +35,15 @@ class ManyWorkers final : public Parallel {
 // Two heads of one sample, whose operands are interleaved in one array.
 class Problem {
  public:
-  Problem(int64_t queries, int64_t keys, int64_t size = 19)
-      : numbers(RandomFloats(std::max(queries, keys) * (5 * size + 5), 7)),
+  Problem(int64_t queries, int64_t keys)
+      : numbers(RandomFloats(std::max(queries, keys) * 100, 7)),
         bias(RandomFloats(keys, 8)),
-        out_(2 * queries * (size + 2)) {
-    const int64_t stride = 5 * size + 5;
-    args = {.sizes = {1, 2, queries, keys, size, size + 2},
-            .query = {numbers.data(), 0, size, stride},
-            .key = {numbers.data() + size + 11, 0, size, stride},
-            .value = {numbers.data() + 3 * size + 1, 0, size + 2, stride},
-            .output = {out_.data(), 0, size + 2, 2 * size + 4},
+        out_(2 * queries * 21) {
+    args = {.sizes = {1, 2, queries, keys, 19, 21},
+            .query = {numbers.data(), 0, 19, 100},
+            .key = {numbers.data() + 30, 0, 19, 100},
+            .value = {numbers.data() + 58, 0, 21, 100},
+            .output = {out_.data(), 0, 21, 42},
             .scale = 0.7f,
             .masks = {{.bias = {bias.data(), 0, 0, 0}}}};
   }
@@ -54,25 +52,15 @@ class Problem {
     args.extent = [extent](int64_t) { return extent; };
   }
 
-  // Checks the last query, and every `step`th before it.
-  void ExpectRight(int workers, int64_t step = 1) {
+  void ExpectRight(int workers) {
     constexpr std::byte kUntouched{0x7f};
     const int64_t bytes = AttentionScratchBytes(args.sizes, workers);
     std::vector<std::byte> scratch(2 * bytes, kUntouched);
     ManyWorkers parallel(workers);
     Attend(args, scratch.data(), parallel);
     EXPECT_EQ(std::count(scratch.begin() + bytes, scratch.end(), kUntouched), bytes);
-    for (int64_t query = args.sizes.queries - 1; query >= 0; query -= step) {
-      ExpectRow(0, query);
-      ExpectRow(1, query);
-    }
+    for (int64_t i = 0; i < 2 * args.sizes.queries; ++i) ExpectRow(i % 2, i / 2);
   }
-
-  // An element of `array`, in the second head.
-  float& At(const HeadArray<const float>& array, int64_t row, int64_t column) {
-    return numbers[array.At(0, 1, row) + column - numbers.data()];
-  }
-  const std::vector<float>& output() const { return out_; }
 
   std::vector<float> numbers;
   std::vector<float> bias;
@@ -135,59 +123,23 @@ TEST(AttentionTest, MatchesItsDefinition) {
   });
 }
 
-// With no mask, these sizes run on paired products where the CPU gains from them.
-Problem LongProblem(int64_t queries, int64_t keys, int64_t size) {
-  Problem problem(queries, keys, size);
-  problem.args.masks.clear();
-  problem.args.scale = 32.0f / static_cast<float>(size);
-  return problem;
-}
-
-TEST(AttentionTest, LongSequencesWithoutAMaskMatchTheDefinition) {
+TEST(AttentionTest, LongSequencesStayAccurate) {
   OnEveryTarget([] {
-    // The last slice of keys is whole, too short for a pair, or neither.
-    LongProblem(449, 480, 32).ExpectRight(1, 13);
-    LongProblem(461, 481, 67).ExpectRight(2, 13);
-    LongProblem(448, 458, 126).ExpectRight(1, 29);
-    // Three threads split each head into six parts.
-    LongProblem(2700, 449, 32).ExpectRight(3, 97);
+    // The last slice of keys is whole, or has one key.
+    Problem(9, 512).ExpectRight(1);
+    Problem(30, 513).ExpectRight(2);
 
-    // A mask of zeros takes the other path, which rounds differently.
-    Problem problem = LongProblem(448, 448, 40);
-    problem.ExpectRight(1, 100);
-    const std::vector<float> unmasked = problem.output();
-    std::ranges::fill(problem.bias, 0.0f);
-    problem.args.masks.push_back({.bias = {problem.bias.data(), 0, 0, 0}});
-    problem.ExpectRight(1, 100);
-    const bool pairs = PairedCost({.rows = 256, .b = {.k = 288, .columns = 1024}}) < 1;
-    EXPECT_EQ(unmasked != problem.output(), pairs);
-  });
-}
+    // Equal terms round the same way at every step. One running sum of 1,024 would be off by 1e-5.
+    Problem even(9, 2048);
+    even.args.masks.clear();
+    even.args.scale = 0;
+    std::ranges::fill(even.numbers, 1.6f);
+    even.ExpectRight(1);
 
-TEST(AttentionTest, LongSequencesStayAccurateWithUnusualValues) {
-  const auto check = [](absl::FunctionRef<void(Problem&)> change) {
-    Problem problem = LongProblem(448, 450, 32);
-    change(problem);
-    OnEveryTarget([&] { problem.ExpectRight(1, 21); });
-  };
-  check([](Problem& p) { p.At(p.args.query, 447, 31) = kNan; });
-  check([](Problem& p) { p.At(p.args.key, 300, 31) = kNan; });
-  check([](Problem& p) { p.At(p.args.value, 449, 33) = kNan; });
-  // A large feature of the keys, which the queries ignore.
-  check([](Problem& p) {
-    for (int64_t i = 0; i < 450; ++i) {
-      p.At(p.args.key, i, 20) *= 1e4f;
-      p.At(p.args.query, i, 20) = 0;
-    }
-  });
-  // A large value that only the first queries attend to.
-  check([](Problem& p) {
-    p.args.scale = 0.15f;
-    for (int64_t i = 0; i < 450; ++i) {
-      p.At(p.args.query, i, 20) = i < 100 ? -8 : 16;
-      p.At(p.args.key, i, 20) = i == 7 ? -16 : 0;
-    }
-    p.At(p.args.value, 7, 20) = 1e5f;
+    // One feature of the values is far larger than the others, which keep their precision.
+    Problem units(30, 450);
+    for (size_t i = 70; i < units.numbers.size(); i += 100) units.numbers[i] += 1e4f;
+    units.ExpectRight(1);
   });
 }
 
