@@ -452,13 +452,15 @@ PanelSums SumPanels(const PackedB& b, int64_t slice_length, float* memory, Paral
   });
   if (parallel.Interrupted()) return {};
 
+  // The unit and the share of copies need only be typical, so a large matrix is sampled.
+  const int64_t step = (items / 256) | 1;
   // The unit follows the geometric mean, which a few outliers hardly move. Its bounds keep products
   // of scales finite.
   constexpr double kMostExponent = 16;
   const auto squares_of = [&](int64_t i) { return std::span(memory + i * 2 * width, width); };
   double exponents = 0;
   double count = 0;
-  for (int64_t i = 0; i < items; ++i) {
+  for (int64_t i = 0; i < items; i += step) {
     const auto length = static_cast<float>(slice_of(i).k);
     for (const float squares : squares_of(i)) {
       if (!std::isnormal(squares / length)) continue;
@@ -471,12 +473,12 @@ PanelSums SumPanels(const PackedB& b, int64_t slice_length, float* memory, Paral
       memory, slices * 2 * width, slice_length,
       static_cast<float>(std::exp2(std::clamp(exponent, -kMostExponent, kMostExponent)))};
   int64_t in_place = 0;
-  for (int64_t i = 0; i < items && b.format.type == WeightType::kFloat32; ++i) {
+  for (int64_t i = 0; i < items && b.format.type == WeightType::kFloat32; i += step) {
     const auto length = static_cast<float>(slice_of(i).k);
     in_place += std::ranges::all_of(
         squares_of(i), [&](float squares) { return sums.IsNearUnit(squares / length); });
   }
-  sums.copied = 1 - static_cast<float>(in_place) / static_cast<float>(items);
+  sums.copied = 1 - static_cast<float>(in_place) / static_cast<float>(CeilDiv(items, step));
   return sums;
 }
 

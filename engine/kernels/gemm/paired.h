@@ -15,7 +15,8 @@
 namespace onnxd::simd {
 
 inline constexpr int64_t kMaxPairedRows = 256;
-inline constexpr int64_t kMaxPairedK = 288;
+// The rounding error grows with this length. 288 is up to 3% faster, with a sixth more error.
+inline constexpr int64_t kMaxPairedK = 192;
 
 // The estimated time of the kernel as a fraction of the dense kernel's, from the sizes and the CPU.
 double PairedCost(const GemmArgs& args);

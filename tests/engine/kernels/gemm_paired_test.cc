@@ -104,7 +104,7 @@ TEST_P(PairedTest, MatchesAScalarLoopAtEverySize) {
 
 TEST_P(PairedTest, TakesWeightsOf16Bits) {
   for (const float steps : {128.0f, 1024.0f}) {
-    Product p = {9, 260, 260};
+    Product p = {9, kMaxPairedK - 2, 360};
     for (float& weight : p.b) weight = std::round(weight * steps) / steps;
     p.Check();
   }
@@ -136,7 +136,7 @@ TEST_P(PairedTest, SmallColumnsKeepTheirOwnPrecision) {
 // Up to a factor of 4 from the typical one, measured columns are paired without being scaled.
 TEST_P(PairedTest, ColumnsOfSomewhatDifferentSizesKeepTheirPrecision) {
   for (const float spread : {2.0f, 3.0f, 4.0f, 8.0f}) {
-    Product p = {.k = 288, .columns = 64};
+    Product p = {.k = kMaxPairedK, .columns = 64};
     const auto size_of = [&](int64_t at) { return 0.027f * std::pow(spread, at % 64 % 3 - 1.0f); };
     for (int64_t i = 0; i < p.k * p.columns; ++i) p.b[i] *= size_of(i);
     const std::vector<double> expected = p.Expected();
