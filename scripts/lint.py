@@ -91,8 +91,8 @@ def for_clang(flags: list[str]) -> list[str]:
 
 
 def compile_commands() -> dict[Path, list[str]]:
-    """Each source's command. The files of a unity build share theirs, but are checked one by one."""
-    commands = {}
+    """Each source's command. The files of a unity build share theirs, but are checked singly."""
+    commands: dict[Path, list[str]] = {}
     for entry in json.loads((ROOT / "build" / "compile_commands.json").read_text()):
         sources = [Path(entry["file"]).resolve()]
         if sources[0].parent.name == "Unity":
