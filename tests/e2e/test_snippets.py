@@ -276,6 +276,16 @@ def test_every_command_offers_the_inputs_that_were_found(server, tmp_path):
     assert "float32[1,37]" in onnxd("bench", path, "--runs=1").stdout
 
 
+def test_a_check_offers_a_call_to_a_large_model_of_plain_inputs(server, tmp_path):
+    graph = "g (float[N,4096] x) => (float[N,4100] y) { y = MatMul(x, w) }"
+    path = tmp_path / "large.onnx"
+    onnx.save(text_model(graph, initializers={"w": zeros(4096, 4100)}), path)
+    text = onnxd("check", path).stdout.replace("127.0.0.1:8000", server.http_address)
+    assert "guess" not in text
+    onnxd("upload", path, server=server)
+    assert paste("curl", printed_snippets(text)["curl"])["outputs"][0]["shape"] == [1, 4100]
+
+
 def test_a_check_prints_nothing_but_its_json_and_runs_nothing_huge(tmp_path):
     folder = write_files(tmp_path / "m", {"model.onnx": scale(), "config.pbtxt": 'name: "m"'})
     assert "problem" not in json.loads(onnxd("check", folder, "--json").stdout)["example"]

@@ -110,11 +110,31 @@ ServableOptions CheckOptionsOf(const CheckSettings& s) {
   return {.load = {.precision = UsablePrecision(s.precision.value_or(Precision::kFloat32))}};
 }
 
+// Whether running the model for its example would double a check's time and memory, and show
+// nothing new. It takes only floats, and the check has inferred its shapes for a batch of 1.
+bool TrialIsWasted(const ModelSummary& model) {
+  constexpr int64_t kLargeModelBytes = 64 << 20;
+  const auto is_plain = [&](const ValueSpec& input) {
+    if (input.optional) return true;
+    if (input.kind != ValueKind::kTensor || input.dtype != DType::kFloat32) return false;
+    return input.shape.size() >= 2 && IsKnown(Dims(input.shape).subspan(1)) &&
+           (input.shape[0] != kUnknown || model.batching.rows_independent);
+  };
+  return model.parameter_bytes >= kLargeModelBytes && std::ranges::all_of(model.inputs, is_plain);
+}
+
 // The report, with an example if the model can be run here.
 v1::UploadModelResponse WithExample(const Report& report, const ModelFolder& model,
                                     ServableOptions options) {
   v1::UploadModelResponse result;
   *result.mutable_report() = ToProto(report);
+  // A model's folder may have a config, which can change the shapes that clients send.
+  if (model.folder.empty() && report.verdict() != Verdict::kRejected &&
+      TrialIsWasted(report.summary)) {
+    *result.mutable_example() = GuessExample(result.report());
+    result.mutable_example()->clear_problem();
+    return result;
+  }
   // What a load logs for a server would end up in the report.
   spdlog::set_level(spdlog::level::off);
   Scheduler scheduler({}, /*capacity=*/1);
