@@ -6,7 +6,6 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "engine/base/text.h"
@@ -14,6 +13,7 @@
 #include "server/api/wire_tensor.h"
 #include "server/servables/example/made_up_input.h"
 #include "server/servables/task_info.h"
+#include "server/sources/url.h"
 
 namespace onnxd {
 namespace {
@@ -37,15 +37,6 @@ struct SnippetCall {
 
 bool IsPlain(char c, std::string_view others) {
   return absl::ascii_isalnum(c) || others.find(c) != std::string_view::npos;
-}
-
-std::string PercentEncoded(std::string_view text) {
-  std::string encoded;
-  for (const char c : text) {
-    encoded +=
-        IsPlain(c, "-_.") ? std::string(1, c) : absl::StrFormat("%%%02X", static_cast<uint8_t>(c));
-  }
-  return encoded;
 }
 
 // A JSON string is a Python string too.
@@ -168,7 +159,7 @@ std::string CurlSnippet(const SnippetCall& call) {
   body.Append("]}");
   std::string curl = CurlCommand(
       call.endpoint,
-      absl::StrCat("/v2/models/", PercentEncoded(call.model),
+      absl::StrCat("/v2/models/", PercentEncode(call.model),
                    call.version > 0 ? absl::StrCat("/versions/", call.version) : "", "/infer"));
   if (!binary.empty()) {
     absl::StrAppend(&curl, " -H 'Inference-Header-Content-Length: ", body.size(), "'");
@@ -302,7 +293,7 @@ inputs = [
 std::string TaskSnippet(const SnippetCall& call) {
   const auto is = [&](TaskKind kind) { return call.example.task() == TaskName(kind); };
   const auto curl = [&](std::string_view route) {
-    return CurlCommand(call.endpoint, absl::StrCat("/models/", PercentEncoded(call.model), route));
+    return CurlCommand(call.endpoint, absl::StrCat("/models/", PercentEncode(call.model), route));
   };
   const auto piped = [](std::string_view file) {
     return absl::StrCat("echo ", file, " | base64 -d |\n  ");
